@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from .atomic import drafting, is_inside, locked
 from .errors import GraphcError, listing
 from .manifest import FILE_NAME
 
@@ -27,22 +26,20 @@ def staged(folder: Path, manifest: str = FILE_NAME) -> Iterator[Path]:
 
     The block writes the JSON file `manifest`. A build with a manifest of another name is left alone.
     """
-    created = not os.path.lexists(folder)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".graphc-", dir=folder) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
-            new.mkdir()
-            yield new
-            names = _record_files(new, manifest)
-            with _locked(folder):
-                _swap(folder, new, old, names, manifest)
+        with drafting(folder) as draft:
+            yield draft.new
+            names = _record_files(draft.new, manifest)
+            with locked(folder):
+                previous = _previous_files(folder, manifest)
+                taken = (name for name in names if os.path.lexists(folder / name) or not is_inside(folder, name))
+                if foreign := [name for name in taken if name not in previous]:
+                    raise GraphcError(
+                        f"{folder} holds {listing(foreign)}, which graphc did not write for this; choose another folder"
+                    )
+                draft.swap(previous, names)
     except OSError as error:
         raise GraphcError(f"cannot write the artifact to {folder}: {error.strerror or error}") from None
-    finally:
-        if created:
-            with contextlib.suppress(OSError):
-                folder.rmdir()  # succeeds only if the build left it empty
 
 
 def _record_files(new: Path, file_name: str) -> list[str]:
@@ -55,44 +52,11 @@ def _record_files(new: Path, file_name: str) -> list[str]:
 
 
 def _previous_files(folder: Path, file_name: str) -> list[str]:
+    """The manifest comes first, so a folder that has one is always whole."""
     try:
         manifest = json.loads((folder / file_name).read_text(encoding="utf-8"))
         names = [file_name, *manifest["files"]] if "graphc_version" in manifest else []
-        return [name for name in names if (folder / name).parent.resolve().is_relative_to(folder.resolve())]
-    except (OSError, ValueError, KeyError, TypeError):
+        inside = (Path(name).as_posix() for name in names if is_inside(folder, name))
+        return [name for name in dict.fromkeys(inside) if os.path.isfile(folder / name)]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return []
-
-
-def _swap(folder: Path, new: Path, old: Path, names: list[str], file_name: str) -> None:
-    previous = [name for name in _previous_files(folder, file_name) if (folder / name).is_file()]
-    if foreign := [name for name in names if os.path.lexists(folder / name) and name not in previous]:
-        raise GraphcError(
-            f"{folder} holds {listing(foreign)}, which graphc did not write for this; choose another folder"
-        )
-    moves = [(folder / name, old / name) for name in previous] + [(new / name, folder / name) for name in names]
-    done = []
-    try:
-        for source, destination in moves:
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            done.append((source, destination))
-            os.replace(source, destination)
-    except BaseException:
-        for source, destination in reversed(done):
-            with contextlib.suppress(OSError):
-                os.replace(destination, source)
-        raise
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
