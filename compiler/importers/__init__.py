@@ -1,0 +1,1 @@
+"""Turns a model of another framework into a spec."""

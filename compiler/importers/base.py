@@ -1,0 +1,77 @@
+"""What an importer is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ..dtypes import DType
+from ..errors import GraphcError
+
+
+@dataclass(frozen=True)
+class InputForm:
+    """What `--input NAME=SHAPE[:DTYPE]` says. A word in the shape is a free dim."""
+
+    shape: tuple[int | str, ...]
+    dtype: DType | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    example_inputs: Any = None
+    """Tensors by name, or in order. They give the sample sizes of free dims, and the check runs on them."""
+    input_forms: Mapping[str, InputForm] = field(default_factory=dict)
+    sample_sizes: Mapping[str, int] = field(default_factory=dict)
+    """Those of the free dims in `input_forms`, where the user gave one."""
+    dynamic_shapes: Any = None
+    weights: Mapping[str, Any] | None = None
+    from_tensors: Sequence[str] = ()
+    to_tensors: Sequence[str] = ()
+
+    def allow_only(self, source: str, *names: str) -> None:
+        """Refuse an option that this kind of source has no use for."""
+        for each in fields(self):
+            given = getattr(self, each.name)
+            if each.name in _SPELLINGS and each.name not in names and given is not None and not _is_empty(given):
+                raise GraphcError(f"{_SPELLINGS[each.name]} does not apply to {source}")
+
+
+_SPELLINGS = {
+    "example_inputs": "example_inputs (--inputs)",
+    "input_forms": "--input",
+    "dynamic_shapes": "dynamic_shapes",
+    "weights": "--weights",
+    "from_tensors": "--from-tensors",
+    "to_tensors": "--to-tensors",
+}
+
+
+def _is_empty(given: object) -> bool:
+    return isinstance(given, dict | list | tuple) and not given
+
+
+@dataclass(frozen=True)
+class Original:
+    """The model in its own framework, to check the spec against."""
+
+    framework: str
+    run: Callable[[Mapping[str, Any]], Mapping[str, Any]]
+    """From torch tensors to tensors or arrays, both by the spec's names."""
+    inputs: Mapping[str, Any] | None = None
+    """Inputs, and starting state, to check on as well as sampled ones."""
+    takes_samples: bool = True
+    """False if only `inputs` mean anything to it."""
+
+
+@dataclass(frozen=True)
+class Imported:
+    spec: dict[str, Any]
+    weights: Mapping[str, Any]
+    """Arrays or tensors, which may be read on demand, under the keys that the spec looks up."""
+    original: Original
+    notes: Sequence[str] = ()
+    """What the user should know of the translation. They are printed, and head the spec as comments."""
+    companions: Mapping[str, Imported] = field(default_factory=dict)
+    """More specs over the same weights, by the word that their file's name gains, such as `decode`."""
