@@ -12,9 +12,19 @@ params:   # those of HuggingFaceTB/SmolLM2-135M-Instruct
   vocab: 49152
   eps: 1e-5
   rope_theta: 100000
+  rope_scaling: {text: none}   # or linear, llama3 or yarn; parts/rope_rows.yaml explains the next five
+  rope_factor: 1
+  rope_trained_positions: max_positions
+  rope_slow_turns: 1
+  rope_fast_turns: 4
+  rope_gain: 1
   max_positions: 8192
+  window: inf       # attention does not slide, so a position past the model's sliding window is an error
   tied: true        # the head shares the embedding table
   qkv_bias: false
+  o_bias: false
+  mlp_bias: false
+  qk_norm: false    # each head of q and k is normed before the rope
   blocks: 128       # each layer's cache holds blocks * block_size tokens
   block_size: 16
 dims: {tokens: 48, batch: 3}
@@ -31,14 +41,17 @@ nodes:
   - {op: gather, in: [embed, input_ids], out: embedded}
   - call: parts/rope_rows.yaml
     name: rope
-    params: {head_dim: head_dim, theta: rope_theta, max_positions: max_positions}
+    params: {head_dim: head_dim, theta: rope_theta, max_positions: "min(max_positions, window)",
+             scaling: rope_scaling, factor: rope_factor, trained_positions: rope_trained_positions,
+             slow_turns: rope_slow_turns, fast_turns: rope_fast_turns, gain: rope_gain}
     in: position_ids
     out: [cos, sin]
   - call: parts/llama_block.yaml
     name: layers
     repeat: depth
     params: {decode: false, hidden: hidden, heads: heads, kv_heads: kv_heads, head_dim: head_dim,
-             intermediate: intermediate, eps: eps, qkv_bias: qkv_bias, blocks: blocks, block_size: block_size}
+             intermediate: intermediate, eps: eps, qkv_bias: qkv_bias, o_bias: o_bias, mlp_bias: mlp_bias,
+             qk_norm: qk_norm, blocks: blocks, block_size: block_size}
     in: [embedded, cos, sin, slots, seq_len]
     out: decoded
   - {op: rms_norm, in: [decoded, final_norm], out: normed, eps: eps}

@@ -11,6 +11,9 @@ params:
   intermediate: 1536
   eps: 1e-5
   qkv_bias: false
+  o_bias: false
+  mlp_bias: false
+  qk_norm: false
   blocks: 128
   block_size: 16
   q_width: heads * head_dim
@@ -35,12 +38,20 @@ weights:
     shape: [q_width + 2 * kv_width]
     from: ["model.layers.{i}.self_attn.q_proj.bias", "model.layers.{i}.self_attn.k_proj.bias",
            "model.layers.{i}.self_attn.v_proj.bias"]
+  q_norm: {shape: [head_dim], from: "model.layers.{i}.self_attn.q_norm.weight", when: qk_norm}
+  k_norm: {shape: [head_dim], from: "model.layers.{i}.self_attn.k_norm.weight", when: qk_norm}
   o_w: {shape: [hidden, q_width], from: "model.layers.{i}.self_attn.o_proj.weight"}
+  o_b: {shape: [hidden], from: "model.layers.{i}.self_attn.o_proj.bias", when: o_bias}
   post_norm: {shape: [hidden], from: "model.layers.{i}.post_attention_layernorm.weight"}
   gate_up_w:
     shape: [2 * intermediate, hidden]
     from: ["model.layers.{i}.mlp.gate_proj.weight", "model.layers.{i}.mlp.up_proj.weight"]
+  gate_up_b:
+    when: mlp_bias
+    shape: [2 * intermediate]
+    from: ["model.layers.{i}.mlp.gate_proj.bias", "model.layers.{i}.mlp.up_proj.bias"]
   down_w: {shape: [hidden, intermediate], from: "model.layers.{i}.mlp.down_proj.weight"}
+  down_b: {shape: [hidden], from: "model.layers.{i}.mlp.down_proj.bias", when: mlp_bias}
 state:
   k_cache: [blocks, block_size, kv_heads, head_dim]
   v_cache: [blocks, block_size, kv_heads, head_dim]
@@ -49,18 +60,21 @@ nodes:
   - {op: linear, in: [attention_in, qkv_w, qkv_b], out: qkv}
   - {op: reshape, in: qkv, out: qkv_heads, shape: [tokens, -1, head_dim]}
   - {op: split, name: qkv_split, in: qkv_heads, out: [q, k, v], axis: 1, sizes: [heads, kv_heads, kv_heads]}
-  - {op: rope, name: rope, in: [q, k, cos, sin], out: [q_rotated, k_rotated]}
+  - {op: rope, name: rope, in: [q, k, cos, sin], out: [q_rotated, k_rotated], when: not qk_norm}
+  - {op: rms_norm, in: [q, q_norm], out: q_normed, eps: eps, when: qk_norm}
+  - {op: rms_norm, in: [k, k_norm], out: k_normed, eps: eps, when: qk_norm}
+  - {op: rope, name: rope, in: [q_normed, k_normed, cos, sin], out: [q_rotated, k_rotated], when: qk_norm}
   - {op: cache_write, in: [k_rotated, v, k_cache, v_cache, slots], out: [k_cache, v_cache]}
   - {op: attention, in: [q_rotated, k_rotated, v, seq_len], out: attended, causal: true, when: not decode}
   - {op: paged_attention, in: [q_rotated, k_cache, v_cache, block_tables, context_lens], out: attended, when: decode}
   - {op: flatten, in: attended, out: merged}
-  - {op: linear, in: [merged, o_w], out: attention_out}
+  - {op: linear, in: [merged, o_w, o_b], out: attention_out}
   - {op: add, in: [x, attention_out], out: residual}
   - {op: rms_norm, in: [residual, post_norm], out: mlp_in, eps: eps}
-  - {op: linear, in: [mlp_in, gate_up_w], out: gate_up}
+  - {op: linear, in: [mlp_in, gate_up_w, gate_up_b], out: gate_up}
   - {op: split, name: gate_up_split, in: gate_up, out: [gate, up], axis: 1}
   - {op: silu, in: gate, out: activated}
   - {op: mul, in: [activated, up], out: gated}
-  - {op: linear, in: [gated, down_w], out: mlp_out}
+  - {op: linear, in: [gated, down_w, down_b], out: mlp_out}
   - {op: add, in: [residual, mlp_out], out: y}
 outputs: [y]
