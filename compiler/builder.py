@@ -10,7 +10,7 @@ from .dtypes import DType, Scalar
 from .ir import Graph, Node, Value, literal
 from .ops.base import Op
 from .ops.elementwise import Cast
-from .ops.movement import Reshape, Transpose
+from .ops.movement import Reshape, Slice, Transpose
 
 Values = Value | Sequence[Value]
 
@@ -60,6 +60,11 @@ class Builder:
 
     def transpose(self, x: Value, *perm: int) -> Value:
         return x if perm == tuple(range(x.rank)) else self(Transpose(perm=perm), x)
+
+    def narrow(self, x: Value, axis: int, start: Size, length: Size) -> Value:
+        """A slice that is known to be in range."""
+        whole = length == x.shape[axis]
+        return x if whole else self(Slice(axis=axis, start=start, stop=start + length, resolved=True), x)
 
     def finish(self, results: Values) -> tuple[Value, ...]:
         """What stands for the old node's outputs. Results that were made here take over their names."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from . import dims
 from .ir import Graph, Node, Value
 from .ops import Cast, Expand, Flatten, Identity, Reshape, Transpose
-from .ops.roles import Angles, Around, Between, Factor, Index, Level, Role
+from .ops.roles import Angles, Around, Between, Factor, Index, Level, Mask, Repeats, Role
 
 _KEEPS_EVERY_ELEMENT = (Identity, Reshape, Flatten, Transpose, Cast, Expand)
 _MAX_ORIGINS = 16
@@ -38,6 +38,7 @@ def analyse(graph: Graph) -> dict[str, Usage]:
     analysis = _Analysis(graph)
     for node in graph.nodes:
         analysis.visit(node)
+    analysis.find_padding_masks()
     analysis.keep_computed_indices_small()
     return analysis.usage
 
@@ -58,6 +59,7 @@ class _Analysis:
         self.origins = {name: [_Origin(name)] for name in self.usage}
         self.rms: dict[str, float] = {}
         self.indices: dict[str, Node] = {}
+        self.masks: dict[str, Node] = {}
 
     def visit(self, node: Node) -> None:
         roles = node.op.roles(*node.input_types)
@@ -89,6 +91,8 @@ class _Analysis:
     def _expect(self, node: Node, value: Value, role: Role) -> None:
         if isinstance(role, Index):
             self.indices[value.name] = node
+        elif isinstance(role, Mask):
+            self.masks[value.name] = node
         for origin in self.origins.get(value.name, ()):
             usage = self.usage[origin.name]
             if not origin.product:
@@ -121,6 +125,17 @@ class _Analysis:
         for position in node.op.carried(output, len(node.inputs)):
             for origin in self.origins.get(node.inputs[position].name, ()):
                 yield origin._replace(whole=origin.whole and keeps)
+
+    def find_padding_masks(self) -> None:
+        """An integer input `[batch, tokens]` that an attention's mask is computed from, and that is nothing else."""
+        for node in reversed(self.graph.nodes):
+            for reader in [self.masks[value.name] for value in node.outputs if value.name in self.masks]:
+                self.masks.update((value.name, reader) for value in node.inputs)
+        for name, input in self.graph.inputs.items():
+            uses = self.usage[name].uses
+            unclaimed = all(isinstance(use.role, Repeats) for use in uses)
+            if name in self.masks and input.type.dtype.is_integer and input.type.rank > 1 and unclaimed:
+                uses.append(Use(Mask(), self.masks[name], False))
 
     def keep_computed_indices_small(self) -> None:
         """An integer that becomes an index only through arithmetic, as in `offset + position`, is kept to 0 and 1."""

@@ -24,7 +24,8 @@ from .base import (
 )
 from .cases import Case, Rejects
 from .creation import Arange
-from .elementwise import Add, Equal, Greater, Mul, Where
+from .elementwise import Add, Mul, Where
+from .logic import Equal, Greater
 from .mistakes import Mistake
 from .movement import Expand
 from .products import Matmul

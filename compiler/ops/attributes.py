@@ -57,6 +57,12 @@ def _at_least(least: int) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _finite(number: float) -> float:
+    if not math.isfinite(number):
+        raise ValueError(f"must be finite, and is {number}")
+    return number
+
+
 def _word(source: object, info: ValidationInfo) -> object:
     return info.context.word(source) if info.context and isinstance(source, str) else source
 
@@ -109,6 +115,7 @@ Natural = Annotated[Int, _at_least(0)]
 Count = Annotated[Int, _at_least(1)]
 Number = Annotated[Scalar, PlainValidator(_reader(_number)), _schema("number", "boolean")]
 Float = Annotated[float, PlainValidator(_reader(lambda value: float(_number(value)))), _schema("number")]
+Finite = Annotated[Float, AfterValidator(_finite)]
 Epsilon = Annotated[Float, _at_least(0)]
 Flag = Annotated[bool, PlainValidator(_reader(_flag)), _schema("boolean")]
 Size = Annotated[dims.Size, PlainValidator(_reader(as_size)), _schema("integer")]
@@ -128,5 +135,6 @@ Dtype = Annotated[DType, PlainValidator(_dtype), _schema()]
 Ints = Annotated[tuple[Int, ...], BeforeValidator(_listed), _schema("integer", "array")]
 CountPair = Annotated[tuple[Count, Count], BeforeValidator(_pair), _schema("integer", "array")]
 NaturalPair = Annotated[tuple[Natural, Natural], BeforeValidator(_pair), _schema("integer", "array")]
+SizePair = Annotated[tuple[Size, Size], BeforeValidator(_pair), _schema("integer", "array")]
 Word = BeforeValidator(_word)
 """Marks a `Literal` of words, for which a text param may stand."""

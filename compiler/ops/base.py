@@ -62,6 +62,8 @@ class Op(BaseModel):
     cases: ClassVar[tuple[Case, ...]] = ()
     exact: ClassVar[bool] = False
     """It moves or selects elements, so no rounding is allowed."""
+    kinked: ClassVar[bool] = False
+    """It is not `exact`, and yet its gradient jumps where an operand crosses a boundary."""
     view: ClassVar[bool] = False
     """A backend may give a result that shares the storage of the first operand."""
     takes_numbers: ClassVar[bool] = False
@@ -124,7 +126,7 @@ class Op(BaseModel):
         return None
 
     def decompose(self, *builder_and_values: Any, **_: Any) -> Any:
-        """The op in simpler ones, for a target that has no rule for it."""
+        """The op in simpler ones, for a target that has no rule for it. None if these attributes have no such form."""
         return None
 
     def roles(self, *types: Any, **_: Any) -> Mapping[int, Role]:

@@ -12,7 +12,7 @@ from .attributes import Dtype, Number, Word
 from .base import Array, Noise, Numpy, Op, Tensor, Torch, broadcast, expect, expect_one_dtype
 from .cases import Case, Rejects
 from .mistakes import Mistake
-from .roles import POSITIVE, Repeats, Role
+from .roles import POSITIVE, Role
 
 if TYPE_CHECKING:
     from ..builder import Builder
@@ -179,48 +179,6 @@ class Minimum(Binary):
     """The smaller of `a` and `b`."""
 
     name, function, exact = "minimum", "minimum", True
-
-
-class Comparison(Binary):
-    @property
-    def decides(self) -> bool:
-        return True
-
-    def close_call(self, torch: Torch, y: Tensor, margins: Sequence[Tensor], a: Tensor, b: Tensor) -> Tensor:
-        return y ^ ((a - b).abs() < margins[0] + margins[1])
-
-    def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        expect_one_dtype(a=a, b=b)
-        return TensorType(BOOL, broadcast("b", a.shape, b.shape))
-
-    def mistakes(self, a: TensorType, b: TensorType) -> Iterator[Mistake]:
-        yield Mistake("function", "the result inverted", lambda torch, a, b: ~self.compute(torch, a, b))
-        if not isinstance(self, Equal):
-            yield Mistake("ties", "true for equal operands too", lambda t, a, b: self.compute(t, a, b) | (a == b), True)
-
-
-class Equal(Comparison):
-    """`a == b`, as bool."""
-
-    name, function = "equal", "equal"
-
-    def compute(self, torch: Torch, a: Tensor, b: Tensor) -> Tensor:
-        return a == b
-
-    def roles(self, a: TensorType, b: TensorType) -> Mapping[int, Role]:
-        return dict.fromkeys((0, 1), Repeats())
-
-
-class Less(Comparison):
-    """`a < b`, as bool."""
-
-    name, function = "less", "less"
-
-
-class Greater(Comparison):
-    """`a > b`, as bool."""
-
-    name, function = "greater", "greater"
 
 
 class Where(Op):

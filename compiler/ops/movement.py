@@ -1,16 +1,15 @@
-"""Ops that rearrange or pick elements."""
+"""Ops that rearrange elements."""
 
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, ClassVar
 
 from .. import dims
 from ..dims import Dim
 from ..ir import Guard, TensorType, Value
-from .attributes import Bound, Count, Int, Ints, Natural, Number, Size
+from .attributes import Bound, Count, Int, Ints, Size
 from .base import (
     Array,
     Numpy,
@@ -20,13 +19,11 @@ from .base import (
     at_least,
     equal_sizes,
     expect,
-    expect_index,
     expect_one_dtype,
     normal_axis,
 )
 from .cases import Case, Rejects
 from .mistakes import Mistake
-from .roles import Index, Role
 
 if TYPE_CHECKING:
     from ..builder import Builder
@@ -345,80 +342,3 @@ class Concat(Movement):
 
     def mistakes(self, *_: TensorType) -> Iterator[Mistake]:
         yield self.with_operands("order", "the parts in reverse order", lambda *parts: parts[::-1])
-
-
-class Gather(Movement):
-    """Entries of `table` along `axis`, as `numpy.take`. A negative index counts from the end."""
-
-    name, operands = "gather", ("table", "indices")
-    axis: Int = 0
-    cases = (
-        Case("weight [11, 4]", "int64[n]"),
-        Case("[2, 6, 3]", "int32[n, 2]", axis=1),
-        Case("[n, 4]", "int64[b]"),
-        Case("[n, 4]", "int64[]", axis=-1),
-        Case("int64[9]", "int64[n]"),
-        Rejects("[4, 4]", "[2]", error="int32 or int64"),
-    )
-
-    def resolve(self, table: TensorType, indices: TensorType) -> Op:
-        return self.but(axis=normal_axis(self.axis, table))
-
-    def infer(self, table: TensorType, indices: TensorType) -> TensorType:
-        expect_index(indices=indices)
-        return table.with_shape(*table.shape[: self.axis], *indices.shape, *table.shape[self.axis + 1 :])
-
-    def compute(self, torch: Torch, table: Tensor, indices: Tensor) -> Tensor:
-        self._check(table, indices)
-        rows = table.index_select(self.axis, indices.flatten().long() % table.shape[self.axis])
-        return rows.reshape(table.shape[: self.axis] + indices.shape + table.shape[self.axis + 1 :])
-
-    def fold(self, np: Numpy, table: Array, indices: Array) -> Array:
-        self._check(table, indices)
-        return table.take(indices, self.axis)
-
-    def _check(self, table: Tensor | Array, indices: Tensor | Array) -> None:
-        size = table.shape[self.axis]
-        for index in (int(indices.min()), int(indices.max())):
-            expect(-size <= index < size, "indices", f"index {index} is out of range for an axis of {size}")
-
-    def roles(self, table: TensorType, indices: TensorType) -> Mapping[int, Role]:
-        return {1: Index(table.shape[self.axis])}
-
-    def mistakes(self, *_: TensorType) -> Iterator[Mistake]:
-        yield self.with_operands("offset", "each index one too high", lambda t, i: (t, (i + 1) % t.shape[self.axis]))
-        yield self.with_operands("indices", "a negative index taken as 0", lambda t, i: (t, i.clamp(min=0)))
-
-
-class Pad(Movement):
-    """`x` inside a border of `value`. `pads` has one `[before, after]` for each axis."""
-
-    name = "pad"
-    pads: tuple[tuple[Natural, Natural], ...]
-    value: Number = 0
-    cases = (
-        Case("[n, 3]", pads=[[0, 0], [1, 2]]),
-        Case("[n, 2, 3]", pads=[[2, 1], [0, 1], [1, 0]], value=-math.inf),
-        Case("int64[n]", pads=[[1, 1]], value=7),
-        Rejects("[2, 3]", pads=[[1, 1]], error="each of the 2 axes"),
-    )
-
-    def resolve(self, x: TensorType) -> Op:
-        expect(len(self.pads) == x.rank, "pads", f"pads needs one [before, after] for each of the {x.rank} axes")
-        return self.but(value=x.dtype.round(self.value))
-
-    def infer(self, x: TensorType) -> TensorType:
-        return x.with_shape(*(size + sum(pair) for size, pair in zip(x.shape, self.pads, strict=True)))
-
-    def compute(self, torch: Torch, x: Tensor) -> Tensor:
-        result = x.new_full([size + sum(pair) for size, pair in zip(x.shape, self.pads, strict=True)], self.value)
-        result[tuple(slice(before, before + size) for size, (before, _) in zip(x.shape, self.pads, strict=True))] = x
-        return result
-
-    def fold(self, np: Numpy, x: Array) -> Array:
-        return np.pad(x, self.pads, constant_values=self.value) if self.pads else x
-
-    def mistakes(self, x: TensorType) -> Iterator[Mistake]:
-        yield self.with_attributes("padding", "before and after swapped", pads=tuple(pair[::-1] for pair in self.pads))
-        if self.value:
-            yield self.with_attributes("padding", f"padded with 0 instead of {self.value}", value=0)

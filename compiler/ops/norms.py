@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
+from .. import dims
 from ..dtypes import F16
 from ..ir import TensorType, Value
-from .attributes import Epsilon
+from .attributes import Count, Epsilon
 from .base import Noise, Op, Tensor, Torch, expect, expect_float, expect_shape
 from .cases import Case, Rejects
 from .elementwise import Add, Mul, Sub
@@ -142,6 +143,70 @@ class LayerNorm(TrailingNorm):
         wide = b.widen(x)
         y = self._scale(b, b(Sub(), wide, self._mean(b, wide, weight)), weight)
         return b.cast(y if bias is None else b(Add(), y, b.widen(bias)), x.dtype)
+
+
+class GroupNorm(Norm):
+    """`layer_norm` over each of `groups` groups of the channels of `x` `[N, C, ...]`, with a gain for each channel."""
+
+    name, operands = "group_norm", ("x", "weight", "bias?")
+    groups: Count
+    cases = (
+        Case("[b, 6, n, 5]", "weight [6]", "weight [6]", groups=2),
+        Case("[n, 3, 20]", "weight [3]", groups=3, eps=0.1),
+        Rejects("[2, 6, 3]", "[6]", groups=4, error="do not divide"),
+        Rejects("[2, 6, 3]", "[2]", groups=2, error="must be [6]"),
+    )
+
+    def infer(self, x: TensorType, weight: TensorType, bias: TensorType | None = None) -> TensorType:
+        expect_float(x=x, weight=weight, bias=bias)
+        expect(x.rank >= 2, "x", f"x must be [N, C, ...], and has shape {list(x.shape)}")
+        expect(x.shape[1] % self.groups == 0, "groups", f"{self.groups} groups do not divide {x.shape[1]} channels")
+        expect_shape("weight", weight, x.shape[1:2], "the channels of x")
+        expect_shape("bias", bias, weight.shape, "weight")
+        return x
+
+    def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+        rows = x.reshape(len(x), self.groups, -1)
+        y = torch.nn.functional.layer_norm(rows, rows.shape[2:], eps=self.eps).reshape(x.shape).movedim(1, -1) * weight
+        return (y if bias is None else y + bias).movedim(-1, 1)
+
+    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+        rows, per_channel = x.reshape(len(x), self.groups, -1), (-1, *[1] * (x.ndim - 2))
+        variance, mean = torch.var_mean(rows, 2, correction=0, keepdim=True)
+        of_mean = ((mean.square() + variance / rows.shape[2]) / (variance + self.eps)).sqrt()
+        of_mean = of_mean.expand(rows.shape).reshape(x.shape) * weight.abs().reshape(per_channel)
+        scaled = (y if bias is None else y - bias.reshape(per_channel)).abs()
+        # A kernel may round before it applies the weight and the bias, or fold the mean into the bias.
+        rounded = scaled * (noise.store + 2 * noise.step) + y.abs() * noise.step
+        return rounded + (scaled / 2 + of_mean) * noise.of_sum(rows.shape[2])
+
+    def decompose(self, b: Builder, x: Value, *affine: Value) -> Value:
+        mean = Mean(axes=(2,), keepdims=True)
+        rows = self.rows(b, b.widen(x))
+        centred = b(Sub(), rows, b(mean, rows))
+        inverse = b(Rsqrt(), b(Add(), b(mean, b(Mul(), centred, centred)), self.eps))
+        return b.cast(self.affine(b, b.reshape(b(Mul(), centred, inverse), *x.shape), *map(b.widen, affine)), x.dtype)
+
+    def rows(self, b: Builder, x: Value) -> Value:
+        return b.reshape(x, x.shape[0], self.groups, dims.product(x.shape[1:]) // self.groups)
+
+    def affine(self, b: Builder, x: Value, *weight_and_bias: Value) -> Value:
+        for op, vector in zip((Mul(), Add()), weight_and_bias, strict=False):
+            x = b(op, x, b.reshape(vector, x.shape[1], *[1] * (x.rank - 2)))
+        return x
+
+    def roles(self, *_: TensorType) -> Mapping[int, Role]:
+        return {1: GAIN, 2: BIAS}
+
+    def magnitude(self, x: float, weight: float, bias: float = 0) -> float:
+        return weight
+
+    def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
+        yield from super().mistakes(*types)
+        if self.groups > 1:
+            yield self.with_attributes("norm", "all the channels as one group", groups=1)
+        if len(types) == 3:
+            yield self.with_operands("bias", "the bias left out", lambda x, weight, bias: (x, weight))
 
 
 class BatchNorm(Norm):

@@ -1,4 +1,4 @@
-"""Reductions, and the softmaxes."""
+"""Reductions, the running sum and the softmaxes."""
 
 from __future__ import annotations
 
@@ -10,10 +10,13 @@ from ..dtypes import BOOL, I64
 from ..ir import TensorType, Value
 from .attributes import Flag, Int, Ints
 from .base import Array, Noise, Numpy, Op, Tensor, Torch, expect, expect_float, normal_axis
+from .borders import Pad
 from .cases import Case, Rejects
-from .elementwise import Div, Sub
+from .creation import Arange
+from .elementwise import Add, Div, Sub, Where
+from .logic import Greater
 from .mistakes import Mistake, overflowed
-from .unary import Exp, Log
+from .unary import Exp, Log, Neg
 
 if TYPE_CHECKING:
     from ..builder import Builder
@@ -105,6 +108,24 @@ class Max(Reduction):
         return x.amax(self.axes, keepdim=self.keepdims)
 
 
+class Min(Reduction):
+    """The smallest element over `axes` (by default all)."""
+
+    name, exact = "min", True
+    cases = (Case("[2, n, 5]", axes=[0, 2], keepdims=True), Case("int32[n, 5]", axes=1))
+
+    def compute(self, torch: Torch, x: Tensor) -> Tensor:
+        return x.amin(self.axes, keepdim=self.keepdims)
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        return _mirrored(b, b(Max(**dict(self)), _mirrored(b, x)))
+
+
+def _mirrored(b: Builder, x: Value) -> Value:
+    """`x` with its order reversed. The lowest integer has no negative, so integers are mirrored about -1/2."""
+    return b(Neg(), x) if x.dtype.is_float else b(Sub(), -1, x)
+
+
 class AlongAxis(Op):
     operands = ("x",)
     axis: Int = -1
@@ -142,8 +163,12 @@ class Argmax(AlongAxis):
     def decides(self) -> bool:
         return True
 
+    def ranked(self, x: Tensor) -> Tensor:
+        """Floats of which the largest wins."""
+        return x
+
     def close_call(self, torch: Torch, y: Tensor, margins: Sequence[Tensor], x: Tensor) -> Tensor:
-        winner = y.unsqueeze(self.axis)
+        x, winner = self.ranked(x), y.unsqueeze(self.axis)
         return (x + margins[0]).scatter(self.axis, winner, (x - margins[0]).gather(self.axis, winner)).argmax(self.axis)
 
     def infer(self, x: TensorType) -> TensorType:
@@ -158,6 +183,75 @@ class Argmax(AlongAxis):
 
     def mistakes(self, x: TensorType) -> Iterator[Mistake]:
         yield Mistake("function", "argmin", lambda torch, x: x.argmin(self.axis))
+
+
+class Argmin(Argmax):
+    """The int64 position of the smallest element along `axis`."""
+
+    name = "argmin"
+    cases = (Case("[2, n, 5]", axis=-2),)
+
+    def ranked(self, x: Tensor) -> Tensor:
+        return -x
+
+    def compute(self, torch: Torch, x: Tensor) -> Tensor:
+        return x.argmin(self.axis)
+
+    def fold(self, np: Numpy, x: Array) -> Array:
+        return x.argmin(self.axis)
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        return b(Argmax(axis=self.axis), _mirrored(b, x))
+
+    def mistakes(self, x: TensorType) -> Iterator[Mistake]:
+        yield Mistake("function", "argmax", lambda torch, x: x.argmax(self.axis))
+
+
+class Cumsum(AlongAxis):
+    """The running sum along `axis`, in the dtype of `x`."""
+
+    name = "cumsum"
+    cases = (
+        Case("[2, n, 5]", axis=1),
+        Case("[n, 70]"),
+        Case("int64[b, n]"),
+        Rejects("bool[2]", error="must not be bool"),
+    )
+
+    def infer(self, x: TensorType) -> TensorType:
+        expect(x.dtype is not BOOL, "x", "x must not be bool; add a cast")
+        return x
+
+    def compute(self, torch: Torch, x: Tensor) -> Tensor:
+        return x.cumsum(self.axis, dtype=x.dtype)
+
+    def fold(self, np: Numpy, x: Array) -> Array:
+        return x.cumsum(self.axis)
+
+    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+        return (y.square() + x.square()).cumsum(self.axis).sqrt() * noise.step  # every total so far was rounded
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        """Each step adds the totals from twice as far back as the last."""
+        if not isinstance(size := x.shape[self.axis], int):
+            return self.by_masked_sums(b, x)
+        totals = b.widen(x)
+        for shift in (1 << bit for bit in range((size - 1).bit_length())):
+            pads = tuple((shift * (axis == self.axis), 0) for axis in range(x.rank))
+            totals = b(Add(), totals, b(Pad(pads=pads), b.narrow(totals, self.axis, 0, size - shift)))
+        return b.cast(totals, x.dtype)
+
+    def by_masked_sums(self, b: Builder, x: Value) -> Value:
+        """One sum for each element: quadratic work, but the same nodes for every length."""
+        size, trailing = x.shape[self.axis], [1] * (x.rank - self.axis - 1)
+        places = b(Arange(stop=size))
+        later = b(Greater(), b.reshape(places, size, *trailing), b.reshape(places, size, 1, *trailing))
+        terms = b(Where(), later, 0, b.reshape(x, *x.shape[: self.axis], 1, *x.shape[self.axis :]))
+        return b(Sum(axes=(self.axis + 1,)), terms)
+
+    def mistakes(self, x: TensorType) -> Iterator[Mistake]:
+        yield from super().mistakes(x)
+        yield Mistake("offset", "each element left out of its own sum", lambda torch, x: self.compute(torch, x) - x)
 
 
 class Softmax(AlongAxis):

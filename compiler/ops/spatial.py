@@ -16,10 +16,41 @@ from .products import product_mistakes, product_spread
 from .roles import BIAS, Factor, Role
 
 
-class Conv2d(Op):
+class Convolution(Op):
+    operands = ("x", "weight", "bias?")
+
+    def _correlated(
+        self, x: TensorType, weight: TensorType, bias: TensorType | None, groups: int, *geometry: tuple[int, ...]
+    ) -> TensorType:
+        """The type of a cross-correlation. `geometry` is its stride, its padding and its dilation."""
+        expect_float(x=x, weight=weight, bias=bias)
+        batch, channels, *image = x.shape
+        filters, _, *kernel = (fixed(size, "weight", "a size of weight") for size in weight.shape)
+        message = f"{groups} groups do not divide {channels} input and {filters} output channels"
+        expect(channels % groups == 0 and filters % groups == 0, "groups", message)
+        expect_shape("weight", weight, (filters, channels // groups, *kernel), "the channels of x")
+        expect_shape("bias", bias, (filters,), "the output channels")
+        axes = zip(image, kernel, *geometry, strict=True)
+        return x.with_shape(batch, filters, *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes))
+
+    def _terms(self, weight: dims.Shape) -> Size:
+        """The number of products in one element of the result."""
+        return dims.product(weight[1:])
+
+    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+        typical = self.compute(torch, x.square(), weight.square()).clamp(min=0).sqrt()
+        per_channel = None if bias is None else bias.reshape(-1, *[1] * (x.ndim - 2))
+        return product_spread(torch, noise, y, typical, dims.substitute(self._terms(weight.shape), {}), per_channel)
+
+    def roles(self, x: TensorType, weight: TensorType, *_: TensorType) -> Mapping[int, Role]:
+        terms = Factor(self._terms(weight.shape))
+        return {0: terms, 1: terms, 2: BIAS}
+
+
+class Conv2d(Convolution):
     """Cross-correlation of NCHW `x` with `weight` `[out, in / groups, kh, kw]`, padded with zeros."""
 
-    name, operands = "conv2d", ("x", "weight", "bias?")
+    name = "conv2d"
     stride: CountPair = (1, 1)
     padding: NaturalPair = (0, 0)
     dilation: CountPair = (1, 1)
@@ -35,29 +66,12 @@ class Conv2d(Op):
     )
 
     def infer(self, x: TensorType, weight: TensorType, bias: TensorType | None = None) -> TensorType:
-        expect_float(x=x, weight=weight, bias=bias)
-        batch, channels, *image = expect_layout("x", x, "N", "C", "H", "W")
-        layout = expect_layout("weight", weight, "out", "in / groups", "kh", "kw")
-        filters, _, *kernel = (fixed(size, "weight", "a size of weight") for size in layout)
-        message = f"{self.groups} groups do not divide {channels} input and {filters} output channels"
-        expect(channels % self.groups == 0 and filters % self.groups == 0, "groups", message)
-        expect_shape("weight", weight, (filters, channels // self.groups, *kernel), "the channels of x")
-        expect_shape("bias", bias, (filters,), "the output channels")
-        axes = zip(image, kernel, self.stride, self.padding, self.dilation, strict=True)
-        return x.with_shape(batch, filters, *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes))
+        expect_layout("x", x, "N", "C", "H", "W")
+        expect_layout("weight", weight, "out", "in / groups", "kh", "kw")
+        return self._correlated(x, weight, bias, self.groups, self.stride, self.padding, self.dilation)
 
     def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
         return torch.nn.functional.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
-
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
-        typical = self.compute(torch, x.square(), weight.square()).clamp(min=0).sqrt()
-        return product_spread(
-            torch, noise, y, typical, weight[0].numel(), None if bias is None else bias[:, None, None]
-        )
-
-    def roles(self, x: TensorType, weight: TensorType, *_: TensorType) -> Mapping[int, Role]:
-        terms = Factor(dims.product(weight.shape[1:]))
-        return {0: terms, 1: terms, 2: BIAS}
 
     def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
         def padded(mode: str, shift: bool) -> Callable[..., Tensor]:

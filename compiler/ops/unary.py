@@ -1,17 +1,16 @@
-"""Functions of one element: signs, roots, exponentials and activations."""
+"""Functions of one element: signs, roots, exponentials and the plain activations."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar
 
 from ..dtypes import BOOL
 from ..ir import TensorType, Value
-from .attributes import Word
 from .base import Array, Noise, Numpy, Op, Tensor, Torch, expect, expect_float
 from .cases import Case, Rejects
-from .elementwise import Add, Div, Maximum, Mul
+from .elementwise import Div, Maximum
 from .mistakes import Mistake
 from .roles import POSITIVE, Role
 
@@ -80,7 +79,7 @@ class Relu(_Signed):
         return b(Maximum(), x, 0)
 
 
-class _Smooth(Unary):
+class Smooth(Unary):
     """A function that kernels approximate to a few steps of float32, relatively or, near its zeros, absolutely."""
 
     absolute: ClassVar[float] = 0.0
@@ -102,7 +101,7 @@ class _Smooth(Unary):
         return getattr(np, self.name)(x)
 
 
-class _OfPositive(_Smooth):
+class _OfPositive(Smooth):
     def roles(self, x: TensorType) -> Mapping[int, Role]:
         return {0: POSITIVE}
 
@@ -110,14 +109,14 @@ class _OfPositive(_Smooth):
         return 1.0
 
 
-class _Bounded(_Smooth):
+class _Bounded(Smooth):
     absolute = 2.0
 
     def magnitude(self, x: float) -> float:
         return min(x, 0.7)
 
 
-class Exp(_Smooth):
+class Exp(Smooth):
     """`e ** x`."""
 
     name, gain = "exp", 2.7
@@ -190,61 +189,3 @@ class Sigmoid(_Bounded):
 
     def fold(self, np: Numpy, x: Array) -> Array:
         return 1 / (1 + np.exp(-x))
-
-
-class _Gated(_Smooth):
-    """`x` times a gate from 0 to 1. Some kernels round the gate."""
-
-    gain = 0.6
-
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
-        return y.abs() * noise.store + x.abs() * (2 * noise.step)
-
-    def fold(self, np: Numpy, x: Array) -> Array:
-        return None
-
-
-class Silu(_Gated):
-    """`x * sigmoid(x)`."""
-
-    name = "silu"
-    lookalikes: ClassVar[Lookalikes] = {
-        "GELU in place of SiLU": lambda torch, x: torch.nn.functional.gelu(x),
-        "sigmoid, without the factor x": lambda torch, x: x.sigmoid(),
-        "hard swish": lambda torch, x: torch.nn.functional.hardswish(x),
-    }
-
-    def compute(self, torch: Torch, x: Tensor) -> Tensor:
-        return torch.nn.functional.silu(x)
-
-    def decompose(self, b: Builder, x: Value) -> Value:
-        wide = b.widen(x)
-        return b.cast(b(Mul(), wide, b(Sigmoid(), wide)), x.dtype)
-
-
-class Gelu(_Gated):
-    """`x` times the normal distribution function at `x`, or the tanh approximation of that."""
-
-    name = "gelu"
-    lookalikes: ClassVar[Lookalikes] = {
-        "quick GELU, x * sigmoid(1.702 x)": lambda torch, x: x * (1.702 * x).sigmoid(),
-        "SiLU in place of GELU": lambda torch, x: torch.nn.functional.silu(x),
-    }
-    approximate: Annotated[Literal["none", "tanh"], Word] = "none"
-    cases = (Case("[n, 37]"), Case("[n, 37]", approximate="tanh"), Rejects("[2]", approximate="tan", error="'tanh'"))
-
-    def compute(self, torch: Torch, x: Tensor) -> Tensor:
-        return torch.nn.functional.gelu(x, approximate=self.approximate)
-
-    def decompose(self, b: Builder, x: Value) -> Value:
-        wide = b.widen(x)
-        if self.approximate == "none":
-            gate = b(Erf(), b(Mul(), wide, math.sqrt(0.5)))
-        else:
-            cubic = b(Mul(), wide, b(Add(), b(Mul(), b(Mul(), wide, wide), 0.044715), 1))
-            gate = b(Tanh(), b(Mul(), cubic, math.sqrt(2 / math.pi)))
-        return b.cast(b(Mul(), b(Mul(), wide, 0.5), b(Add(), gate, 1)), x.dtype)
-
-    def mistakes(self, x: TensorType) -> Iterator[Mistake]:
-        says, other = ("tanh GELU", "tanh") if self.approximate == "none" else ("exact GELU, with erf", "none")
-        yield from (self.with_attributes("function", says, approximate=other), *super().mistakes(x))

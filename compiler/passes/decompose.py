@@ -27,3 +27,21 @@ def decompose_for(target: str, rules: Container[type[Op]]) -> Callable[[Graph], 
         return graph
 
     return decompose
+
+
+def decompose_where(wanted: Callable[[Node], bool]) -> Callable[[Graph], Graph]:
+    """A pass for the nodes that a target's rule does not cover, or that its other passes must see in parts."""
+
+    def decompose(graph: Graph) -> Graph:
+        while any(map(wanted, graph.nodes)):
+            graph = rewrite(graph, expand)
+        return graph
+
+    def expand(b: Builder, node: Node) -> Values | None:
+        if not wanted(node):
+            return None
+        results: Values | None = node.op.decompose(b, *node.inputs)
+        assert results is not None, f"{node} has no decomposition"
+        return results
+
+    return decompose

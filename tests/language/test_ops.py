@@ -30,7 +30,12 @@ def test_the_inferred_types_are_the_real_ones(name):
         assert results[value.name].dtype == torch_dtype(value.dtype)
 
 
-@pytest.mark.parametrize("name", [name for name in OWN if OPS[name.partition(":")[0]].decompose is not Op.decompose])
+def has_parts(node):
+    primitive = (node["op"] == "pad" and "mode" not in node) or (node["op"], node.get("rounding")) == ("mod", "trunc")
+    return OPS[node["op"]].decompose is not Op.decompose and not primitive
+
+
+@pytest.mark.parametrize("name", [name for name in OWN if has_parts(CASES[name]["nodes"][0])])
 def test_the_decomposition_means_the_same(name):
     graph = graphc.load(CASES[name])
     expected = golden(graph)

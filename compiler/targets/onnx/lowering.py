@@ -11,27 +11,42 @@ from ...dims import Dim
 from ...dtypes import BF16, BOOL, F16, F32, F64, I8, I32, DType
 from ...errors import UnsupportedError
 from ...ir import Graph, Node, Value, literal
-from ...ops.elementwise import Comparison
 from ...ops.internal import MatmulAdd
-from ...passes import decompose_for, drop_dead_nodes, write_state_in_place
+from ...ops.logic import Comparison
+from ...passes import decompose_for, decompose_where, drop_dead_nodes, write_state_in_place
 from ..tracing import count_from_the_end
 from . import attention
 from .rules import FUSED_OPSET, GELU_OPSET, RULES
 
 _ANY_DTYPE = (
     *(ops.Identity, ops.Reshape, ops.Flatten, ops.Transpose, ops.Slice, ops.Split, ops.Concat, ops.Gather),
-    *(ops.CacheWrite, ops.Cast),
+    *(ops.TakeAlong, ops.CacheWrite, ops.Cast),
 )
-_NO_FLOAT64 = (ops.Conv2d, ops.AvgPool2d, ops.Erf)
-_NO_INT8 = (ops.Pow, ops.Sum)
+_NO_FLOAT64 = (ops.Conv1d, ops.Conv2d, ops.ConvTranspose2d, ops.AvgPool2d, ops.Erf)
+_NO_INT8 = (ops.Pow, ops.Sum, ops.Cumsum)
+_ONLY_TO_FLOAT32 = (ops.LeakyRelu, ops.Elu, ops.Softplus, ops.Hardsigmoid, ops.Hardswish, ops.Resize)
 
 
 def lower(graph: Graph, opset: int, *, fuse: bool) -> Graph:
     graph = _round_what_is_shown(graph)
+    graph = decompose_where(_beyond_its_rule)(graph)
     graph = rewrite(graph, _widen)
     graph = rewrite(graph, partial(_expand, opset=opset, fused=fuse and opset >= FUSED_OPSET))
     graph = decompose_for("onnx", RULES)(graph)
     return count_from_the_end(write_state_in_place(drop_dead_nodes(graph)))
+
+
+def _beyond_its_rule(node: Node) -> bool:
+    match node.op:
+        case ops.Sign() | ops.NotEqual() | ops.AdaptiveAvgPool2d() | ops.AdaptiveMaxPool2d():
+            return True  # their parts depend on the dtype
+        case ops.Pad() as op:
+            return op.mode == "circular"  # from opset 19 only
+        case ops.Mod() as op:  # floats have only fmod, which takes integers through float64
+            return node.inputs[0].dtype.is_float == (op.rounding == "floor")
+        case ops.Resize() as op if op.picks and not op.factors(node.inputs[0].type):
+            return True  # it rounds the coordinates otherwise
+    return isinstance(node.op, _ONLY_TO_FLOAT32) and node.inputs[0].dtype is F64
 
 
 def _round_what_is_shown(graph: Graph) -> Graph:

@@ -94,15 +94,34 @@ def lower_arange(c: Context, op: ops.Arange) -> str:
     return numbers if op.dtype is I64 else cast(c, numbers, op.dtype)
 
 
-def lower_conv2d(c: Context, op: ops.Conv2d, *operands: str) -> str:
+def lower_convolution(c: Context, op: ops.Conv1d | ops.Conv2d | ops.ConvTranspose2d, *operands: str) -> str:
+    padding, stride, dilation = ((n,) if isinstance(n, int) else n for n in (op.padding, op.stride, op.dilation))
+    transposed = isinstance(op, ops.ConvTranspose2d)
+    extra = op.output_padding if isinstance(op, ops.ConvTranspose2d) else ()
     return call(
-        "op.Conv",
+        "op.ConvTranspose" if transposed else "op.Conv",
         *operands,
         kernel_shape=listed(c.node.inputs[1].shape[2:]),
-        pads=listed(op.padding * 2) if any(op.padding) else None,
-        strides=listed(op.stride) if max(op.stride) > 1 else None,
-        dilations=listed(op.dilation) if max(op.dilation) > 1 else None,
+        pads=listed(padding * 2) if any(padding) else None,
+        strides=listed(stride) if max(stride) > 1 else None,
+        dilations=listed(dilation) if max(dilation) > 1 else None,
+        output_padding=listed(extra) if any(extra) else None,
         group=op.groups if op.groups > 1 else None,
+    )
+
+
+def lower_resize(c: Context, op: ops.Resize, x: str) -> str:
+    image = c.node.inputs[0]
+    if factors := op.factors(image.type):
+        return call(
+            "op.Resize", x, None, c.helper("literal", [1, 1, *factors], quote(F32.value)), mode=quote("nearest")
+        )
+    kept = (n if isinstance(n, int) else f"{c.helper('shape', x)}[{axis}]" for axis, n in enumerate(image.shape[:2]))
+    return call(
+        "op.Resize",
+        *(x, None, None, listed([*kept, *map(c.names.size, op.size)])),
+        mode=quote("linear" if op.mode == "bilinear" else "cubic"),
+        coordinate_transformation_mode=quote("align_corners" if op.align_corners else "half_pixel"),
     )
 
 
@@ -140,7 +159,10 @@ def lower_split(c: Context, op: ops.Split, x: str) -> str:
 def lower_pad(c: Context, op: ops.Pad, x: str) -> str:
     if not op.pads:
         return call("op.Identity", x)
-    return call("op.Pad", x, [pair[side] for side in (0, 1) for pair in op.pads], literal(c, op.value))
+    pads = [pair[side] for side in (0, 1) for pair in op.pads]
+    if op.mode != "constant":
+        return call("op.Pad", x, pads, mode=quote("reflect" if op.mode == "reflect" else "edge"))
+    return call("op.Pad", x, pads, literal(c, op.value))
 
 
 RULES: dict[type[ops.Op], Rule] = {
@@ -149,11 +171,23 @@ RULES: dict[type[ops.Op], Rule] = {
         for op in (
             *(ops.Add, ops.Sub, ops.Mul, ops.Pow, ops.Equal, ops.Less, ops.Greater, ops.Where, ops.Identity),
             *(ops.Neg, ops.Abs, ops.Exp, ops.Log, ops.Sqrt, ops.Sin, ops.Cos, ops.Erf, ops.Tanh, ops.Sigmoid),
+            *(ops.Floor, ops.Ceil, ops.Round, ops.Softplus),
         )
     },
     ops.Maximum: direct("Max"),
     ops.Minimum: direct("Min"),
+    ops.LessEqual: direct("LessOrEqual"),
+    ops.GreaterEqual: direct("GreaterOrEqual"),
+    ops.LogicalAnd: direct("And"),
+    ops.LogicalOr: direct("Or"),
+    ops.LogicalXor: direct("Xor"),
+    ops.LogicalNot: direct("Not"),
     ops.Div: lower_div,
+    ops.Mod: lambda c, op, a, b: call("op.Mod", a, b, fmod=1 if op.rounding == "trunc" else None),
+    ops.LeakyRelu: lambda c, op, x: call("op.LeakyRelu", x, alpha=float(op.slope)),
+    ops.Elu: lambda c, op, x: call("op.Elu", x, alpha=float(op.alpha)),
+    ops.Hardsigmoid: lambda c, op, x: call("op.HardSigmoid", x, alpha="1 / 6"),
+    ops.Hardswish: direct("HardSwish"),
     ops.Relu: lower_relu,
     ops.Gelu: lambda c, op, x: call("op.Gelu", x, approximate=quote(op.approximate)),
     ops.Clip: lower_clip,
@@ -163,7 +197,8 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Matmul: direct("MatMul"),
     ops.Linear: lambda c, op, *operands: call("op.Gemm", *operands, transB=1),
     MatmulAdd: direct("Gemm"),
-    ops.Conv2d: lower_conv2d,
+    **dict.fromkeys((ops.Conv1d, ops.Conv2d, ops.ConvTranspose2d), lower_convolution),
+    ops.Resize: lower_resize,
     ops.MaxPool2d: lower_pool,
     ops.AvgPool2d: lower_pool,
     ops.BatchNorm: lambda c, op, *operands: call("op.BatchNormalization", *operands, epsilon=float(op.eps)),
@@ -172,6 +207,9 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Softmax: lambda c, op, x: call("op.Softmax", x, axis=op.axis),
     ops.LogSoftmax: lambda c, op, x: call("op.LogSoftmax", x, axis=op.axis),
     ops.Argmax: lambda c, op, x: call("op.ArgMax", x, axis=op.axis, keepdims=0),
+    ops.Argmin: lambda c, op, x: call("op.ArgMin", x, axis=op.axis, keepdims=0),
+    ops.Cumsum: lambda c, op, x: call("op.CumSum", x, literal(c, op.axis, I64)),
+    ops.Min: reduction("ReduceMin"),
     ops.Sum: reduction("ReduceSum"),
     ops.Mean: reduction("ReduceMean"),
     ops.Max: reduction("ReduceMax"),
@@ -182,6 +220,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Split: lower_split,
     ops.Concat: lambda c, op, *parts: call("op.Concat", *parts, axis=op.axis),
     ops.Gather: lambda c, op, table, indices: call("op.Gather", table, indices, axis=op.axis),
+    ops.TakeAlong: lambda c, op, x, indices: call("op.GatherElements", x, indices, axis=op.axis),
     ops.Pad: lower_pad,
     ScatterRows: direct("ScatterND"),
     FusedAttention: lambda c, op, *operands: call(

@@ -13,7 +13,7 @@ from ...ir import Graph, Node, Value
 from ...ops.spatial import Pool2d
 from ...passes.fuse import Flow
 
-ACTIVATIONS = (ops.Relu, ops.Sigmoid, ops.Silu, ops.Tanh, ops.Gelu, ops.Clip)
+ACTIVATIONS = (ops.Relu, ops.Sigmoid, ops.Silu, ops.Tanh, ops.Gelu, ops.Clip, ops.Hardsigmoid, ops.Hardswish)
 NARROW_HEAD = 4
 """A linear layer with at most this many outputs is applied to each row of the one before, as that is made."""
 

@@ -50,7 +50,7 @@ def function_name(op: ops.Op) -> str:
     """The op's key in the library's table of elementwise functions, quoted."""
     if isinstance(op, ops.Gelu) and op.approximate == "tanh":
         return quote("gelu_tanh")
-    return quote(f"div_{op.rounding}" if isinstance(op, ops.Div) and op.decides else op.name)
+    return quote(f"{op.name}_{op.rounding}" if isinstance(op, ops.Div | ops.Mod) and op.decides else op.name)
 
 
 def bounds(op: ops.Clip) -> list[str | None]:
@@ -145,12 +145,23 @@ def lower_sdpa(c: Context, op: ops.Sdpa, q: str, k: str, v: str, mask: str | Non
     return kernel("sdpa", q, k, v, mask, scale=op.factor, causal=op.causal)
 
 
+def beyond_its_rule(node: Node) -> bool:
+    match node.op:
+        case ops.Pad() as op:
+            return op.mode != "constant"
+        case ops.Mod() as op:
+            return op.rounding == "floor" or node.inputs[0].dtype.is_integer
+    return False
+
+
 RULES: dict[type[ops.Op], Rule] = {
     **dict.fromkeys(
         (
             *(ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Maximum, ops.Minimum, ops.Equal, ops.Less, ops.Greater),
             *(ops.Where, ops.Neg, ops.Abs, ops.Exp, ops.Log, ops.Sqrt, ops.Rsqrt, ops.Sin, ops.Cos, ops.Erf),
-            *(ops.Tanh, ops.Sigmoid, ops.Relu, ops.Silu, ops.Gelu),
+            *(ops.Tanh, ops.Sigmoid, ops.Relu, ops.Silu, ops.Gelu, ops.Hardsigmoid, ops.Hardswish),
+            *(ops.LessEqual, ops.GreaterEqual, ops.LogicalAnd, ops.LogicalOr, ops.LogicalXor, ops.LogicalNot),
+            *(ops.Floor, ops.Ceil, ops.Round, ops.Mod),
         ),
         elementwise,
     ),
@@ -168,7 +179,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.LayerNorm: lambda c, op, x, weight, bias=None: kernel("layer_norm", x, weight, bias, eps=op.eps),
     ops.RmsNorm: lambda c, op, x, weight: kernel("rms_norm", x, weight, eps=op.eps),
     **dict.fromkeys((ops.Softmax, ops.LogSoftmax, ops.Argmax), lambda c, op, x: kernel(op.name, x, axis=op.axis)),
-    **dict.fromkeys((ops.Sum, ops.Mean, ops.Max), lower_reduction),
+    **dict.fromkeys((ops.Sum, ops.Mean, ops.Max, ops.Min), lower_reduction),
     ops.Identity: lambda c, op, x: x,
     ops.Reshape: lambda c, op, x: kernel("reshape", x, c.names.shape(op.shape)),
     ops.Flatten: lambda c, op, x: kernel("flatten", x, op.start_axis),
@@ -178,6 +189,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Split: lower_split,
     ops.Concat: lambda c, op, *parts: kernel("concat", listed(parts), axis=op.axis),
     ops.Gather: lambda c, op, table, indices: kernel("gather", table, indices, axis=op.axis),
+    ops.TakeAlong: lambda c, op, x, indices: kernel("take_along", x, indices, axis=op.axis),
     ops.Pad: lambda c, op, x: kernel("pad", x, listed(op.pads), number(op.value)),
     ops.Rope: lower_rope,
     ops.Attention: lambda c, op, *operands: kernel("attention", *operands, scale=op.factor, causal=op.causal),

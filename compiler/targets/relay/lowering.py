@@ -4,21 +4,33 @@ from __future__ import annotations
 
 from ... import dims, ops
 from ...builder import Builder, rewrite
-from ...dtypes import BF16, F16, F32
+from ...dtypes import BF16, F16, F32, F64
 from ...ir import Graph, Node, Value, literal
 from ...ops.base import broadcast
 
 _INEXACT_IN_HALF = (
     *(ops.Div, ops.Pow, ops.Exp, ops.Log, ops.Sqrt, ops.Rsqrt, ops.Sin, ops.Cos, ops.Erf, ops.Tanh, ops.Sigmoid),
     *(ops.Sum, ops.Mean, ops.Softmax, ops.LogSoftmax, ops.AvgPool2d, ops.Conv2d, ops.Matmul, ops.Attention, ops.Sdpa),
+    *(ops.Mod, ops.Cumsum, ops.Resize),
 )
 """TVM would round every step of these to float16. `linear` and `paged_attention` widen only what they read."""
 
 _TAKE_BFLOAT16 = (
     *(ops.Identity, ops.Reshape, ops.Expand, ops.Transpose, ops.Slice, ops.Concat, ops.Gather, ops.Pad, ops.Where),
-    *(ops.CacheWrite, ops.PagedAttention, ops.Cast, ops.Constant, ops.Arange),
+    *(ops.CacheWrite, ops.PagedAttention, ops.Cast, ops.Constant, ops.Arange, ops.TakeAlong),
 )
 """A bfloat16 is held as its bits. These ops only move them, or convert them in their own rule."""
+
+
+def beyond_its_rule(node: Node) -> bool:
+    match node.op:
+        case ops.Pad() as op:
+            return op.mode != "constant"
+        case ops.Mod() as op:
+            return op.rounding == "floor" or node.inputs[0].dtype.is_integer
+        case ops.Resize() as op:  # its coordinates are float32, and are divided by the size less one to align corners
+            return op.picks or op.align_corners or node.inputs[0].dtype is F64
+    return False
 
 
 def compute_in_float32(graph: Graph) -> Graph:

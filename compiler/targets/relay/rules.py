@@ -11,6 +11,7 @@ from ...dtypes import BF16, F16, F32, F64, DType, Scalar
 from ...ir import Node
 from ...ops.internal import Assign, Copy
 from ...ops.reductions import Reduction
+from ...ops.resampling import CUBIC
 from ...ops.spatial import Pool2d
 from ..python import Namer, listed, nested, number, quote
 
@@ -127,6 +128,20 @@ def lower_gather(c: Context, op: ops.Gather, table: str, indices: str) -> str:
     return c.helper("gather", c.checks(), table, indices, axis=op.axis, size=c.size(c.node.inputs[0].shape[op.axis]))
 
 
+def lower_take_along(c: Context, op: ops.TakeAlong, x: str, indices: str) -> str:
+    size = c.node.inputs[0].shape[op.axis]
+    read = c.node.inputs[1].type.with_axis(op.axis, size).shape
+    if read != c.node.inputs[0].shape:
+        x = call("relay.strided_slice", x, [0] * len(read), c.shape(read))
+    return c.helper("take_along", c.checks(), x, indices, axis=op.axis, size=c.size(size))
+
+
+def lower_resize(c: Context, op: ops.Resize, x: str) -> str:
+    options = {"method": quote("linear")} if op.mode == "bilinear" else {"method": quote("cubic"), "cubic_alpha": CUBIC}
+    centres = quote("align_corners" if op.align_corners else "half_pixel")
+    return call("relay.image.resize2d", x, c.shape(op.size), coordinate_transformation_mode=centres, **options)
+
+
 def lower_linear(c: Context, op: ops.Linear, x: str, weight: str, bias: str | None = None) -> str:
     if c.dtype.is_half:
         return c.helper("half_linear", x, weight, *([bias] if bias else []))
@@ -204,6 +219,8 @@ RULES: dict[type[ops.Op], Rule] = {
         for op in (
             *(ops.Add, ops.Maximum, ops.Minimum, ops.Equal, ops.Less, ops.Greater, ops.Where, ops.Abs, ops.Exp),
             *(ops.Log, ops.Sqrt, ops.Rsqrt, ops.Sin, ops.Cos, ops.Erf, ops.Tanh, ops.Sigmoid),
+            *(ops.LessEqual, ops.GreaterEqual, ops.LogicalAnd, ops.LogicalOr, ops.LogicalXor, ops.LogicalNot),
+            *(ops.Floor, ops.Ceil, ops.Mod),
         )
     },
     ops.Sub: direct("subtract"),
@@ -221,6 +238,8 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Conv2d: lower_conv2d,
     ops.MaxPool2d: lower_pool,
     ops.AvgPool2d: lower_pool,
+    ops.Resize: lower_resize,
+    ops.Cumsum: along_axis("cumsum"),
     ops.Softmax: along_axis("nn.softmax"),
     ops.LogSoftmax: along_axis("nn.log_softmax"),
     ops.Argmax: lambda c, op, x: c.helper("argmax", x, axis=op.axis),
@@ -234,6 +253,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Slice: lower_slice,
     ops.Concat: lambda c, op, *parts: call("relay.concatenate", listed(parts), axis=op.axis),
     ops.Gather: lower_gather,
+    ops.TakeAlong: lower_take_along,
     ops.Pad: lambda c, op, x: call("relay.nn.pad", x, listed(op.pads), const(op.value, c.dtype)) if op.pads else x,
     ops.Attention: lower_attention,
     ops.Sdpa: lower_sdpa,

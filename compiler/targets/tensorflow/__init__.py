@@ -1,11 +1,11 @@
 """The tensorflow target: readable TensorFlow source that writes a frozen `model.pb` or a SavedModel, and runs it."""
 
-from ...passes import decompose_for, fuse_matmul_add, write_state_in_place
+from ...passes import decompose_for, decompose_where, fuse_matmul_add, write_state_in_place
 from ..base import Target
 from ..tracing import count_from_the_end
 from .emit import emit, exported
 from .layout import channels_last
-from .lowering import expand_batch_norm, store_weights_by_column
+from .lowering import beyond_its_rule, expand_batch_norm, store_weights_by_column
 from .rules import RULES
 
 TARGET = Target(
@@ -13,6 +13,7 @@ TARGET = Target(
     rules=RULES,
     fusions=(fuse_matmul_add,),
     lowering=(
+        decompose_where(beyond_its_rule),
         expand_batch_norm,
         channels_last,
         store_weights_by_column,

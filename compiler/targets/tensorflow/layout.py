@@ -27,8 +27,8 @@ _ALONG_AN_AXIS = (ops.Concat, ops.Split, ops.Slice, ops.Softmax, ops.LogSoftmax)
 
 
 def channels_last(graph: Graph) -> Graph:
-    """After this pass, `conv2d` and the pools take and give NHWC, and a filter is `[kh, kw, in, out]`."""
-    if not any(isinstance(node.op, ops.Conv2d | Pool2d) for node in graph.nodes):
+    """After this pass, `conv2d`, `resize` and the pools take and give NHWC, and a filter is `[kh, kw, in, out]`."""
+    if not any(isinstance(node.op, ops.Conv2d | Pool2d | ops.Resize) for node in graph.nodes):
         return graph
     return rewrite(graph, _Layout(graph).rule)
 
@@ -46,7 +46,7 @@ class _Layout:
         op, inputs = node.op, node.inputs
         if isinstance(op, ops.Conv2d):
             return self._write(b, op, self._twin(b, inputs[0]), b.transpose(inputs[1], *TO_HWIO), *inputs[2:])
-        if isinstance(op, Pool2d):
+        if isinstance(op, Pool2d | ops.Resize):
             return self._write(b, op, self._twin(b, inputs[0]))
         if isinstance(op, ops.Transpose) and op.perm == TO_NCHW and inputs[0].name not in self.twins:
             self.twins[node.outputs[0].name] = inputs[0]

@@ -4,9 +4,29 @@ from __future__ import annotations
 
 from ... import ops
 from ...builder import Builder, rewrite
+from ...dtypes import F64
 from ...ir import Graph, Node, Value
 from ...ops.internal import MatmulAdd
 from ...passes.fuse import Flow
+
+
+def beyond_its_rule(node: Node) -> bool:
+    """What must be in parts before the layout is chosen."""
+    dtype = node.outputs[0].dtype
+    match node.op:
+        case ops.Conv1d() | ops.ConvTranspose2d() | ops.AdaptiveAvgPool2d() | ops.AdaptiveMaxPool2d():
+            return True
+        case ops.Resize() as op:
+            return not op.factors(node.inputs[0].type) and (op.mode != "bilinear" or dtype is F64)
+        case ops.Pad() as op:
+            return op.mode in ("replicate", "circular")
+        case ops.Mod() as op:
+            return dtype.is_integer and op.rounding == "trunc"
+        case ops.Elu() as op:
+            return op.alpha != 1
+        case ops.LeakyRelu() | ops.Softplus():  # the slope is a float32, and the threshold is not torch's
+            return dtype is F64
+    return False
 
 
 def expand_batch_norm(graph: Graph) -> Graph:

@@ -99,6 +99,13 @@ def lower_pool(c: Context, op: Pool2d, x: str) -> str:
     return rounded_once(c, "ops.avg_pool2d", x, kernel=op.kernel, stride=op.strides, pads=pads, counted=counted)
 
 
+def lower_resize(c: Context, op: ops.Resize, x: str) -> str:
+    """On NHWC."""
+    function = "tf.compat.v1.image." + ("resize_nearest_neighbor" if op.picks else "resize_bilinear")
+    centres = {"align_corners" if op.align_corners else "half_pixel_centers": True}
+    return rounded_once(c, function, x, size=c.names.shape(op.size), **centres)
+
+
 def lower_arange(c: Context, op: ops.Arange) -> str:
     start = op.start if isinstance(op.start, float) else c.names.size(op.start)
     return call("ops.arange", c.names.size(op.count), dtype(op.dtype), start=start, step=op.step)
@@ -119,6 +126,8 @@ def lower_split(c: Context, op: ops.Split, x: str) -> str:
 def lower_pad(c: Context, op: ops.Pad, x: str) -> str:
     if not op.pads:
         return call("tf.identity", x)
+    if op.mode == "reflect":
+        return call("tf.pad", x, listed(map(listed, op.pads)), quote("REFLECT"))
     type = c.node.inputs[0].dtype
     value = c.helper("literal", number(op.value, type), quote(type.value)) if op.value else None
     return call("tf.pad", x, listed(map(listed, op.pads)), constant_values=value)
@@ -131,8 +140,13 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Div: lower_div,
     ops.Pow: composite("tf.pow"),
     ops.Equal: direct("tf.equal"),
-    ops.Less: comparison("tf.less"),
-    ops.Greater: comparison("tf.greater"),
+    ops.NotEqual: direct("tf.not_equal"),
+    **{op: comparison(f"tf.{op.name}") for op in (ops.Less, ops.Greater, ops.LessEqual, ops.GreaterEqual)},
+    **{op: direct(f"tf.math.{op.name}") for op in (ops.LogicalAnd, ops.LogicalOr, ops.LogicalXor, ops.LogicalNot)},
+    **{op: composite(f"tf.math.{op.name}") for op in (ops.Floor, ops.Ceil, ops.Round, ops.Softplus)},
+    ops.Mod: lambda c, op, a, b: rounded_once(c, "tf.math.floormod" if op.rounding == "floor" else "ops.fmod", a, b),
+    ops.LeakyRelu: lambda c, op, x: rounded_once(c, "tf.nn.leaky_relu", x, alpha=float(op.slope)),
+    ops.Elu: composite("tf.nn.elu"),
     **{op: binary(f"tf.{op.name}") for op in (ops.Maximum, ops.Minimum)},
     **{op: direct(f"tf.{op.name}") for op in (ops.Where, ops.Identity, ops.Abs)},
     **{op: direct(f"tf.math.{op.name}") for op in (ops.Exp, ops.Log, ops.Sqrt, ops.Sin, ops.Cos, ops.Erf, ops.Tanh)},
@@ -151,11 +165,14 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Conv2d: lower_conv2d,
     ops.MaxPool2d: lower_pool,
     ops.AvgPool2d: lower_pool,
+    ops.Resize: lower_resize,
     ops.LayerNorm: lambda c, op, *operands: rounded_once(c, "ops.layer_norm", *operands, eps=float(op.eps)),
     ops.RmsNorm: lambda c, op, *operands: rounded_once(c, "ops.rms_norm", *operands, eps=float(op.eps)),
     ops.Softmax: lambda c, op, x: rounded_once(c, "tf.nn.softmax", x, axis=op.axis),
     ops.LogSoftmax: lambda c, op, x: rounded_once(c, "tf.nn.log_softmax", x, axis=op.axis),
-    ops.Argmax: lambda c, op, x: call("tf.argmax", x, op.axis),
+    **dict.fromkeys((ops.Argmax, ops.Argmin), lambda c, op, x: call(f"tf.{op.name}", x, op.axis)),
+    ops.Cumsum: lambda c, op, x: rounded_once(c, "tf.cumsum", x, axis=op.axis),
+    ops.Min: reduction("tf.reduce_min"),
     ops.Sum: reduction("tf.reduce_sum"),
     ops.Mean: reduction("tf.reduce_mean"),
     ops.Max: reduction("tf.reduce_max"),
@@ -166,6 +183,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Split: lower_split,
     ops.Concat: lambda c, op, *parts: call("tf.concat", listed(parts), op.axis),
     ops.Gather: lambda c, op, table, indices: call("ops.take", table, indices, axis=op.axis or None),
+    ops.TakeAlong: lambda c, op, x, indices: call("ops.take_along", x, indices, op.axis),
     ops.Pad: lower_pad,
     ops.Rope: lambda c, op, *operands: call("ops.rope", *operands, interleaved=op.style == "interleaved" or None),
     ops.Attention: attending("ops.packed_attention"),

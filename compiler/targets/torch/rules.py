@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ... import ops
-from ...dtypes import DType
+from ...dtypes import F64, DType
 from ...ir import Node
 from ...ops.internal import Assign, Copy, MatmulAdd
 from ...ops.reductions import Reduction
 from ...ops.spatial import Pool2d
-from ..python import Namer, listed, nested, number
+from ..python import Namer, listed, nested, number, quote
 
 DEVICE = "self.anchor.device"
 
@@ -123,12 +123,38 @@ def lower_gather(c: Context, op: ops.Gather, table: str, indices: str) -> str:
 
 def lower_pad(c: Context, op: ops.Pad, x: str) -> str:
     pads = [amount for pair in reversed(op.pads) for amount in pair]
+    if op.mode != "constant":
+        return call("F.pad", x, pads[:-4], mode=quote(op.mode))
     return call("F.pad", x, pads, value=number(op.value, c.node.inputs[0].dtype) if op.value else None)
 
 
-def lower_conv2d(c: Context, op: ops.Conv2d, *operands: str) -> str:
-    sizes = {"stride": unless(op.stride, 1), "padding": unless(op.padding, 0), "dilation": unless(op.dilation, 1)}
-    return c.widened("F.conv2d", *operands, **sizes, groups=unless(op.groups, 1))
+def lower_take_along(c: Context, op: ops.TakeAlong, x: str, indices: str) -> str:
+    wrapped = f"torch.where({indices} < 0, {indices} + {x}.shape[{op.axis}], {indices})"
+    return f"{x}.gather({op.axis}, {wrapped}.long())"
+
+
+def lower_convolution(c: Context, op: ops.Op, *operands: str) -> str:
+    options = {key: unless(value, 0 if key.endswith("padding") else 1) for key, value in op}
+    return c.widened(f"F.{op.name}", *operands, **options)
+
+
+def lower_resize(c: Context, op: ops.Resize, x: str) -> str:
+    options = {"mode": quote(op.mode.replace("_", "-")), "align_corners": op.align_corners or None}
+    return c.widened("F.interpolate", x, size=c.names.shape(op.size), **options)
+
+
+def lower_cumsum(c: Context, op: ops.Cumsum, x: str) -> str:
+    type = c.node.inputs[0].dtype
+    if type.is_half:  # on a GPU, the totals would be rounded at each step
+        return f"{x}.float().cumsum({op.axis}).to({x}.dtype)"
+    return call(f"{x}.cumsum", op.axis, dtype=f"{x}.dtype" if type.is_integer else None)
+
+
+def lower_group_norm(c: Context, op: ops.GroupNorm, *operands: str) -> str:
+    is_half = c.node.inputs[0].dtype.is_half  # the half-precision kernels round the statistics
+    x, *affine = (f"{operand}.float()" if is_half else operand for operand in operands)
+    normed = call("torch.group_norm", x, op.groups, *affine, eps=op.eps)
+    return f"{normed}.to({operands[0]}.dtype)" if is_half else normed
 
 
 def lower_rope(c: Context, op: ops.Rope, q: str, k: str, cos: str, sin: str) -> str:
@@ -151,6 +177,16 @@ def attending(helper: str) -> Rule:
     return lower
 
 
+def beyond_its_rule(node: Node) -> bool:
+    match node.op:
+        case ops.Pad() as op if op.mode != "constant":  # F.pad takes the last axes of a float batch of channels
+            x = node.inputs[0]
+            return not (x.dtype.is_float and 3 <= x.rank <= 5 and op.pads[:2] == ((0, 0), (0, 0)))
+        case ops.Resize() as op:  # in float64, torch finds other elements nearest
+            return op.picks and node.inputs[0].dtype is F64
+    return False
+
+
 RULES: dict[type[ops.Op], Rule] = {
     ops.Add: infix("+"),
     ops.Sub: infix("-"),
@@ -160,15 +196,25 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Equal: infix("=="),
     ops.Less: infix("<"),
     ops.Greater: infix(">"),
+    ops.NotEqual: infix("!="),
+    ops.LessEqual: infix("<="),
+    ops.GreaterEqual: infix(">="),
+    ops.LogicalAnd: infix("&"),
+    ops.LogicalOr: infix("|"),
+    ops.LogicalXor: infix("^"),
+    ops.LogicalNot: lambda c, op, x: f"~{x}",
+    ops.Mod: lambda c, op, a, b: c.widened("torch.remainder" if op.rounding == "floor" else "torch.fmod", a, b),
     **{
         op: direct(f"torch.{op.name}")
         for op in (
             *(ops.Maximum, ops.Minimum, ops.Where, ops.Abs, ops.Exp, ops.Log, ops.Sqrt, ops.Rsqrt),
-            *(ops.Sin, ops.Cos, ops.Erf, ops.Tanh, ops.Sigmoid, ops.Relu),
+            *(ops.Sin, ops.Cos, ops.Erf, ops.Tanh, ops.Sigmoid, ops.Relu, ops.Floor, ops.Ceil, ops.Round, ops.Sign),
         )
     },
     ops.Neg: lambda c, op, x: f"-{x}",
-    ops.Silu: direct("F.silu"),
+    **{op: direct(f"F.{op.name}") for op in (ops.Silu, ops.Softplus, ops.Hardsigmoid, ops.Hardswish)},
+    ops.LeakyRelu: lambda c, op, x: c.widened("F.leaky_relu", x, negative_slope=op.slope),
+    ops.Elu: lambda c, op, x: c.widened("F.elu", x, alpha=unless(op.alpha, 1)),
     ops.Gelu: lambda c, op, x: call("F.gelu", x, approximate='"tanh"' if op.approximate == "tanh" else None),
     ops.Clip: lower_clip,
     ops.Cast: lambda c, op, x: f"{x}.to({dtype(op.to)})",
@@ -177,7 +223,13 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Matmul: lambda c, op, a, b: c.widened("torch.matmul", a, b),
     ops.Linear: lambda c, op, *operands: c.widened("F.linear", *operands),
     MatmulAdd: lambda c, op, x, weight, bias: c.widened("F.linear", x, f"{weight}.T", bias),
-    ops.Conv2d: lower_conv2d,
+    **dict.fromkeys((ops.Conv1d, ops.Conv2d, ops.ConvTranspose2d), lower_convolution),
+    **dict.fromkeys(
+        (ops.AdaptiveAvgPool2d, ops.AdaptiveMaxPool2d),
+        lambda c, op, x: c.widened(f"F.{op.name}", x, output_size=unless(op.size, None)),
+    ),
+    ops.Resize: lower_resize,
+    ops.GroupNorm: lower_group_norm,
     ops.MaxPool2d: pooling("F.max_pool2d"),
     ops.AvgPool2d: pooling("F.avg_pool2d"),
     ops.BatchNorm: lower_batch_norm,
@@ -187,10 +239,12 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.RmsNorm: lambda c, op, x, weight: c.helper("rms_norm", x, weight, eps=op.eps),
     ops.Softmax: lambda c, op, x: f"{x}.softmax({op.axis})",
     ops.LogSoftmax: lambda c, op, x: c.widened("torch.log_softmax", x, dim=op.axis),
-    ops.Argmax: lambda c, op, x: f"{x}.argmax({op.axis})",
+    **dict.fromkeys((ops.Argmax, ops.Argmin), lambda c, op, x: f"{x}.{op.name}({op.axis})"),
+    ops.Cumsum: lower_cumsum,
     ops.Sum: reduction("sum"),
     ops.Mean: reduction("mean"),
     ops.Max: reduction("amax"),
+    ops.Min: reduction("amin"),
     ops.Identity: lambda c, op, x: x,
     ops.Reshape: lambda c, op, x: f"{x}.reshape({c.names.shape(op.shape)})",
     ops.Flatten: lambda c, op, x: f"{x}.flatten({op.start_axis})",
@@ -200,6 +254,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Split: lambda c, op, x: f"{x}.split({c.names.shape(op.sizes)}, {op.axis})" if op.parts > 1 else x,
     ops.Concat: lambda c, op, *parts: f"torch.cat({listed(parts)}, {op.axis})",
     ops.Gather: lower_gather,
+    ops.TakeAlong: lower_take_along,
     ops.Pad: lower_pad,
     ops.Rope: lower_rope,
     ops.Attention: attending("packed_attention"),

@@ -13,6 +13,7 @@ from ....ops.base import broadcast
 from ....ops.internal import Swiglu
 from ..lowering import FLOAT, HALF, Lowering, Rule
 
+_MOVES = (ops.Identity, ops.Reshape, ops.Flatten, ops.Expand, ops.Transpose, ops.Slice)
 _ACL_NAMES = {F16: "ACL_FLOAT16", BF16: "ACL_BF16", F32: "ACL_FLOAT", I32: "ACL_INT32", I64: "ACL_INT64"}
 
 
@@ -61,9 +62,34 @@ def lower_div(b: Lowering, op: ops.Div, x: Value, y: Value) -> Value:
 
 
 def lower_pow(b: Lowering, op: ops.Pow, x: Value, y: Value) -> Value:
-    if not y.is_literal or y.data not in (-1, 1, 2):
-        b.refuse("ATB has no pow, so the exponent must be the number -1, 1 or 2")
+    if not y.is_literal or y.data not in (-1, -0.5, 0.5, 1, 2):
+        b.refuse("ATB has no pow, so the exponent must be the number -1, -0.5, 0.5, 1 or 2")
+    if abs(y.data) == 0.5:
+        return b(ops.Sqrt() if y.data > 0 else ops.Rsqrt(), x)
     return x if y.data == 1 else b(ops.Mul(), x, x) if y.data == 2 else b(ops.Div(), 1, x)
+
+
+def lower_root(b: Lowering, op: ops.Sqrt | ops.Rsqrt, x: Value) -> Value:
+    """ATB has no root. With h = log(x) / 2 it is sigmoid(h) / sigmoid(-h), which Heron's steps refine in float32."""
+    b.need(op.name, x, HALF)
+    wide = b.widen(x)
+    half_log = b.cast(b(ops.Mul(), b(ops.Log(), wide), 0.5), x.dtype)
+    root = b(ops.Div(), *(b.widen(b(ops.Sigmoid(), each)) for each in (half_log, b(ops.Neg(), half_log))))
+    for _ in range(1 if x.dtype is F16 else 2):  # each squares the error, which starts below 1/300 or 1/7
+        root = b(ops.Mul(), b(ops.Add(), root, b(ops.Div(), wide, root)), 0.5)
+    own_root = b(ops.LogicalOr(), b(ops.Equal(), x, 0), b(ops.Equal(), x, math.inf))  # the steps make NaN of these
+    if isinstance(op, ops.Rsqrt):
+        x, root = b(ops.Div(), 1, x), b(ops.Div(), 1, root)
+    return lower_where(b, op, own_root, x, b.cast(root, x.dtype))
+
+
+def lower_round(b: Lowering, op: ops.Round | ops.Floor, x: Value) -> Value:
+    """Beside 1.5 * 2 ** 23, a float32 has no room for a fraction."""
+    b.need(op.name, x, HALF)
+    nearest = b.cast(b(ops.Add(), b(ops.Add(), b.widen(x), 1.5 * 2**23), -1.5 * 2**23), x.dtype)
+    if isinstance(op, ops.Round):
+        return nearest
+    return b(ops.Sub(), nearest, b.cast(b(ops.Greater(), nearest, x), x.dtype))
 
 
 def lower_neg(b: Lowering, op: ops.Neg, x: Value) -> Value:
@@ -92,6 +118,11 @@ def lower_swiglu(b: Lowering, op: Swiglu, x: Value) -> Value:
 
 def comparison(kind: str) -> Rule:
     def lower(b: Lowering, op: ops.Op, x: Value, y: Value) -> Value:
+        if x.dtype is BOOL:
+            if kind == "EQUAL":
+                return negation(b, b(ops.LogicalXor(), x, y))
+            low, high = (x, y) if kind == "LESS" else (y, x)
+            return b(ops.LogicalAnd(), negation(b, low), high)
         b.need("comparison", x, (*FLOAT, I32, I64))
         if x.dtype.is_integer:
             x, y = b.cast(x, I64), b.cast(y, I64)
@@ -108,6 +139,8 @@ def negation(b: Lowering, condition: Value) -> Value:
 
 def lower_where(b: Lowering, op: ops.Op, condition: Value, x: Value, y: Value) -> Value:
     """Masked fills and an add, which is what ATB's own Where does, though for float16 alone."""
+    if x.dtype is BOOL:
+        return b(ops.LogicalOr(), b(ops.LogicalAnd(), condition, x), b(ops.LogicalAnd(), negation(b, condition), y))
     b.need(op.name, x, (*HALF, I32))
     shape = broadcast("b", condition.shape, x.shape, y.shape)
 
@@ -136,6 +169,20 @@ def extreme(wins: ops.Op) -> Rule:
     return lower
 
 
+def _cast_at_its_source(b: Lowering, x: Value, dtype: DType) -> Value | None:
+    """ATB makes no float of an integer. One that was only moved, as a mask is, is converted as it is handed over."""
+    is_input, writer = x.name in b._graph.inputs, b._writers.get(x.name)
+    if is_input or b.is_stored(x):
+        return b.host("floats", f"{{0}}.to(torch.{dtype})", TensorType(dtype, x.shape), x, each_call=is_input)
+    if writer is None or x.state:
+        return None
+    if isinstance(writer.op, ops.Arange):
+        return b(writer.op.but(dtype=dtype))
+    if isinstance(writer.op, _MOVES) and (converted := _cast_at_its_source(b, writer.inputs[0], dtype)):
+        return b(writer.op, converted)
+    return None
+
+
 def lower_cast(b: Lowering, op: ops.Cast, x: Value) -> Value:
     pair = {x.dtype, op.to}
     if len(pair) == 1:
@@ -151,6 +198,8 @@ def lower_cast(b: Lowering, op: ops.Cast, x: Value) -> Value:
     if x.dtype is BOOL and op.to in _ACL_NAMES:
         first = {F32: F16, I64: I32}.get(op.to, op.to)
         return b.cast(b(ops.Where(), x, literal(1, first), literal(0, first)), op.to)
+    if x.dtype.is_integer and op.to in FLOAT and (converted := _cast_at_its_source(b, x, op.to)):
+        return converted
     return b.refuse(f"ATB has no cast from {x.dtype} to {op.to}", f"pass the tensor in as {op.to}")
 
 
@@ -168,12 +217,18 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Log: plain("LOG", FLOAT, activation),
     ops.Sigmoid: plain("SIGMOID", HALF, activation),
     ops.Silu: plain("SWISH", HALF, activation),
+    ops.Hardswish: lambda b, op, x: b(ops.Mul(), x, b(ops.Hardsigmoid(), x)),
+    **dict.fromkeys((ops.Sqrt, ops.Rsqrt), lower_root),
+    **dict.fromkeys((ops.Round, ops.Floor), lower_round),
     ops.Relu: lower_relu,
     ops.Gelu: lower_gelu,
     Swiglu: lower_swiglu,
     ops.Equal: comparison("EQUAL"),
     ops.Less: comparison("LESS"),
     ops.Greater: comparison("GREATER"),
+    ops.LogicalAnd: plain("LOGICAL_AND", [BOOL]),
+    ops.LogicalOr: plain("LOGICAL_OR", [BOOL]),
+    ops.LogicalNot: plain("LOGICAL_NOT", [BOOL]),
     ops.Where: lower_where,
     ops.Maximum: extreme(ops.Greater()),
     ops.Minimum: extreme(ops.Less()),

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from .... import ops
+from .... import dims, ops
 from ....dims import Dim, Size
-from ....dtypes import BOOL, F64, I8, I32, I64
+from ....dtypes import BOOL, F16, F64, I8, I32, I64
 from ....ir import TensorType, Value
 from ....ops.internal import Assign, Copy
 from ...python import nested
 from ..lowering import FLOAT, HALF, Lowering, Rule
-from ..ops import copy_of, passed_shape, size_source
+from ..ops import copy_of, passed_shape, shape_source, size_source
 from .elementwise import elewise
 
 _SLICED = (*FLOAT, I8, BOOL, I32)
@@ -19,32 +19,46 @@ _SLICED = (*FLOAT, I8, BOOL, I32)
 
 def take(b: Lowering, x: Value, indices: Value, axis: int, what: str = "gather", **more: Any) -> Value:
     """Gather, with indices that are known to be in range and not negative."""
+    if x.dtype is BOOL:
+        return b.cast(take(b, b.cast(x, F16), indices, axis, what, **more), BOOL)
     b.need(what, x, (*FLOAT, I32, I64))
     flat = b.tensor(indices)
     taken = b.kernel("Gather", {"axis": axis}, [x, flat], ops.Gather(axis=axis).infer(x.type, flat.type), **more)
     return b.reshape(taken, *ops.Gather(axis=axis).infer(x.type, indices.type).shape)
 
 
-def positions(b: Lowering, start: Size, stop: Size, step: int, count: Size) -> Value:
+def positions(b: Lowering, start: Size, stop: Size, step: Size, count: Size) -> Value:
     bounds = ", ".join(map(size_source, (start, stop) if step == 1 else (start, stop, step)))
     return b.host("positions", f"torch.arange({bounds}, dtype=torch.int32)", TensorType(I32, (count,)))
 
 
-def lower_gather(b: Lowering, op: ops.Gather, table: Value, indices: Value) -> Value:
-    """ATB does not promise to wrap a negative index, so index + size is first looked up in 0..size-1, twice over."""
-    b.need("gather", table, (*FLOAT, I32, I64))
-    size = table.shape[op.axis]
+def _from_the_front(b: Lowering, indices: Value, size: Size) -> Value:
+    """ATB does not promise to wrap a negative index, so index + size is looked up in 0..size-1, twice over."""
     if indices.is_literal and indices.data < 0:
-        return take(b, table, b.reshape(positions(b, size + indices.data, size + indices.data + 1, 1, 1)), op.axis)
+        return b.reshape(positions(b, size + indices.data, size + indices.data + 1, 1, 1))
     if indices.is_constant and (indices.is_literal or indices.data.min() >= 0):
-        return take(b, table, indices, op.axis)
+        return indices
     count = size_source(size)
     offset = b.host("size", f"torch.tensor([{count}], dtype=torch.{indices.dtype})", TensorType(indices.dtype, (1,)))
     twice = b.host("wrap", f"torch.arange({count}, dtype=torch.int32).repeat(2)", TensorType(I32, (2 * size,)))
     shifted = b.kernel(
         "Elewise", {"elewiseType": "ELEWISE_ADD"}, [indices, offset], indices.type, label="shifted", shared=True
     )
-    return take(b, table, take(b, twice, shifted, 0, label="wrapped", shared=True), op.axis)
+    return take(b, twice, shifted, 0, label="wrapped", shared=True)
+
+
+def lower_gather(b: Lowering, op: ops.Gather, table: Value, indices: Value) -> Value:
+    return take(b, table, _from_the_front(b, indices, table.shape[op.axis]), op.axis)
+
+
+def lower_take_along(b: Lowering, op: ops.TakeAlong, x: Value, indices: Value) -> Value:
+    """The place of each element in the flattened `x` is that of the start of its line, and so many strides more."""
+    size, stride = x.shape[op.axis], dims.product(x.shape[op.axis + 1 :])
+    steps = take(b, positions(b, 0, size * stride, stride, size), _from_the_front(b, indices, size), 0)
+    lines = indices.type.with_axis(op.axis, 1).shape
+    every = f"torch.arange({size_source(x.type.numel)}, dtype=torch.int32).view({shape_source(x.shape)})"
+    starts = b.host("starts", f"{every}[{', '.join(f':{size_source(n)}' for n in lines)}]", TensorType(I32, lines))
+    return take(b, b.reshape(x, -1), b(ops.Add(), steps, starts), 0, op.name)
 
 
 def lower_copy(b: Lowering, op: Copy, x: Value) -> Value:
@@ -93,6 +107,8 @@ def lower_split(b: Lowering, op: ops.Split, x: Value) -> Any:
 def lower_concat(b: Lowering, op: ops.Concat, *parts: Value) -> Value:
     if len(parts) == 1:
         return parts[0]
+    if parts[0].dtype is BOOL:
+        return b.cast(b(op, *(b.cast(part, F16) for part in parts)), BOOL)
     b.need("concat", parts[0], HALF)
     middle = (len(parts) + 1) // 2
     halves = [lower_concat(b, op, *parts[:middle]), lower_concat(b, op, *parts[middle:])]
@@ -112,7 +128,9 @@ def lower_expand(b: Lowering, op: ops.Expand, x: Value) -> Value:
 
 
 def lower_pad(b: Lowering, op: ops.Pad, x: Value) -> Value:
-    b.need("pad", x, HALF)
+    b.need("pad", x, (*HALF, BOOL))
+    if padded := op.decompose(b, x):
+        return padded
     for axis, pair in enumerate(op.pads):
         before, after = (
             [b.full(x.type.with_axis(axis, n).shape, op.value, x.dtype, "border")] if n else [] for n in pair
@@ -135,6 +153,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Concat: lower_concat,
     ops.Expand: lower_expand,
     ops.Gather: lower_gather,
+    ops.TakeAlong: lower_take_along,
     ops.Pad: lower_pad,
     ops.Arange: lower_arange,
     ops.Constant: lambda b, op: b.host(

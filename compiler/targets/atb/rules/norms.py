@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from .... import ops
 from ....ir import Value
-from ....ops.norms import TrailingNorm
+from ....ops.norms import Norm
 from ..lowering import FLOAT, HALF, Lowering, Rule
 
 _SMALLEST_EPSILON = 2e-38
 
 
-def _epsilon(b: Lowering, op: TrailingNorm) -> float:
+def _epsilon(b: Lowering, op: Norm) -> float:
     if not _SMALLEST_EPSILON < op.eps < 1e38:
         b.refuse(f"ATB refuses an eps of {op.eps:g}", "use one above 2e-38")
     return op.eps
@@ -40,11 +40,18 @@ def lower_layer_norm(b: Lowering, op: ops.LayerNorm, x: Value, weight: Value, bi
     )
 
 
+def lower_group_norm(b: Lowering, op: ops.GroupNorm, x: Value, *affine: Value) -> Value:
+    b.need("group_norm", x, HALF)
+    rows = op.rows(b, x)
+    normed = b(ops.LayerNorm(eps=op.eps), rows, b.full(rows.shape[2:], 1, x.dtype, "ones"))
+    return op.affine(b, b.reshape(normed, *x.shape), *affine)
+
+
 def lower_batch_norm(b: Lowering, op: ops.BatchNorm, x: Value, *statistics: Value) -> Value:
     """The statistics are folded into one scale and one shift when the weights are loaded."""
     b.need("batch_norm", x, HALF)
     if computed := [value.name for value in statistics if not b.is_stored(value)]:
-        b.refuse(f"ATB has no square root, so '{computed[0]}' must be known at load", "declare it under weights")
+        b.refuse(f"ATB has no float32 root, so '{computed[0]}' must be known at load", "declare it under weights")
     scale = f"{{0}}.double() / ({{3}}.double() + {op.eps}).sqrt()"
     factors = [
         b.reshape(
@@ -58,5 +65,6 @@ def lower_batch_norm(b: Lowering, op: ops.BatchNorm, x: Value, *statistics: Valu
 RULES: dict[type[ops.Op], Rule] = {
     ops.RmsNorm: lower_rms_norm,
     ops.LayerNorm: lower_layer_norm,
+    ops.GroupNorm: lower_group_norm,
     ops.BatchNorm: lower_batch_norm,
 }

@@ -73,6 +73,11 @@ def lower_argmax(b: Lowering, op: ops.Argmax, x: Value) -> Value:
     return b.reshape(b.cast(largest(b, as_rows(b, x, [op.axis]))[1], I64), *op.infer(x.type).shape)
 
 
+def lower_cumsum(b: Lowering, op: ops.Cumsum, x: Value) -> Value:
+    b.need("cumsum", x, HALF)
+    return op.by_masked_sums(b, x)
+
+
 def lower_softmax(b: Lowering, op: ops.Softmax, x: Value) -> Value:
     b.need("softmax", x, FLOAT)
     return b.kernel("Softmax", {"axes": [op.axis]}, [x], x.type)
@@ -94,6 +99,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Mean: lower_mean,
     ops.Max: lower_max,
     ops.Argmax: lower_argmax,
+    ops.Cumsum: lower_cumsum,
     ops.Softmax: lower_softmax,
     ops.LogSoftmax: lower_log_softmax,
 }

@@ -1,14 +1,17 @@
-"""Convolution and pooling, which ATB lacks: Gather lays out the windows, and a Linear or a Sort reduces them."""
+"""Convolution, pooling and resizing, which ATB lacks: Gather lays out the windows, and other kernels reduce them."""
 
 from __future__ import annotations
 
+import functools
+
 from .... import ops
 from ....dims import Size
-from ....dtypes import I32
+from ....dtypes import F32, I32
 from ....ir import TensorType, Value
 from ....ops.spatial import Pool2d
+from ...python import quote
 from ..lowering import FLOAT, HALF, Lowering, Rule
-from ..ops import shape_source
+from ..ops import shape_source, size_source
 from .movement import take
 from .products import linear
 from .reductions import largest, mean_of_last_axis
@@ -72,8 +75,43 @@ def lower_avg_pool2d(b: Lowering, op: ops.AvgPool2d, x: Value) -> Value:
     return b.reshape(mean_of_last_axis(b, windows, counts, windows.shape[:2]), *op.infer(x.type).shape)
 
 
+def lower_adaptive_avg_pool2d(b: Lowering, op: ops.AdaptiveAvgPool2d, x: Value) -> Value:
+    b.need("average pooling", x, HALF)
+    if plain := op.as_one_op(x.type):
+        return b(plain, x)
+    (height, width), (rows, columns) = x.shape[2:], op.size
+    planes = _with_zero(b, b.reshape(x, x.shape[0] * x.shape[1], height * width))
+    table = TensorType(I32, (rows * columns, (height // rows + 2) * (width // columns + 2)))
+    source = f"adaptive_places({shape_source((height, width))}, {shape_source(op.size)})"
+    windows = take(b, planes, b.host("windows", source, table), 1, label="patches")
+    counts = f"({source} < {size_source(height * width)}).sum(1).float()"
+    return b.reshape(mean_of_last_axis(b, windows, counts, windows.shape[:2]), *op.infer(x.type).shape)
+
+
+def lower_resize(b: Lowering, op: ops.Resize, x: Value) -> Value:
+    """One axis after the other. ATB multiplies no two float32 tensors, so each tap is divided by 1 / its weight."""
+    b.need("resize", x, FLOAT)
+    y = x if op.picks else b.widen(x)
+    for axis, count in enumerate(op.size, 2):
+        sizes = f"{size_source(x.shape[axis])}, {size_source(count)}"
+        if op.picks:
+            source = f"nearest_places({sizes}, {0.0 if op.mode == 'nearest' else 0.5})"
+            y = take(b, y, b.host("places", source, TensorType(I32, (count,))), axis)
+            continue
+        terms, along = [], TensorType(F32, (count, *[1] * (3 - axis)))
+        for tap in (0, 1) if op.mode == "bilinear" else (-1, 0, 1, 2):
+            source = f"resize_tap({sizes}, {tap}, {quote(op.mode)}, {op.align_corners})"
+            taken = take(b, y, b.host("places", f"{source}[0]", TensorType(I32, (count,))), axis)
+            divisors = b.host("divisors", f"1 / {source}[1]", TensorType(F32, (count,)))
+            terms.append(b(ops.Div(), taken, b.reshape(divisors, *along.shape)))
+        y = functools.reduce(functools.partial(b, ops.Add()), terms)
+    return b.cast(y, x.dtype)
+
+
 RULES: dict[type[ops.Op], Rule] = {
     ops.Conv2d: lower_conv2d,
+    ops.AdaptiveAvgPool2d: lower_adaptive_avg_pool2d,
+    ops.Resize: lower_resize,
     ops.MaxPool2d: lower_max_pool2d,
     ops.AvgPool2d: lower_avg_pool2d,
 }

@@ -9,7 +9,7 @@ from .linear import Head, gated_linear, linear, matmul
 from .lowering import compile_module
 from .machine import Machine
 from .module import Module
-from .movement import concat, expand, flatten, gather, halves, pad, reshape, split, take_range
+from .movement import concat, expand, flatten, gather, halves, pad, reshape, split, take_along, take_range
 from .paging import paged_attention, write_cache
 from .pooling import Pool, pool2d
 from .reductions import argmax, batch_norm, layer_norm, log_softmax, reduce, rms_norm, softmax
@@ -60,6 +60,7 @@ __all__ = [
     "smaller",
     "softmax",
     "split",
+    "take_along",
     "take_range",
     "transpose",
     "write_cache",

@@ -13,7 +13,7 @@ from .scalars import scalar
 from .shapes import Expr, Index, as_index, broadcast_index, broadcast_shape
 from .tensor import Scope, Tensor, compute_type, is_float
 
-COMPARISONS = ("equal", "less", "greater")
+COMPARISONS = ("equal", "less", "greater", "less_equal", "greater_equal")
 
 
 def apply(function: str, *operands: Tensor | float) -> Tensor:

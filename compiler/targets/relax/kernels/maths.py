@@ -38,7 +38,7 @@ ROUNDING_SHIFT = 1.5 * 2**23
 NEGLIGIBLE = -80.0
 """A score this far below the peak gets no weight, which keeps slow subnormal numbers out of the products."""
 
-INSTRUCTIONS = {"sqrt": "llvm.sqrt", "fabs": "llvm.fabs", "floor": "llvm.floor", "trunc": "llvm.trunc"}
+INSTRUCTIONS = {name: f"llvm.{name}" for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "nearbyint")}
 
 
 def call(program: Program, function: str, *arguments: Expr) -> Expr:

@@ -100,21 +100,35 @@ def pad(x: Tensor, pads: Sequence[Sequence[Expr]], number: float = 0) -> Tensor:
     )
 
 
-def gather(table: Tensor, indices: Tensor, axis: int) -> Tensor:
-    module = table.module
-    axis %= table.rank
-    size = table.shape[axis]
+def _positions(name: str, indices: Tensor, size: Expr) -> Tensor:
+    """The indices, checked and counted from the front."""
 
     def checked(scope: Scope, index: Index) -> Expr:
         position = scope.let(scope.read(indices, index).astype("int64"))
-        scope.require(tirx.And(position >= 0 - size, position < size), "gather: an index is out of range")
+        scope.require(tirx.And(position >= 0 - size, position < size), f"{name}: an index is out of range")
         return larger(smaller(tirx.Select(position < 0, position + size, position), size - 1), 0)
 
-    rows = module.store(module.compute("positions", [indices], indices.shape, "int64", checked, str(size)))
+    module = indices.module
+    return module.store(module.compute("positions", [indices], indices.shape, "int64", checked, (name, str(size))))
+
+
+def gather(table: Tensor, indices: Tensor, axis: int) -> Tensor:
+    axis %= table.rank
+    rows = _positions("gather", indices, table.shape[axis])
 
     def definition(scope: Scope, index: Index) -> Expr:
         end = axis + rows.rank
         return scope.read(table, [*index[:axis], scope.read(rows, index[axis:end]), *index[end:]])
 
     shape = (*table.shape[:axis], *rows.shape, *table.shape[axis + 1 :])
-    return module.compute("gather", [table, rows], shape, table.dtype, definition, axis)
+    return table.module.compute("gather", [table, rows], shape, table.dtype, definition, axis)
+
+
+def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    axis %= x.rank
+    positions = _positions("take_along", indices, x.shape[axis])
+
+    def definition(scope: Scope, index: Index) -> Expr:
+        return scope.read(x, replaced(index, axis, scope.read(positions, index)))
+
+    return x.module.compute("take_along", [x, positions], positions.shape, x.dtype, definition, axis)

@@ -52,7 +52,7 @@ def _squeeze(reduced: Tensor, axes: Sequence[int]) -> Tensor:
     return reduced.module.view(reduced, [size for axis, size in enumerate(reduced.shape) if axis not in dropped])
 
 
-def reduce(kind: Literal["sum", "mean", "max"], x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+def reduce(kind: Literal["sum", "mean", "max", "min"], x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     if x.dtype == "bool":
         return cast(reduce(kind, cast(x, "int8"), axes, keepdims), "bool")
     if kind == "mean":

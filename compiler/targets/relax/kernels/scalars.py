@@ -56,6 +56,10 @@ def silu(scope: Scope, x: Expr) -> Expr:
     return _over_one_plus_exp(scope, x, x)
 
 
+def hardsigmoid(scope: Scope, x: Expr) -> Expr:
+    return (activate(scope, Clip(-3, 3), x) + number_like(3, x)) * number_like(1 / 6, x)
+
+
 def gelu(scope: Scope, x: Expr) -> Expr:
     return x * number_like(0.5, x) * (number_like(1, x) + scope.call("erf", x * number_like(math.sqrt(0.5), x)))
 
@@ -141,7 +145,9 @@ def _library(function: str) -> Callable[[Scope, Expr], Expr]:
 
 
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
-    **{name: _library(name) for name in ("exp", "log", "sqrt", "sin", "cos", "erf", "tanh")},
+    **{name: _library(name) for name in ("exp", "log", "sqrt", "sin", "cos", "erf", "tanh", "floor", "ceil")},
+    "round": _library("nearbyint"),
+    "mod_trunc": lambda scope, a, b: scope.call("fmod", a, b),
     "add": lambda scope, a, b: a + b,
     "sub": lambda scope, a, b: a - b,
     "mul": lambda scope, a, b: a * b,
@@ -156,6 +162,12 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "equal": lambda scope, a, b: tirx.EQ(a, b),
     "less": lambda scope, a, b: tirx.LT(a, b),
     "greater": lambda scope, a, b: tirx.GT(a, b),
+    "less_equal": lambda scope, a, b: tirx.LE(a, b),
+    "greater_equal": lambda scope, a, b: tirx.GE(a, b),
+    "logical_and": lambda scope, a, b: a & b,
+    "logical_or": lambda scope, a, b: a | b,
+    "logical_xor": lambda scope, a, b: a ^ b,
+    "logical_not": lambda scope, x: x ^ number_like(1, x),
     "where": lambda scope, condition, a, b: tirx.Select(condition, a, b),
     "neg": negate,
     "abs": absolute,
@@ -163,6 +175,8 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "relu": relu,
     "sigmoid": sigmoid,
     "silu": silu,
+    "hardsigmoid": hardsigmoid,
+    "hardswish": lambda scope, x: x * hardsigmoid(scope, x),
     "gelu": gelu,
     "gelu_tanh": gelu_tanh,
 }
