@@ -23,6 +23,7 @@ def verify(
     inputs: TensorSource | None = None,
     against: TensorSource | None = None,
     rename: Mapping[str, str] | None = None,
+    nodes: Sequence[str] = (),
     data: Sequence[str] = (),
     trials: int = 1,
     grad: bool = False,
@@ -41,6 +42,7 @@ def verify(
 
     `rename` maps patterns of names in `against` to the spec's. `data` adds rounds: `small`, `large`, `ragged`, `odd`
     or `all`. `trials` is the number of seeds. `grad` also judges the gradients of the inputs and the weights.
+    `nodes` holds shell-style patterns of nodes: only those are checked, and the report's `part` says so.
     """
     graph, kinds = as_graph(graph), [data] if isinstance(data, str) else data
     settings = Settings.read(
@@ -56,6 +58,7 @@ def verify(
         data=kinds,
         trials=trials,
         grad=grad,
+        nodes=[nodes] if isinstance(nodes, str) else nodes,
     )
     return verifier.verify(
         graph, [targets] if isinstance(targets, str) else targets, against, settings, [*(rename or {}).items()]

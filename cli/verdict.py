@@ -22,7 +22,7 @@ _ADVICE_SHOWN = 10
 
 def show(report: Report) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
-    console.print(f"{report.name}, {report.dtype}: {report.data}", soft_wrap=True)
+    console.print(f"{report.subject}, {report.dtype}: {report.data}", soft_wrap=True)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     graded = any(result.gradients for result in report.results)
     for heading in (
@@ -41,7 +41,7 @@ def show(report: Report) -> None:
         table.add_row(
             result.target,
             "simulated" if result.simulated else result.device or "-",
-            Text(result.status, _COLOURS[result.status]),
+            Text(result.status + " (part only)" * bool(report.part), _COLOURS[result.status]),
             _tally(result.end_to_end),
             f"{max(errors):.1e}" if errors else "-",
             _tally(result.nodes),

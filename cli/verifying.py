@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..compiler.errors import GraphcError, TargetError
-from ..compiler.ir import Graph
 from ..compiler.spec.calls import SPEC_SUFFIXES
 from ..compiler.spec.loader import shipped_specs
 from ..runtimes.worker import DEFAULT_TIMEOUT
@@ -70,6 +69,10 @@ def verify(
     rename: Annotated[
         list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename tensors of --against; * matches any text.")
     ] = None,
+    nodes: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Check only these nodes, as 'layers.3.*'. May be repeated."),
+    ] = None,
     json_file: Json = None,
     junit_file: Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML.")] = None,
     html: Html = None,
@@ -105,7 +108,7 @@ def verify(
         settings = Settings.read(
             *(weights, inputs, seed, device, fuse, target_options(opset, xla), timeout),
             rtol=rtol, atol=atol, data=_kinds(data), trials=trials, grad=grad,
-            error_maps=html is not None, progress=progress,
+            error_maps=html is not None, nodes=nodes or (), progress=progress,
         )  # fmt: skip
         report = verifier.verify(graph, targets, against, settings, rules)
     show(report)
@@ -116,7 +119,7 @@ def verify(
     if html is not None:
         write_report(html, page(graph, report))
     if repro is not None:
-        _write_repros(graph, report, settings, repro)
+        _write_repros(report, settings, repro)
     if any(result.error for result in report.results):
         raise typer.Exit(TargetError.exit_status)
     raise typer.Exit(0 if report.passed else 1)
@@ -172,7 +175,7 @@ def _renaming(text: str) -> tuple[str, str]:
     return old, new
 
 
-def _write_repros(graph: Graph, report: Report, settings: Settings, folder: Path) -> None:
+def _write_repros(report: Report, settings: Settings, folder: Path) -> None:
     from dataclasses import replace
 
     from ..verifier.repro import write_repro
@@ -183,5 +186,5 @@ def _write_repros(graph: Graph, report: Report, settings: Settings, folder: Path
     for result in failed:
         with showing_progress() as progress:
             place = folder / result.target if len(failed) > 1 else folder
-            written = write_repro(graph, result, replace(settings, progress=progress), place)
+            written = write_repro(result, replace(settings, progress=progress), place)
         print(f"{result.label}: {written}")

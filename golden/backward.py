@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..compiler.ir import Node, Value
+from . import blocks
 from .cache import Cache
 from .interpreter import Held, evaluate, prepare
 
@@ -30,16 +31,20 @@ def pull_back(
             traced[position] = replace(operand, rows=leaf) if isinstance(operand, Cache) else leaf
     if not leaves:
         return
+    totals: dict[int, Tensor] = {}
     with torch.enable_grad():
-        results = evaluate(node, prepare(node, traced, precision), sizes, precision, instead)
-    outputs = {value.name: _floats_of(result) for value, result in zip(node.outputs, results, strict=True)}
-    traces = {name: y for name, y in outputs.items() if name in slopes and y is not None and y.requires_grad}
-    if traces:
-        seeds = [slopes[name].to(y.dtype) for name, y in traces.items()]
-        found = torch.autograd.grad(list(traces.values()), list(leaves.values()), seeds, allow_unused=True)
-        yield from (
-            (node.inputs[place], slope) for place, slope in zip(leaves, found, strict=True) if slope is not None
-        )
+        for columns, given in blocks.pieces(node, prepare(node, traced, precision)):
+            results = evaluate(node, given, sizes, precision, instead)
+            outputs = {value.name: _floats_of(result) for value, result in zip(node.outputs, results, strict=True)}
+            traces = {name: y for name, y in outputs.items() if name in slopes and y is not None and y.requires_grad}
+            if not traces:
+                return
+            seeds = [(slopes[n][..., columns] if columns else slopes[n]).to(y.dtype) for n, y in traces.items()]
+            found = torch.autograd.grad(list(traces.values()), list(leaves.values()), seeds, allow_unused=True)
+            for place, slope in zip(leaves, found, strict=True):
+                if slope is not None:
+                    totals[place] = totals[place] + slope if place in totals else slope
+    yield from ((node.inputs[place], slope) for place, slope in totals.items())
 
 
 def _floats_of(held: Held) -> Tensor | None:

@@ -12,6 +12,7 @@ from ..compiler.dtypes import DType
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph, Node, Value
 from ..compiler.ops import Gather, Slice
+from . import blocks
 from .cache import Cache
 
 Held = Tensor | Cache
@@ -32,7 +33,10 @@ def dense(held: Held, dtype: DType) -> Tensor:
 
 
 def prepare(node: Node, operands: Sequence[Held], precision: torch.dtype) -> list[Held]:
-    """The operands as `compute` takes them: floats in `precision`, and paged caches as Cache."""
+    """The operands as `compute` takes them: floats in `precision`, and paged caches as Cache.
+
+    A large matrix is left as it is, for `evaluate` to widen a block at a time.
+    """
     # An op that picks from one tensor needs no wider copy of it, which matters for an embedding table.
     picks = isinstance(node.op, Gather | Slice)
     prepared: list[Held] = []
@@ -41,7 +45,7 @@ def prepare(node: Node, operands: Sequence[Held], precision: torch.dtype) -> lis
             operand = operand if isinstance(operand, Cache) else Cache(operand)
         elif isinstance(operand, Cache):
             operand = operand.dense(precision)
-        elif operand.is_floating_point() and not picks:
+        elif not picks and not blocks.is_blocked(node, position) and operand.is_floating_point():
             operand = operand.to(precision)
         prepared.append(operand)
     return prepared
@@ -59,7 +63,7 @@ def evaluate(
     `instead` stands in for the op's own `compute`.
     """
     try:
-        result = (instead or node.op.at(sizes).compute)(torch, *operands)
+        result = blocks.apply(node, operands, instead or node.op.at(sizes).compute)
     except GraphcError as error:
         raise GraphcError(f"{node}: {error.message}", node.span) from None
     results = result if isinstance(result, tuple) else (result,)

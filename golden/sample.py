@@ -15,6 +15,7 @@ from ..compiler.errors import GraphcError
 from ..compiler.ir import Declaration, Graph, Init
 from ..compiler.ops.roles import Angles, Between, BlockTable, ContextLengths, Index, Lengths, Mask, Repeats, Role, Slots
 from ..compiler.usage import Usage, analyse
+from . import blocks
 from .interpreter import torch_dtype
 
 _STATE_PERIOD = 1_000_003
@@ -39,7 +40,27 @@ class Sampler(Mapping[str, Tensor]):
         return name in self._graph.weights
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._make(self._graph.weights[self._graph.weights[name].tied_to or name], self._graph.dims)
+        weight = self._graph.weights[self._graph.weights[name].tied_to or name]
+        if blocks.elements(weight.value) > blocks.LARGE and self._is_plain(weight):
+            return blocks.joined(self.blocks(name), dims.concrete(weight.type.shape, {}))
+        return self._make(weight, self._graph.dims)
+
+    def blocks(self, name: str) -> Iterator[Tensor]:
+        """A weight's rows, in order."""
+        weight = self._graph.weights[self._graph.weights[name].tied_to or name]
+        shape = dims.concrete(weight.type.shape, {})
+        draw, step = _Draw(shape, self._graph.dims, self._seed, weight.value.name), blocks.rows_at_once(shape)
+        if not self._is_plain(weight):
+            yield from torch.split(self._make(weight, self._graph.dims), step)
+            return
+        for start in range(0, shape[0], step):
+            draw.shape = (min(step, shape[0] - start), *shape[1:])
+            yield draw.floats_for(self._usage[weight.value.name]).to(torch_dtype(weight.type.dtype))
+
+    def _is_plain(self, weight: Declaration) -> bool:
+        """Whether its elements are drawn one after another, whatever their places."""
+        usage = self._usage[weight.value.name]
+        return weight.init is None and weight.type.dtype.is_float and not (usage.has(Mask) or usage.has(Angles))
 
     def inputs(self, sizes: Mapping[str, int], *, negative: bool = False, ragged: bool = False) -> dict[str, Tensor]:
         """With `negative`, one index counts from the end and one slot is skipped. `ragged` makes lengths extreme."""
@@ -59,16 +80,22 @@ class Sampler(Mapping[str, Tensor]):
         return [
             name
             for name, input in self._graph.inputs.items()
-            if (input.init.kind in ("lengths", "padding_mask") if input.init else self._length_role(name))
+            if self._is_padding_mask(name) or (input.init.kind == "lengths" if input.init else self._length_role(name))
         ]
+
+    def _is_padding_mask(self, name: str) -> bool:
+        input, usage = self._graph.declarations()[name], self._usage[name]
+        if input.init:
+            return input.init.kind == "padding_mask"
+        return input.type.dtype.is_integer and input.type.rank > 0 and usage.has(Mask) and not usage.has(Index)
 
     def _length_role(self, name: str) -> Role | None:
         return next((u.role for u in self._usage[name].uses if isinstance(u.role, Lengths | ContextLengths)), None)
 
     def _ragged(self, name: str, usual: Tensor, sizes: Mapping[str, int]) -> Tensor:
         """The first sequence as short as it can be, and the last as long."""
-        init, role, ragged = self._graph.inputs[name].init, self._length_role(name), usual.clone()
-        if init and init.kind == "padding_mask":
+        role, ragged = self._length_role(name), usual.clone()
+        if self._is_padding_mask(name):
             rows = ragged.view(-1, usual.shape[-1])
             rows[-1], rows[0, 1:] = 1, 0
         elif isinstance(role, ContextLengths):
@@ -88,6 +115,8 @@ class Sampler(Mapping[str, Tensor]):
         try:
             if declaration.init is not None:
                 made = draw.from_init(declaration.init)
+            elif self._is_padding_mask(value.name):
+                made = draw.from_init(Init("padding_mask", None))
             elif value.dtype is BOOL:
                 made = draw.uniform(0, 1) < (0.75 if usage.has(Mask) else 0.5)
             elif value.dtype.is_integer:

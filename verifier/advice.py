@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph, Node
+from ..compiler.ops import CacheWrite
 from ..compiler.ops.base import ROUNDING
 from ..golden.backward import pull_back
-from ..golden.interpreter import Held, evaluate, prepare
+from ..golden.interpreter import Held, evaluate, last_reads, prepare
 from . import replay
 from .report import Advice
 from .trials import Data, Trial
@@ -44,9 +45,9 @@ def range_advice(graph: Graph, peaks: Mapping[str, float]) -> Iterator[Advice]:
             yield _advice(kind, nodes, peak, f"reaches {peak:.4g}, {how} {dtype} (at most {dtype.largest:.5g})")
 
 
-def error_advice(data: Data, trial: Trial) -> Iterator[Advice]:
+def error_advice(data: Data, trial: Trial, memory: int) -> Iterator[Advice]:
     """The fewest lines of the spec whose roundings make up most of the outputs' error."""
-    variances = _rounding_variances(data.graph, data.tensors(trial), trial.sizes)
+    variances = _rounding_variances(data.graph, data.operands(trial), trial.sizes, memory)
     total, told = sum(variances.values()), 0.0
     if not 0 < total < math.inf:
         return
@@ -74,18 +75,31 @@ def _advice(kind: str, nodes: Sequence[Node], figure: float, message: str) -> Ad
     return Advice(kind, names, nodes[0].op.name, nodes[0].span, figure, message)
 
 
-def _rounding_variances(graph: Graph, given: Mapping[str, Tensor], sizes: Mapping[str, int]) -> dict[Node, float]:
+def _rounding_variances(
+    graph: Graph, given: Mapping[str, Tensor], sizes: Mapping[str, int], memory: int
+) -> dict[Node, float]:
     """What each node's rounding adds to the outputs' relative squared error, to first order.
 
     One random probe of the outputs is pulled back node by node, so that only one node's weights are held at a time.
+    Activations beyond `memory` are dropped, and computed again when the probe reaches their stretch of nodes.
     """
     held: dict[str, Held] = {}
     known = ChainMap(held, given)  # type: ignore[arg-type]
+    stretches, last = _stretches(graph.nodes, sizes, memory), last_reads(graph.nodes)
+    outputs = {value.name for value in graph.outputs.values()}
+
+    def compute(nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            results = _run(node, replay.operands_of(node, known), sizes)
+            held.update(zip((value.name for value in node.outputs), results, strict=True))
+
     try:
-        for node in graph.nodes:
-            held.update(
-                zip((v.name for v in node.outputs), _run(node, replay.operands_of(node, known), sizes), strict=True)
-            )
+        for stretch in stretches:
+            compute(stretch)
+            own = set(stretch)
+            for value in (value for node in stretch for value in node.outputs if stretch is not stretches[-1]):
+                if value.name not in outputs and last.get(value.name, stretch[0]) in own:
+                    del held[value.name]
     except GraphcError:  # in float32 a close call went the other way, and made an index that is out of range
         return {}
     generator, pulled = torch.Generator().manual_seed(0), {}
@@ -95,21 +109,43 @@ def _rounding_variances(graph: Graph, given: Mapping[str, Tensor], sizes: Mappin
             pulled[value.name] = (signs / y.nan_to_num(0, 0, 0).norm()).where(y.isfinite(), 0).to(y.dtype)
 
     variances: dict[Node, float] = {}
-    for node in reversed(graph.nodes):
-        slopes = {value: pulled.pop(value.name) for value in node.outputs if value.name in pulled}
-        for value, slope in slopes.items():
-            if value.dtype.is_half and not node.op.exact and isinstance(y := held[value.name], Tensor):
-                noise = (y.abs() * (ROUNDING * value.dtype.roundoff)).clamp(min=ROUNDING * underflow(value.dtype))
-                effect = (slope * noise.where(y != 0, 0)).nan_to_num(0, 0, 0).double().square().sum()
-                variances[node] = variances.get(node, 0.0) + float(effect)
-        given_slopes, operands = {v.name: slope for v, slope in slopes.items()}, replay.operands_of(node, known)
-        for value, slope in (
-            pull_back(node, operands, given_slopes, held, sizes, replay.precision_of(node)) if slopes else ()
-        ):
-            pulled[value.name] = slope.nan_to_num(0, 0, 0) + pulled.get(value.name, 0)
-        for value in node.outputs:
-            del held[value.name]
+    for stretch in reversed(stretches):
+        compute([node for node in stretch if any(value.name not in held for value in node.outputs)])
+        for node in reversed(stretch):
+            slopes = {value: pulled.pop(value.name) for value in node.outputs if value.name in pulled}
+            for value, slope in slopes.items():
+                if value.dtype.is_half and not node.op.exact and isinstance(y := held[value.name], Tensor):
+                    noise = (y.abs() * (ROUNDING * value.dtype.roundoff)).clamp(min=ROUNDING * underflow(value.dtype))
+                    effect = (slope * noise.where(y != 0, 0)).nan_to_num(0, 0, 0).double().square().sum()
+                    variances[node] = variances.get(node, 0.0) + float(effect)
+            if slopes and any(value.name in held for value in node.inputs):
+                named, operands = {v.name: slope for v, slope in slopes.items()}, replay.operands_of(node, known)
+                for value, slope in pull_back(node, operands, named, held, sizes, replay.precision_of(node)):
+                    pulled[value.name] = slope.nan_to_num(0, 0, 0) + pulled.get(value.name, 0)
+            for value in node.outputs:
+                del held[value.name]
     return dict(reversed(variances.items()))
+
+
+def _stretches(nodes: Sequence[Node], sizes: Mapping[str, int], memory: int) -> list[list[Node]]:
+    """Consecutive nodes whose results fit in `memory`. Each is ended where few tensors wait for a later one."""
+    last = last_reads(nodes)
+    stretches: list[list[Node]] = [[]]
+    waiting: dict[str, int] = {}
+    total = 0
+    for node in nodes:
+        if total > memory and 8 * sum(waiting.values()) < total:
+            stretches, total = [*stretches, []], 0
+        stretches[-1].append(node)
+        for value in node.inputs:
+            if last[value.name] is node:
+                waiting.pop(value.name, None)
+        for value in node.outputs:
+            size = 0 if isinstance(node.op, CacheWrite) else 2 * value.type.nbytes(sizes)
+            total += size
+            if value.name in last:
+                waiting[value.name] = size
+    return stretches
 
 
 def _run(node: Node, operands: Sequence[Held], sizes: Mapping[str, int]) -> list[Held]:

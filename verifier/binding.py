@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from torch import Tensor
 from ..compiler.dims import concrete
 from ..compiler.errors import GraphcError, suggest
 from ..compiler.ir import Declaration, Graph
+from ..compiler.manifest import Manifest, SignatureError
+from ..compiler.signature import describe
+from ..golden import blocks
 from ..golden.interpreter import torch_dtype
-from ..runtimes.tensor_files import BEFORE
+from ..runtimes.tensor_files import BEFORE, Lazy
 from ..runtimes.tensors import as_tensor, conform
 
 _WRAPPER_PREFIXES = ("", "module.", "_orig_mod.")
@@ -48,9 +52,27 @@ class Checkpoint(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         weight = self._weights[self._weights[name].tied_to or name]
         keys, transposed = self._keys(weight)
+        if (transposed or len(keys) > 1) and blocks.elements(weight.value) > blocks.LARGE:
+            return blocks.joined(self.blocks(name), concrete(weight.type.shape, {}))
         parts = [conform(self._source[key], torch_dtype(weight.type.dtype), f"the weight '{key}'") for key in keys]
         joined = parts[0] if len(parts) == 1 else torch.cat(parts)
         return (joined.mT if transposed else joined).contiguous()
+
+    def blocks(self, name: str) -> Iterator[Tensor]:
+        """A weight's rows, in order."""
+        weight = self._weights[self._weights[name].tied_to or name]
+        keys, transposed = self._keys(weight)
+        dtype, step = torch_dtype(weight.type.dtype), blocks.rows_at_once(concrete(weight.type.shape, {}))
+        axis = int(transposed and weight.type.rank == 2)
+
+        def split(key: str) -> Iterator[Tensor]:
+            what = f"the weight '{key}'"
+            stored = as_tensor(self._source[key], what)
+            return (conform(block, dtype, what) for block in torch.split(stored, step, axis))
+
+        if axis:
+            return (torch.cat(columns).T for columns in zip(*map(split, keys), strict=True))
+        return (block.mT if transposed else block for key in keys for block in split(key))
 
     def _key(self, name: str) -> str | None:
         return next((prefix + name for prefix in _WRAPPER_PREFIXES if prefix + name in self._source), None)
@@ -95,7 +117,7 @@ def has_weights(graph: Graph, source: Mapping[str, Any]) -> bool:
     )
 
 
-def bind_inputs(graph: Graph, source: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def bind_inputs(graph: Graph, source: Mapping[str, Any]) -> tuple[dict[str, Tensor], Mapping[str, Tensor]]:
     """The inputs and the starting state that the source holds. A dump of the same graph may serve as the source."""
     declared = {**graph.inputs, **graph.state}
     is_dump = any(value.name in source for value in graph.computed())
@@ -103,18 +125,26 @@ def bind_inputs(graph: Graph, source: Mapping[str, Any]) -> tuple[dict[str, Tens
         if name not in graph.declarations():
             raise GraphcError(f"'{name}' is not an input of {graph.name}" + suggest(name, declared, list_up_to=12))
     keys = {name: name + BEFORE if name + BEFORE in source else name for name in declared}
-    found = {
-        name: conform(source[key], torch_dtype(declared[name].type.dtype), f"'{name}'")
-        for name, key in keys.items()
-        if key in source
-    }
+    found = {name: partial(_conformed, source, key, declared[name]) for name, key in keys.items() if key in source}
     if not found:
         raise GraphcError(f"the inputs hold none of {', '.join(graph.inputs)}")
-    for name in found.keys() & graph.state.keys():
-        if found[name].shape != graph.state[name].type.shape:
-            raise GraphcError(
-                f"the state '{name}' is {graph.state[name].type}, but is given as {list(found[name].shape)}"
-            )
-    return {name: found[name] for name in graph.inputs if name in found}, {
-        n: found[n] for n in graph.state if n in found
-    }
+    state = Lazy({name: found[name] for name in graph.state if name in found})
+    for name, tensor in state.items():
+        if tensor.shape != graph.state[name].type.shape:
+            raise GraphcError(f"the state '{name}' is {graph.state[name].type}, but is given as {list(tensor.shape)}")
+    return {name: found[name]() for name in graph.inputs if name in found}, state
+
+
+def given_sizes(graph: Graph, source: Mapping[str, Any] | None) -> Mapping[str, int]:
+    """The free dims of the inputs that the source holds. If they do not fit, binding them will say why."""
+    keys = {name: key for name in graph.inputs for key in (name, name + BEFORE) if key in (source or ())}
+    if source is None or not keys:
+        return graph.dims
+    try:
+        return Manifest(describe(graph)).sizes({n: as_tensor(source[key], f"'{n}'").shape for n, key in keys.items()})
+    except SignatureError:
+        return graph.dims
+
+
+def _conformed(source: Mapping[str, Any], key: str, declaration: Declaration) -> Tensor:
+    return conform(source[key], torch_dtype(declaration.type.dtype), f"'{declaration.value.name}'")

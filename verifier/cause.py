@@ -15,9 +15,10 @@ from ..compiler.errors import GraphcError
 from ..compiler.ir import Node
 from ..compiler.ops.base import ROUNDING
 from ..compiler.ops.mistakes import Mistake
+from ..golden import blocks
 from ..golden.cache import Cache
 from ..golden.interpreter import Held, torch_dtype
-from . import replay
+from . import replay, room
 from .patterns import pattern
 from .report import Finding
 from .rule import RMS_LIMIT, Tolerance, norm, share_of_limit
@@ -25,6 +26,8 @@ from .yardstick import Expectation, underflow
 
 WORK_LIMIT = 10**12
 """For one failure. Over a span of more nodes than this pays for, no mistake is tried."""
+_BYTES_OF_A_WHOLE_MATRIX = 20
+"""For each element: a copy in float64, and as much again to spare."""
 _DIAL_DECADES = [step / 2 for step in range(-8, 9)]
 
 
@@ -44,7 +47,7 @@ def explain(
     if isinstance(truth, Cache) and isinstance(actual, Tensor):
         actual = _as_writes(truth, actual)
     trial = _Trial(expected, actual, span, known, sizes)
-    tried = [(node, mistake) for node in span for mistake in replay.mistakes_of(node, sizes)]
+    tried = [(node, mistake) for node in span for mistake in replay.mistakes_of(node, sizes) if _fits(node, mistake)]
     if len(tried) * sum(replay.work(node, sizes) for node in span) > WORK_LIMIT and len(span) > 1:
         tried = []
     exact = [(node, mistake) for node, mistake in tried if not mistake.noise]
@@ -60,6 +63,12 @@ def explain(
             says = f"its errors are of the size and kind that {mistake.says} makes"
             return replace(finding, cause=says, cause_kind=mistake.kind, cause_node=node.name)
     return finding
+
+
+def _fits(node: Node, mistake: Mistake) -> bool:
+    """Naming a cause is not worth losing the verdict to a lack of memory."""
+    rooms = (room.memory(), room.address_space()) if replay.needs_whole_matrix(node, mistake) else ()
+    return all(left.size > _BYTES_OF_A_WHOLE_MATRIX * blocks.elements(node.inputs[1]) for left in rooms if left)
 
 
 def _as_writes(truth: Cache, actual: Tensor) -> Cache:
@@ -91,7 +100,10 @@ class _Trial:
             for node in self.span:
                 operands = replay.operands_of(node, known)
                 if shake and not node.op.exact:
-                    operands = [shake(x, value.dtype) for x, value in zip(operands, node.inputs, strict=True)]
+                    operands = [
+                        x if blocks.is_blocked(node, position) else shake(x, node.inputs[position].dtype)
+                        for position, x in enumerate(operands)
+                    ]
                 results = replay.apply(node, operands, self.sizes, mistake if node is at else None, exact=True)
                 live.update(zip((value.name for value in node.outputs), results, strict=True))
         except (GraphcError, RuntimeError):  # torch's complaint about a shape that the mistake changed

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +13,7 @@ from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph, Node, Value
 from ..compiler.passes import drop_dead_nodes
 from ..compiler.passes.expose import rows_name
+from ..golden.blocks import Streamed
 from ..golden.cache import Cache
 from ..golden.interpreter import Held, torch_dtype
 from ..runtimes.tensor_files import Lazy
@@ -33,30 +34,34 @@ MOST_EXPLAINED = 8
 class EndToEnd:
     """What the outputs and the state should be after one trial. It is worked out once and serves every target."""
 
-    def __init__(self, data: Data, trial: Trial, tick: Tick) -> None:
-        graph = data.graph
-        reference = Reference(graph, data.tensors(trial), trial.sizes)
-        results = graph.results()
-        wanted = {value.name for value in results.values()}
-        found: dict[str, Expectation] = {}
-        for node in graph.nodes:
-            judged = [value.name in wanted for value in node.outputs]
-            found.update((e.value.name, e) for e in reference.step(node, judged, [False] * len(judged)))
-            tick()
-        self._order = node_order(graph)
+    def __init__(self, data: Data, trial: Trial, tick: Tick, *, once: bool = False) -> None:
+        """With `once`, the golden runs during the one call of `judge`, and no layer's state is kept after its turn."""
+        reference = Reference(data.graph, data.operands(trial), trial.sizes)
+        self._order = node_order(data.graph)
         self.trial, self.peaks = trial, reference.peaks
-        self._label = data.label_of(trial)
-        self._expected = {
-            name: found.get(value.name) or Expectation(value, None, reference.track(value))
-            for name, value in results.items()
-        }
+        self._label, self._names = data.label_of(trial), list(data.graph.results())
+        expected = _expected_results(reference, tick)
+        self._expected = expected if once else list(expected)
 
     def judge(self, tensors: Mapping[str, Held], tolerance: Tolerance | None) -> list[Finding]:
         """A finding for each output and state tensor that is among the tensors."""
-        present = [(name, expected) for name, expected in self._expected.items() if name in tensors]
-        findings = [(name, judge(expected, _read(tensors, name), tolerance)) for name, expected in present]
+        found = {name: judge(e, _read(tensors, name), tolerance) for name, e in self._expected if name in tensors}
+        findings = [(name, found[name]) for name in self._names if name in found]
         findings = [(name, f) for name, f in findings if not (self.trial.scaled and f.status == "inconclusive")]
         return [replace(_ordered(f, self._order), tensor=name, sizes=self._label) for name, f in findings]
+
+
+def _expected_results(reference: Reference, tick: Tick) -> Iterator[tuple[str, Expectation]]:
+    results, names = reference.graph.results(), dict[str, list[str]]()
+    for name, value in results.items():
+        names.setdefault(value.name, []).append(name)
+    for node in reference.graph.nodes:
+        judged = [value.name in names for value in node.outputs]
+        for expected in reference.step(node, judged, [False] * len(judged)):
+            yield from ((name, expected) for name in names.pop(expected.value.name))
+        tick()
+    for name in (name for unwritten in names.values() for name in unwritten):
+        yield name, Expectation(results[name], None, reference.track(results[name]))
 
 
 class NodeByNode:
@@ -67,7 +72,7 @@ class NodeByNode:
         self._graph, self.trial, self._label = data.graph, trial, data.label_of(trial)
         self._tolerance, self._error_maps = tolerance, error_maps
         self._explained = 0
-        self._reference = Reference(data.graph, data.tensors(trial), trial.sizes)
+        self._reference = Reference(data.graph, data.operands(trial), trial.sizes)
         self._order = node_order(data.graph)
         self._final_names = {value.name: name for name, value in data.graph.updates.items()}
         self._lost: set[str] = set()
@@ -169,7 +174,7 @@ def out_of_range(expected: Expectation) -> bool:
 
 def _read(tensors: Mapping[str, Held], name: str) -> Held:
     found = tensors[name]
-    return found if isinstance(found, Cache) else as_tensor(found, f"'{name}'").cpu()
+    return found if isinstance(found, Cache | Streamed) else as_tensor(found, f"'{name}'").cpu()
 
 
 def node_order(graph: Graph) -> dict[str, int]:

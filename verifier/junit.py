@@ -12,11 +12,11 @@ _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
 def junit(report: Report) -> str:
-    root = ElementTree.Element("testsuites", name=report.name)
+    root = ElementTree.Element("testsuites", name=report.subject)
     for result in report.results:
-        _suite(root, f"{report.name}.{result.label}", result)
+        _suite(root, f"{report.subject}.{result.label}", result)
     for target, reason in report.left_out.items():
-        name = f"{report.name}.{target}"
+        name = f"{report.subject}.{target}"
         _case(ElementTree.SubElement(root, "testsuite", name=name), name, "verdict", "skipped", reason)
     for element in (*root, root):
         element.set("tests", str(len(element.findall(".//testcase"))))

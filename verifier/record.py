@@ -68,7 +68,7 @@ def _run_golden(data: Data, values: Mapping[str, Value], settings: Settings) -> 
     wanted = {value.name for value in values.values()}
     tick = ticker(settings.progress, GOLDEN, sum(1 for _ in data.graph.computed()))
     held = {}
-    for value, result in interpreter.run(data.graph, data.tensors(trial), trial.sizes):
+    for value, result in interpreter.run(data.graph, data.operands(trial), trial.sizes):
         if value.name in wanted:
             held[value.name] = partial(interpreter.dense, result, value.dtype)
         tick()

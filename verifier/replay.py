@@ -13,6 +13,7 @@ from ..compiler.dtypes import F64
 from ..compiler.ir import Node
 from ..compiler.ops.mistakes import Mistake
 from ..compiler.ops.roles import Factor
+from ..golden import blocks
 from ..golden.cache import Cache
 from ..golden.interpreter import Held, dense, evaluate, last_reads, literal_tensor, prepare
 
@@ -32,6 +33,11 @@ def precision_of(node: Node) -> torch.dtype:
     return torch.float64 if any(v.dtype is F64 for v in (*node.inputs, *node.outputs)) else torch.float32
 
 
+def needs_whole_matrix(node: Node, mistake: Mistake) -> bool:
+    """A wrong layout mixes the blocks in which a large matrix is otherwise taken."""
+    return mistake.kind == "layout" and blocks.is_blocked(node, 1)
+
+
 def apply(
     node: Node,
     operands: Sequence[Held],
@@ -42,6 +48,8 @@ def apply(
 ) -> list[Held]:
     """The node's results. With `exact` they are computed in float64 and left unrounded."""
     precision = torch.float64 if exact else precision_of(node)
+    if mistake and needs_whole_matrix(node, mistake):
+        operands = [operands[0], blocks.whole(operands[1]).to(precision), *operands[2:]]
     results = evaluate(node, prepare(node, operands, precision), sizes, precision, mistake.compute if mistake else None)
     if exact:
         return results

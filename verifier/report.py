@@ -83,6 +83,20 @@ class Advice:
     message: str
 
 
+@dataclass(frozen=True)
+class Extent:
+    """The part of a model that was checked."""
+
+    patterns: tuple[str, ...]
+    nodes: tuple[str, ...]
+    total: int
+    """The nodes of the whole model."""
+
+    def __str__(self) -> str:
+        patterns = " or ".join(f"'{pattern}'" for pattern in self.patterns)
+        return f"Only a part was checked: the {len(self.nodes)} of {self.total} nodes that match {patterns}."
+
+
 @dataclass
 class Result:
     """The verdict on one target, or on one file of tensors."""
@@ -166,6 +180,12 @@ class Report:
     """The targets that were not run, each with the reason."""
     notes: list[str] = field(default_factory=list)
     advice: list[Advice] = field(default_factory=list)
+    part: Extent | None = None
+    """None if the whole model was checked."""
+
+    @property
+    def subject(self) -> str:
+        return f"part of {self.name}" if self.part else self.name
 
     @property
     def passed(self) -> bool:
@@ -180,6 +200,7 @@ class Report:
             "data": self.data,
             "rule": self.rule,
             "passed": self.passed,
+            "part": self.part and {entry.name: plain(getattr(self.part, entry.name)) for entry in fields(self.part)},
             "notes": self.notes,
             "advice": [{entry.name: plain(getattr(a, entry.name)) for entry in fields(a)} for a in self.advice],
             "left_out": [{"target": target, "reason": reason} for target, reason in self.left_out.items()],
@@ -188,7 +209,7 @@ class Report:
 
     def __repr__(self) -> str:
         verdicts = (f"{r.label} {r.status}" + (f" at {r.first_bad_node}" if r.first_bad else "") for r in self.results)
-        return f"<graphc.Report {self.name}: {', '.join(verdicts)}>"
+        return f"<graphc.Report {self.subject}: {', '.join(verdicts)}>"
 
 
 def plain(value: Any) -> Any:

@@ -22,19 +22,21 @@ from ..golden.sample import Sampler
 from ..runtimes.tensor_files import merged, write_tensors
 from ..runtimes.worker import Worker
 from .excerpt import Excerpt, cut
+from .given import verify_tensors
 from .report import Result
 from .settings import Settings
 from .trials import Data, Trial
-from .verify import verify_targets, verify_tensors
+from .verify import verify_targets
 
 _MOST_TRIED_ONE_BY_ONE = 16
 _MANIFEST = "repro.json"
 
 
-def write_repro(graph: Graph, result: Result, settings: Settings, folder: Path) -> str:
+def write_repro(result: Result, settings: Settings, folder: Path) -> str:
     """Returns what was written, or why nothing was, in a sentence."""
     assert result.failing is not None
     data, trial, given = result.failing
+    graph = data.graph
     if given is not None:
         return _from_tensors(graph, result, data, trial, given, settings, folder)
     options = replace(settings.options, settings=settings_of(result.target, None, settings.options.settings))

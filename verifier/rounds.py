@@ -117,7 +117,7 @@ def _changed(sizes: Mapping[str, int], changes: Sequence[Callable[[int], int]]) 
 
 
 def _scaled(data: Data, base: Trial, kind: str, factor: float, *, given_too: bool) -> Trial | None:
-    graph, tensors = data.graph, data.tensors(base)
+    graph = data.graph
     factors = {
         name: own
         for name, own in _factors(graph, factor).items()
@@ -128,10 +128,12 @@ def _scaled(data: Data, base: Trial, kind: str, factor: float, *, given_too: boo
         return None
 
     def times(name: str) -> Tensor:
-        return tensors[name] * factors[name]
+        source = base.inputs if name in graph.inputs else data.state if name in graph.state else data.weights
+        return source[name] * factors[name]
 
     inputs = merged(base.inputs, Lazy({name: partial(times, name) for name in factors if name in graph.inputs}))
-    return Trial(base.sizes, dict(inputs), kind, {name: times(name) for name in factors if name not in graph.inputs})
+    replaced = Lazy({name: partial(times, name) for name in factors if name not in graph.inputs})
+    return Trial(base.sizes, dict(inputs), kind, replaced)
 
 
 def _factors(graph: Graph, factor: float) -> dict[str, float]:
@@ -161,11 +163,10 @@ def _factors(graph: Graph, factor: float) -> dict[str, float]:
 
 def _stays_in_range(data: Data, trial: Trial) -> bool:
     """Whether every tensor of the golden has room below its dtype's largest value. A mask's -inf does not count."""
-    given = [*trial.inputs.values(), *trial.replaced.values()]
-    if any(tensor.isposinf().any() for tensor in given):
+    if any(tensor.isposinf().any() for tensor in merged(trial.inputs, trial.replaced).values()):
         return False
     try:
-        for node, _, results in replay.walk(data.graph.nodes, data.tensors(trial), trial.sizes):
+        for node, _, results in replay.walk(data.graph.nodes, data.operands(trial), trial.sizes):
             for value, result in zip(node.outputs, results, strict=True):
                 if isinstance(result, Tensor) and value.dtype.is_float:
                     peak = result if node.op.exact else torch.abs(result)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..compiler.errors import GraphcError
-from ..compiler.ir import Graph
+from ..compiler.ir import Graph, Node
 from ..compiler.targets import Options
 from ..runtimes.tensor_files import TensorSource, read_tensors
 from ..runtimes.worker import DEFAULT_TIMEOUT
+from .binding import given_sizes
 from .progress import Progress, silent
 from .rounds import add_rounds
 from .rule import RMS_LIMIT, WORST_LIMIT, Tolerance
@@ -32,6 +33,8 @@ class Settings:
     """How many seeds to run."""
     grad: bool = False
     error_maps: bool = False
+    nodes: Sequence[str] = ()
+    """Patterns of the nodes to check; none for the whole model."""
 
     @classmethod
     def read(
@@ -55,18 +58,22 @@ class Settings:
         found = [None if source is None else read_tensors(source) for source in (weights, inputs)]
         return cls(found[0], found[1], seed, Options(device, fuse, settings=options or {}), timeout, tolerance, **more)
 
-    def each_data(self, graph: Graph) -> Iterator[Data]:
+    def each_data(self, graph: Graph, only: Sequence[Node] | None = None) -> Iterator[Data]:
         """The data of each seed in turn, with all of its trials."""
         if self.trials < 1:
             raise GraphcError(f"trials must be at least 1, and is {self.trials}")
         for seed in range(self.seed, self.seed + self.trials):
             self.progress("preparing the data", 0, None)
-            data = Data(graph, self.weights, self.inputs, seed, random_state=True)
+            data = Data(graph, self.weights, self.inputs, seed, random_state=True, only=only)
             if self.trials > 1 and not any(data.sampled.values()):
                 raise GraphcError("trials vary the seed of sampled data, and here every tensor is given")
             data.label = f"seed {seed}" if self.trials > 1 else ""
             add_rounds(data, self.data)
             yield data
+
+    def sizes(self, graph: Graph) -> Mapping[str, int]:
+        """Of the free dims in the first trial. Nothing is sampled to find them."""
+        return given_sizes(graph, self.inputs)
 
     @property
     def rule(self) -> str:

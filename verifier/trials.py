@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from ..compiler.dims import concrete
-from ..compiler.ir import Declaration, Graph
+from ..compiler.ir import Declaration, Graph, Node
 from ..compiler.manifest import Manifest
 from ..compiler.signature import describe
+from ..golden.blocks import AT_ONCE, Streamed, streamable
 from ..golden.interpreter import torch_dtype
 from ..golden.sample import Sampler
 from ..runtimes.session import signature_errors
@@ -59,14 +60,17 @@ class Data:
         seed: int,
         *,
         random_state: bool,
+        only: Sequence[Node] | None = None,
     ) -> None:
-        self.graph = graph
+        """With `only`, `graph` keeps just those nodes, and no weight is needed that they do not read."""
+        whole = graph
+        self.graph = graph = whole if only is None else _narrowed(whole, only)
         self.label = ""
         """What sets it apart from the other data of a verification."""
-        self.sampler = sampler = Sampler(graph, seed)
+        self.sampler = sampler = Sampler(whole, seed)
         self._manifest = Manifest(describe(graph))
-        given, start = ({}, {}) if inputs is None else bind_inputs(graph, inputs)
-        self.weights: Mapping[str, Tensor] = sampler if weights is None else Checkpoint(graph, weights)
+        given, start = ({}, {}) if inputs is None else bind_inputs(whole, inputs)
+        self.weights: Mapping[str, Tensor] = sampler if weights is None else Checkpoint(whole, weights, graph.weights)
         made = {name: partial(sampler.state if random_state else self._zeros, name) for name in graph.state}
         self.state: Mapping[str, Tensor] = merged(Lazy(made), start)
         self.sampled = {"weights": weights is None and bool(graph.weights), "inputs": not given and bool(graph.inputs)}
@@ -74,8 +78,10 @@ class Data:
         self.trials = [self.trial(given or sampler.inputs(graph.dims))]
 
     def _zeros(self, name: str) -> Tensor:
+        """A large cache takes one element."""
         type = self.graph.state[name].type
-        return torch.zeros(concrete(type.shape, {}), dtype=torch_dtype(type.dtype))
+        zeros = torch.zeros((), dtype=torch_dtype(type.dtype)).expand(concrete(type.shape, {}))
+        return zeros if zeros.numel() > AT_ONCE else zeros.contiguous()
 
     def trial(self, inputs: Mapping[str, Tensor]) -> Trial:
         """A trial of these inputs, once they are checked."""
@@ -93,6 +99,15 @@ class Data:
         tied = {name: stored.readers[w.tied_to] for name, w in self.graph.weights.items() if w.tied_to}
         return merged(stored, Lazy(tied), trial.inputs)
 
+    def operands(self, trial: Trial) -> Mapping[str, Any]:
+        """As `tensors`, for the golden alone: a huge weight that would have to be made whole comes as a Streamed."""
+        weights, streams = self.weights, {}
+        if isinstance(weights, Sampler | Checkpoint):
+            for name in streamable(self.graph):
+                if ((weight := self.graph.weights[name]).tied_to or name) not in trial.replaced:
+                    streams[name] = Streamed(partial(weights.blocks, name), concrete(weight.type.shape, {}))
+        return merged(self.tensors(trial), streams)
+
     @contextlib.contextmanager
     def stored(self) -> Iterator[Path]:
         """A scratch folder with the files that a worker reads. Within the block, weights and state are read from it."""
@@ -103,16 +118,30 @@ class Data:
                 self.weights = save_declared(folder / "weights.safetensors", weights, self.graph.weights)
                 self.state = dict(save_declared(folder / "state.safetensors", state, self.graph.state))
                 for index, trial in enumerate(self.trials):
-                    write_tensors(folder / f"inputs{index}.safetensors", {**trial.replaced, **trial.inputs})
+                    own = merged(trial.replaced, trial.inputs)
+                    declared = {name: d for name, d in self.graph.declarations().items() if name in own}
+                    save_declared(folder / f"inputs{index}.safetensors", own, declared, trial.sizes)
                 yield folder
             finally:
                 self.weights, self.state = weights, state
 
 
+def _narrowed(graph: Graph, nodes: Sequence[Node]) -> Graph:
+    used = {value.state or value.name for node in nodes for value in (*node.inputs, *node.outputs)}
+    used |= {weight.tied_to for name, weight in graph.weights.items() if name in used and weight.tied_to}
+    weights, state = ({n: d for n, d in declared.items() if n in used} for declared in (graph.weights, graph.state))
+    return replace(graph, weights=weights, state=state, nodes=tuple(nodes), outputs={}, updates={})
+
+
 def save_declared(
-    path: Path, tensors: Mapping[str, Tensor], declared: Mapping[str, Declaration]
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    declared: Mapping[str, Declaration],
+    sizes: Mapping[str, int] | None = None,
 ) -> Mapping[str, Tensor]:
-    """Write weights or state one at a time. A tied weight is stored once."""
+    """Write declared tensors one at a time. A tied weight is stored once."""
     types = {name: declaration.type for name, declaration in declared.items() if not declaration.tied_to}
-    write_tensors(path, tensors, {name: (torch_dtype(t.dtype), concrete(t.shape, {})) for name, t in types.items()})
+    write_tensors(
+        path, tensors, {name: (torch_dtype(t.dtype), concrete(t.shape, sizes or {})) for name, t in types.items()}
+    )
     return read_tensors(path)

@@ -19,6 +19,7 @@ from ..compiler.dtypes import F16, F64, DType
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph, Node, Value
 from ..compiler.ops.base import ROUNDING, Noise
+from ..golden import blocks
 from ..golden.cache import Cache
 from ..golden.interpreter import Held, evaluate, last_reads, literal_tensor, prepare, torch_dtype
 
@@ -112,7 +113,8 @@ class Reference:
         dtype, spread = node.outputs[0].dtype, None
         if dtype.is_float and not node.op.exact:
             noise = Noise(ROUNDING * dtype.roundoff, ROUNDING * dtype.wide.roundoff)
-            spread = node.op.at(self.sizes).spread(torch, noise, truths[0], *operands)
+            own = node.op.at(self.sizes).spread
+            spread = blocks.apply(node, operands, lambda torch, *rest: own(torch, noise, *rest), truths[0])
         spreads = spread if isinstance(spread, tuple) else [spread] * len(truths)
         precision = _precision(node.outputs)
         return [None if s is None else s.to(precision).nan_to_num_(0, 0, 0) for s in spreads]

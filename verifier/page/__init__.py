@@ -22,7 +22,7 @@ _HERE = Path(__file__).parent
 
 def page(graph: Graph, report: Report | None) -> str:
     content: dict[str, Any] = {
-        "name": graph.name,
+        "name": report.subject if report else graph.name,
         "about": f"{graph.dtype}, {len(graph.nodes):,} nodes, {graph.parameter_count():,} parameters",
         "inputs": [{"name": name, "type": str(input.type)} for name, input in graph.inputs.items()],
         "outputs": list(graph.outputs),

@@ -1,0 +1,122 @@
+"""Estimates the memory and the disk that a run takes, and refuses one that cannot fit before it starts.
+
+The estimates count only what is sure to be held, so that a run that fits is not refused.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..compiler import dims
+from ..compiler.errors import GraphcError
+from ..compiler.ir import Graph, Node, Value
+from ..compiler.ops import CacheWrite, Gather, Slice
+from ..golden import blocks
+from ..golden.interpreter import last_reads
+from . import exposure, room
+from .yardstick import Reference
+
+SKIP = "GRAPHC_SKIP_FIT_CHECK"
+_WORKER_BYTES = 200 << 20
+"""A Python process that has imported torch."""
+
+
+class TooLargeError(GraphcError):
+    """The run would not fit."""
+
+
+@dataclass(frozen=True)
+class Need:
+    """In bytes, on top of what the process holds before the run."""
+
+    memory: int
+    mapped: int
+    """Files that are mapped at that time. Only a limit on the address space counts them."""
+    disk: int
+    why: str
+
+
+def judging(graph: Graph, sizes: Mapping[str, int]) -> Need:
+    """The node at which the judge holds most: the tensors that wait for later nodes, and the work on this one."""
+    draws = Reference(graph, {}, sizes).draw_count if graph.results() else 0
+    streamed, last = blocks.streamable(graph), last_reads(graph.nodes)
+    live: dict[str, int] = {}
+    waiting, most = 0, Need(0, 0, 0, "")
+
+    def count(value: Value) -> int:
+        return int(dims.substitute(value.type.numel, sizes))
+
+    for node in graph.nodes:
+        written = [] if isinstance(node.op, CacheWrite) else node.outputs
+        # The truth, each draw before and after its noise, and the yardstick and the error with their temporaries.
+        work = sum(count(value) * (8 + 4 * draws if node.op.exact else 20 + 8 * draws) for value in written)
+        mapped = 0
+        for position, value in enumerate(node.inputs):
+            if value.name not in live and position not in node.op.caches:
+                work += count(value) * _widened_bytes(node, position)
+                mapped += value.type.nbytes(sizes)
+                work += value.type.nbytes(sizes) if value.name in graph.weights and value.name not in streamed else 0
+        if waiting + work > most.memory:
+            most = Need(waiting + work, max(mapped, most.mapped), 0, f"the golden needs that at {node}")
+        for value in node.inputs:
+            waiting -= live.pop(value.name, 0) if last[value.name] is node else 0
+        for value in (value for value in written if value.name in last):
+            live[value.name] = count(value) * (8 + 4 * draws)
+            waiting += live[value.name]
+    return Need(most.memory + _bytes_of(graph, "inputs", sizes), most.mapped, 0, most.why)
+
+
+def running(graph: Graph, sizes: Mapping[str, int], device: str, judge: Need) -> Need:
+    """A target's worker and then the judge, with the files that pass between them."""
+    weights, state, inputs = (_bytes_of(graph, kind, sizes) for kind in ("weights", "state", "inputs"))
+    exposed = max(sum(window.names.values()) for window in exposure.windows(graph, sizes))
+    disk = weights + 2 * state + inputs + exposed
+    worker = _WORKER_BYTES + exposed + (weights + state if device == "cpu" else 0)
+    if worker < judge.memory:
+        return Need(judge.memory, judge.mapped, disk, judge.why)
+    return Need(worker, 0, disk, f"a target holds all {size_text(weights + state)} of weights and state at once")
+
+
+def require_fit(need: Need, graph: Graph, sizes: Mapping[str, int], *, runs_target: bool) -> None:
+    if os.environ.get(SKIP):
+        return
+    ways = ["--nodes PATTERN checks a part of the model alone" + _example(graph)]
+    if runs_target:
+        ways.append("--against FILE judges a dump from another machine, in the memory of about one layer")
+    if sizes:
+        name = max(sizes, key=sizes.__getitem__)
+        ways.append(f"smaller inputs take less: {name} is {sizes[name]}, which -p or --inputs sets")
+    elsewhere = "TMPDIR names another folder for scratch files"
+    in_memory = need.disk if need.disk and room.scratch_is_memory() else 0
+    for size, kind, left, why, more in (
+        (need.memory, "memory", room.memory(), need.why, []),
+        (need.memory + need.mapped, "address space", room.address_space(), need.why, []),
+        (need.disk, "scratch disk", need.disk and room.scratch(), "a target reads its weights there", [elsewhere]),
+        (in_memory, "memory", room.memory(), "the scratch folder is itself in memory", [elsewhere]),
+    ):
+        if left and size > left.size:
+            head = f"this run needs about {size_text(size)} of {kind}, and {size_text(left.size)} is left {left.bound}"
+            ways = [*more, *ways, f"{SKIP}=1 in the environment starts it anyway"]
+            raise TooLargeError(f"{head}: {why}. The ways out:" + "".join(f"\n  {way}" for way in ways))
+
+
+def size_text(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+
+
+def _widened_bytes(node: Node, position: int) -> int:
+    """For each element of an operand that is read as it is stored."""
+    whole = not isinstance(node.op, Gather | Slice) and not blocks.is_blocked(node, position)
+    return 8 if whole and node.inputs[position].dtype.is_float else 0
+
+
+def _bytes_of(graph: Graph, kind: str, sizes: Mapping[str, int]) -> int:
+    return sum(each.type.nbytes(sizes) for each in getattr(graph, kind).values() if not each.tied_to)
+
+
+def _example(graph: Graph) -> str:
+    rounds = (frame.prefix for node in graph.nodes for frame in node.scope if frame.round is not None)
+    prefix = next(rounds, None)
+    return f", as in --nodes '{prefix}*'" if prefix else ""
