@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .compiler.artifact import staged, write_files
 from .compiler.errors import GraphcError
 from .compiler.ir import Graph
+from .compiler.parallel import on_ranks
 from .compiler.passes.expose import matching
 from .compiler.spec import loader
 from .compiler.spec.loader import SpecLike
@@ -31,8 +32,9 @@ def load(spec: SpecLike, params: Mapping[str, Any] | None = None, dtype: object 
     return loader.load(spec, params, dtype)
 
 
-def as_graph(graph: Graph | SpecLike) -> Graph:
-    return graph if isinstance(graph, Graph) else load(graph)
+def as_graph(graph: Graph | SpecLike, ranks: int | None = None) -> Graph:
+    loaded = graph if isinstance(graph, Graph) else load(graph)
+    return loaded if ranks is None else on_ranks(loaded, ranks)
 
 
 def build(
@@ -49,15 +51,17 @@ def build(
     fuse: bool = True,
     options: Mapping[str, Any] | None = None,
     datasets: Sequence[int] = (),
+    tensor_parallel: int | None = None,
 ) -> Path:
     """Write the target's artifact to `folder`, and return that path.
 
     Given `weights` and `inputs` are written beside the source; with `sample`, those not given are made from `seed`.
     A format that holds its weights always gets some. `expose` holds shell-style patterns of tensors to add to the
     outputs. `options` are the target's own. For tensorflow, `datasets` are batch sizes to write JSON test data for.
+    `tensor_parallel` is the number of ranks to divide the spec's `shard` marks among.
     What was exported is reported to the logger `graphc`, at the level INFO.
     """
-    graph, lowering = as_graph(graph), get_target(target)
+    graph, lowering = as_graph(graph, tensor_parallel), get_target(target)
     exposed = matching(graph, [expose] if isinstance(expose, str) else expose)
     files = lowering.generate(graph, Options(device, fuse, exposed, options or {}))
     if datasets and target != "tensorflow":

@@ -5,9 +5,9 @@ from __future__ import annotations
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -17,21 +17,28 @@ from .compiler.errors import GraphcError, TargetError
 from .compiler.ir import Declaration, Graph
 from .compiler.spec.loader import SpecLike
 from .compiler.targets import Options, get_target
+from .compiler.targets.base import Files
 from .golden.sample import Sampler
-from .runtimes.base import require_runtime
+from .runtimes.hub import download
+from .runtimes.parallel import require_devices
+from .runtimes.parallel.session import Pool, RankSession
 from .runtimes.session import Session
 from .runtimes.tensor_files import TensorSource, merged, read_tensors
 from .verifier.binding import Checkpoint
+from .verifier.trials import save_declared
 
 
 class Model:
     """A compiled graph, made by `graphc.compile`. Call it with the inputs by name to get a dict of torch tensors."""
 
-    def __init__(self, graph: Graph, session: Session, device: str, source: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, graph: Graph, session: Session | RankSession, device: str, source: Mapping[str, Any] | None
+    ) -> None:
         self._graph, self._session, self._source = graph, session, source
         self.target: str = session.manifest.data["target"]
         self.device = device
         self.simulated = session.simulated
+        self.tensor_parallel = graph.ranks
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Tensor]:
         if inputs is not None and not isinstance(inputs, Mapping):
@@ -51,6 +58,8 @@ class Model:
     @property
     def module(self) -> nn.Module:
         """The generated `nn.Module` of the torch target, for training. Its parameters are this model's weights."""
+        if isinstance(self._session, RankSession):
+            raise GraphcError("this model's modules are in the processes of its ranks; compile it for one device")
         module = getattr(self._session.run, "module", None)
         if not isinstance(module, nn.Module):
             raise GraphcError(f"only the torch target has an nn.Module, and this model is for {self.target}")
@@ -58,7 +67,8 @@ class Model:
 
     def __repr__(self) -> str:
         place = "simulated" if self.simulated else f"on {self.device}"
-        return f"<graphc.Model {self._graph.name}: {self.target}, {place}>"
+        ranks = f", {self.tensor_parallel} ranks" if self.tensor_parallel > 1 else ""
+        return f"<graphc.Model {self._graph.name}: {self.target}, {place}{ranks}>"
 
 
 def compile(
@@ -71,26 +81,39 @@ def compile(
     seed: int = 0,
     fuse: bool = True,
     options: Mapping[str, Any] | None = None,
+    tensor_parallel: int | None = None,
 ) -> Model:
     """Build the graph for the target and load it in this process.
 
     Without `weights`, they are sampled from `seed`. With `share`, weights and state of the same names are that
     model's own tensors, and any other weight comes from its checkpoint.
+
+    With `tensor_parallel`, it runs on that many ranks: processes that end with the model, or with the last that shares
+    them. By default it has as many as `share`.
     """
-    graph = as_graph(graph)
+    graph = as_graph(graph, share.tensor_parallel if share is not None and tensor_parallel is None else tensor_parallel)
     files = get_target(target).generate(graph, Options(device, fuse, settings=options or {}))
-    runtime = require_runtime(target, device)
+    runtime = require_devices(target, device, graph.ranks)
     source = None if weights is None else read_tensors(weights)
-    shared_weights, state = {}, {}
+    their_weights, their_state = {}, {}
     if share is not None:
         if share.device != device:
             raise GraphcError(f"the shared model is on {share.device}, and this one on {device}")
-        shared_weights = _common(graph.weights, share._graph.weights, share._session.weights)
-        state = _common(graph.state, share._graph.state, share.state)
+        if share.tensor_parallel != graph.ranks:
+            raise GraphcError(f"the shared model has {share.tensor_parallel} rank(s), and this one {graph.ranks}")
+        their_weights = _common(graph.weights, share._graph.weights)
+        their_state = _common(graph.state, share._graph.state)
         source = share._source if source is None else source
-    own = {name: weight for name, weight in graph.weights.items() if name not in shared_weights}
+    own = {name: weight for name, weight in graph.weights.items() if name not in their_weights}
     found = Sampler(graph, seed) if source is None else Checkpoint(graph, source, own)
+    if graph.ranks > 1:
+        shared = share and (cast(RankSession, share._session), their_weights, list(their_state))
+        return Model(graph, _on_ranks(files, device, graph.ranks, own, found, weights, shared), device, source)
 
+    shared_weights, state = {}, {}
+    if share is not None and isinstance(share._session, Session):
+        shared_weights = {name: share._session.weights[theirs] for name, theirs in their_weights.items()}
+        state = {name: share.state[name] for name in their_state}
     folder = Path(tempfile.mkdtemp(prefix="graphc-"))
     try:
         write_files(folder, files)
@@ -103,11 +126,37 @@ def compile(
     return model
 
 
-def _common(
-    ours: Mapping[str, Declaration], theirs: Mapping[str, Declaration], tensors: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
+def _on_ranks(
+    files: Files,
+    device: str,
+    ranks: int,
+    own: Mapping[str, Declaration],
+    found: Mapping[str, Tensor],
+    weights: TensorSource | None,
+    shared: tuple[RankSession, Mapping[str, str], Sequence[str]] | None,
+) -> RankSession:
+    """Each rank reads its slices from the checkpoint itself. Weights from elsewhere go through a scratch file."""
+    pool = shared[0].pool if shared else Pool(ranks, device)
+    pool.check_alive()
+    folder = Path(tempfile.mkdtemp(prefix="model-", dir=pool.folder))
+    write_files(folder, files)
+    names, scratch = [name for name, weight in own.items() if not weight.tied_to], folder / "weights.safetensors"
+    path = None
+    if weights is not None and not isinstance(weights, Mapping):
+        path = download(str(weights)[3:]) if str(weights).startswith("hf:") else Path(weights).absolute()
+    if isinstance(found, Checkpoint) and path is not None and (path.is_dir() or path.suffix == ".safetensors"):
+        return RankSession(pool, folder, device, path, {name: found.place(name) for name in names}, shared)
+    try:
+        save_declared(scratch, found, own)
+        return RankSession(pool, folder, device, scratch, {name: ([name], False) for name in names}, shared)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _common(ours: Mapping[str, Declaration], theirs: Mapping[str, Declaration]) -> dict[str, str]:
+    """The names that both have, each with the name of its storage in the shared model."""
     names = [name for name in ours if name in theirs]
     for name in names:
         if ours[name].type != theirs[name].type:
             raise GraphcError(f"'{name}' is {ours[name].type} here, but {theirs[name].type} in the shared model")
-    return {name: tensors[theirs[name].tied_to or name] for name in names}
+    return {name: theirs[name].tied_to or name for name in names}

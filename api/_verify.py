@@ -34,6 +34,7 @@ def verify(
     fuse: bool = True,
     options: Mapping[str, Any] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    tensor_parallel: int | None = None,
 ) -> Report:
     """Compare each target, or the tensors in `against`, with the golden: end to end, and node by node.
 
@@ -43,8 +44,9 @@ def verify(
     `rename` maps patterns of names in `against` to the spec's. `data` adds rounds: `small`, `large`, `ragged`, `odd`
     or `all`. `trials` is the number of seeds. `grad` also judges the gradients of the inputs and the weights.
     `nodes` holds shell-style patterns of nodes: only those are checked, and the report's `part` says so.
+    `tensor_parallel` is the number of ranks that the targets run on, or that `against` came from.
     """
-    graph, kinds = as_graph(graph), [data] if isinstance(data, str) else data
+    graph, kinds = as_graph(graph, tensor_parallel), [data] if isinstance(data, str) else data
     settings = Settings.read(
         weights,
         inputs,

@@ -11,6 +11,7 @@ import typer
 
 from .. import _build
 from ..compiler.errors import GraphcError
+from ..compiler.ir import Graph
 from ..compiler.targets import NAMES, Options, get_target, settings_of
 from ..compiler.targets.python import Namer
 from ..runtimes.base import get_runtime
@@ -28,6 +29,7 @@ from .options import (
     Spec,
     Target,
     Targets,
+    TensorParallel,
     Timeout,
     Weights,
     Xla,
@@ -48,15 +50,18 @@ def check(
     inputs: Inputs = None,
     seed: Seed = 0,
     device: Device = "cpu",
+    tensor_parallel: TensorParallel = None,
     opset: Opset = None,
     xla: Xla = False,
     html: Html = None,
 ) -> None:
     """Show a spec's shapes and parameter count, and whether a target can take it and the files fit it."""
-    from .summary import summary
+    from .summary import division, summary
 
-    graph = load_graph(spec, params, dtype)
+    graph = load_graph(spec, params, dtype, tensor_parallel)
     print(summary(graph))
+    if graph.ranks > 1:
+        print(division(graph))
     if html is not None:
         from ..verifier.page import page
 
@@ -89,6 +94,7 @@ def build(
     device: Device = "cpu",
     expose: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Also output these tensors.")] = None,
     fuse: Fuse = True,
+    tensor_parallel: TensorParallel = None,
     opset: Opset = None,
     xla: Xla = False,
     datasets: Annotated[
@@ -96,7 +102,7 @@ def build(
     ] = None,
 ) -> None:
     """Write a target's artifact: readable source that runs without graphc."""
-    graph = load_graph(spec, params, dtype)
+    graph = load_graph(spec, params, dtype, tensor_parallel)
     folder = _build.build(
         graph,
         target,
@@ -111,7 +117,7 @@ def build(
         options=target_options(opset, xla),
         datasets=sizes_in(datasets, "--datasets"),
     )
-    print(f"Built {graph.name} for {target}: {folder / 'model.py'}")
+    print(f"Built {graph.name} for {target}{_on_ranks(graph)}: {folder / 'model.py'}")
 
 
 @app.command()
@@ -127,12 +133,13 @@ def run(
     seed: Seed = 0,
     device: Device = "cpu",
     fuse: Fuse = True,
+    tensor_parallel: TensorParallel = None,
     opset: Opset = None,
     xla: Xla = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Run a spec once, and write its outputs and state."""
-    graph = load_graph(spec, params, dtype)
+    graph = load_graph(spec, params, dtype, tensor_parallel)
 
     from ..verifier.record import GOLDEN, record
     from ..verifier.settings import Settings
@@ -146,10 +153,15 @@ def run(
         )
         names = record(graph, target, settings, output, dump=dump)
     simulated = " (simulated)" if target != GOLDEN and get_runtime(target).simulated(device) else ""
-    print(f"Ran {graph.name} on {target}{simulated}: {len(names)} tensor(s) in {output}")
+    ranks = "" if target == GOLDEN else _on_ranks(graph)
+    print(f"Ran {graph.name} on {target}{simulated}{ranks}: {len(names)} tensor(s) in {output}")
     used = {"weights": graph.weights and not weights, "inputs": graph.inputs and not inputs}
     if sampled := [kind for kind in used if used[kind]]:
         print(f"The {' and '.join(sampled)} were sampled from seed {seed}.")
+
+
+def _on_ranks(graph: Graph) -> str:
+    return f", {graph.ranks} ranks" if graph.ranks > 1 else ""
 
 
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})

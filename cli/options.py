@@ -9,7 +9,8 @@ from typing import Annotated
 
 import typer
 
-from .._build import load
+from .._build import as_graph, load
+from ..compiler.atomic import write_text
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph
 
@@ -32,6 +33,10 @@ Fuse = Annotated[bool, typer.Option("--fuse/--no-fuse", help="Merge nodes into f
 Timeout = Annotated[float, typer.Option("--timeout", metavar="SECONDS", help="Stop a target's run after this long.")]
 Opset = Annotated[int | None, typer.Option("--opset", help="For onnx: the opset. 17 by default; 23 has fused ops.")]
 Xla = Annotated[bool, typer.Option("--xla", help="For tensorflow: compile with XLA.")]
+TensorParallel = Annotated[
+    int | None,
+    typer.Option("--tensor-parallel", metavar="N", help="Divide the tensors that say `shard` among N ranks."),
+]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the report here.")]
 Rtol = Annotated[float | None, typer.Option("--rtol", help="With --atol, replaces the yardstick.")]
 Atol = Annotated[float | None, typer.Option("--atol", help="With --rtol, replaces the yardstick.")]
@@ -49,11 +54,7 @@ def check_reports(*paths: Path | None) -> None:
 
 
 def write_report(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise GraphcError(f"cannot write {path}: {error.strerror}") from None
+    write_text(path, text)
 
 
 def write_json(path: Path, content: object) -> None:
@@ -72,11 +73,11 @@ def sizes_in(text: str | None, option: str) -> list[int]:
         raise GraphcError(f"{option} takes whole numbers with commas between, as in 1,2,4, and not '{text}'") from None
 
 
-def load_graph(spec: str, params: list[str] | None, dtype: str | None) -> Graph:
+def load_graph(spec: str, params: list[str] | None, dtype: str | None, ranks: int | None = None) -> Graph:
     overrides = {}
     for text in params or ():
         name, equals, value = text.partition("=")
         if not equals:
             raise GraphcError(f"-p takes NAME=VALUE, and not '{text}'")
         overrides[name.strip()] = value
-    return load(spec, overrides, dtype)
+    return as_graph(load(spec, overrides, dtype), ranks)

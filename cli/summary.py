@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from ..compiler.ir import Graph
+from collections.abc import Mapping
+
+from ..compiler.errors import listing
+from ..compiler.ir import Declaration, Graph
+from ..compiler.parallel.plan import plan
 
 
 def summary(graph: Graph) -> str:
@@ -31,3 +35,19 @@ def summary(graph: Graph) -> str:
     if len(shown) < len(graph.nodes):
         lines.append(f"  and {len(graph.nodes) - len(shown)} nodes in the later rounds of repeats")
     return "\n".join(lines)
+
+
+def division(graph: Graph) -> str:
+    """What tensor parallelism makes of it. Raises GraphcError if it cannot be divided so."""
+    found = plan(graph)
+
+    def each(declared: Mapping[str, Declaration]) -> str:
+        sizes = {name: d.type.nbytes({}) for name, d in declared.items() if not d.tied_to}
+        own = sum(size // graph.ranks if name in found.shardings else size for name, size in sizes.items())
+        return f"{own / 1e6:,.1f} of {sum(sizes.values()) / 1e6:,.1f} MB"
+
+    held = f"{each(graph.weights)} of weights" + (f" and {each(graph.state)} of state" if graph.state else "")
+    sums = sum(step.summed for step in found.steps.values())
+    gathered = [name for name in found.shardings if name in found.gathered]
+    collectives = f"{sums} all-reduce(s), {len(gathered)} all-gather(s)" + f": {listing(gathered)}" * bool(gathered)
+    return f"on {graph.ranks} ranks: each holds {held}; {collectives}"

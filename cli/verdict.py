@@ -22,7 +22,8 @@ _ADVICE_SHOWN = 10
 
 def show(report: Report) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
-    console.print(f"{report.subject}, {report.dtype}: {report.data}", soft_wrap=True)
+    ranks = f", on {report.ranks} ranks" if report.ranks > 1 else ""
+    console.print(f"{report.subject}, {report.dtype}{ranks}: {report.data}", soft_wrap=True)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     graded = any(result.gradients for result in report.results)
     for heading in (

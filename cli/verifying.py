@@ -27,6 +27,7 @@ from .options import (
     Seed,
     Spec,
     Targets,
+    TensorParallel,
     Timeout,
     Weights,
     Xla,
@@ -89,12 +90,13 @@ def verify(
     rtol: Rtol = None,
     atol: Atol = None,
     fuse: Fuse = True,
+    tensor_parallel: TensorParallel = None,
     opset: Opset = None,
     xla: Xla = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Compare targets with the golden, end to end and node by node. By default, every installed target."""
-    graph, rules = load_graph(spec, params, dtype), [_renaming(text) for text in rename or ()]
+    graph, rules = load_graph(spec, params, dtype, tensor_parallel), [_renaming(text) for text in rename or ()]
     check_reports(json_file, junit_file, html)
 
     from ..verifier import verify as verifier

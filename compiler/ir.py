@@ -136,6 +136,8 @@ class Declaration:
     tied_to: str | None = None
     """An earlier weight whose storage this one shares."""
     span: Span | None = None
+    shard: int | None = None
+    """The axis along which tensor parallelism divides a weight or a state tensor."""
 
     @property
     def type(self) -> TensorType:
@@ -173,6 +175,10 @@ class Graph:
     """The last version of each state tensor that is written."""
     guards: tuple[Guard, ...] = ()
     spec_hash: str = ""
+    ranks: int = 1
+    """How many ranks a target divides it among. The nodes stay those of a single device."""
+    shardings: Mapping[str, tuple[int, tuple[int, ...]]] = field(default_factory=dict)
+    """For the verifier: the axis and the parts of each tensor that the ranks declare or compute in slices."""
 
     def declarations(self) -> dict[str, Declaration]:
         return {**self.inputs, **self.weights, **self.state}

@@ -24,7 +24,8 @@ class SignatureError(ValueError):
 class Manifest:
     """`inputs`, `outputs`, `weights` and `state` map each name to its `dtype` and `shape`.
 
-    A size is a number, or the text of an expression over the free dims.
+    A size is a number, or the text of an expression over the free dims. With several `ranks` the shapes are still
+    those of the whole model, and a tensor of which each rank has a slice has `shard`: its `axis` and its `parts`.
     """
 
     def __init__(self, data: Mapping[str, Any]) -> None:
@@ -35,6 +36,7 @@ class Manifest:
         self.outputs: Mapping[str, Any] = data["outputs"]
         self.weights: Mapping[str, Any] = data["weights"]
         self.state: Mapping[str, Any] = data["state"]
+        self.ranks: int = data.get("ranks", 1)
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
@@ -97,6 +99,16 @@ class Manifest:
 
 def shape_of(entry: Mapping[str, Any], sizes: Mapping[str, int]) -> list[int]:
     return [evaluate(size, sizes) for size in entry["shape"]]
+
+
+def slices_of(parts: Sequence[int], size: int, rank: int, ranks: int) -> list[range]:
+    """The runs of a sharded axis that one rank holds, in order: its even share of each part."""
+    runs, start = [], 0
+    for part in parts:
+        share = part * size // sum(parts) // ranks
+        runs.append(range(start + rank * share, start + (rank + 1) * share))
+        start += ranks * share
+    return runs
 
 
 def evaluate(size: int | str, sizes: Mapping[str, int]) -> int:

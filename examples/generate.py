@@ -18,8 +18,9 @@ CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCKS, BLOCK_SIZE = 128, 16  # the shipped specs' defaults
 
 
-def compile_llama(target: str, dtype: str, device: str = "cpu") -> tuple[graphc.Model, graphc.Model]:
-    prefill = graphc.compile(graphc.load("llama_prefill", dtype=dtype), target, f"hf:{CHECKPOINT}", device)
+def compile_llama(target: str, dtype: str, device: str = "cpu", ranks: int = 1) -> tuple[graphc.Model, graphc.Model]:
+    graph = graphc.load("llama_prefill", dtype=dtype)
+    prefill = graphc.compile(graph, target, f"hf:{CHECKPOINT}", device, tensor_parallel=ranks)
     decode = graphc.compile(graphc.load("llama_decode", dtype=dtype), target, device=device, share=prefill)
     return prefill, decode
 
@@ -63,10 +64,11 @@ def main() -> None:
     parser.add_argument("--dtype", default="float16")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tokens", type=int, default=20)
+    parser.add_argument("--tensor-parallel", type=int, default=1, metavar="N", help="SmolLM2's heads divide among 3")
     arguments = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(CHECKPOINT)
-    prefill, decode = compile_llama(arguments.target, arguments.dtype, arguments.device)
+    prefill, decode = compile_llama(arguments.target, arguments.dtype, arguments.device, arguments.tensor_parallel)
     print(decode)
     generated = generate(prefill, decode, tokenizer(arguments.prompts)["input_ids"], arguments.tokens)
     for prompt, tokens in zip(arguments.prompts, generated, strict=True):

@@ -22,6 +22,9 @@ from .session import Session
 from .tensor_files import merged, read_tensors, write_tensors
 from .training import trainable
 
+MODULES_USED: set[str] = set()
+"""Those of the jobs so far."""
+
 
 def serve() -> None:
     answers = os.fdopen(os.dup(1), "w")
@@ -34,6 +37,7 @@ def serve() -> None:
         job = json.loads(jobs.get())
         try:
             module, _, name = job["name"].rpartition(":")
+            MODULES_USED.add(module)
             function = getattr(importlib.import_module(f".{module}", __package__) if module else held, name)
             result = function(*job["arguments"], **job["named"])
             if isinstance(function, type):
@@ -46,7 +50,7 @@ def serve() -> None:
                 "span": error.span and astuple(error.span),
             }
         except Exception as error:
-            answer = {"kind": "TargetError", "message": _describe(error), "span": None}
+            answer = {"kind": "TargetError", "message": describe_error(error), "span": None}
         gc.collect(1)
         print(json.dumps(answer), file=answers, flush=True)
 
@@ -95,7 +99,7 @@ def differentiate(folder: str, device: str, weights: str, runs: list[Any], probe
         write_tensors(Path(destination), model.gradients(model.placed(inputs), model.placed(read_tensors(probes))))
 
 
-def _describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """With the last line that it passed in an artifact."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).with_name(FILE_NAME).exists()]
     place = f"\n  at {Path(frames[-1].filename).name}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""

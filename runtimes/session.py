@@ -54,6 +54,33 @@ class State(MutableMapping[str, Tensor]):
         return len(self._tensors)
 
 
+class InputChecks:
+    """Gives a call's inputs as the model takes them, or refuses them. `stored` has weights and state to check too."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._dtypes = {name: dtype_of(entry) for name, entry in manifest.inputs.items()}
+        self._shapes: dict[str, torch.Size] | None = None
+        self._sizes: dict[str, int] = {}
+
+    def __call__(self, given: Mapping[str, Any], stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        inputs = {}
+        for name, value in given.items():
+            if name not in self._dtypes:
+                raise GraphcError(f"there is no input '{name}'" + suggest(name, self._dtypes, list_up_to=12))
+            ready = type(value) is Tensor and value.dtype == self._dtypes[name] and not value.requires_grad
+            inputs[name] = (value if ready else conform(value, self._dtypes[name], f"the input '{name}'")).contiguous()
+        shapes = {name: tensor.shape for name, tensor in inputs.items()}
+        try:
+            if shapes != self._shapes:
+                self._sizes, self._shapes = self._manifest.sizes(shapes), shapes
+            if self._manifest.data["checks"]:
+                self._manifest.check_values({**stored, **inputs}, self._sizes)
+        except SignatureError as error:
+            raise GraphcError(str(error)) from None
+        return inputs
+
+
 class Session:
     def __init__(self, folder: Path, device: str, weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
         """`weights` has every weight in its dtype. State that is given is used in place; the rest starts as zeros."""
@@ -68,24 +95,7 @@ class Session:
         }
         self.state = State(held)
         self.run = runtime.load(folder, self.weights, held, device)
-        self._dtypes = {name: dtype_of(entry) for name, entry in manifest.inputs.items()}
-        self._stored = {**self.weights, **held}
-        self._shapes: dict[str, torch.Size] | None = None
-        self._sizes: dict[str, int] = {}
+        self._inputs, self._stored = InputChecks(manifest), {**self.weights, **held}
 
     def __call__(self, given: Mapping[str, Any]) -> dict[str, Tensor]:
-        inputs = {}
-        for name, value in given.items():
-            if name not in self._dtypes:
-                raise GraphcError(f"there is no input '{name}'" + suggest(name, self._dtypes, list_up_to=12))
-            ready = type(value) is Tensor and value.dtype == self._dtypes[name] and not value.requires_grad
-            inputs[name] = (value if ready else conform(value, self._dtypes[name], f"the input '{name}'")).contiguous()
-        shapes = {name: tensor.shape for name, tensor in inputs.items()}
-        try:
-            if shapes != self._shapes:
-                self._sizes, self._shapes = self.manifest.sizes(shapes), shapes
-            if self.manifest.data["checks"]:
-                self.manifest.check_values({**self._stored, **inputs}, self._sizes)
-        except SignatureError as error:
-            raise GraphcError(str(error)) from None
-        return dict(self.run(inputs))
+        return dict(self.run(self._inputs(given, self._stored)))

@@ -34,9 +34,9 @@ inputs:
   seq_len: {shape: [batch], dtype: int32}
   slots: {shape: [tokens], dtype: int32}   # the cache row of each token: block * block_size + offset
 weights:
-  embed: {shape: [vocab, hidden], from: model.embed_tokens.weight}
+  embed: {shape: [vocab, hidden], shard: 0, from: model.embed_tokens.weight}
   final_norm: {shape: [hidden], from: model.norm.weight}
-  lm_head: {shape: [vocab, hidden], from: lm_head.weight, when: not tied}
+  lm_head: {shape: [vocab, hidden], shard: 0, from: lm_head.weight, when: not tied}
 nodes:
   - {op: gather, in: [embed, input_ids], out: embedded}
   - call: parts/rope_rows.yaml

@@ -34,6 +34,8 @@ class Finding:
     cause_kind: str | None = None
     cause_node: str | None = None
     """The node of the span that follows that convention."""
+    ranks: tuple[int, ...] = ()
+    """With tensor parallelism, the ranks on which it failed."""
     sizes: str = ""
     """The round of data: its sizes, its kind and its seed."""
     rms_yardsticks: float | None = None
@@ -154,6 +156,7 @@ class Result:
             "status": self.status,
             "first_bad_node": self.first_bad_node,
             "first_bad_span": list(self.first_bad.span) if self.first_bad else None,
+            "first_bad_ranks": list(self.first_bad.ranks) if self.first_bad else None,
             "cause": self.first_bad.cause if self.first_bad else None,
             "error": self.error,
             "notes": self.notes,
@@ -180,6 +183,7 @@ class Report:
     """The targets that were not run, each with the reason."""
     notes: list[str] = field(default_factory=list)
     advice: list[Advice] = field(default_factory=list)
+    ranks: int = 1
     part: Extent | None = None
     """None if the whole model was checked."""
 
@@ -199,6 +203,7 @@ class Report:
             "dtype": self.dtype,
             "data": self.data,
             "rule": self.rule,
+            "tensor_parallel": self.ranks,
             "passed": self.passed,
             "part": self.part and {entry.name: plain(getattr(self.part, entry.name)) for entry in fields(self.part)},
             "notes": self.notes,

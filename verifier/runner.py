@@ -13,6 +13,7 @@ from torch import Tensor
 from ..compiler.artifact import write_files
 from ..compiler.errors import GraphcError
 from ..compiler.targets.base import Files
+from ..runtimes.parallel import SPARE_SECONDS
 from ..runtimes.tensor_files import read_tensors, write_tensors
 from ..runtimes.worker import Worker
 from .trials import Data, Trial
@@ -21,7 +22,7 @@ from .trials import Data, Trial
 class Runner:
     def __init__(self, data: Data, folder: Path, device: str, timeout: float) -> None:
         self._folder, self._device, self._timeout = folder, device, timeout
-        self._trials = data.trials
+        self._trials, self._ranks = data.trials, data.graph.ranks
         self._numbers = itertools.count()
 
     @contextlib.contextmanager
@@ -41,7 +42,9 @@ class Runner:
         runs = [([state, self._folder / f"inputs{i}.safetensors"], place / f"outputs{i}.safetensors") for i in numbers]
         try:
             job = [place / "artifact", self._device, self._folder / "weights.safetensors", runs]
-            if probes is None:
+            if self._ranks > 1:
+                worker.ask("parallel.launcher:run", self._timeout + SPARE_SECONDS, *job, self._ranks, self._timeout)
+            elif probes is None:
                 worker.ask("jobs:run", self._timeout, *job)
             else:
                 write_tensors(place / "probes.safetensors", probes)

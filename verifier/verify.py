@@ -14,7 +14,8 @@ from ..compiler.ir import Graph
 from ..compiler.manifest import FILE_NAME, Manifest
 from ..compiler.targets import NAMES, get_target, settings_of
 from ..compiler.targets.base import Files
-from ..runtimes.base import get_runtime, require_runtime
+from ..runtimes.base import get_runtime
+from ..runtimes.parallel import require_devices
 from ..runtimes.tensor_files import TensorSource
 from ..runtimes.training import require_trainable
 from ..runtimes.worker import Worker
@@ -26,6 +27,7 @@ from .judge import EndToEnd, NodeByNode, node_order
 from .part import chosen_nodes, part_of, with_sources
 from .preamble import describe, new_report
 from .progress import ticker
+from .ranks import divided
 from .report import Finding, Report, Result
 from .runner import scratch_runner
 from .settings import Settings
@@ -56,14 +58,18 @@ def verify_targets(
     graph: Graph, names: Sequence[str] | None, settings: Settings, workers: Mapping[str, Worker] | None = None
 ) -> Report:
     """Without names, every target that can take the graph here. Each gets a new worker unless `workers` has one."""
-    whole, chosen = graph, chosen_nodes(graph, settings.nodes)
+    if graph.ranks > 1 and settings.grad:
+        raise GraphcError("gradients are judged on a single device, so leave out --grad or --tensor-parallel")
+    whole = divided(graph)
+    chosen = chosen_nodes(whole, settings.nodes)
     part, needed = (part_of(whole, chosen), with_sources(whole, chosen)) if chosen else (None, None)
+    part = part and replace(part, graph=divided(part.graph))
     graph = part.graph if part else whole
     builds, left_out = _build(graph, names, settings)
     sizes = settings.sizes(whole)
-    need = footprint.running(graph, sizes, settings.options.device, footprint.judging(graph, sizes))
-    footprint.require_fit(need, whole, sizes, runs_target=True)
-    report = replace(new_report(whole, settings, chosen), left_out=left_out)
+    need = footprint.verifying(graph, sizes, settings.options.device)
+    footprint.require_fit(need, sizes, footprint.ways_to_verify(whole, runs_target=True))
+    report = replace(new_report(whole, settings, chosen), left_out=left_out, ranks=whole.ranks)
     results = {name: _new_result(name, files, settings) for name, files in builds.items()}
     for number, drawn in enumerate(settings.each_data(whole, needed)):
         data = part.on_the_goldens_inputs(drawn, settings.progress) if part else drawn
@@ -98,10 +104,11 @@ def _build(graph: Graph, names: Sequence[str] | None, settings: Settings) -> tup
             if not names and device.partition(":")[0] not in target.devices:
                 raise TargetError(f"it has no device '{device}'")
             target.check_device(device)
+            target.check_ranks(graph)
             if settings.grad:
                 require_trainable(name)
                 differentiated(graph)
-            require_runtime(name, device)
+            require_devices(name, device, graph.ranks)
             own = settings_of(name, names, settings.options.settings)
             builds[name] = target.generate(graph, replace(settings.options, settings=own))
         except (TargetError, UnsupportedError) as error:

@@ -8,10 +8,11 @@ from typing import Any
 from ..dims import Dim
 from ..dtypes import BOOL, parse_dtype
 from ..errors import GraphcError, suggest
-from ..expressions import as_number, evaluate
+from ..expressions import as_number, describe, evaluate
 from ..ir import Declaration, Init, TensorType, Value
 from ..ops.attributes import nested_shape
-from .schema import INIT_KINDS, TensorForm, WeightForm
+from ..ops.base import normal_axis
+from .schema import INIT_KINDS, StateForm, TensorForm, WeightForm
 from .scope import Scope
 from .source import Key
 
@@ -43,8 +44,9 @@ def declare(scope: Scope, section: str, name: str, full_name: str, form: TensorF
     type = declared_type(scope, form, key, free=section == "inputs")
     value = Value(full_name, type, state=full_name if section == "state" else None)
     init, span = read_init(scope, form, type, key), scope.source.span(key, name=True)
+    shard = _shard_axis(scope, form, type, (*key, "shard")) if isinstance(form, StateForm) else None
     if not isinstance(form, WeightForm):
-        return Declaration(value, init, span=span)
+        return Declaration(value, init, span=span, shard=shard)
     sources = tuple(scope.fill(text, (*key, "from", index)) for index, text in enumerate(form.sources))
     transpose = scope.truth(form.transpose, (*key, "transpose"))
     if transpose and type.rank < 2:
@@ -52,7 +54,19 @@ def declare(scope: Scope, section: str, name: str, full_name: str, form: TensorF
     if transpose and sources == (full_name,) and type.shape[-1] == type.shape[-2] != 1:
         message = f"a file would not show whether the square '{full_name}' is transposed yet; name it unlike its `from`"
         raise scope.source.error(message, (*key, "transpose"))
-    return Declaration(value, init, sources, transpose, span=span)
+    return Declaration(value, init, sources, transpose, span=span, shard=shard)
+
+
+def _shard_axis(scope: Scope, form: StateForm, type: TensorType, key: Key) -> int | None:
+    if form.shard is False:
+        return None
+    with scope.source.at(key):
+        axis = evaluate(form.shard, scope)
+        if axis is False:
+            return None
+        if axis is True or not isinstance(axis, int):
+            raise GraphcError(f"shard is the number of an axis, or false for none, and this is {describe(axis)}")
+        return normal_axis(axis, type)
 
 
 def read_init(scope: Scope, form: TensorForm, type: TensorType, key: Key) -> Init | None:

@@ -11,7 +11,7 @@ from .schema import SpecForm
 def json_schema() -> dict[str, Any]:
     schema = SpecForm.model_json_schema()
     definitions = schema["$defs"]
-    for name in ("TensorForm", "WeightForm"):
+    for name in ("TensorForm", "StateForm", "WeightForm"):
         definitions[name] = {"anyOf": [definitions[name], definitions[name]["properties"]["shape"]]}
     node = definitions["NodeForm"]
     node["properties"]["op"] = {"enum": sorted(OPS)}

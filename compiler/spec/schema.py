@@ -75,7 +75,13 @@ class TensorForm(_Form):
     init: dict[str, Any] | None = Field(None, description=f"How sample data is made: {', '.join(INIT_KINDS)}")
 
 
-class WeightForm(TensorForm):
+class StateForm(TensorForm):
+    """A state tensor. A bare list is short for its shape."""
+
+    shard: Expression = Field(False, description="The axis that --tensor-parallel divides among the ranks")
+
+
+class WeightForm(StateForm):
     """A weight. A bare list is short for its shape."""
 
     sources: Names = Field([], alias="from", description="Keys in a checkpoint; a list is joined along axis 0")
@@ -107,7 +113,7 @@ class GraphForm(_Form):
     dims: Section[Expression] = {}
     inputs: Section[Declared[TensorForm]] = {}
     weights: Section[Declared[WeightForm]] = {}
-    state: Section[Declared[TensorForm]] = {}
+    state: Section[Declared[StateForm]] = {}
     nodes: list[NodeForm]
     outputs: Names
 
@@ -161,7 +167,8 @@ def explain(error: ValidationError, source: Source, key: Key, known: Iterable[st
 def _keys_at(key: Key) -> list[str]:
     form: type[_Form] = SpecForm
     if key:
-        form = GraphForm if key[-2] == "graphs" else WeightForm if key[-2] == "weights" else TensorForm
+        forms: dict[object, type[_Form]] = {"graphs": GraphForm, "weights": WeightForm, "state": StateForm}
+        form = forms.get(key[-2], TensorForm)
     return keys_of(form)
 
 

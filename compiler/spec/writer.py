@@ -23,7 +23,9 @@ def as_spec(graph: Graph, sizes: Mapping[str, int], *, free: bool) -> dict[str, 
     def declared(declaration: Declaration) -> Any:
         type = declaration.type
         shape = _plain(type.shape if free else dims.concrete(type.shape, sizes))
-        return shape if type.dtype is graph.dtype else {"shape": shape, "dtype": type.dtype.value}
+        more: dict[str, Any] = {} if type.dtype is graph.dtype else {"dtype": type.dtype.value}
+        more |= {} if declaration.shard is None else {"shard": declaration.shard}
+        return {"shape": shape, **more} if more else shape
 
     used = dims.symbols(*(size for input in graph.inputs.values() for size in input.type.shape))
     spec = {

@@ -12,9 +12,11 @@ from typing import Any
 import jinja2
 
 from .. import manifest
-from ..errors import GraphcError, suggest
+from ..errors import GraphcError, UnsupportedError, suggest
 from ..ir import Graph
 from ..ops import Op
+from ..parallel.plan import plan
+from ..parallel.rewrite import rank_graph, with_shardings
 from ..passes import drop_dead_nodes, fold_constants, tie_weights
 from ..passes.expose import expose
 from ..signature import describe
@@ -53,6 +55,8 @@ class Target:
     """The runtime's `finish` turns the source into the files that run, with the framework."""
     exported: Callable[[Path], str] | None = None
     """For a format that holds the weights: a sentence on the files that `export` left in a folder."""
+    parallel: bool = False
+    """It has rules for the collectives in `parallel/ops.py`, and so takes a graph with several `ranks`."""
 
     def check_device(self, device: str) -> None:
         kind, colon, index = device.partition(":")
@@ -60,20 +64,32 @@ class Target:
             hint = suggest(device, self.devices, list_up_to=len(self.devices))
             raise GraphcError(f"the {self.name} target has no device '{device}'{hint}")
 
+    def check_ranks(self, graph: Graph) -> None:
+        if graph.ranks > 1 and not self.parallel:
+            raise UnsupportedError(f"the {self.name} target has no tensor parallelism; torch and atb have")
+
     def generate(self, graph: Graph, options: Options) -> Files:
         """The files of the artifact. Raises UnsupportedError if the target cannot express the graph."""
         self.check_device(options.device)
         for name in options.settings.keys() - self.settings.keys():
             raise GraphcError(f"the {self.name} target has no option '{name}'" + suggest(name, self.settings))
         options = replace(options, settings={**self.settings, **options.settings})
-        graph = expose(graph, options.expose)
+        self.check_ranks(graph)
+        whole, graph = graph, expose(graph, options.expose)
         signature = describe(graph) | {"target": self.name, "fused": options.fuse, "settings": options.settings}
         signature["computes_in"] = sorted({value.dtype.value for value in graph.computed()})
+        for_ranks: Files = {}
+        if graph.ranks > 1:
+            divided = plan(whole)
+            signature = with_shardings(signature, whole, divided)
+            graph = expose(rank_graph(whole, divided), options.expose)
+            for_ranks["ranks.py"] = render(self.name, "ranks.py.j2", ranks=graph.ranks)
         for step in (tie_weights, fold_constants, *(self.fusions if options.fuse else ()), *self.lowering):
             graph = step(drop_dead_nodes(graph))
         return {
             **self.emit(drop_dead_nodes(graph), options),
-            "run.py": render(self.name, "run.py.j2", tensors=self.tensors, device=self.devices[0]),
+            "run.py": render(self.name, "run.py.j2", tensors=self.tensors, device=self.devices[0], ranks=graph.ranks),
+            **for_ranks,
             "manifest.py": Path(manifest.__file__).read_text(encoding="utf-8"),
             manifest.FILE_NAME: json.dumps(signature),
         }

@@ -1,6 +1,7 @@
 """Simulated NPU tensors: CPU memory in a tensor subclass that follows torch's rules for a second device."""
 
 import copy
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,8 +11,6 @@ from torch.overrides import TorchFunctionMode
 Function = Callable[..., Any]
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
-
-DEVICE_COUNT = 1
 
 # Native half-precision products are very slow on a CPU; the device accumulates them in float32.
 _PRODUCTS = frozenset(
@@ -43,7 +42,18 @@ class NpuDevice(str):
         return "device(type='npu')" if self.index is None else f"device(type='npu', index={self.index})"
 
 
-_PLACEMENT = {"device": NpuDevice("npu:0"), "is_cpu": False}
+def device_count() -> int:
+    """The simulated host has one NPU for each rank that runs on it."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def own_device() -> int:
+    """The only NPU that this process can use."""
+    return int(os.environ.get("LOCAL_RANK", "0"))
+
+
+def _own_name() -> NpuDevice:
+    return NpuDevice(f"npu:{own_device()}")
 
 
 class NpuTensor(torch.Tensor):
@@ -61,10 +71,10 @@ class NpuTensor(torch.Tensor):
         return to_npu(self, device)
 
     def get_device(self) -> int:
-        return 0
+        return own_device()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"{repr(as_host(self))[:-1]}, device='npu:0')"
+        return f"{repr(as_host(self))[:-1]}, device='{_own_name()}')"
 
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if self.dim() == 0 else format(str(self), format_spec)
@@ -118,8 +128,8 @@ def to_npu(tensor: torch.Tensor, device: object = None, non_blocking: bool = Fal
 def check_device(device: object) -> None:
     """Refuse anything but None, or the number or name of a simulated NPU."""
     number = str(device).removeprefix("npu:")
-    if device is not None and number != "npu" and not (number.isdigit() and int(number) < DEVICE_COUNT):
-        raise RuntimeError(f"invalid NPU device '{device}': the simulated host has one NPU, npu:0")
+    if device is not None and number != "npu" and not (number.isdigit() and int(number) == own_device()):
+        raise RuntimeError(f"invalid NPU device '{device}': each simulated process has one NPU, here {_own_name()}")
 
 
 def fill_with_garbage(tensor: torch.Tensor) -> torch.Tensor:
@@ -162,7 +172,9 @@ def _compute(func: Function, args: Arguments, kwargs: Keywords) -> Any:
     name = getattr(func, "__name__", "")
     if name == "__get__":
         attribute = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
-        return _PLACEMENT[attribute] if attribute in _PLACEMENT else _map_tensors(as_device, func(*args))
+        if attribute in ("device", "is_cpu"):
+            return _own_name() if attribute == "device" else False
+        return _map_tensors(as_device, func(*args))
     if name in ("numpy", "__array__"):
         raise TypeError("a tensor on the simulated NPU cannot become a NumPy array; call .cpu() first")
 
@@ -177,7 +189,7 @@ def _compute(func: Function, args: Arguments, kwargs: Keywords) -> Any:
     elif name in _CROSS_DEVICE:
         on_npu = isinstance(tensors[0], NpuTensor)
     elif any(not isinstance(tensor, NpuTensor) and tensor.dim() > 0 for tensor in tensors):
-        raise RuntimeError(f"{name}: all tensors must be on the same device, but found npu:0 (simulated) and cpu")
+        raise RuntimeError(f"{name}: all tensors must be on the same device, but found npu (simulated) and cpu")
 
     if name in _PRODUCTS and "out" not in kwargs:
         result = _accumulate_in_float32(func, args, kwargs, tensors)
@@ -232,7 +244,7 @@ def _parse_module_target(func: Function, args: Arguments, kwargs: Keywords) -> A
     """The argument parser behind `Module.to`."""
     args, kwargs, wants_npu = _redirect_to_cpu(args, kwargs)
     device, *rest = func(*args, **kwargs)
-    return (_PLACEMENT["device"] if wants_npu else device, *rest)
+    return (_own_name() if wants_npu else device, *rest)
 
 
 def _make_device(func: Function, args: Arguments, kwargs: Keywords) -> Any:

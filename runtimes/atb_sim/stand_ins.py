@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import NoReturn
 
 import torch
 
+from . import groups
 from .bindings import BaseOperation, GraphOperation, Operation
-from .device import DEVICE_COUNT, NpuTensor, check_device
+from .device import NpuTensor, check_device, device_count, own_device
 from .errors import NotSimulatedError
 
 _FORMAT_NCHW = 0
@@ -51,10 +51,6 @@ def _npu_format_cast(tensor: torch.Tensor, acl_format: int) -> torch.Tensor:
     return tensor
 
 
-def _no_process_groups(*arguments: object) -> NoReturn:
-    raise NotSimulatedError("process groups")
-
-
 def _seed(seed: int) -> None:
     """Simulated tensors draw their random numbers from the CPU's generator."""
     torch.default_generator.manual_seed(seed)
@@ -72,8 +68,8 @@ NPU = _module(
     is_available=lambda: True,
     is_initialized=lambda: True,
     is_bf16_supported=lambda: True,
-    device_count=lambda: DEVICE_COUNT,
-    current_device=lambda: 0,
+    device_count=device_count,
+    current_device=own_device,
     init=lambda: None,
     empty_cache=lambda: None,
     set_compile_mode=lambda jit_compile=False: None,
@@ -101,8 +97,8 @@ LIBATB_TORCH = _module(
     Operation=Operation,
     BaseOperation=BaseOperation,
     GraphOperation=GraphOperation,
-    init_process_group=_no_process_groups,
-    new_group=_no_process_groups,
-    get_backend=_no_process_groups,
-    is_process_group_initialized=lambda: False,
+    init_process_group=groups.init_process_group,
+    new_group=groups.new_group,
+    get_backend=groups.get_backend,
+    is_process_group_initialized=groups.is_process_group_initialized,
 )

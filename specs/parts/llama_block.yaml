@@ -31,30 +31,34 @@ weights:
   input_norm: {shape: [hidden], from: "model.layers.{i}.input_layernorm.weight"}
   qkv_w:
     shape: [q_width + 2 * kv_width, hidden]
+    shard: 0
     from: ["model.layers.{i}.self_attn.q_proj.weight", "model.layers.{i}.self_attn.k_proj.weight",
            "model.layers.{i}.self_attn.v_proj.weight"]
   qkv_b:
     when: qkv_bias
     shape: [q_width + 2 * kv_width]
+    shard: 0
     from: ["model.layers.{i}.self_attn.q_proj.bias", "model.layers.{i}.self_attn.k_proj.bias",
            "model.layers.{i}.self_attn.v_proj.bias"]
   q_norm: {shape: [head_dim], from: "model.layers.{i}.self_attn.q_norm.weight", when: qk_norm}
   k_norm: {shape: [head_dim], from: "model.layers.{i}.self_attn.k_norm.weight", when: qk_norm}
-  o_w: {shape: [hidden, q_width], from: "model.layers.{i}.self_attn.o_proj.weight"}
+  o_w: {shape: [hidden, q_width], shard: 1, from: "model.layers.{i}.self_attn.o_proj.weight"}
   o_b: {shape: [hidden], from: "model.layers.{i}.self_attn.o_proj.bias", when: o_bias}
   post_norm: {shape: [hidden], from: "model.layers.{i}.post_attention_layernorm.weight"}
   gate_up_w:
     shape: [2 * intermediate, hidden]
+    shard: 0
     from: ["model.layers.{i}.mlp.gate_proj.weight", "model.layers.{i}.mlp.up_proj.weight"]
   gate_up_b:
     when: mlp_bias
     shape: [2 * intermediate]
+    shard: 0
     from: ["model.layers.{i}.mlp.gate_proj.bias", "model.layers.{i}.mlp.up_proj.bias"]
-  down_w: {shape: [hidden, intermediate], from: "model.layers.{i}.mlp.down_proj.weight"}
+  down_w: {shape: [hidden, intermediate], shard: 1, from: "model.layers.{i}.mlp.down_proj.weight"}
   down_b: {shape: [hidden], from: "model.layers.{i}.mlp.down_proj.bias", when: mlp_bias}
 state:
-  k_cache: [blocks, block_size, kv_heads, head_dim]
-  v_cache: [blocks, block_size, kv_heads, head_dim]
+  k_cache: {shape: [blocks, block_size, kv_heads, head_dim], shard: 2}
+  v_cache: {shape: [blocks, block_size, kv_heads, head_dim], shard: 2}
 nodes:
   - {op: rms_norm, in: [x, input_norm], out: attention_in, eps: eps}
   - {op: linear, in: [attention_in, qkv_w, qkv_b], out: qkv}

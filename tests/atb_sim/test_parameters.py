@@ -54,7 +54,7 @@ REFUSED = [
 ]
 
 NOT_COVERED = [
-    ("AllReduce", {}),
+    ("AllToAll", {}),
     ("Matmul", {}),
     ("Linear", {"outDataType": "ACL_FLOAT16"}),
     ("RmsNorm", {**RMS, "normParam": {"quantType": "QUANT_INT8"}}),

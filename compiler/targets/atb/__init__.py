@@ -9,12 +9,14 @@ from ..base import Target
 from .emit import emit
 from .lowering import lower_with
 from .rules import RULES
+from .rules.collectives import fuse_linear_all_reduce
 
 TARGET = Target(
     name="atb",
     rules=RULES,
-    fusions=(fuse_matmul_add, fuse_swiglu),
+    fusions=(fuse_matmul_add, fuse_swiglu, fuse_linear_all_reduce),
     lowering=(write_state_in_place, lower_with(RULES)),
     emit=emit,
     devices=("npu", "cpu"),
+    parallel=True,
 )

@@ -27,7 +27,7 @@ class Lowering(Builder):
         self, node: Node, taken: set[str], graph: Graph, rules: Mapping[type[Op], Rule], writers: Mapping[str, Node]
     ) -> None:
         super().__init__(node, taken)
-        self._graph, self._rules, self._writers = graph, rules, writers
+        self.graph, self._rules, self.writers = graph, rules, writers
 
     def add(self, node: Node) -> tuple[Value, ...]:
         if isinstance(node.op, Kernel | Host | Reshape):
@@ -46,7 +46,7 @@ class Lowering(Builder):
             return
         cause = f"ATB has no {x.dtype} {what}, only {' and '.join(dtypes)}"
         if x.dtype in (F32, F64) and F16 in dtypes:
-            default = x.dtype is self._graph.dtype
+            default = x.dtype is self.graph.dtype
             self.refuse(cause, "use --dtype float16 or bfloat16" if default else "cast the operands to one of those")
         self.refuse(cause)
 
@@ -88,16 +88,16 @@ class Lowering(Builder):
         return self.host(label, source, TensorType(dtype, shape))
 
     def is_stored(self, x: Value) -> bool:
-        return x.is_constant or x.name in self._graph.weights
+        return x.is_constant or x.name in self.graph.weights
 
     def lengths(self, x: Value) -> Value:
         """Sequence lengths as an int32 input of the whole graph, which alone can be given a copy on the host."""
-        if x.name in self._graph.inputs and x.dtype is I32:
+        if x.name in self.graph.inputs and x.dtype is I32:
             return x
         source = x
-        while (writer := self._writers.get(source.name)) and isinstance(writer.op, Identity | Reshape | Flatten | Cast):
+        while (writer := self.writers.get(source.name)) and isinstance(writer.op, Identity | Reshape | Flatten | Cast):
             source = writer.inputs[0]
-        if not source.dtype.is_integer or not (source.is_constant or source.name in self._graph.declarations()):
+        if not source.dtype.is_integer or not (source.is_constant or source.name in self.graph.declarations()):
             self.refuse(f"ATB reads lengths on the host, and '{x.name}' is computed in the graph", "make it an input")
         return self.host("lengths", "{0}.int().reshape(-1)", TensorType(I32, x.shape), source, each_call=True)
 

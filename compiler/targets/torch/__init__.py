@@ -1,14 +1,15 @@
 """The torch target: a readable, trainable nn.Module."""
 
-from ...passes import decompose_for, fuse_matmul_add, write_state_in_place
+from ...passes import decompose_for, decompose_where, fuse_matmul_add, write_state_in_place
 from ..base import Target
-from .emit import emit
-from .rules import RULES
+from .emit import RULES, emit
+from .rules import beyond_its_rule
 
 TARGET = Target(
     name="torch",
     rules=RULES,
     fusions=(fuse_matmul_add,),
-    lowering=(decompose_for("torch", RULES), write_state_in_place),
+    lowering=(decompose_where(beyond_its_rule), decompose_for("torch", RULES), write_state_in_place),
     emit=emit,
+    parallel=True,
 )

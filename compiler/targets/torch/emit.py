@@ -11,8 +11,11 @@ from ...usage import Usage, analyse
 from ..base import Files, Options, constants_file, render
 from ..outline import Call, Function, outline
 from ..python import BUILTINS, Namer, class_name, indented, listed, number, quote, wrapped
-from .rules import DEVICE, RULES, Context, call, dtype
+from . import collectives, rules
+from .rules import DEVICE, Context, call, dtype
 
+RULES = {**rules.RULES, **collectives.RULES}
+_OF_RANKS = ("functools", "dist", "ranks", "all_reduce", "all_gather", "places")
 _GLOBALS = (
     *("torch", "nn", "F", "Path", "Model", "load", "load_file", "parameter", "constant", "widened", "rms_norm"),
     *("batch_norm", "rope", "attend", "packed_attention", "paged_attention", "cache_write", "float", "min", "max"),
@@ -29,7 +32,7 @@ _MODULE_ATTRIBUTES = """
 
 def emit(graph: Graph, options: Options) -> Files:
     functions = outline(graph, in_place=True)
-    file = _File(analyse(graph))
+    file = _File(analyse(graph), _OF_RANKS if graph.ranks > 1 else ())
     for function in functions:
         name = "Model" if function is functions[-1] else file.class_names.fresh(class_name(function.name))
         file.modules[function] = _Module(file, function, name, graph if function is functions[-1] else None)
@@ -50,6 +53,8 @@ def emit(graph: Graph, options: Options) -> Files:
 @dataclass
 class _File:
     usage: Mapping[str, Usage]
+    reserved: tuple[str, ...]
+    """Global names beside those that every file has."""
     class_names: Namer = field(default_factory=lambda: Namer((*_GLOBALS, *BUILTINS)))
     modules: dict[Function, _Module] = field(default_factory=dict)
     helpers: set[str] = field(default_factory=set)
@@ -58,7 +63,7 @@ class _File:
 class _Module:
     def __init__(self, file: _File, function: Function, name: str, graph: Graph | None) -> None:
         self.file, self.function, self.name = file, function, name
-        self.names = Namer(_GLOBALS)
+        self.names = Namer((*_GLOBALS, *file.reserved))
         self.setup: list[str] = []
         self.forward: list[str] = []
         self._containers = {"": ("", Namer(_MODULE_ATTRIBUTES))}

@@ -6,6 +6,7 @@ from ..errors import AtbRefusalError, NotSimulatedError, warn
 from .activation import make_activation
 from .base import Op
 from .cache import ReshapeAndCache
+from .collectives import AllGather, AllReduce, LinearParallel
 from .elewise import make_elewise
 from .linear import Linear
 from .movement import AsStrided, Concat, Repeat, Slice, Split, Transpose
@@ -21,6 +22,8 @@ __all__ = ["NOT_SIMULATED", "SIMULATED", "Op", "create_op"]
 
 SIMULATED: dict[str, Callable[[Params], Op]] = {
     "Activation": make_activation,
+    "AllGather": AllGather,
+    "AllReduce": AllReduce,
     "AsStrided": AsStrided,
     "Concat": Concat,
     "Elewise": make_elewise,
@@ -28,6 +31,7 @@ SIMULATED: dict[str, Callable[[Params], Op]] = {
     "Gather": Gather,
     "LayerNorm": make_layer_norm,
     "Linear": Linear,
+    "LinearParallel": LinearParallel,
     "Pad": Pad,
     "PagedAttention": PagedAttention,
     "Reduce": Reduce,
@@ -46,9 +50,9 @@ SIMULATED: dict[str, Callable[[Params], Op]] = {
 
 NOT_SIMULATED = frozenset(
     """
-    AclrtCmoAsync AddRmsNorm AddRmsNormDynamicQuant AddRmsNormQuant AllGather AllReduce AllToAll AllToAllV Argsort
+    AclrtCmoAsync AddRmsNorm AddRmsNormDynamicQuant AddRmsNormQuant AllToAll AllToAllV Argsort
     BlockCopy Broadcast Cast Cumsum DequantBias DequantRopeQuantKvcache DequantSwigluQuant DynamicNTK DynamicQuant
-    Gating GroupTopk GroupedMatmul IndexAdd IndexSelect Indexput InplaceNanToNum KvCache LinearParallel LinearSparse
+    Gating GroupTopk GroupedMatmul IndexAdd IndexSelect Indexput InplaceNanToNum KvCache LinearSparse
     Matmul MoeComputeExpertTokens MoeInitRouting MoeTokenUnpermute MoeTopkSoftmax MultiLatentAttention Multinomial
     Nonzero Onehot PromptFlashAttention Recv ReduceScatter Scatter Send SetValue Sigmoid Std TopkToppSampling
     Transdata Unpad VectorNorm W16A16SCMatMul W4A16MatMul W4A8MatMul W8A16MatMul W8A8MatMul

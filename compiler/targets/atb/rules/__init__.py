@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ....ops import Op
 from ..lowering import Rule
-from . import attention, elementwise, movement, norms, products, reductions, spatial
+from . import attention, collectives, elementwise, movement, norms, products, reductions, spatial
 
 RULES: dict[type[Op], Rule] = {
     op: rule
-    for family in (attention, elementwise, movement, norms, products, reductions, spatial)
+    for family in (attention, collectives, elementwise, movement, norms, products, reductions, spatial)
     for op, rule in family.RULES.items()
 }

@@ -1,0 +1,21 @@
+"""Tensor parallelism: from the single-device graph and its `shard` marks to the graph that every rank runs.
+
+`channels` says which axes each op carries a sharding along, `cuts` where a fused axis falls into parts, `plan` follows
+both through a graph, and `rewrite` writes one rank's graph with the collectives in `ops`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..errors import GraphcError
+from ..ir import Graph
+
+
+def on_ranks(graph: Graph, ranks: int) -> Graph:
+    """The same graph, to be built for that many ranks."""
+    if type(ranks) is not int or ranks < 1:
+        raise GraphcError(f"tensor parallelism takes a whole number of ranks from 1, and not {ranks!r}")
+    if ranks > 1 and all(declaration.shard is None for declaration in graph.declarations().values()):
+        raise GraphcError(f"{graph.name} has nothing to divide among {ranks} ranks: give its weights `shard: AXIS`")
+    return graph if ranks == graph.ranks else replace(graph, ranks=ranks)

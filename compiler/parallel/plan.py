@@ -1,0 +1,182 @@
+"""Follows the `shard` marks through a graph: which tensors are sharded, and what each node needs of its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .. import ops
+from ..errors import GraphcError
+from ..ir import Declaration, Graph, Node, Value
+from .channels import Channel, channel_of, needs_heads
+from .cuts import ALL, Axis, Extent, windows_of
+
+
+class Sharding(NamedTuple):
+    axis: int
+    parts: tuple[int, ...]
+    """The runs of the axis. Each rank holds its even share of every one, in order."""
+
+    def entry(self) -> dict[str, Any]:
+        """As a manifest has it."""
+        return {"axis": self.axis, "parts": list(self.parts)}
+
+
+class Step(NamedTuple):
+    """A node whose work is divided."""
+
+    operands: tuple[Sharding | None, ...]
+    """How it takes each operand."""
+    summed: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    shardings: Mapping[str, Sharding]
+    """The tensors that are declared or computed in slices."""
+    gathered: frozenset[str]
+    """Those of them that are also put together on every rank."""
+    steps: Mapping[Node, Step]
+
+
+class _Held(NamedTuple):
+    axis: int
+    pattern: Axis
+    value: Value
+
+    def sharding(self) -> Sharding:
+        return Sharding(self.axis, self.pattern.parts(self.value.shape[self.axis]))
+
+
+def plan(graph: Graph) -> Plan:
+    """Raises GraphcError at the line of a size that does not divide, or of a sharding that cannot be carried."""
+    planner = _Planner(graph)
+    for declaration in graph.declarations().values():
+        planner.declare(declaration)
+    for node in graph.nodes:
+        planner.visit(node)
+    gathered = planner.gathered | {value.name for value in graph.outputs.values() if value.name in planner.held}
+    steps = {
+        node: Step(tuple(None if held is None else held.sharding() for held in operands), summed)
+        for node, (operands, summed) in planner.steps.items()
+    }
+    return Plan({name: held.sharding() for name, held in planner.held.items()}, frozenset(gathered), steps)
+
+
+@dataclass
+class _Planner:
+    graph: Graph
+    held: dict[str, _Held] = field(default_factory=dict)
+    stored: set[str] = field(default_factory=set)
+    """The sharded weights and state, and their views. No node may gather one, as each rank would then hold it all."""
+    gathered: set[str] = field(default_factory=set)
+    steps: dict[Node, tuple[list[_Held | None], bool]] = field(default_factory=dict)
+    readers: dict[str, list[Node]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for node in self.graph.nodes:
+            for value in node.inputs:
+                self.readers.setdefault(value.name, []).append(node)
+
+    def declare(self, declaration: Declaration) -> None:
+        value, axis, first = declaration.value, declaration.shard, declaration.tied_to
+        if first and self.graph.weights[first].shard != axis:
+            message = f"'{value.name}' shares the storage of '{first}', so the two must have the same `shard`"
+            raise GraphcError(message, declaration.span)
+        if axis is not None:
+            pattern = self.held[first].pattern if first else Axis(self.graph.ranks)
+            pattern.require(Extent(value.shape[axis], f"'{value.name}'", f"along axis {axis}", declaration.span))
+            if known := self.graph.shardings.get(value.name):  # a part of a model may lack the split that says so
+                for window in windows_of(known[1]) or ():
+                    pattern.include(Axis(self.graph.ranks), window)
+            self.held[value.name] = _Held(axis, pattern, value)
+            self.stored.add(value.name)
+
+    def visit(self, node: Node) -> None:
+        sharded = {place: self.held[x.name] for place, x in enumerate(node.inputs) if x.name in self.held}
+        channel = self._choose(node, sharded) if sharded else None
+        for place, held in sharded.items():
+            if channel is None or channel.inputs[place] != held.axis:
+                if held.value.name in self.stored or needs_heads(node):
+                    raise GraphcError(self._why_not(node, place, sharded), node.span)
+                self.gathered.add(held.value.name)
+        if channel is not None:
+            self._divide(node, channel)
+        for value in node.outputs:
+            if value.state:
+                self._write_state(node, value)
+
+    def _choose(self, node: Node, sharded: Mapping[int, _Held]) -> Channel | None:
+        """The channel of a weight or of state, else that of the first operand that has one."""
+        for place, held in sorted(sharded.items(), key=lambda item: item[1].value.name not in self.stored):
+            channel = channel_of(node, place, held.axis, self.readers)
+            if channel is None:
+                continue
+            if held.value.name in self.stored or needs_heads(node):
+                return channel
+            wanted = [i for i, axis in enumerate(channel.inputs) if axis is not None]
+            to_cut = [node.inputs[i] for i in wanted if i not in sharded or sharded[i].axis != channel.inputs[i]]
+            if channel.summed and (to_cut or isinstance(node.op, ops.Gather)):
+                continue  # only a mark asks for partial sums
+            if isinstance(node.op, ops.Slice) and channel.windows and any(n % self.graph.ranks for n in node.op.span):
+                continue
+            if held.value.name in self.gathered and any(x.name not in self.graph.weights for x in to_cut):
+                continue  # a residual that is whole already stays so
+            return channel
+        return None
+
+    def _divide(self, node: Node, channel: Channel) -> None:
+        values, axes = (*node.inputs, *node.outputs), (*channel.inputs, *channel.outputs)
+        known = {
+            place: held.pattern
+            for place, x in enumerate(node.inputs)
+            if (held := self.held.get(x.name)) and held.axis == axes[place]
+        }
+        shared = next((known[place] for place in known if place not in channel.windows), None) or Axis(self.graph.ranks)
+        for unit, count in channel.units.items():
+            shared.require(Extent(count, str(node), unit, node.span))
+        found: list[_Held | None] = []
+        for place, (value, axis) in enumerate(zip(values, axes, strict=True)):
+            if axis is None:
+                found.append(None)
+                continue
+            if value.state and self.graph.state[value.state].shard is None and isinstance(node.op, ops.CacheWrite):
+                raise GraphcError(f"{node}: its heads are sharded, so '{value.state}' needs `shard: 2`", node.span)
+            pattern = known.get(place) or (Axis(self.graph.ranks) if place in channel.windows else shared)
+            if place not in known:
+                pattern.require(Extent(value.shape[axis], f"{node}: '{value.name}'", f"along axis {axis}", node.span))
+            found.append(_Held(axis, pattern, value))
+        for place, held in enumerate(found):
+            for window in channel.windows.get(place, (ALL,)) if held and held.pattern is not shared else ():
+                assert held is not None
+                shared.include(held.pattern, window)
+        self.steps[node] = found[: len(node.inputs)], channel.summed
+        self.held.update((held.value.name, held) for held in found[len(node.inputs) :] if held)
+        if node.op.view and node.inputs[0].name in self.stored:
+            self.stored.update(value.name for value in node.outputs)
+
+    def _write_state(self, node: Node, value: Value) -> None:
+        assert value.state is not None
+        made, declared = self.held.get(value.name), self.held.get(value.state)
+        if (made and made.axis) != (declared and declared.axis):
+            mark = "no `shard`" if made is None else f"`shard: {made.axis}`"
+            message = f"{node}: what it writes is {_layout(made)}, but '{value.state}' is {_layout(declared)}"
+            raise GraphcError(f"{message}; give it {mark}", node.span)
+        if made and declared:
+            declared.pattern.include(made.pattern, ALL)
+            self.stored.add(value.name)
+
+    def _why_not(self, node: Node, place: int, sharded: Mapping[int, _Held]) -> str:
+        held = sharded[place]
+        subject = f"'{held.value.state or held.value.name}' is {_layout(held)}"
+        if channel_of(node, place, held.axis, self.readers):
+            others = (f"'{other.value.name}' is {_layout(other)}" for i, other in sharded.items() if i != place)
+            return f"{node}: {subject}, which does not go with how {' and '.join(others)}"
+        able = [str(axis) for axis in range(held.value.rank) if channel_of(node, place, axis, self.readers)]
+        way_out = f"it can carry axis {' or '.join(able)}" if able else "it needs that tensor whole"
+        return f"{node}: {subject}, which {node.op.name} cannot carry; {way_out}"
+
+
+def _layout(held: _Held | None) -> str:
+    return "whole" if held is None else f"sharded along axis {held.axis}"

@@ -1,0 +1,121 @@
+"""Writes the graph that every rank runs, and describes it in the manifest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from .. import ops
+from ..builder import Builder
+from ..ir import Declaration, Graph, Node, TensorType, Value
+from ..passes.expose import rows_name
+from .ops import AllGather, AllReduce, OwnSlice, Places
+from .plan import Plan, Sharding, Step
+from .yardsticks import plain
+
+
+def rank_graph(graph: Graph, plan: Plan) -> Graph:
+    """Each tensor keeps its name. One that is gathered has it as a whole, and the outputs are all whole."""
+    return _Writer(graph, plan).run()
+
+
+def with_shardings(signature: dict[str, Any], graph: Graph, plan: Plan) -> dict[str, Any]:
+    """The signature stays that of the whole model. `shard` marks the tensors that a rank has a slice of."""
+    sliced = {name: sharding for name, sharding in plan.shardings.items() if name not in plan.gathered}
+    for name, sharding in plan.shardings.items():
+        if rows_name(name) in signature["outputs"]:
+            sliced[rows_name(name)] = sharding._replace(axis=sharding.axis - 1)
+    for section, shardings in (("weights", plan.shardings), ("state", plan.shardings), ("outputs", sliced)):
+        for name, entry in signature[section].items():
+            if name in shardings and (section != "outputs" or name not in graph.outputs):
+                entry["shard"] = shardings[name].entry()
+    for name, entry in signature["weights"].items():
+        if (weight := graph.weights[name]).sources:
+            entry |= {"from": list(weight.sources), "transpose": weight.transpose}
+    return signature | {"ranks": graph.ranks}
+
+
+class _Writer:
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        self.graph, self.plan, self.ranks = graph, plan, graph.ranks
+        self.taken = {*graph.declarations(), *(value.name for value in graph.computed())}
+        self.slices: dict[str, Value] = {}
+        self.wholes: dict[str, Value] = {}
+
+    def run(self) -> Graph:
+        graph = self.graph
+        weights, state = ({n: self._declare(d) for n, d in part.items()} for part in (graph.weights, graph.state))
+        nodes = [
+            made
+            for name, declaration in graph.declarations().items()
+            if name in self.plan.gathered
+            for made in self._gather(Node(name, ops.Identity(), (), (), span=declaration.span), declaration.value)
+        ]
+        for node in graph.nodes:
+            nodes += self._divided(node, step) if (step := self.plan.steps.get(node)) else [node]
+        outputs = {name: self.wholes.get(value.name, value) for name, value in graph.outputs.items()}
+        updates = {name: self.slices.get(value.name, value) for name, value in graph.updates.items()}
+        return replace(graph, weights=weights, state=state, nodes=tuple(nodes), outputs=outputs, updates=updates)
+
+    def _sliced(self, value: Value) -> TensorType:
+        axis = self.plan.shardings[value.name].axis
+        return value.type.with_axis(axis, value.shape[axis] // self.ranks)
+
+    def _declare(self, declaration: Declaration) -> Declaration:
+        if (value := declaration.value).name not in self.plan.shardings:
+            return declaration
+        self.slices[value.name] = Value(value.name, self._sliced(value), value.state)
+        return replace(declaration, value=self.slices[value.name])
+
+    def _gather(self, near: Node, value: Value) -> Iterator[Node]:
+        own, (axis, parts) = self.slices[value.name], self.plan.shardings[value.name]
+        name = Builder(near, self.taken).fresh_name("whole") if own.name == value.name else value.name
+        whole = self.wholes[value.name] = Value(name, value.type) if own.name == value.name else value
+        yield replace(near, op=AllGather(axis=axis, parts=parts, ranks=self.ranks), inputs=(own,), outputs=(whole,))
+
+    def _operand(self, b: Builder, x: Value, wanted: Sharding | None) -> Value:
+        if wanted is None:
+            return x
+        if x.name in self.slices and self.plan.shardings[x.name].axis == wanted.axis:
+            return self.slices[x.name]
+        return b(OwnSlice(axis=wanted.axis, parts=wanted.parts, ranks=self.ranks), x)
+
+    def _divided(self, node: Node, step: Step) -> list[Node]:
+        b, op = Builder(node, self.taken), plain(node.op)
+        operands = tuple(self._operand(b, x, wanted) for x, wanted in zip(node.inputs, step.operands, strict=True))
+        if step.summed:
+            b.finish(self._summed(b, op, operands, step))
+            return b.nodes
+        for value in node.outputs:
+            if value.name in self.plan.shardings:
+                name = b.fresh_name("slice") if value.name in self.plan.gathered and not value.state else value.name
+                self.slices[value.name] = Value(name, self._sliced(value), value.state)
+        outputs = tuple(self.slices.get(value.name, value) for value in node.outputs)
+        b.add(Node(node.name, self._local(op, step, outputs), operands, outputs, node.scope, node.span))
+        return b.nodes + [made for y in node.outputs if y.name in self.plan.gathered for made in self._gather(node, y)]
+
+    def _summed(self, b: Builder, op: ops.Op, operands: tuple[Value, ...], step: Step) -> Value:
+        if isinstance(op, ops.Gather):  # the rank that has the row gives it, and the others give zeros
+            (table, indices), sharding = operands, step.operands[0]
+            assert sharding is not None
+            places = b(ops.Gather(), b(Places(parts=sharding.parts, ranks=self.ranks)), indices)
+            elsewhere = b.reshape(b(ops.Less(), places, 0), *places.shape, *[1] * (table.rank - op.axis - 1))
+            return b(AllReduce(), b(ops.Where(), elsewhere, 0, b(op, table, places)))
+        total = b(AllReduce(), b(op, *operands[:2]))
+        for bias in operands[2:]:
+            trailing = 0 if isinstance(op, ops.Linear) else total.rank - 2
+            total = b(ops.Add(), total, b.reshape(bias, *bias.shape, *[1] * trailing))
+        return total
+
+    def _local(self, op: ops.Op, step: Step, outputs: tuple[Value, ...]) -> ops.Op:
+        """The op with the sizes of one rank."""
+        axis = step.operands[0].axis if step.operands[0] else None
+        if isinstance(op, ops.Reshape | ops.Expand):
+            return op.but(shape=outputs[0].shape)
+        if isinstance(op, ops.Split):
+            return op.but(sizes=tuple(value.shape[op.axis] for value in outputs))
+        if isinstance(op, ops.Slice) and op.axis == axis:
+            return op.but(start=op.span[0] // self.ranks, stop=op.span[1] // self.ranks)
+        groups = getattr(op, "groups", 1)
+        return op.but(groups=groups // self.ranks) if groups > 1 and axis == 1 else op
