@@ -190,11 +190,11 @@ def _dims(body: Sequence[Node | Call]) -> tuple[str, ...]:
 
 def _likeness(function: Function) -> object:
     def values(group: Sequence[Value]) -> object:
-        return tuple((value.name, value.type) for value in group)
+        return tuple((value.name, value.type, value.state is None) for value in group)
 
     def action(step: Node | Call) -> object:
         return step.op if isinstance(step, Node) else (step.name, step.function, step.rounds, step.carried)
 
     steps = tuple((action(step), values(step.inputs), values(step.outputs)) for step in function.body)
-    kinds = tuple((value.state is None, value.is_constant) for value in function.owned)
+    kinds = tuple(value.is_constant for value in function.owned)
     return function.name, values(function.inputs), values(function.owned), kinds, steps, values(function.outputs)

@@ -110,11 +110,12 @@ def lower_arange(c: Context, op: ops.Arange) -> str:
 
 def lower_slice(c: Context, op: ops.Slice, x: str) -> str:
     start, stop = op.span
-    if op.step < 0:  # torch has no negative step
-        last = c.node.inputs[0].shape[op.axis] - 1
-        x, start, stop = f"{x}.flip({op.axis})", last - start, last - stop
-    step = f":{abs(op.step)}" if abs(op.step) > 1 else ""
-    return f"{x}[{':, ' * op.axis}{c.names.size(start) if start != 0 else ''}:{c.names.size(stop)}{step}]"
+    low, high = (start, stop) if op.step > 0 else (stop + 1, start + 1)
+    lead, step = ":, " * op.axis, f":{abs(op.step)}" if abs(op.step) > 1 else ""
+    span = f"{x}[{lead}{c.names.size(low) if low != 0 else ''}:{c.names.size(high)}"
+    if op.step > 0:
+        return f"{span}{step}]"
+    return f"{span}].flip({op.axis})" + (f"[{lead}:{step}]" if step else "")  # torch has no negative step
 
 
 def lower_gather(c: Context, op: ops.Gather, table: str, indices: str) -> str:
