@@ -1,0 +1,7 @@
+"""How to draw a valid node of each op. A recipe takes the draft and the op's name, and keeps data in its domain."""
+
+from random_graphs.recipes import attention, elementwise, layers, movement
+
+RECIPES = elementwise.RECIPES | movement.RECIPES | layers.RECIPES | attention.RECIPES
+IDIOMS = movement.IDIOMS + layers.IDIOMS + attention.IDIOMS
+"""Runs of ops that models have and targets fuse, and that chance alone would seldom put together."""

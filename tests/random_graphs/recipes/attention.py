@@ -1,0 +1,99 @@
+"""Attention, rope and paged caches."""
+
+from random_graphs.operands import FLOATS, any_size, fixed_size, index_dtype, is_fixed, like, special, subject
+from random_graphs.recipes.layers import divisor
+
+from graphc.compiler.dtypes import BOOL, F32
+from graphc.compiler.ir import TensorType
+
+SCALES = (1, 0.3, -0.5)
+
+
+def head_size(d):
+    return d.dice.pick((16, 32) if d.style.for_atb else (2, 4, 16, 1, 5, 6, 17, 32))
+
+
+def value_size(d, q):
+    return head_size(d) if d.dice.chance(20) else q.shape[-1]
+
+
+def heads(d):
+    """[T, H, D]"""
+
+    def shape():
+        return any_size(d, True, 70), d.dice.pick((1, 2, 3, 4)), head_size(d)
+
+    return subject(d, FLOATS, [3], lambda x: is_fixed(*x.shape[1:]), shape)
+
+
+def attention(d, op):
+    q = heads(d)
+    tokens, count, size = q.shape
+    shared = divisor(d, count)
+    k, v = like(d, q.dtype, tokens, shared, size), like(d, q.dtype, tokens, shared, value_size(d, q))
+    batch = any_size(d)
+    batch = batch if d.size(batch) <= d.size(tokens) else 1
+    d.has_guards = True  # there must be a token for each sequence
+    lengths = d.declare("inputs", TensorType(index_dtype(d), (batch,)), False)
+    d.node(op, q, k, v, lengths, **d.dice.maybe(40, causal=[True], scale=SCALES))
+
+
+def sdpa(d, op):
+    def shape():
+        return any_size(d), d.dice.pick((1, 2, 3, 4)), any_size(d, True), head_size(d)
+
+    q = subject(d, FLOATS, [4], lambda x: is_fixed(x.shape[1], x.shape[3]), shape)
+    batch, count, queries, size = q.shape
+    layout = batch, divisor(d, count), any_size(d, True) if d.dice.chance(50) else queries
+    k, v = like(d, q.dtype, *layout, size), like(d, q.dtype, *layout, value_size(d, q))
+    mask = []
+    if d.dice.chance(50):
+        sizes = [1 if d.dice.chance(30) else size for size in (batch, count, queries, layout[2])]
+        mask = [special(d, d.dice.pick((BOOL, q.dtype)), *sizes[d.dice.pick((0, 0, 2, 1, 3, 4)) :])]
+    d.node(op, q, k, v, *mask, **d.dice.maybe(40, causal=[True], scale=SCALES))
+
+
+def rope(d, op):
+    def shape():
+        tokens, count, size = any_size(d, True, 70), fixed_size(d), d.dice.pick((16, 32, 2, 4, 6))
+        return (tokens, count * size) if d.dice.chance(40) else (tokens, count, size)
+
+    q = subject(d, FLOATS, [2, 3], lambda x: is_fixed(x.shape[-1]) and x.shape[-1] % 2 == 0, shape)
+    tokens, size = q.shape[0], q.shape[-1] if q.rank == 3 else 2 * divisor(d, q.shape[1] // 2)
+    count = d.dice.between(1, 3)
+    k = like(d, q.dtype, tokens, *([count * size] if d.dice.chance(40) else [count, size]))
+    dtype = F32 if d.dice.chance(30) else q.dtype
+    tables = [special(d, dtype, tokens, size) for _ in range(2)]
+    d.node(op, q, k, *tables, **d.dice.maybe(style=["interleaved"]))
+
+
+def caches(d, dtype, count, sizes):
+    layout = d.dice.between(1, 6), 16 if d.style.for_atb else d.dice.pick((2, 1, 3, 16)), count
+    section = "inputs" if d.dice.chance(15) else "state"
+    return [d.declare(section, TensorType(dtype, (*layout, size))) for size in sizes]
+
+
+def cache_write(d, op="cache_write"):
+    k = heads(d)
+    v = like(d, k.dtype, *k.shape[:2], value_size(d, k))
+    pair = caches(d, k.dtype, k.shape[1], (k.shape[2], v.shape[2]))
+    in_place = pair[0].is_state and not d.dice.chance(15)
+    return k, d.node(op, k, v, *pair, special(d, index_dtype(d), k.shape[0]), into=pair * in_place)
+
+
+def paged_attention(d, op="paged_attention", q=None, pair=None):
+    q = q or heads(d)
+    pair = pair or caches(d, q.dtype, divisor(d, q.shape[1]), (q.shape[2], value_size(d, q)))
+    dtype = index_dtype(d)
+    tables = special(d, dtype, q.shape[0], any_size(d))
+    lengths = d.declare("inputs", TensorType(dtype, q.shape[:1]), False)
+    d.node(op, q, *pair, tables, lengths, **d.dice.maybe(30, scale=SCALES))
+
+
+def decoding_step(d):
+    k, pair = cache_write(d)
+    paged_attention(d, q=like(d, k.dtype, k.shape[0], k.shape[1] * d.dice.between(1, 2), k.shape[2]), pair=pair)
+
+
+RECIPES = {recipe.__name__: recipe for recipe in (attention, sdpa, rope, cache_write, paged_attention)}
+IDIOMS = [decoding_step]

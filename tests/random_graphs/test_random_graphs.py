@@ -1,0 +1,56 @@
+"""Random graphs on every target, and the shrunk cases of the faults that long runs have found.
+
+For a long run: make test-random
+"""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from random_graphs import cases
+from random_graphs.check import check
+from random_graphs.features import FEATURES, features_of, ops_of
+from random_graphs.generator import case_of
+from random_graphs.recipes import RECIPES
+
+import graphc
+from graphc.compiler.ops import OPS
+from graphc.compiler.targets import NAMES
+
+SEEDS = {
+    "torch": range(150),
+    "atb": range(150),
+    "onnx": range(150),
+    "tensorflow": range(60),
+    "relax": range(20),
+    "relay": range(20, 40),
+}
+"""About as much time for each target."""
+FOUND = sorted(Path(__file__).with_name("found").glob("*.yaml"))
+
+
+def test_every_op_has_a_recipe():
+    assert RECIPES.keys() == OPS.keys()
+
+
+def test_specs_are_valid_and_reach_every_op_and_feature():
+    ops, features = set(OPS), set(FEATURES)
+    for seed in range(2000):
+        graph = graphc.load(case_of(seed).spec)
+        ops, features = ops - set(ops_of(graph)), features - set(features_of(graph))
+        if not ops and not features:
+            break
+    assert not ops and not features
+
+
+@pytest.mark.parametrize("target", NAMES)
+def test_target_gives_the_goldens_values_or_refuses(target):
+    verdicts = {seed: check(case_of(seed), target) for seed in SEEDS[target]}
+    assert not {seed: verdict.reason for seed, verdict in verdicts.items() if verdict.status == "failed"}
+    counts = Counter(verdict.status for verdict in verdicts.values())
+    assert counts["passed"] >= len(verdicts) * (0.4 if target == "atb" else 0.85), counts
+
+
+@pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)
+def test_fault_that_was_found_stays_fixed(path):
+    assert check(*cases.read(path)) == ("passed", "")
