@@ -13,6 +13,7 @@ from .compiler.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from ._build import build, load
+    from ._import import import_model
     from ._model import Model, compile
     from ._verify import verify
     from .compiler.ir import Graph
@@ -28,6 +29,7 @@ __all__ = [
     "__version__",
     "build",
     "compile",
+    "import_model",
     "load",
     "verify",
 ]
@@ -36,6 +38,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("build", "load"), "._build"),
     **dict.fromkeys(("Model", "compile"), "._model"),
+    "import_model": "._import",
     "verify": "._verify",
     "Graph": ".compiler.ir",
     "Report": ".verifier.report",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import logging
 import os
@@ -29,13 +30,15 @@ def main() -> None:
     logger.handlers = [news, warnings]
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that scratch files are removed
+    for ending in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        if signal.getsignal(ending) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))  # so that scratch files are removed
     execute(sys.argv[1:])
 
 
 def execute(arguments: list[str]) -> None:
     """Run one command. It ends in SystemExit."""
-    from . import benching, commands, verifying  # noqa: F401 - they add the commands
+    from . import benching, commands, importing, verifying  # noqa: F401 - they add the commands
     from .app import app
 
     try:
@@ -49,4 +52,9 @@ def execute(arguments: list[str]) -> None:
         size = re.search(r"allocate (\d+) bytes", str(error))
         wanted = f" for a tensor of {int(size[1]) / 2**30:,.1f} GiB" if size else ""
         print(f"error: there is not enough memory{wanted}; choose smaller sizes", file=sys.stderr)
+        sys.exit(GraphcError.exit_status)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and "No usable temporary" not in str(error):
+            raise
+        print(f"error: cannot write {error.filename or 'a temporary file'}: {error.strerror}", file=sys.stderr)
         sys.exit(GraphcError.exit_status)

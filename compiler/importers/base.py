@@ -29,6 +29,8 @@ class Request:
     weights: Mapping[str, Any] | None = None
     from_tensors: Sequence[str] = ()
     to_tensors: Sequence[str] = ()
+    name: str = ""
+    """The model's name, where the source's path does not show it."""
 
     def allow_only(self, source: str, *names: str) -> None:
         """Refuse an option that this kind of source has no use for."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import keyword
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -50,8 +52,10 @@ class Draft:
     Tensors get their names in the spec last of all; until then only the declared ones have any that a person chose.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, keyed: bool = False) -> None:
         self.name = name
+        self.keyed = keyed
+        """The labels of weights are keys in the model's own checkpoints, which the spec should read as they are."""
         self.path = ""
         """The dotted module path of the nodes that are added now, such as `encoder.layer.0.output.dense`."""
         self.dims: dict[str, int] = {}
@@ -59,14 +63,34 @@ class Draft:
         self.weights: dict[str, Value] = {}
         self.labels: dict[str, str] = {}
         """What the source calls a weight or a constant, by the name of its value."""
+        self.transposed: set[str] = set()
+        """The weights whose last two axes are the other way round under their label."""
+        self.readers: Counter[str] = Counter()
+        """While a draft is rewritten: how often each value is read."""
         self.nodes: list[Node] = []
         self.outputs: dict[str, Value] = {}
         self.notes: list[str] = []
+        self._swapped: dict[str, Value] = {}
         self._symbols: dict[str, Dim] = {}
         self._producers: dict[str, Node] = {}
         self._known: dict[str, Array | None] = {}
         self._fixed: set[str] = set()
         self._count = 0
+
+    def emptied(self) -> Draft:
+        """A draft with the same inputs and weights, and no nodes."""
+        other = copy.copy(self)
+        other.nodes, other.outputs, other.readers, other._producers, other._fixed = [], {}, Counter(), {}, set()
+        other._known = {name: self._known[name] for name in self.weights}
+        return other
+
+    def live_nodes(self) -> list[Node]:
+        needed, kept = {value.name for value in self.outputs.values()}, []
+        for node in reversed(self.nodes):
+            if any(value.name in needed for value in node.outputs):
+                kept.append(node)
+                needed.update(value.name for value in node.inputs)
+        return kept[::-1]
 
     def dim(self, label: str, sample: int) -> Dim:
         """The free dim that the source calls `label`, under a name that can stand in an expression."""
@@ -91,6 +115,14 @@ class Draft:
         value = self._value(TensorType(dtype or dtype_named(array.dtype), array.shape))
         self.weights[value.name], self.labels[value.name], self._known[value.name] = value, label, array
         return value
+
+    def transposed_weight(self, matrix: Value) -> Value:
+        """Another weight, which is this one the other way round."""
+        if matrix.name not in self._swapped:
+            swapped = self.weight(self.labels[matrix.name], self.known(matrix).T, matrix.dtype)
+            self._swapped[matrix.name] = swapped
+            self.transposed.add(swapped.name)
+        return self._swapped[matrix.name]
 
     def constant(self, data: Any, dtype: DType | None = None, label: str = "") -> Value:
         """A number, a size, an array, or a list of numbers and sizes."""
@@ -134,7 +166,19 @@ class Draft:
             small = all(isinstance(type.numel, int) and type.numel <= _FOLDED_AT_ONCE for type in types)
             if small and (arrays := self._evaluate(node)) is not None:
                 return tuple(self.constant(array, type.dtype) for array, type in zip(arrays, types, strict=True))
-        return self._add(node)
+        return self.add(node)
+
+    def add(self, node: Node) -> tuple[Value, ...]:
+        """Add a typed node as it is."""
+        self.nodes.append(node)
+        self._producers.update((value.name, node) for value in node.outputs)
+        if all(map(self.is_fixed, node.inputs)):
+            self._fixed.update(value.name for value in node.outputs)
+        return node.outputs
+
+    def unfolded(self, op: Op, *inputs: Value) -> Value:
+        op, (type,) = op.typed([value.type for value in inputs])
+        return self.add(Node(self.path, op, inputs, (self._value(type),)))[0]
 
     def output(self, name: str, value: Value) -> None:
         if 0 in value.shape:
@@ -143,6 +187,11 @@ class Draft:
 
     def producer(self, value: Value) -> Node | None:
         return self._producers.get(value.name)
+
+    def made_by(self, value: Value, *kinds: type[Op]) -> Any:
+        """The node that writes the value, if its op is of one of these kinds."""
+        node = self.producer(value)
+        return node if node is not None and isinstance(node.op, kinds) else None
 
     def is_fixed(self, value: Value) -> bool:
         """It depends on no weight, and on the inputs only through their sizes."""
@@ -234,26 +283,16 @@ class Draft:
         self._count += 1
         return Value(f"%{self._count}", type)
 
-    def _add(self, node: Node) -> tuple[Value, ...]:
-        self.nodes.append(node)
-        self._producers.update((value.name, node) for value in node.outputs)
-        if all(map(self.is_fixed, node.inputs)):
-            self._fixed.update(value.name for value in node.outputs)
-        return node.outputs
-
     def _empty(self, type: TensorType) -> Value:
         return replace(self._value(type), data=stored(np.zeros(dims.concrete(type.shape, self.dims)), type.dtype))
 
     def _of_sizes(self, array: Array, dtype: DType) -> Value:
         """Nodes that make the sizes a tensor. They are dead unless something computes with it at run time."""
-
-        def node(op: Op, *inputs: Value) -> Value:
-            op, (type,) = op.typed([value.type for value in inputs])
-            return self._add(Node(self.path, op, inputs, (self._value(type),)))[0]
-
-        kind = I64 if dtype is BOOL else dtype
+        node, kind = self.unfolded, I64 if dtype is BOOL else dtype
         parts: Sequence[Value] = [
-            node(Arange(start=size, stop=size + 1, dtype=kind)) if isinstance(size, Dim) else self.constant([size], kind)
+            node(Arange(start=size, stop=size + 1, dtype=kind))
+            if isinstance(size, Dim)
+            else self.constant([size], kind)
             for size in array.flat
         ]
         value = parts[0] if len(parts) == 1 else node(Concat(), *parts)

@@ -1,0 +1,131 @@
+"""`graphc.import_model`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from .compiler import importers
+from .compiler.atomic import replacing
+from .compiler.dtypes import BF16, parse_dtype
+from .compiler.errors import GraphcError, UnsupportedError
+from .compiler.importers.base import Imported, InputForm, Request
+from .compiler.importers.text import spec_text
+from .compiler.ir import Graph
+from .compiler.spec import loader
+from .compiler.spec.calls import SPEC_SUFFIXES
+from .runtimes.hub import download
+from .runtimes.tensor_files import Lazy, TensorSource, read_tensors, write_tensors
+from .runtimes.tensors import as_tensor
+
+
+def import_model(
+    source: Any,
+    example_inputs: Any = None,
+    *,
+    shapes: Mapping[str, str | Sequence[int | str]] | None = None,
+    dynamic_shapes: Any = None,
+    weights: TensorSource | None = None,
+    from_tensors: Sequence[str] = (),
+    to_tensors: Sequence[str] = (),
+    output: str | os.PathLike[str] | None = None,
+) -> tuple[Graph, Mapping[str, Tensor]]:
+    """The graph of an existing model, and its weights. With `output`, also write the spec there and them beside it.
+
+    `source` is an `nn.Module`, an `ExportedProgram`, an `onnx.ModelProto`, or whatever `graphc import` takes.
+    `example_inputs` are a tensor, a tuple or a mapping by name. `shapes` is `--input`, as in `{"x": ["batch", 3]}`,
+    where a word is a free dim; for a module, torch.export's `dynamic_shapes` may name those instead.
+    """
+    path = None if output is None else spec_path(output, weights, source)
+    imported = translated(source, example_inputs, shapes or {}, weights, from_tensors, to_tensors, dynamic_shapes)
+    if path is not None:
+        save(imported, path)
+    return loader.load(imported.spec if path is None else path), imported.weights
+
+
+def translated(
+    source: Any,
+    example_inputs: Any,
+    shapes: Mapping[str, str | Sequence[int | str]],
+    weights: TensorSource | None,
+    from_tensors: Sequence[str],
+    to_tensors: Sequence[str],
+    dynamic_shapes: Any = None,
+) -> Imported:
+    """A spec that loads, and its weights as torch tensors."""
+    if isinstance(source, str) and source.startswith("hf:"):
+        name, source = source.rpartition("/")[2], download(source[3:])
+    else:
+        name = ""
+    if weights is None and isinstance(source, str | os.PathLike) and Path(source, "config.json").is_file():
+        weights = source
+    if isinstance(example_inputs, str | os.PathLike):
+        example_inputs = {key: as_tensor(value, f"'{key}'") for key, value in read_tensors(example_inputs).items()}
+    sizes: dict[str, int] = {}
+    forms = {input: _form(input, shape, sizes) for input, shape in shapes.items()}
+    cuts = ([names] if isinstance(names, str) else names for names in (from_tensors, to_tensors))
+    request = Request(example_inputs, forms, sizes, dynamic_shapes, weights and read_tensors(weights), *cuts)
+    imported = importers.read(source, replace(request, name=name))
+    try:
+        graph = loader.load(imported.spec)
+    except GraphcError as error:
+        raise UnsupportedError(f"a spec cannot express this model: {error.message}") from None
+    narrow = {key for name, w in graph.weights.items() if w.type.dtype is BF16 for key in (name, *w.sources)}
+
+    def tensor(key: str) -> Tensor:
+        found = as_tensor(imported.weights[key], f"the weight '{key}'")
+        return found.bfloat16() if key in narrow and not isinstance(imported.weights[key], Tensor) else found
+
+    return replace(imported, weights=Lazy({key: partial(tensor, key) for key in imported.weights}))
+
+
+def _form(name: str, shape: str | Sequence[int | str], sizes: dict[str, int]) -> InputForm:
+    """From `SHAPE[:DTYPE]`, or a list of sizes. The sample sizes that it gives, as in `batch=4`, go into `sizes`."""
+    text, _, dtype = shape.partition(":") if isinstance(shape, str) else (",".join(map(str, shape)), "", "")
+    text = re.sub(r"(?<=\d)x(?=\d)", ",", text.strip().strip("[]()"))
+    axes: list[int | str] = []
+    for part in filter(None, (part.strip() for part in text.split(","))):
+        if not (match := re.fullmatch(r"([1-9]\d{0,11})|([^\W\d]\w*)(?: *= *([1-9]\d{0,11}))?", part)):
+            example = "as in batch,3,224,224 or batch=4,128:int64"
+            raise GraphcError(f"'{part}' in the shape of '{name}' is not a size from 1 up or a dim's name, {example}")
+        if match[3] and sizes.setdefault(match[2], int(match[3])) != int(match[3]):
+            raise GraphcError(f"the dim '{match[2]}' is given as {sizes[match[2]]} and as {match[3]}")
+        axes.append(match[2] or int(match[1]))
+    return InputForm(tuple(axes), parse_dtype(dtype.strip()) if dtype else None)
+
+
+def spec_path(output: str | os.PathLike[str], *sources: object) -> Path:
+    """The path, if writing the spec and its weights there loses nothing but an earlier import."""
+    path = Path(output)
+    if path.suffix.lower() not in SPEC_SUFFIXES:
+        raise GraphcError(f"cannot write {path}: the name of a spec ends in {', '.join(SPEC_SUFFIXES)}")
+    beside = weights_path(path)
+    if os.path.exists(beside):
+        given = [source for source in sources if isinstance(source, str | os.PathLike) and os.path.exists(source)]
+        is_source = any(os.path.samefile(source, each) for source in given for each in (beside, beside.parent))
+        if is_source or not os.path.exists(path):
+            raise GraphcError(f"the weights would overwrite {beside}, which no import wrote; choose another output")
+    return path
+
+
+def weights_path(path: Path) -> Path:
+    return path.with_suffix(".safetensors")
+
+
+def save(imported: Imported, path: Path) -> dict[Path, Imported]:
+    """Write the specs and the weights, all or none. Gives what each spec's file holds."""
+    specs = {path: imported}
+    specs |= {path.with_stem(f"{path.stem}_{word}"): other for word, other in imported.companions.items()}
+    with replacing(weights_path(path), *specs) as (weights, *drafts):
+        layout = {key: (tensor.dtype, tensor.shape) for key, tensor in imported.weights.items()}
+        write_tensors(weights, imported.weights, layout)
+        for draft, each in zip(drafts, specs.values(), strict=True):
+            draft.write_text(spec_text(each, as_json=path.suffix.lower() == ".json"), encoding="utf-8")
+    return specs

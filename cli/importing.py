@@ -1,0 +1,82 @@
+"""`graphc import`."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..compiler.errors import GraphcError, TargetError
+from .app import app
+from .options import Seed, check_reports
+
+_Tensors = list[str] | None
+
+
+@app.command("import")
+def import_model(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="A .pt2, .onnx or frozen .pb file, file.py:Name, or a Llama-family folder or hf:OWNER/MODEL.",
+        ),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="SPEC", help="The weights go beside it.")],
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="NAME=SHAPE[:DTYPE]", help="As in x=batch,3,224,224; a word is a free dim."),
+    ] = None,
+    weights: Annotated[str | None, typer.Option(metavar="FILE", help="The checkpoint of file.py:Name.")] = None,
+    inputs: Annotated[str | None, typer.Option(metavar="FILE", help="Example inputs, to trace and check on.")] = None,
+    from_tensors: Annotated[_Tensors, typer.Option(metavar="NAMES", help="Start at these tensors instead.")] = None,
+    to_tensors: Annotated[_Tensors, typer.Option(metavar="NAMES", help="End at these tensors instead.")] = None,
+    check: Annotated[bool, typer.Option(help="Run the original against the spec's golden.")] = True,
+    seed: Seed = 0,
+) -> None:
+    """Turn an existing model into a spec, and check the spec against it."""
+    from .. import _import
+    from ..compiler.spec.loader import load
+    from ..runtimes.tensor_files import read_tensors
+    from ..verifier.original import check_original
+    from .verdict import show
+
+    path = _import.spec_path(output, weights, source)
+    check_reports(path)
+    cuts = ([name.strip() for each in given or () for name in each.split(",")] for given in (from_tensors, to_tensors))
+    imported = _import.translated(source, inputs, _shapes(shapes or []), weights, *cuts)
+    specs, beside = _import.save(imported, path), _import.weights_path(path)
+    graphs = {file: load(file) for file in specs}
+    for file, graph in graphs.items():
+        print(f"Wrote {file}: {len(graph.nodes):,} nodes in {len(file.read_bytes().splitlines()):,} lines")
+    print(f"Wrote {beside}: {graphs[path].parameter_count():,} parameters")
+    for note in dict.fromkeys(note for each in specs.values() for note in each.notes):
+        print(f"Note: {note}")
+    if not check:
+        print("The spec was not checked against the original.")
+        return
+    for file, each in specs.items():
+        print()
+        report = check_original(graphs[file], read_tensors(beside), each.original, seed)
+        show(report)
+        (result,) = report.results
+        if result.error is not None:
+            raise TargetError(f"{file} is not checked: the original failed in {result.target}; try --inputs FILE")
+        if not result.passed:
+            verdict = "does not match" if result.status == "failed" else "is not shown to match"
+            print(f"\n{file} {verdict} the original in {result.target}.")
+            raise typer.Exit(1)
+        print(f"\n{file} matches the original in {result.target}.")
+    print(f"Next: graphc verify {shlex.quote(str(path))} --weights {shlex.quote(str(beside))}")
+
+
+def _shapes(given: list[str]) -> dict[str, str]:
+    shapes: dict[str, str] = {}
+    for text in given:
+        name, equals, shape = text.partition("=")
+        if not equals or not name.strip() or name.strip() in shapes:
+            raise GraphcError(f"--input takes NAME=SHAPE[:DTYPE] once for each input, and not '{text}'")
+        shapes[name.strip()] = shape
+    return shapes

@@ -1,0 +1,33 @@
+"""Imports a PyTorch model through torch.export."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import GraphcError
+from ..base import Imported, Request
+from ..finishing import conclude
+from .exporting import exported, loaded, of_program
+from .modules import from_file, with_weights
+from .program import drafted
+
+
+def read(source: Any, request: Request) -> Imported:
+    """`source` is a module, an exported program, the path of one, or a Python file with a name in it."""
+    if not hasattr(getattr(torch, "export", None), "default_decompositions"):
+        raise GraphcError(f"importing from PyTorch needs torch 2.6 or later, and this is {torch.__version__}")
+    if isinstance(source, tuple | torch.nn.Module):
+        request.allow_only("a torch module", "example_inputs", "input_forms", "dynamic_shapes", "weights")
+        module = source if isinstance(source, torch.nn.Module) else from_file(*source)
+        traced = exported(module if request.weights is None else with_weights(module, request.weights), request)
+    else:
+        request.allow_only("an exported program", "example_inputs", "input_forms")
+        name = source.stem if isinstance(source, Path) else "model"
+        traced = of_program(loaded(source) if isinstance(source, Path) else source, name, request)
+    draft = drafted(traced)
+    if isinstance(source, tuple) and request.weights is None and draft.weights:
+        draft.notes.append(f"No --weights were given, so the weights are those that {source[1]} starts with.")
+    return conclude(draft, traced.original)

@@ -1,0 +1,216 @@
+"""Elementwise ATen ops, with torch's promotion of dtypes made explicit, and Python's arithmetic on sizes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+import torch
+
+from ... import dims, ops
+from ...dims import Dim
+from ...dtypes import BOOL, F32, I64
+from ...errors import GraphcError
+from ...ir import Value
+from ...ops import OPS, Op
+from ..draft import dtype_named
+from .table import CONVERTERS, Call, converts, only
+
+_SAME_NAME = "abs neg exp log sqrt rsqrt sin cos erf tanh sigmoid relu silu sign hardsigmoid hardswish floor ceil round"
+_COMPARISONS = {"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater"}
+_COMPARISONS |= {"ge": "greater_equal"}
+
+
+def _unary(op: Op, c: Call, x: Value) -> Value:
+    whole = op.name in ("floor", "ceil", "round") and not x.dtype.is_float
+    return x if whole else c.d(op, c.tensor(x))
+
+
+def _binary(op: Op, c: Call, a: Any, b: Any) -> Value:
+    if c.dtype is BOOL:
+        op = ops.LogicalAnd() if op.name in ("mul", "minimum") else ops.LogicalOr()
+    return c.d(op, c.tensor(a), c.tensor(b))
+
+
+def _comparison(op: Op, c: Call, a: Value, b: Any) -> Value:
+    fakes = [arg.meta["val"] if isinstance(arg, torch.fx.Node) else arg for arg in c.node.args]
+    stand_ins = [{torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(fake), fake) for fake in fakes]
+    dtype = dtype_named(torch.result_type(*stand_ins))
+    if a.dtype is BOOL and op.name in ("equal", "not_equal") and isinstance(b, int | float) and b in (0, 1):
+        return a if (op.name == "equal") == bool(b) else c.d(ops.LogicalNot(), a)
+    dtype = I64 if dtype is BOOL else dtype
+    return c.d(op, c.tensor(a, dtype), c.tensor(b, dtype))
+
+
+def _logical(op: Op, bitwise: bool, c: Call, *operands: Any) -> Value:
+    only(not bitwise or c.dtype is BOOL, "a bitwise op on integers")
+    return c.d(op, *(c.tensor(operand, BOOL) for operand in operands))
+
+
+for _name in _SAME_NAME.split():
+    CONVERTERS[_name] = functools.partial(_unary, OPS[_name]())
+for _name in ("mul", "pow", "maximum", "minimum"):
+    CONVERTERS[_name] = functools.partial(_binary, OPS[_name]())
+for _name, _op in _COMPARISONS.items():
+    CONVERTERS[_name] = functools.partial(_comparison, OPS[_op]())
+for _name in ("and", "or", "xor", "not"):
+    CONVERTERS[f"logical_{_name}"] = functools.partial(_logical, OPS[f"logical_{_name}"](), False)
+    CONVERTERS[f"bitwise_{_name}"] = functools.partial(_logical, OPS[f"logical_{_name}"](), True)
+CONVERTERS["floor_divide"] = functools.partial(_binary, ops.Div(rounding="floor"))
+CONVERTERS["remainder"] = functools.partial(_binary, ops.Mod(rounding="floor"))
+CONVERTERS["fmod"] = functools.partial(_binary, ops.Mod(rounding="trunc"))
+
+
+@converts("add")
+def _add(c: Call, a: Value, b: Any, alpha: Any = 1) -> Value:
+    return _binary(ops.Add(), c, a, b if alpha == 1 else _binary(ops.Mul(), c, b, alpha))
+
+
+@converts("sub")
+def _sub(c: Call, a: Value, b: Any, alpha: Any = 1) -> Value:
+    return _binary(ops.Sub(), c, a, b if alpha == 1 else _binary(ops.Mul(), c, b, alpha))
+
+
+@converts("div")
+def _div(c: Call, a: Value, b: Any, rounding_mode: Any = None) -> Value:
+    return _binary(ops.Div(rounding=rounding_mode or "none"), c, a, b)
+
+
+@converts("where")
+def _where(c: Call, condition: Value, a: Any, b: Any) -> Value:
+    return c.d(ops.Where(), c.tensor(condition, BOOL), c.tensor(a), c.tensor(b))
+
+
+@converts("masked_fill")
+def _masked_fill(c: Call, x: Value, mask: Value, value: Any) -> Value:
+    return _where(c, mask, value, x)
+
+
+@converts("clamp", "hardtanh")
+def _clamp(c: Call, x: Value, low: Any, high: Any) -> Value:
+    if not any(isinstance(bound, Value | Dim) for bound in (low, high)):
+        return c.d(ops.Clip(min=low, max=high), c.tensor(x))
+    raised = x if low is None else _binary(ops.Maximum(), c, x, low)
+    return raised if high is None else _binary(ops.Minimum(), c, raised, high)
+
+
+@converts("gelu")
+def _gelu(c: Call, x: Value, approximate: Any = "none") -> Value:
+    return c.d(ops.Gelu(approximate=approximate), x)
+
+
+@converts("leaky_relu")
+def _leaky_relu(c: Call, x: Value, slope: float) -> Value:
+    return c.d(ops.LeakyRelu(slope=slope), x)
+
+
+@converts("elu")
+def _elu(c: Call, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
+    inner = c.d(ops.Mul(), x, input_scale)
+    if input_scale != 1:
+        inner = c.d(ops.Where(), c.d(ops.Greater(), x, 0), x, inner)
+    return c.d(ops.Mul(), c.d(ops.Elu(alpha=alpha), inner), scale)
+
+
+@converts("softplus")
+def _softplus(c: Call, x: Value, beta: float, threshold: float) -> Value:
+    scaled = c.d(ops.Mul(), x, beta)
+    smooth = c.d(ops.Div(), c.d(ops.Softplus(), scaled), beta)
+    return smooth if threshold == 20 else c.d(ops.Where(), c.d(ops.Greater(), scaled, threshold), x, smooth)
+
+
+@converts("reciprocal")
+def _reciprocal(c: Call, x: Value) -> Value:
+    return _binary(ops.Div(), c, 1, x)
+
+
+@converts("log2", "log10")
+def _log_to_base(c: Call, x: Value) -> Value:
+    return c.d(ops.Div(), _unary(ops.Log(), c, x), math.log(2 if "log2" in str(c.node.target) else 10))
+
+
+@converts("log1p")
+def _log1p(c: Call, x: Value) -> Value:
+    """The quotient makes up for what was lost in `1 + x`."""
+    total = _binary(ops.Add(), c, x, 1)
+    kept = c.d(ops.Sub(), total, 1)
+    corrected = c.d(ops.Mul(), c.d(ops.Log(), total), c.d(ops.Div(), c.tensor(x), kept))
+    return c.d(ops.Where(), c.d(ops.Equal(), kept, 0), c.tensor(x), corrected)
+
+
+@converts("expm1")
+def _expm1(c: Call, x: Value) -> Value:
+    half = c.d(ops.Tanh(), _binary(ops.Div(), c, x, 2))
+    return c.d(ops.Mul(), half, c.d(ops.Add(), _unary(ops.Exp(), c, x), 1))
+
+
+@converts("exp2")
+def _exp2(c: Call, x: Value) -> Value:
+    return _binary(ops.Pow(), c, 2, x)
+
+
+@converts("tan")
+def _tan(c: Call, x: Value) -> Value:
+    return c.d(ops.Div(), _unary(ops.Sin(), c, x), _unary(ops.Cos(), c, x))
+
+
+@converts("trunc")
+def _trunc(c: Call, x: Value) -> Value:
+    return c.d(ops.Div(rounding="trunc"), x, 1)
+
+
+@converts("isnan")
+def _isnan(c: Call, x: Value) -> Value:
+    return c.d(ops.NotEqual(), x, x)
+
+
+@converts("isinf")
+def _isinf(c: Call, x: Value) -> Value:
+    return c.d(ops.Equal(), c.d(ops.Abs(), x), math.inf) if x.dtype.is_float else c.d.full(False, BOOL, *x.shape)
+
+
+@converts("sym_size")
+def _size(c: Call, x: Value, axis: int) -> dims.Size:
+    return x.shape[axis]
+
+
+@converts("sym_numel")
+def _numel(c: Call, x: Value) -> dims.Size:
+    return x.type.numel
+
+
+@converts("py.getitem")
+def _item(c: Call, results: Any, index: int) -> Any:
+    only(index < len(results), f"result {index} of {getattr(c.node.args[0], 'target', '')}")
+    return results[index]
+
+
+def _on_sizes(whole: Any, op: Op | None, c: Call, *operands: Any) -> Any:
+    """Whole numbers stay sizes. Others become tensors, which are folded again if they come out whole."""
+    if whole is not None and all(isinstance(operand, int | Dim) for operand in operands):
+        return whole(*operands)
+    tensors = [c.tensor(operand, F32) for operand in operands]
+    result = tensors[0] if op is None else c.d(op, *tensors)
+    if not isinstance(c.node.meta["val"], torch.SymInt):
+        return result
+    if (known := c.d.known(result)) is None:
+        raise GraphcError("a size that is rounded from a fraction of a free dim is not implemented")
+    return known.item() if known.dtype == object else int(known)
+
+
+_ON_SIZES: dict[str, tuple[Any, Op | None]] = {
+    **{name: (getattr(operator, name), OPS[name]()) for name in ("add", "sub", "mul", "neg")},
+    "floordiv": (operator.floordiv, ops.Div(rounding="floor")),
+    "mod": (operator.mod, ops.Mod(rounding="floor")),
+    "pow": (None, ops.Pow()),
+    "truediv": (None, ops.Div()),
+    "sym_max": (dims.maximum, ops.Maximum()),
+    "sym_min": (dims.minimum, ops.Minimum()),
+    "floor": (None, ops.Floor()),
+    "ceil": (None, ops.Ceil()),
+    **dict.fromkeys(("sym_sqrt", "_sym_sqrt"), (None, ops.Sqrt())),
+    **dict.fromkeys(("sym_float", "sym_int", "trunc"), (None, None)),
+}
+CONVERTERS |= {f"py.{name}": functools.partial(_on_sizes, *how) for name, how in _ON_SIZES.items()}

@@ -1,0 +1,218 @@
+"""Gets an exported program, with the names of its inputs, its outputs and its free dims."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from ...errors import GraphcError, suggest
+from ..base import Original, Request
+from .modules import blamed, for_inference
+
+_SAMPLE_SIZES = (2, 16, 24, 32)
+"""For a free dim that has none, by the axis that it is first met on. torch fixes a dim whose sample size is 1."""
+
+
+@dataclass(frozen=True)
+class Traced:
+    name: str
+    program: torch.export.ExportedProgram
+    inputs: Sequence[str]
+    """The name of each of the program's inputs, flat."""
+    outputs: Sequence[str]
+    dim_names: Mapping[tuple[str, int], str]
+    """By input and axis, where the user named them."""
+    examples: Mapping[str, Any]
+    original: Original
+
+
+def quietly() -> ExitStack:
+    """torch warns and logs about its own insides while it exports."""
+    stack = ExitStack()
+    stack.enter_context(warnings.catch_warnings())
+    warnings.simplefilter("ignore")
+    stack.callback(logging.disable, logging.root.manager.disable)
+    logging.disable(logging.CRITICAL)
+    return stack
+
+
+def loaded(path: Path) -> torch.export.ExportedProgram:
+    plain_tensors = mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1")
+    with blamed(f"cannot read {path} as a file of torch.export.save"), quietly(), plain_tensors:
+        return torch.export.load(path)
+
+
+def exported(module: nn.Module, request: Request) -> Traced:
+    name, given = type(module).__name__, _examples(request)
+    if given is None:
+        raise GraphcError(f"{name} is traced on example inputs: give --input NAME=SHAPE[:DTYPE], or example_inputs")
+    parameters = inspect.signature(module.forward).parameters
+    positional = [p.name for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    by_name = isinstance(given, Mapping) and (
+        all(key in parameters for key in given)
+        or (len(given) > 1 and any(p.kind is p.VAR_KEYWORD for p in parameters.values()))
+    )
+    if isinstance(given, Mapping) and not by_name and len(given) > 1 and not set(given).isdisjoint(parameters):
+        wrong = next(key for key in given if key not in parameters)
+        raise GraphcError(f"{name}.forward has no argument '{wrong}'" + suggest(wrong, parameters, list_up_to=12))
+    args, kwargs = (
+        ((), dict(given)) if by_name else (tuple(given.values() if isinstance(given, Mapping) else given), {})
+    )
+    names = _input_names(args, kwargs, list(given) if isinstance(given, Mapping) else positional)
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    examples = dict(zip(names, leaves, strict=True))
+    dim_names, free = _named_dims(request, examples), request.dynamic_shapes
+    if dim_names and free is not None:
+        raise GraphcError("give the free dims in the inputs' shapes or in dynamic_shapes, and not both")
+    if dim_names:
+        free = torch.export.ShapesCollection()
+        for input in dict.fromkeys(input for input, _ in dim_names):
+            free[examples[input]] = {axis: torch.export.Dim.DYNAMIC for each, axis in dim_names if each == input}
+    elif free is not None:
+        dim_names = _names_in(free, examples)
+    with blamed(f"torch.export cannot trace {name}"), quietly(), for_inference(module):
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=free, strict=False)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with for_inference(module):
+            return module(*args, **kwargs)
+
+    given_values = request.example_inputs is not None
+    return _traced(name, program, structure, examples, dim_names, call, given_values=given_values)
+
+
+def of_program(program: torch.export.ExportedProgram, name: str, request: Request) -> Traced:
+    structure = program.call_spec.in_spec
+    args, kwargs = pytree.tree_unflatten(range(structure.num_leaves), structure)
+    signature = program.module_call_graph[0].signature
+    names = _input_names(args, kwargs, (signature and signature.forward_arg_names) or [])
+    nodes = {node.name: node for node in program.graph.nodes}
+    taken = [each.arg for each in program.graph_signature.input_specs if each.kind.name == "USER_INPUT"]
+    examples = {n: getattr(arg, "value", nodes[arg.name].meta.get("val")) for n, arg in zip(names, taken, strict=True)}
+    if program.example_inputs is not None:
+        examples = dict(zip(names, pytree.tree_leaves(program.example_inputs), strict=True))
+    given = _examples(request, examples)
+    given = dict(given if isinstance(given, Mapping) else zip(names, given or (), strict=False))
+    for wrong in given.keys() - examples.keys():
+        raise GraphcError(f"{name} has no input '{wrong}'" + suggest(wrong, examples, list_up_to=12))
+    examples |= given
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with quietly():
+            return program.module()(*args, **kwargs)
+
+    stored = program.example_inputs is not None and not request.input_forms
+    dim_names, real = _named_dims(request, examples), stored or request.example_inputs is not None
+    return _traced(name, program, structure, examples, dim_names, call, given_values=real)
+
+
+def _traced(
+    name: str,
+    program: torch.export.ExportedProgram,
+    structure: pytree.TreeSpec,
+    examples: dict[str, Any],
+    dim_names: Mapping[tuple[str, int], str],
+    call: Callable[..., Any],
+    *,
+    given_values: bool,
+) -> Traced:
+    outputs = _output_names(program.call_spec.out_spec, examples)
+    tensors = {key: value for key, value in examples.items() if isinstance(value, Tensor)}
+
+    def run(inputs: Mapping[str, Tensor]) -> dict[str, Any]:
+        leaves = [
+            inputs[key].to(value.device, copy=True) if key in tensors else value for key, value in examples.items()
+        ]
+        args, kwargs = pytree.tree_unflatten(leaves, structure)
+        with torch.no_grad():
+            results = zip(outputs, pytree.tree_leaves(call(*args, **kwargs)), strict=True)
+        return {key: value.cpu() for key, value in results if isinstance(value, Tensor)}
+
+    original = Original("PyTorch", run, {k: v.cpu() for k, v in tensors.items()} if given_values else None)
+    return Traced(name, program, list(examples), outputs, dim_names, examples, original)
+
+
+def _examples(request: Request, known: Mapping[str, Any] | None = None) -> Any:
+    """Tensors by name or in order. Each is a copy, since torch takes one that is passed twice for one input."""
+    given = request.example_inputs
+    if given is not None and not isinstance(given, Mapping | tuple | list):
+        given = (given,)
+    if given is not None:
+        given = pytree.tree_map_only(
+            (np.ndarray, Tensor),
+            lambda each: torch.as_tensor(each).detach().clone(),
+            dict(given) if isinstance(given, Mapping) else tuple(given),
+        )
+    if not request.input_forms or isinstance(given, tuple):
+        return given
+    sizes, made = dict(request.sample_sizes), {}
+    for name, form in request.input_forms.items():
+        like = (known or {}).get(name)
+        dtype = getattr(torch, form.dtype.value) if form.dtype else getattr(like, "dtype", torch.float32)
+        shape = [
+            sizes.setdefault(size, _SAMPLE_SIZES[min(axis, 3)]) if isinstance(size, str) else size
+            for axis, size in enumerate(form.shape)
+        ]
+        made[name] = torch.ones(shape, dtype=dtype)
+    return made | (given or {})
+
+
+def _named_dims(request: Request, examples: Mapping[str, Any]) -> dict[tuple[str, int], str]:
+    named = {}
+    for name, form in request.input_forms.items():
+        if not isinstance(example := examples.get(name), Tensor) or example.ndim != len(form.shape):
+            raise GraphcError(f"--input {name} has {len(form.shape)} axes, and the example inputs have no such tensor")
+        for axis, size in enumerate(form.shape):
+            if isinstance(size, str):
+                named[name, axis] = size
+            if example.shape[axis] == 1 if isinstance(size, str) else example.shape[axis] != size:
+                why = "and torch would fix a dim of that size" if isinstance(size, str) else f"and not {size}"
+                raise GraphcError(f"axis {axis} of the example for '{name}' is {example.shape[axis]}, {why}")
+    return named
+
+
+def _names_in(dynamic_shapes: Any, examples: Mapping[str, Any]) -> dict[tuple[str, int], str]:
+    """The names of the `torch.export.Dim`s, where the inputs are plain tensors."""
+    by_order = isinstance(dynamic_shapes, tuple | list)
+    inputs = dict(zip(examples, dynamic_shapes, strict=False)) if by_order else dynamic_shapes
+    return {
+        (name, axis % examples[name].ndim): dim.__name__
+        for name, axes in (inputs.items() if isinstance(inputs, dict) else ())
+        if isinstance(examples.get(name), Tensor) and axes
+        for axis, dim in (axes.items() if isinstance(axes, dict) else enumerate(axes))
+        if getattr(dim, "__name__", "").isidentifier()
+    }
+
+
+def _input_names(args: tuple[Any, ...], kwargs: dict[str, Any], positional: Sequence[str]) -> list[str]:
+    names = [*positional[: len(args)], *(f"input_{index}" for index in range(len(positional), len(args)))]
+    return _leaf_names(dict(zip(names, args, strict=True)) | kwargs)
+
+
+def _output_names(structure: pytree.TreeSpec, inputs: Mapping[str, Any]) -> list[str]:
+    if structure.is_leaf():
+        names = ["output"]
+    else:
+        names = _leaf_names(pytree.tree_unflatten([torch.zeros(1) for _ in range(structure.num_leaves)], structure))
+    names = [f"output_{name}" if name[0].isdigit() else name for name in names]
+    return [f"{name}_out" if name in inputs else name for name in names]
+
+
+def _leaf_names(tree: Any) -> list[str]:
+    def word(key: Any) -> str:
+        return str(next(getattr(key, field) for field in ("key", "name", "idx") if hasattr(key, field)))
+
+    return [".".join(map(word, path)) for path, _ in pytree.tree_flatten_with_path(tree)[0]]

@@ -1,0 +1,202 @@
+"""The ATen ops of torch.nn's layers: products, convolutions, pools, norms and attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ... import dims, ops
+from ...dims import Size
+from ...ir import Value
+from .table import Call, converts, fixed_sizes, only
+
+
+def _present(*operands: Value | None) -> list[Value]:
+    return [operand for operand in operands if operand is not None]
+
+
+def _pair(sizes: Sequence[int], what: str) -> Any:
+    return (fixed_sizes(sizes, what) * 2)[:2] or None
+
+
+def _batched(c: Call, x: Value, rank: int, apply: Callable[[Value], Value]) -> Value:
+    """torch's layers also take one sample without its batch axis."""
+    return apply(x) if x.rank == rank else c.d.squeeze(apply(c.d.unsqueeze(x, 0)), 0)
+
+
+@converts("matmul", "mm", "bmm", "mv", "dot")
+def _matmul(c: Call, a: Value, b: Value) -> Value:
+    return c.d(ops.Matmul(), a, b)
+
+
+@converts("addmm", "baddbmm")
+def _add_product(c: Call, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    product = c.d(ops.Mul(), _matmul(c, a, b), alpha)
+    return product if beta == 0 else c.d(ops.Add(), product, c.d(ops.Mul(), bias, beta))
+
+
+@converts("linear")
+def _linear(c: Call, x: Value, weight: Value, bias: Value | None) -> Value:
+    if weight.rank == 2 and (bias is None or bias.shape == weight.shape[:1]):
+        return c.d(ops.Linear(), *_present(x, weight, bias))
+    product = _matmul(c, x, c.d.swap(weight, 0, -1))
+    return product if bias is None else c.d(ops.Add(), product, bias)
+
+
+@converts("convolution")
+def _convolution(
+    c: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Value:
+    d = c.d
+    only(weight.rank in (3, 4), "a convolution in 3-D")
+    if weight.rank == 3 and not transposed:
+        line = ops.Conv1d(stride=stride[0], padding=padding[0], dilation=dilation[0], groups=groups)
+        return d(line, *_present(x, weight, bias))
+    if weight.rank == 3:
+        flat = (d.unsqueeze(x, 2), d.unsqueeze(weight, 2), bias, (1, *stride), (0, *padding), (1, *dilation))
+        return d.squeeze(_convolution(c, *flat, True, (0, *output_padding), groups), 2)
+    sizes = {"stride": stride, "padding": padding, "dilation": dilation}
+    sizes |= {"output_padding": output_padding} if transposed else {}
+    kind = ops.ConvTranspose2d if transposed else ops.Conv2d
+    return d(kind(groups=groups, **{key: _pair(sizes[key], key) for key in sizes}), *_present(x, weight, bias))
+
+
+@converts("max_pool2d")
+def _max_pool(c: Call, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Value:
+    only(set(dilation) == {1}, "a dilated pool")
+    window = _pair(kernel, "a window"), _pair(stride, "a stride"), _pair(padding, "padding")
+    op = ops.MaxPool2d(kernel=window[0], stride=window[1], padding=window[2], ceil_mode=ceil_mode)
+    return _batched(c, x, 4, lambda x: c.d(op, x))
+
+
+@converts("max_pool2d_with_indices")
+def _max_pool_alone(c: Call, x: Value, *window: Any) -> tuple[Value]:
+    return (_max_pool(c, x, *window),)
+
+
+@converts("avg_pool2d")
+def _avg_pool(c: Call, x: Value, kernel: Any, stride: Any, padding: Any, ceil: bool, pad: bool, divisor: Any) -> Value:
+    only(divisor is None, "divisor_override")
+    if [*kernel, *stride[:0]] == list(x.shape[-2:]) and not any(padding):
+        return _adaptive_avg(c, x, (1, 1))
+    window = _pair(kernel, "a window"), _pair(stride, "a stride"), _pair(padding, "padding")
+    op = ops.AvgPool2d(kernel=window[0], stride=window[1], padding=window[2], ceil_mode=ceil, count_include_pad=pad)
+    return _batched(c, x, 4, lambda x: c.d(op, x))
+
+
+@converts("adaptive_avg_pool2d", "_adaptive_avg_pool2d")
+def _adaptive_avg(c: Call, x: Value, size: Sequence[int]) -> Value:
+    return _batched(c, x, 4, lambda x: c.d(ops.AdaptiveAvgPool2d(size=_pair(size, "a size")), x))
+
+
+@converts("adaptive_max_pool2d")
+def _adaptive_max(c: Call, x: Value, size: Sequence[int]) -> tuple[Value]:
+    return (_batched(c, x, 4, lambda x: c.d(ops.AdaptiveMaxPool2d(size=_pair(size, "a size")), x)),)
+
+
+_RESIZES = {"upsample_nearest": "nearest", "_upsample_nearest_exact": "nearest_exact", "upsample_linear": "bilinear"}
+_RESIZES |= {"upsample_bilinear": "bilinear", "upsample_bicubic": "bicubic"}
+
+
+@converts(*(f"{name}{count}d" for name in _RESIZES for count in (1, 2)))
+def _resize(c: Call, x: Value, size: Sequence[Size] | None, *rest: Any) -> Value:
+    mode: Any = _RESIZES[str(c.node.target).split(".")[1][:-2]]
+    align_corners, *scales = (False, *rest) if mode.startswith("nearest") else rest
+    factors = [each for scale in scales for each in (scale if isinstance(scale, list | tuple) else [scale]) if each]
+    sizes = list(size or ())
+    for axis, (old, factor) in enumerate(zip(x.shape[2:], factors, strict=False)):
+        top, bottom = float(factor).as_integer_ratio()
+        whole = dims.exact_quotient(old * top, bottom) if bottom > 1 and not isinstance(old, int) else old * factor
+        whole = old * top if bottom == 1 else whole
+        # torch samples by the factor as given, and the spec's op by the ratio of the sizes.
+        only(align_corners or (whole is not None and whole == whole // 1), "a scale factor that gives no whole size")
+        sizes[axis:] = sizes[axis:] or [int(whole) if isinstance(whole, float) else old * top // bottom]
+    if x.rank == 3:
+        op = ops.Resize(size=(1, *sizes), mode=mode, align_corners=align_corners)
+        return c.d.squeeze(c.d(op, c.d.unsqueeze(x, 2)), 2)
+    return c.d(ops.Resize(size=tuple(sizes), mode=mode, align_corners=align_corners), x)
+
+
+def _affine(c: Call, shape: Sequence[Size], weight: Value | None, bias: Value | None) -> list[Value]:
+    return list(map(c.tensor, _present(weight or c.d.full(1, c.dtype, *shape), bias)))
+
+
+@converts("_native_batch_norm_legit_no_training")
+def _batch_norm(c: Call, x: Value, weight: Any, bias: Any, mean: Value, var: Value, _: float, eps: float) -> Any:
+    affine = _affine(c, mean.shape, weight, bias or c.d.full(0, c.dtype, *mean.shape))
+    return (c.d(ops.BatchNorm(eps=eps), x, *affine, c.tensor(mean), c.tensor(var)),)
+
+
+@converts("instance_norm")
+def _instance_norm(c: Call, x: Value, weight: Any, bias: Any, mean: Any, var: Any, own: bool, *rest: Any) -> Any:
+    _, eps, _ = rest
+    if not own:
+        return _batch_norm(c, x, weight, bias, mean, var, 0, eps)[0]
+    return _group_norm(c, x, *fixed_sizes(x.shape[1:2], "a count of channels"), weight, bias, eps, False)
+
+
+@converts("group_norm")
+def _group_norm(c: Call, x: Value, groups: int, weight: Any, bias: Any, eps: float, _cudnn: bool) -> Value:
+    return c.d(ops.GroupNorm(groups=groups, eps=eps), x, *_affine(c, x.shape[1:2], weight, bias))
+
+
+@converts("layer_norm")
+def _layer_norm(c: Call, x: Value, shape: Any, weight: Any, bias: Any, eps: float, _cudnn: bool = False) -> Value:
+    return c.d(ops.LayerNorm(eps=eps), x, *_affine(c, shape, weight, bias))
+
+
+@converts("native_layer_norm")
+def _layer_norm_alone(c: Call, x: Value, shape: Any, weight: Any, bias: Any, eps: float) -> tuple[Value]:
+    return (_layer_norm(c, x, shape, weight, bias, eps),)
+
+
+@converts("native_group_norm")
+def _group_norm_alone(c: Call, x: Value, weight: Any, bias: Any, *sizes_groups_and_eps: Any) -> tuple[Value]:
+    *_, groups, eps = sizes_groups_and_eps
+    return (_group_norm(c, x, groups, weight, bias, eps, False),)
+
+
+@converts("rms_norm")
+def _rms_norm(c: Call, x: Value, shape: Any, weight: Any, eps: float | None) -> Value:
+    op = ops.RmsNorm(eps=2 * x.dtype.wide.roundoff if eps is None else eps)
+    return c.d(op, x, *_affine(c, shape, weight, None))
+
+
+@converts("scaled_dot_product_attention")
+def _attention(
+    c: Call,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    dropout: float,
+    causal: bool,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Value:
+    d = c.d
+    only(dropout == 0, "attention with dropout")
+    if isinstance(scale, Value):
+        q, scale = d(ops.Mul(), q, c.tensor(scale)), 1
+    leading = q.shape[:-2]
+
+    def by_head(x: Value, batch: Sequence[Size]) -> Value:
+        """All the axes before the heads as one."""
+        x = d.reshape(x, *[1] * (max(q.rank, 3) - x.rank), *x.shape)
+        if q.rank == 3:
+            return d.unsqueeze(d.expand(x, *batch[:1] or x.shape[:1], *x.shape[1:]), 1)
+        x = d.expand(x, *batch[: len(leading) - 1], *x.shape[-3:]) if batch else x
+        return d.reshape(x, dims.product(x.shape[:-3]), *x.shape[-3:])
+
+    masks = [each if q.rank == 4 else by_head(each, leading * (q.rank > 4)) for each in _present(mask)]
+    attended = d(ops.Sdpa(scale=scale, causal=causal), *(by_head(x, leading) for x in (q, k, v)), *masks)
+    return d.reshape(attended, *q.shape[:-1], v.shape[-1])

@@ -1,0 +1,95 @@
+"""Gets the user's module from a Python file, and gives it its weights."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import importlib.util
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...errors import GraphcError, listing, suggest
+
+
+@contextlib.contextmanager
+def blamed(what: str) -> Iterator[None]:
+    """An error in the user's code, or in torch's on it, as a GraphcError with the user's line."""
+    try:
+        yield
+    except GraphcError:
+        raise
+    except (Exception, SystemExit) as error:
+        libraries = (
+            str(Path(torch.__file__).parent),
+            str(Path(__file__).parent),
+            str(Path(copy.__file__).parent) + "/c",
+        )
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not frame.filename.startswith(("<", *libraries))]
+        place = f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        text = "\n  ".join([line for line in str(error).strip().splitlines() if line.strip()][:6])
+        raise GraphcError(f"{what}{place}: {type(error).__name__}: {text}") from error
+
+
+def from_file(path: Path, name: str) -> nn.Module:
+    """`name` is a module, or a class or a function that makes one without arguments. The file is run."""
+    spec = importlib.util.spec_from_file_location(f"graphc_source_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[spec.name] = code = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.absolute().parent))
+    arguments, sys.argv = sys.argv, [str(path)]
+    try:
+        with blamed(f"{path} failed"):
+            spec.loader.exec_module(code)
+        if (found := getattr(code, name, None)) is None:
+            raise GraphcError(f"{path} has no '{name}'" + suggest(name, vars(code)))
+        if callable(found) and not isinstance(found, nn.Module):
+            with blamed(f"{name}() failed; it must need no arguments, or name a function that passes them"):
+                found = found()
+    finally:
+        sys.argv = arguments
+        sys.path.remove(str(path.absolute().parent))
+    if not isinstance(found, nn.Module):
+        raise GraphcError(f"'{name}' in {path} gives a {type(found).__name__}, and not a torch.nn.Module")
+    return found
+
+
+def with_weights(module: nn.Module, weights: Mapping[str, Any]) -> nn.Module:
+    """A copy of the module that has them. Every one that is missing or misshapen is listed."""
+    module = copy.deepcopy(module)
+    own, found, problems = module.state_dict(keep_vars=True), {}, []
+    keys = {key.removeprefix("module.").removeprefix("_orig_mod."): key for key in weights} | {k: k for k in weights}
+    given = {id(tensor) for name, tensor in own.items() if name in keys}
+    for name, tensor in own.items():
+        if name in keys:
+            found[name] = torch.as_tensor(weights[keys[name]])
+            if found[name].shape != tensor.shape:
+                problems.append(f"'{name}' must be {list(tensor.shape)}, and is {list(found[name].shape)}")
+        elif id(tensor) not in given and not name.endswith("num_batches_tracked"):
+            problems.append(f"'{name}' is missing" + suggest(name, keys.keys() - own.keys()))
+    buffers = dict(module.named_buffers())
+    used = {keys[name] for name in (*own, *buffers) if name in keys}
+    if unused := [key for key in weights if key not in used]:
+        problems.append(f"the module has no {listing(unused)}")
+    if problems:
+        raise GraphcError("the weights do not fit the module:\n  " + "\n  ".join(problems))
+    module.load_state_dict(found, strict=False)
+    return module
+
+
+@contextlib.contextmanager
+def for_inference(module: nn.Module) -> Iterator[None]:
+    """Without dropout and batch statistics. The module is left as it was."""
+    modes = [(each, each.training) for each in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for each, training in modes:
+            each.training = training

@@ -1,0 +1,149 @@
+"""Walks an exported program's nodes into a draft."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ...dims import Size
+from ...errors import GraphcError, UnsupportedError, listing
+from ...ir import Value
+from ..draft import Draft, dtype_named
+from ..walk import Step, translate
+from . import arithmetic, layers, movement, reductions  # noqa: F401 - they fill the table
+from .exporting import Traced, quietly
+from .modules import blamed
+from .table import CONVERTERS, Call, name_of
+
+_OF_NO_MEANING = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "dtype", "implicit", "sparse_grad")
+_AXES = {2: ("batch", "sequence"), 3: ("batch", "sequence", "features"), 4: ("batch", "channels", "height", "width")}
+
+
+def drafted(traced: Traced) -> Draft:
+    with blamed(f"torch.export cannot simplify {traced.name}"), quietly():
+        table = torch.export.default_decompositions()
+        program = traced.program.run_decompositions({op: table[op] for op in table if name_of(op) not in CONVERTERS})
+    signature, draft = program.graph_signature, Draft(traced.name, keyed=True)
+    if changed := [str(each.target) for each in signature.output_specs if each.kind.name == "BUFFER_MUTATION"]:
+        raise UnsupportedError(
+            f"{traced.name} changes its buffers as it runs, which is not imported: {listing(changed)}"
+        )
+    nodes = {node.name: node for node in program.graph.nodes}
+    values: dict[Any, Any] = {}
+    names, symbols, stored = iter(traced.inputs), {}, {}  # type: ignore[var-annotated]
+    for each in signature.input_specs:
+        node = nodes[each.arg.name]
+        if each.kind.name == "USER_INPUT":
+            values[node] = _input(draft, traced, next(names), node.meta.get("val"), symbols)
+        elif node.users:
+            tensor = program.state_dict.get(str(each.target), program.constants.get(str(each.target)))
+            if not isinstance(tensor, Tensor) or tensor.is_meta:
+                raise UnsupportedError(f"'{each.target}' of {traced.name} is not a tensor with values")
+            place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype  # tied weights have one
+            values[node] = stored[place] = stored.get(place) or _stored(draft, each, tensor)
+    steps = [_step(draft, node, values) for node in nodes.values() if node.op == "call_function"]
+    results = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+    returned = zip(traced.outputs, (node for each, node in results if each.kind.name == "USER_OUTPUT"), strict=True)
+    outputs = {n: node for n, node in returned if isinstance(node, fx.Node) and isinstance(node.meta["val"], Tensor)}
+    translate(draft, steps, values, list(outputs.values()))
+    for name, node in outputs.items():
+        draft.output(name, values[node])
+    draft.notes += _assumptions(program, symbols)
+    return draft
+
+
+def _input(draft: Draft, traced: Traced, name: str, fake: Any, symbols: dict[Any, Size]) -> Any:
+    example = traced.examples[name]
+    if not isinstance(fake, Tensor):
+        return example
+    shape: list[Size] = []
+    for axis, size in enumerate(fake.shape):
+        named, expression = traced.dim_names.get((name, axis)), getattr(getattr(size, "node", None), "expr", None)
+        if expression is None or expression.is_number:
+            if named or int(size) != example.shape[axis]:
+                raise GraphcError(f"axis {axis} of '{name}' was fixed at {size} when {traced.name} was exported")
+            shape.append(int(size))
+            continue
+        (symbol,) = expression.free_symbols if len(expression.free_symbols) == 1 else (expression,)
+        slope, offset = int(expression.coeff(symbol)), int(expression.subs(symbol, 0))
+        if slope * symbol + offset != expression:
+            symbol, slope, offset = expression, 1, 0
+        if named or symbol not in symbols:
+            usual = (*_AXES.get(fake.ndim, ("batch",)), *[f"{name}_{axis}"] * fake.ndim)[axis]
+            label = named or (f"{name}_{usual}" if usual in draft.dims else usual)
+            sample = getattr(getattr(example.shape[axis], "node", None), "hint", example.shape[axis])
+            dim = draft.dim(label, ((sample or 2 * slope + offset) - offset) // slope)
+            symbols.setdefault(symbol, dim)
+        shape.append(symbols[symbol] * slope + offset if not named else dim * slope + offset)
+    try:
+        return draft.input(name, dtype_named(fake.dtype), shape)
+    except GraphcError as error:
+        raise UnsupportedError(f"the input '{name}': {error.message}") from None
+
+
+def _stored(draft: Draft, spec: Any, tensor: Tensor) -> Value:
+    """Parameters and saved statistics are weights. Masks, positions and unsaved buffers are constants."""
+    try:
+        dtype = dtype_named(tensor.dtype)
+    except GraphcError as error:
+        raise UnsupportedError(f"'{spec.target}' of {draft.name}: {error.message}") from None
+    array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    saved = spec.kind.name == "BUFFER" and spec.persistent and dtype.is_float
+    if spec.kind.name == "PARAMETER" or (saved and not _looks_like_a_mask(tensor)):
+        return draft.weight(spec.target, array, dtype)
+    return draft.constant(array, dtype, "" if "lifted_tensor" in spec.target else spec.target)
+
+
+def _looks_like_a_mask(tensor: Tensor) -> bool:
+    square = tensor.ndim >= 2 and tensor.shape[-1] == tensor.shape[-2] > 1
+    return square and len(tensor.unique()) == 2 and bool((tensor == 0).any())
+
+
+def _step(draft: Draft, node: fx.Node, values: dict[Any, Any]) -> Step:
+    modules = list((node.meta.get("nn_module_stack") or {}).values())
+    path = modules[-1][0] if modules else ""
+    lines = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [f"{file.rpartition('/')[2]}:{line}" for file, line in lines if "/torch/" not in file]
+    place = f"{path} ({own[-1]})" if path and own else path or (own or [node.name])[-1]
+    convert = CONVERTERS.get(name_of(node.target))
+    run = convert and functools.partial(_convert, draft, node, values, convert)
+    return Step(str(getattr(node.target, "overloadpacket", name_of(node.target))), place, path, node.all_input_nodes, [node], run)  # fmt: skip
+
+
+def _convert(draft: Draft, node: fx.Node, values: dict[Any, Any], convert: Callable[..., Any]) -> list[Any]:
+    args, kwargs = list(node.args), dict(node.kwargs)
+    if schema := getattr(node.target, "_schema", None):
+        given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+        kept = [each for each in schema.arguments if each.name not in _OF_NO_MEANING]
+        args = [given.get(each.name, each.default_value) for each in kept if not each.kwarg_only]
+        kwargs = {each.name: given[each.name] for each in kept if each.kwarg_only and each.name in given}
+    call = Call(draft, node)
+    args, kwargs = fx.map_arg((args, kwargs), values.__getitem__)
+    try:
+        inspect.signature(convert).bind(call, *args, **kwargs)
+    except TypeError:
+        raise GraphcError(f"the overload {node.target} is not implemented") from None
+    result, fake = convert(call, *args, **kwargs), node.meta.get("val")
+    if isinstance(result, Value) and isinstance(fake, Tensor):
+        result = draft.cast(result, dtype_named(fake.dtype))
+        pairs = zip(result.shape, fake.shape, strict=False)
+        if result.rank != fake.ndim or any(a != b for a, b in pairs if isinstance(a, int) and isinstance(b, int)):
+            raise GraphcError(f"in this form it gives {list(fake.shape)}, and the spec's op {list(result.shape)}")
+    return [result]
+
+
+def _assumptions(program: torch.export.ExportedProgram, symbols: dict[Any, Size]) -> list[str]:
+    """A branch on a size is traced one way, and the spec goes that way at every size."""
+    limits = []
+    for symbol, dim in symbols.items():
+        if (allowed := program.range_constraints.get(symbol)) is not None:
+            limits += [f"{dim} >= {allowed.lower}"] * bool(allowed.lower > 2)
+            limits += [f"{dim} <= {allowed.upper}"] * bool(math.isfinite(float(allowed.upper)))
+    return [f"torch traced the model for {' and '.join(limits)}; at other sizes it may differ."] if limits else []

@@ -1,0 +1,107 @@
+"""ATen ops that reduce along axes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from ... import dims, ops
+from ...dtypes import BOOL, I32
+from ...ir import Value
+from ...ops.reductions import Reduction
+from .table import CONVERTERS, Call, converts, only
+
+
+def _axes(x: Value, axes: Any) -> tuple[int, ...]:
+    return (axes,) if isinstance(axes, int) else tuple(axes or range(x.rank))
+
+
+def _reduced(kind: type[Reduction], c: Call, x: Value, axes: Any = None, keepdims: bool = False) -> Value:
+    x = c.tensor(x, I32 if c.dtype is BOOL else None)
+    return c.d(kind(axes=_axes(x, axes), keepdims=keepdims), x) if x.rank else x
+
+
+def _truth(kind: type[Reduction], c: Call, x: Value, axes: Any = None, keepdims: bool = False) -> Value:
+    return _reduced(kind, c, c.tensor(x, BOOL), axes, keepdims)
+
+
+def _position(kind: Any, c: Call, x: Value, axis: int | None, keepdims: bool) -> Value:
+    x = c.tensor(x, I32 if x.dtype is BOOL else x.dtype)
+    found = c.d(kind(axis=axis or 0), c.d.reshape(x, -1) if axis is None else x)
+    return c.d.unsqueeze(found, *_axes(x, axis)) if keepdims else found
+
+
+def _extreme(
+    kind: type[Reduction], where: Any, pair: str, c: Call, x: Value, along: Any = None, keep: bool = False
+) -> Any:
+    if isinstance(along, Value):
+        return CONVERTERS[pair](c, x, along)
+    found = c.tensor(_reduced(kind, c, x, along, keep))
+    return found if along is None else (found, _position(where, c, x, along, keep))
+
+
+CONVERTERS |= {
+    "sum": functools.partial(_reduced, ops.Sum),
+    "mean": functools.partial(_reduced, ops.Mean),
+    "amax": functools.partial(_reduced, ops.Max),
+    "amin": functools.partial(_reduced, ops.Min),
+    "any": functools.partial(_truth, ops.Max),
+    "all": functools.partial(_truth, ops.Min),
+    "argmax": functools.partial(_position, ops.Argmax),
+    "argmin": functools.partial(_position, ops.Argmin),
+    "max": functools.partial(_extreme, ops.Max, ops.Argmax, "maximum"),
+    "min": functools.partial(_extreme, ops.Min, ops.Argmin, "minimum"),
+}
+
+
+@converts("var")
+def _variance(
+    c: Call, x: Value, axes: Any = None, unbiased: Any = None, keepdim: bool = False, correction: Any = None
+) -> Value:
+    if isinstance(axes, bool):
+        axes, unbiased = None, axes
+    d, lost = c.d, next(each for each in (correction, unbiased, 1) if each is not None)
+    wide = d.cast(x, x.dtype.wide)
+    centred = d(ops.Sub(), wide, d(ops.Mean(axes=_axes(x, axes), keepdims=True), wide))
+    squares = d(ops.Mul(), centred, centred)
+    if not lost:
+        return c.tensor(d(ops.Mean(axes=_axes(x, axes), keepdims=keepdim), squares))
+    count = d.constant(dims.product(x.shape[axis] for axis in _axes(x, axes)), wide.dtype)
+    total = d(ops.Sum(axes=_axes(x, axes), keepdims=keepdim), squares)
+    return c.tensor(d(ops.Div(), total, d(ops.Sub(), count, lost)))
+
+
+@converts("var_mean")
+def _variance_and_mean(c: Call, x: Value, axes: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
+    only(str(c.node.target).endswith("correction"), f"the overload {c.node.target}")
+    return _variance(c, x, axes, None, keepdim, correction), _reduced(ops.Mean, c, x, axes, keepdim)
+
+
+@converts("linalg_vector_norm")
+def _norm(c: Call, x: Value, order: float, axes: Any, keepdims: bool) -> Value:
+    d, x = c.d, c.tensor(x, c.dtype.wide)
+    only(order != 0, "the norm of order 0")
+    over = {"axes": _axes(x, axes), "keepdims": keepdims}
+    if math.isinf(order):
+        return d((ops.Max if order > 0 else ops.Min)(**over), d(ops.Abs(), x))  # type: ignore[arg-type]
+    powers = d(ops.Mul(), x, x) if order == 2 else d(ops.Pow(), d(ops.Abs(), x), order)
+    return d(ops.Pow(), d(ops.Sum(**over), powers), 1 / order)  # type: ignore[arg-type]
+
+
+@converts("cumsum")
+def _cumsum(c: Call, x: Value, axis: int) -> Value:
+    return c.d(ops.Cumsum(axis=axis), c.tensor(x))
+
+
+@converts("softmax", "_softmax", "_safe_softmax")
+def _softmax(c: Call, x: Value, axis: int, _widens: bool = False) -> Value:
+    weights = c.d(ops.Softmax(axis=axis), c.tensor(x))
+    if "_safe" in str(c.node.target):
+        return c.d(ops.Where(), c.d(ops.NotEqual(), weights, weights), 0, weights)
+    return weights
+
+
+@converts("log_softmax", "_log_softmax")
+def _log_softmax(c: Call, x: Value, axis: int, _widens: bool = False) -> Value:
+    return c.d(ops.LogSoftmax(axis=axis), c.tensor(x))

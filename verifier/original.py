@@ -1,0 +1,44 @@
+"""Checks an imported spec: the original model, run in its own framework, against the spec's golden."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..compiler.errors import GraphcError
+from ..compiler.importers.base import Original
+from ..compiler.ir import Graph
+from .judge import EndToEnd
+from .report import Report, Result
+from .rounds import add_rounds
+from .settings import Settings
+from .trials import Data, Trial
+
+
+def check_original(graph: Graph, weights: Mapping[str, Any], original: Original, seed: int) -> Report:
+    """End to end, on the original's own inputs if it has some, and on sampled ones at two sizes of the free dims."""
+    result = Result(original.framework, "cpu", unjudged=[node.name for node in graph.nodes])
+    rounds = []
+    for data, trial in _trials(graph, weights, original, seed):
+        rounds.append(f"{'sampled' if data.sampled['inputs'] else 'example'} inputs {trial.label}".strip())
+        start = {name: data.state[name] for name in graph.state if name in (original.inputs or ())}
+        try:
+            outputs = original.run({**trial.inputs, **start})
+        except GraphcError:
+            raise
+        except Exception as error:  # whatever the framework raises
+            result.error = f"on {rounds[-1]}: {type(error).__name__}: {str(error).strip()[:600]}"
+            break
+        result.missing_outputs = [name for name in graph.outputs if name not in outputs]
+        result.end_to_end += EndToEnd(data, trial, lambda: None).judge(outputs, None)
+    return Report(graph.name, graph.dtype.value, "; ".join(rounds), Settings().rule, results=[result])
+
+
+def _trials(graph: Graph, weights: Mapping[str, Any], original: Original, seed: int) -> Iterator[tuple[Data, Trial]]:
+    if original.inputs:
+        data = Data(graph, weights, original.inputs, seed, random_state=False)
+        yield data, data.trials[0]
+    if original.takes_samples:
+        data = Data(graph, weights, None, seed, random_state=False)
+        add_rounds(data, ())
+        yield from ((data, trial) for trial in data.trials if trial.end_to_end)
