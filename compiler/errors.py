@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 _SHOWN_COLUMNS = 140
+_MOST_COMPARED = 5000
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,10 +27,19 @@ class Span:
     def excerpt(self) -> str:
         """The line itself, with the place underlined."""
         start = max(0, self.column - _SHOWN_COLUMNS // 2) if len(self.text) > _SHOWN_COLUMNS else 0
-        shown = self.text[start : start + _SHOWN_COLUMNS].replace("\t", " ")
+        shown = "".join(map(_harmless, self.text[start : start + _SHOWN_COLUMNS]))
         offset = self.column - 1 - start
-        marks = "^" * max(1, min(self.width, len(shown) - offset))
-        return f"{self.line:5} | {shown}\n      | {' ' * offset}{marks}"
+        marks = "^" * max(1, _columns(shown[offset : offset + self.width]))
+        return f"{self.line:5} | {shown}\n      | {' ' * _columns(shown[:offset].ljust(offset))}{marks}"
+
+
+def _harmless(character: str) -> str:
+    """A terminal obeys a control character."""
+    return character if character.isprintable() else " " if character.isspace() else "?"
+
+
+def _columns(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(character) in "FW" else 1 for character in text)
 
 
 class GraphcError(Exception):
@@ -42,10 +53,9 @@ class GraphcError(Exception):
         self.span = span
 
     def __str__(self) -> str:
-        if self.span is None:
-            return self.message
-        head = f"{self.span}: {self.message}"
-        return f"{head}\n{self.span.excerpt()}" if self.span.line else head
+        head = self.message if self.span is None else f"{self.span}: {self.message}"
+        head = "\n".join("".join(map(_harmless, line)) for line in head.split("\n"))
+        return f"{head}\n{self.span.excerpt()}" if self.span and self.span.line else head
 
 
 class UnsupportedError(GraphcError):
@@ -61,8 +71,8 @@ class TargetError(GraphcError):
 def suggest(word: object, choices: Iterable[str], *, list_up_to: int = 0) -> str:
     """A clause to append to a message: the nearest choice, else all of them if they are few."""
     options = list(choices)
-    lowered = {option.lower(): option for option in options}
-    if near := difflib.get_close_matches(str(word).lower(), lowered, n=1):
+    lowered = {option.lower(): option for option in options[-_MOST_COMPARED:]}
+    if near := difflib.get_close_matches(str(word)[:1000].lower(), lowered, n=1):
         return f"; did you mean '{lowered[near[0]]}'?"
     return f"; the choices are {', '.join(options)}" if 0 < len(options) <= list_up_to else ""
 

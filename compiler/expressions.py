@@ -28,6 +28,8 @@ class Names(Protocol):
 
 def evaluate(source: object, names: Names) -> Result:
     """The value of a number, a boolean or the text of an expression."""
+    if isinstance(source, int) and source.bit_length() > MAX_INTEGER_BITS:
+        raise GraphcError(f"a whole number may have {MAX_INTEGER_BITS} bits")
     if isinstance(source, bool | int | float | Dim):
         return source
     if not isinstance(source, str):
@@ -65,7 +67,7 @@ def describe(value: object) -> str:
         return "a mapping" if isinstance(value, dict) else "a list"
     if isinstance(value, bool):
         return str(value).lower()
-    return "nothing" if value is None else f"the text '{value}'" if isinstance(value, str) else str(value)
+    return "nothing" if value is None else f"the text '{value[:200]}'" if isinstance(value, str) else str(value)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -115,7 +117,7 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
 def _walk(node: ast.expr, names: Names) -> Result:
     match node:
         case ast.Constant(value=bool() | int() | float() | str() as value):
-            return value
+            return _bounded(value)
         case ast.Name(id=name):
             return _WORDS[name] if name in _WORDS else names.lookup(name)
         case ast.UnaryOp(op=ast.Not(), operand=operand):
@@ -151,7 +153,7 @@ def _compare(op: ast.cmpop, a: Result, b: Result) -> bool:
 
 def _apply(function: Callable[..., Any], arguments: list[Result]) -> Result:
     if any(isinstance(argument, Dim) for argument in arguments):
-        return _apply_to_sizes(function, map(as_size, arguments))
+        return _bounded(_apply_to_sizes(function, map(as_size, arguments)))
     numbers = [as_number(argument) for argument in arguments]
     if function is operator.pow and abs(numbers[0]) > 1 and abs(numbers[1]) > 1100:
         raise OverflowError
@@ -161,9 +163,14 @@ def _apply(function: Callable[..., Any], arguments: list[Result]) -> Result:
         result = None
     if not isinstance(result, int | float):
         raise GraphcError(f"{function.__name__} of {', '.join(map(str, numbers))} is not a real number")
-    if isinstance(result, int) and result.bit_length() > MAX_INTEGER_BITS:
+    return _bounded(result)
+
+
+def _bounded(value: Result) -> Result:
+    numbers = [factor for _, factor in value.terms] if isinstance(value, Dim) else [value]
+    if any(isinstance(number, int) and number.bit_length() > MAX_INTEGER_BITS for number in numbers):
         raise OverflowError
-    return result
+    return value
 
 
 def _apply_to_sizes(function: Callable[..., Any], arguments: Iterable[dims.Size]) -> dims.Size:

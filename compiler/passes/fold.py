@@ -13,6 +13,8 @@ from ..errors import GraphcError
 from ..ir import Graph, Node, TensorType, Value, literal
 
 MAX_FOLDED_ELEMENTS = 1 << 27
+"""A larger tensor is left to the target."""
+MAX_FOLDED_IN_ALL = 1 << 30
 
 
 def stored(array: Any, dtype: DType) -> Any:
@@ -42,29 +44,57 @@ class Constants:
 
 
 def fold_constants(graph: Graph) -> Graph:
+    _check_effort(graph)
     constants = Constants()
+    done: dict[object, list[Value]] = {}
 
     def fold(b: Builder, node: Node) -> list[Value] | None:
         if not all(value.is_constant for value in node.inputs) or any(value.state for value in node.outputs):
             return None
-        try:
-            arrays = _evaluate(node, [value.data for value in node.inputs])
-        except GraphcError as error:
-            raise GraphcError(f"{node}: {error.message}", node.span) from None
-        if arrays is None:
-            return None
-        return [
-            constants.make(value.name, array, value.dtype) for value, array in zip(node.outputs, arrays, strict=True)
-        ]
+        if (task := (repr(node.op), *(value.name for value in node.inputs))) not in done:
+            try:
+                arrays = evaluate_node(node, [value.data for value in node.inputs])
+            except GraphcError as error:
+                raise GraphcError(f"{node}: {error.message}", node.span) from None
+            if arrays is None:
+                return None
+            pairs = zip(node.outputs, arrays, strict=True)
+            done[task] = [constants.make(value.name, array, value.dtype) for value, array in pairs]
+        return done[task]
 
     return rewrite(graph, fold)
 
 
-def _evaluate(node: Node, operands: Sequence[Any]) -> list[Any] | None:
+def _check_effort(graph: Graph) -> None:
+    """Refuse at once what would take long to fold. Rounds that compute the same count as one."""
+    tasks: dict[object, int] = {}
+    origins: dict[str, object] = {}
+    total = 0
+    for node in graph.nodes:
+        operands = [value.name if value.is_constant else origins.get(value.name) for value in node.inputs]
+        if None in operands or not _fits(node):
+            continue
+        if (task := (repr(node.op), *operands)) not in tasks:
+            tasks[task] = len(tasks)
+            elements = sum(value.type.numel for value in node.outputs)
+            terms = node.inputs[0].shape[-1] if node.op.name in ("matmul", "linear") else 0
+            total += dims.substitute(elements * (1 + terms // 32), {})
+        if total > MAX_FOLDED_IN_ALL:
+            amount = f"2 ** {MAX_FOLDED_IN_ALL.bit_length() - 1} elements"
+            raise GraphcError(f"{node}: over {amount} are computed from constants alone; make some weights", node.span)
+        origins |= {value.name: (tasks[task], index) for index, value in enumerate(node.outputs) if not value.state}
+
+
+def _fits(node: Node) -> bool:
+    counts = (value.type.numel for value in node.outputs)
+    return all(isinstance(count, int) and count <= MAX_FOLDED_ELEMENTS for count in counts) and not node.op.free_dims()
+
+
+def evaluate_node(node: Node, operands: Sequence[Any]) -> list[Any] | None:
+    """The outputs for these operands, or None if the node cannot be folded."""
     import numpy as np
 
-    counts = [value.type.numel for value in node.outputs]
-    if any(isinstance(count, dims.Dim) or count > MAX_FOLDED_ELEMENTS for count in counts) or node.op.free_dims():
+    if not _fits(node):
         return None
     pairs = zip(operands, node.inputs, strict=True)
     arrays = [np.asarray(data, "float64" if value.dtype.is_float else value.dtype.value) for data, value in pairs]
@@ -78,7 +108,7 @@ def _evaluate(node: Node, operands: Sequence[Any]) -> list[Any] | None:
     known = {value.name: array for value, array in zip(node.inputs, arrays, strict=True)}
     outputs = b.finish(results)
     for part in b.nodes:
-        if (values := _evaluate(part, [known.get(value.name, value.data) for value in part.inputs])) is None:
+        if (values := evaluate_node(part, [known.get(value.name, value.data) for value in part.inputs])) is None:
             return None
         known.update(zip((value.name for value in part.outputs), values, strict=True))
     return [known[value.name] for value in outputs]

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .. import dims
-from ..errors import suggest
+from ..errors import GraphcError, suggest
 from ..ir import Declaration, Frame, Guard, Node, TensorType, Value
 from .declarations import declare
+from .limits import MAX_ELEMENTS, MAX_RANK, MAX_TEXT, Expansion
 from .schema import GraphForm, SpecForm
 from .scope import Scope
 from .source import Key, Source
-
-MAX_NODES = 200_000
 
 
 @dataclass
@@ -47,6 +49,9 @@ class Model:
     """Where each full name was given, by kind and name."""
     stored: dict[object, str] = field(default_factory=dict)
     """The first weight read from each place in a checkpoint."""
+    size: Expansion = field(default_factory=Expansion)
+    lengths: dict[int, int] = field(default_factory=dict)
+    """The characters of each call and each callee, by the id of its form."""
 
 
 @dataclass
@@ -61,6 +66,8 @@ class Body:
     """The caller's full names for this graph's outputs."""
     bindings: dict[str, Binding] = field(default_factory=dict)
     places: dict[str, Key] = field(default_factory=dict)
+    suffixes: dict[tuple[str, str], int] = field(default_factory=dict)
+    """The last number that told apart the unnamed nodes or calls that wanted one name."""
 
     @property
     def source(self) -> Source:
@@ -74,8 +81,13 @@ class Body:
         return self.output_names.get(name, self.prefix + name)
 
     def claim(self, kind: str, full_name: str, key: Key) -> None:
-        if len(self.model.names) > 3 * MAX_NODES or len(self.model.nodes) > MAX_NODES:
-            raise self.source.error(f"the model has more than {MAX_NODES:,} nodes once its calls are expanded", key)
+        self.model.size.add(Expansion(nodes=int(kind == "node"), names=1))
+        if message := self.model.size.excess():
+            raise self.source.error(message, key)
+        if len(full_name) > MAX_TEXT:
+            raise self.source.error(
+                f"a full name may have {MAX_TEXT:,} characters, and this has {len(full_name):,}", key
+            )
         if (kind, full_name) in self.model.names:
             source, first = self.model.names[kind, full_name]
             raise self.source.error(f"there is already a {kind} named '{full_name}', at {source.span(first)}", key)
@@ -138,12 +150,37 @@ class Body:
 
     def guard(self, guard: Guard, subject: str, key: Key) -> None:
         """Record a condition on the dims. It must hold at their sample sizes."""
-        if not guard.holds(self.model.sizes):
+        with self.arithmetic(subject, key):
+            holds = guard.holds(self.model.sizes)
+        if not holds:
             sizes = ", ".join(f"{name} = {self.model.sizes[name]}" for name in dims.symbols(guard.size))
             raise self.source.error(f"{subject}: {guard.message}" + (f", with {sizes}" if sizes else ""), key)
         self.model.guards.setdefault((guard.size, guard.zero), replace(guard, message=f"{subject}: {guard.message}"))
 
     def require_elements(self, type: TensorType, subject: str, key: Key) -> None:
-        for size in type.shape:
-            if dims.bounds(size)[0] < 1:
-                self.guard(Guard(size - 1, False, f"a tensor of shape {list(type.shape)} would be empty"), subject, key)
+        """A tensor is neither empty nor too large for any machine."""
+        if type.rank > MAX_RANK:
+            raise self.source.error(f"{subject}: a tensor may have {MAX_RANK} axes, and this has {type.rank}", key)
+        with self.arithmetic(subject, key):
+            for size in type.shape:
+                if dims.bounds(size)[0] < 1:
+                    message = f"a tensor of shape {list(type.shape)} would be empty"
+                    self.guard(Guard(size - 1, False, message), subject, key)
+            shape = dims.concrete(type.shape, self.model.sizes)
+            if math.prod(shape) > MAX_ELEMENTS:
+                message = f"a tensor may have 2 ** {MAX_ELEMENTS.bit_length() - 1} elements, and this has the shape"
+                raise GraphcError(f"{message} {list(shape)}")
+
+    @contextlib.contextmanager
+    def arithmetic(self, subject: str, key: Key) -> Iterator[None]:
+        """Gives a cause and a place to whatever goes wrong in working out sizes."""
+        try:
+            yield
+        except ZeroDivisionError:
+            raise self.source.error(f"{subject}: a size divides by zero", key) from None
+        except (OverflowError, ValueError):
+            raise self.source.error(f"{subject}: a size is too large", key) from None
+        except GraphcError as error:
+            if error.span is not None:
+                raise
+            raise self.source.error(f"{subject}: {error.message}", key) from None

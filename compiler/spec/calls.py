@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
 from .. import dims
 from ..errors import GraphcError, suggest
-from ..expressions import as_number, as_size, evaluate
+from ..expressions import as_size, evaluate
 from ..ir import Frame, TensorType, Value
-from ..ops import OPS, Identity
+from ..ops import Identity
 from ..ops.base import equal_sizes
-from . import source as sources
 from .body import Binding, Body, Cell, current
+from .callees import SPEC_SUFFIXES as SPEC_SUFFIXES
+from .callees import Callee, callee_scope, count_rounds, find_callee, length_of_round
 from .declarations import declared_type
 from .nodes import add_node, read_op, unused_name
-from .schema import GraphForm, NodeForm, SpecForm, check_form, keys_of
+from .schema import GraphForm, NodeForm, keys_of
 from .scope import Scope
-from .source import Key, Source
-
-MAX_REPEAT = 10_000
-MAX_CALL_DEPTH = 32
-SPEC_SUFFIXES = (".yaml", ".yml", ".json")
+from .source import Key
 
 
 def read_body(body: Body) -> list[Value | Cell]:
@@ -39,40 +32,27 @@ def read_body(body: Body) -> list[Value | Cell]:
     return [body.require(name, (*body.scope.key, "outputs", index)) for index, name in enumerate(body.form.outputs)]
 
 
-@dataclass
-class _Callee:
-    name: str
-    source: Source
-    file: SpecForm
-    form: GraphForm
-
-    @property
-    def is_file(self) -> bool:
-        return self.form is self.file
-
-
 def _read_call(body: Body, form: NodeForm, key: Key) -> None:
     for word in form.model_extra or ():
         hint = suggest(word, keys_of(NodeForm)) or "; the callee's params go under params"
         raise body.source.error(f"a call has no key '{word}'{hint}", (*key, word), name=True)
-    callee = _find_callee(body, str(form.call), (*key, "call"))
+    callee = find_callee(body, str(form.call), (*key, "call"))
     if len(form.out) != len(callee.form.outputs):
         message = f"'{callee.name}' returns [{', '.join(callee.form.outputs)}], and out names {len(form.out)}"
         raise body.source.error(message, (*key, "out"))
-    count = 1 if form.repeat is None else body.scope.count(form.repeat, (*key, "repeat"))
-    if not 0 <= count <= MAX_REPEAT:
-        raise body.source.error(f"repeat must be from 0 to {MAX_REPEAT:,}, and is {count}", (*key, "repeat"))
-    plain = [out for out in form.out if not isinstance(body.bindings.get(out), Cell)]
+    count = count_rounds(body, form, key)
+    plain = {out for out in form.out if not isinstance(body.bindings.get(out), Cell)}
     for position, out in enumerate(form.out):
         if out in plain:
             body.check_new(out, (*key, "out", position))
-    name = form.name or unused_name(body, "call", form.out[0] if form.out[:1] == plain[:1] != [] else callee.name)
+    name = form.name or unused_name(body, "call", form.out[0] if form.out and form.out[0] in plain else callee.name)
     body.claim("call", body.prefix + name, (*key, "name"))
 
     results: list[Value | Cell] = []
     for round in range(count):
         index = None if form.repeat is None else round
-        scope = _callee_scope(body, callee, form, index, key)
+        body.model.size.text += length_of_round(body, callee, form)
+        scope = callee_scope(body, callee, form, index, key)
         arguments = _arguments(body, callee, scope, form, key)
         for carried, result in zip(arguments, results, strict=False):
             arguments[carried] = result, (*key, "repeat")
@@ -88,7 +68,7 @@ def _read_call(body: Body, form: NodeForm, key: Key) -> None:
         _bind_inputs(body, inner, callee, arguments)
         results = read_body(inner)
     if count == 0:
-        arguments = _arguments(body, callee, _callee_scope(body, callee, form, 0, key), form, key)
+        arguments = _arguments(body, callee, callee_scope(body, callee, form, 0, key), form, key)
         results = [value for value, _ in arguments.values()][: len(form.out)]
 
     values = [current(result) for result in results]
@@ -99,73 +79,10 @@ def _read_call(body: Body, form: NodeForm, key: Key) -> None:
             add_node(body, Identity(), [value], [out], None, key)
 
 
-def _find_callee(body: Body, name: str, key: Key) -> _Callee:
-    if name in body.file.graphs:
-        callee = _Callee(name, body.source, body.file, body.file.graphs[name])
-    elif name.lower().endswith(SPEC_SUFFIXES):
-        path = (body.source.path.parent if body.source.path else Path()) / name
-        with body.source.at(key):
-            if not path.is_file():
-                nearby = (other.name for other in path.parent.glob("*") if other.suffix.lower() in SPEC_SUFFIXES)
-                raise GraphcError(f"there is no file {path}" + suggest(path.name, nearby))
-            if path.resolve() not in body.model.files:
-                source = sources.read(path)
-                body.model.files[path.resolve()] = source, check_form(source)
-        source, file = body.model.files[path.resolve()]
-        callee = _Callee(file.name or path.stem, source, file, file)
-    else:
-        hint = "; to use that op, write op" if name in OPS else suggest(name, body.file.graphs)
-        raise body.source.error(f"'{name}' is neither an entry of graphs nor a .yaml or .json file{hint}", key)
-    if any(callee.form is form for form in (*body.callers, body.form)):
-        route = " -> ".join([*(frame.callee for frame in body.frames), callee.name])
-        raise body.source.error(f"graphs call each other in a circle: {route}", key)
-    if len(body.frames) >= MAX_CALL_DEPTH:
-        raise body.source.error(f"calls are nested more than {MAX_CALL_DEPTH} deep", key)
-    return callee
-
-
-def _callee_scope(body: Body, callee: _Callee, form: NodeForm, round: int | None, key: Key) -> Scope:
-    caller, dtype = body.scope, body.scope.dtype
-    if round is not None:
-        caller = Scope(body.source, key, _NO_PARAMS, dtype, {"i": round}, parent=caller)
-        caller.dims = body.scope.dims
-    own: dict[str, Any] = {"i": caller.lookup("i")} if "i" in caller.params() else {}
-    of_file: dict[str, Any] = {}
-    for name, given in form.params.items():
-        place = (*key, "params", name)
-        definitions = {**callee.file.params, **callee.form.params}
-        if name not in definitions:
-            message = f"'{callee.name}' has no param '{name}'" + suggest(name, definitions, list_up_to=12)
-            raise body.source.error(message, place, name=True)
-        with body.source.at(place):
-            (own if name in callee.form.params else of_file)[name] = _param_value(caller, given, definitions[name])
-    if callee.is_file:
-        scope = Scope(callee.source, (), callee.form, dtype, own)
-    else:
-        outer = body.scope.parent or body.scope
-        if of_file:
-            outer = Scope(callee.source, (), callee.file, dtype, {**outer.overrides, **of_file})
-        scope = Scope(callee.source, ("graphs", callee.name), callee.form, dtype, own, parent=outer)
-    scope.check()
-    return scope
-
-
-_NO_PARAMS = GraphForm.model_construct(nodes=[], outputs=[])
-
-
-def _param_value(caller: Scope, given: Any, replaces: Any) -> Any:
-    if isinstance(given, dict):
-        return given
-    if isinstance(replaces, dict) and isinstance(given, str) and given.isidentifier():
-        return {"text": caller.word(given)}
-    value = evaluate(given, caller)
-    return {"text": value} if isinstance(value, str) else as_number(value)
-
-
 _Arguments = dict[str, tuple[Value | Cell, Key]]
 
 
-def _arguments(body: Body, callee: _Callee, scope: Scope, form: NodeForm, key: Key) -> _Arguments:
+def _arguments(body: Body, callee: Callee, scope: Scope, form: NodeForm, key: Key) -> _Arguments:
     """What is passed for each input of the callee that `when` keeps, in declared order."""
     key, declared = (*key, "in"), callee.form.inputs
     kept = [name for name, input in declared.items() if scope.truth(input.when, (*scope.key, "inputs", name, "when"))]
@@ -190,7 +107,7 @@ def _arguments(body: Body, callee: _Callee, scope: Scope, form: NodeForm, key: K
     return {name: (body.require(str(given[name][0]), given[name][1]), given[name][1]) for name in kept}
 
 
-def _bind_inputs(caller: Body, body: Body, callee: _Callee, arguments: _Arguments) -> None:
+def _bind_inputs(caller: Body, body: Body, callee: Callee, arguments: _Arguments) -> None:
     scope = body.scope
     _bind_dims(scope, callee.form, {name: current(value).type for name, (value, _) in arguments.items()})
     if not callee.is_file:

@@ -17,6 +17,7 @@ from ..ir import Graph
 from . import source as sources
 from .body import Body, Model, current
 from .calls import read_body
+from .census import check_expansion
 from .schema import SpecForm, check_form
 from .scope import Scope
 
@@ -52,10 +53,12 @@ def load(spec: SpecLike, params: Mapping[str, Any] | None = None, dtype: object 
         message = f"the size of '{name}' cannot be worked out from the shapes of the inputs; use it alone in one"
         raise source.error(message, ("dims", name), name=True)
     scope.dims = {name: size for name, size in scope.dims.items() if name in found}
+    check_expansion(body)
     outputs = read_body(body)
 
+    first: dict[str, int] = {}
     for index, name in enumerate(file.outputs):
-        if name in file.outputs[:index]:
+        if first.setdefault(name, index) != index:
             raise source.error(f"the output '{name}' is named twice", ("outputs", index))
     updates = {name: cell.value for name, cell in model.cells.items() if cell.value.name != name}
     if not outputs and not updates:
@@ -67,7 +70,7 @@ def load(spec: SpecLike, params: Mapping[str, Any] | None = None, dtype: object 
         default,
     ]
     return Graph(
-        name=file.name or (source.path.stem if source.path else "model"),
+        name=file.name or source.stem,
         dtype=default,
         dims={name: size for name, size in model.sizes.items() if name in found},
         inputs=model.inputs,
@@ -97,7 +100,7 @@ def _locate(spec: object) -> Path:
 
 def _overrides(file: SpecForm, params: Mapping[str, Any]) -> dict[str, Any]:
     overrides = {}
-    for name, given in sorted(params.items()):
+    for name, given in sorted(params.items(), key=lambda pair: str(pair[0])):
         if name not in file.params and name not in file.dims:
             hint = suggest(name, [*file.params, *file.dims], list_up_to=30)
             raise GraphcError(f"the spec has no param or dim '{name}'{hint}")

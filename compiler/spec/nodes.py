@@ -13,6 +13,7 @@ from ..ir import Node, Value, literal
 from ..ops import OPS, Op
 from ..ops.base import OperandError
 from .body import Body, Cell, current
+from .limits import MAX_RANK
 from .schema import NodeForm, explain
 from .source import Key
 
@@ -42,6 +43,8 @@ def _attributes(body: Body, kind: type[Op], form: NodeForm, key: Key) -> Op:
             raise body.source.error(f"{kind.name} has no attribute '{name}'{hint}", (*key, name), name=True)
     if not form.out:
         raise body.source.error("the key 'out' is missing", key)
+    if isinstance(shape := given.get("shape"), list) and len(shape) > MAX_RANK:
+        raise body.source.error(f"a tensor may have {MAX_RANK} axes, and this has {len(shape)}", (*key, "shape"))
     if "parts" in kind.internal:
         given["parts"] = len(form.out)
     try:
@@ -105,11 +108,12 @@ def add_node(body: Body, op: Op, inputs: Sequence[Value], outs: Sequence[str], n
     full_name = body.prefix + name
     subject = f"{op.name} '{full_name}'"
     input_types = [value.type for value in inputs]
-    try:
-        op, types = op.typed(input_types)
-        guards = list(op.guards(*input_types))
-    except GraphcError as error:
-        raise body.source.error(f"{subject}: {error.message}", _blamed(op, error, key)) from None
+    with body.arithmetic(subject, key):
+        try:
+            op, types = op.typed(input_types)
+            guards = list(op.guards(*input_types))
+        except GraphcError as error:
+            raise body.source.error(f"{subject}: {error.message}", _blamed(op, error, key)) from None
     if len(types) != len(outs):
         raise body.source.error(f"{subject} has {len(types)} output(s), and out names {len(outs)}", (*key, "out"))
     outputs = []
@@ -132,10 +136,11 @@ def add_node(body: Body, op: Op, inputs: Sequence[Value], outs: Sequence[str], n
 
 
 def unused_name(body: Body, kind: str, wanted: str) -> str:
-    name, count = wanted, 1
+    name, count = wanted, body.suffixes.get((kind, wanted), 1)
     while (kind, body.prefix + name) in body.model.names:
         count += 1
         name = f"{wanted}_{count}"
+    body.suffixes[kind, wanted] = count
     return name
 
 

@@ -12,8 +12,15 @@ from ..dims import Size
 from ..dtypes import DType
 from ..errors import GraphcError, suggest
 from ..expressions import RESERVED, Result, as_number, as_size, evaluate
+from .limits import MAX_DIMS, MAX_TEXT
 from .schema import GraphForm
 from .source import Key, Source
+
+_HINTS = {
+    "i": "; i is the round of a repeat",
+    **dict.fromkeys(("yes", "no", "on", "off"), "; a boolean is true or false"),
+    **dict.fromkeys(("Infinity", "infinity", "Inf"), "; infinity is written inf"),
+}
 
 
 class Scope:
@@ -43,6 +50,8 @@ class Scope:
                 if not _is_identifier(name):
                     message = f"'{name}' cannot stand in an expression; use letters, digits and _, and no keyword"
                     raise source.error(message, (*key, section, name), name=True)
+        if len(self.dim_names) > MAX_DIMS:
+            raise source.error(f"a graph may have {MAX_DIMS} dims", (*key, "dims"), name=True)
         for name in form.params.keys() & self.dim_names:
             raise source.error(f"'{name}' is both a param and a dim", (*key, "params", name), name=True)
 
@@ -59,6 +68,9 @@ class Scope:
     def has(self, name: str) -> bool:
         return name in self.dim_names or name in self.definitions or bool(self.parent and self.parent.has(name))
 
+    def has_param(self, name: str) -> bool:
+        return name in self.definitions or bool(self.parent and self.parent.has_param(name))
+
     def is_text(self, name: str) -> bool:
         return self.has(name) and name not in self.dim_names and isinstance(self.lookup(name), str)
 
@@ -66,7 +78,7 @@ class Scope:
         if name in self._values:
             return self._values[name]
         if not self.has(name):
-            hint = "; i is the round of a repeat" if name == "i" else suggest(name, [*self.params(), *self.dim_names])
+            hint = _HINTS.get(name) or suggest(name, [*self.params(), *self.dim_names])
             raise GraphcError(f"unknown param or dim '{name}'{hint}")
         if name not in self.dim_names:
             return self._param(name)
@@ -92,7 +104,8 @@ class Scope:
     def _evaluate_param(self, name: str) -> Result:
         definition = self.definitions[name]
         if isinstance(definition, dict):
-            return str(definition["text"])
+            with self.source.at((*self.key, "params", name)):
+                return _limited(str(definition["text"]))
         try:
             return evaluate(definition, self)
         except GraphcError as error:
@@ -130,7 +143,13 @@ class Scope:
             return result if isinstance(result, str) else str(as_size(as_number(result)))
 
         with self.source.at(key):
-            return re.sub(r"\{([^{}]*)\}", value, template)
+            return _limited(re.sub(r"\{([^{}]*)\}", value, template))
+
+
+def _limited(text: str) -> str:
+    if len(text) > MAX_TEXT:
+        raise GraphcError(f"a text may have {MAX_TEXT:,} characters, and this one has {len(text):,}")
+    return text
 
 
 def _is_identifier(name: str) -> bool:

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import json
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, ScalarNode
 
 from ..errors import GraphcError, Span
-
-MAX_BYTES = 16 << 20
-MAX_DEPTH = 64
-MAX_ITEMS = 1_000_000
-"""Counted after aliases are expanded."""
+from ..expressions import MAX_INTEGER_BITS, MAX_LENGTH
+from .limits import MAX_BYTES, excess_of_file
+from .parsing import TAG, parse
+from .typos import miscut, odd_character
 
 Key = tuple[str | int, ...]
 """The way from the top of a spec to one value."""
 
-_TAG = "tag:yaml.org,2002:"
-_FULL_WIDTH = "\uff0c\uff1a\uff3b\uff3d\uff5b\uff5d\u3010\u3011\u3000\u3001\uff08\uff09"
+_TOO_LONG = f"a whole number may have {MAX_INTEGER_BITS} bits"
 
 
 @dataclass(eq=False)
@@ -37,6 +33,11 @@ class Source:
     lines: list[str] = field(default_factory=list)
     nodes: dict[Key, tuple[Any, Any]] = field(default_factory=dict)
     """The YAML nodes of each key and its value."""
+
+    @property
+    def stem(self) -> str:
+        """The name of a spec that gives none. A file's name may hold what a name may not, such as a line break."""
+        return "".join(c if c.isprintable() else "_" for c in self.path.stem) if self.path else "model"
 
     def span(self, key: Key, *, name: bool = False) -> Span:
         """Where the value stands, or its name; failing that, the nearest value around it."""
@@ -54,7 +55,7 @@ class Source:
 
     def error(self, message: str, key: Key, *, name: bool = False) -> GraphcError:
         span = self.span(key, name=name)
-        return GraphcError(message + _typing_hint(span.text), span)
+        return GraphcError(message + odd_character(span.text), span)
 
     @contextlib.contextmanager
     def at(self, key: Key) -> Iterator[None]:
@@ -68,14 +69,27 @@ class Source:
 
 
 def from_mapping(data: Mapping[str, Any]) -> Source:
+    """One list may stand in many places of a dict, as an alias does in a file, so the same limits hold."""
+    items = characters = 0
+
     def plain(value: Any, depth: int) -> Any:
-        if depth > MAX_DEPTH:
-            raise GraphcError(f"the spec is nested more than {MAX_DEPTH} deep")
+        nonlocal items, characters
+        items += 1
+        characters += len(value) if isinstance(value, str) else 0
+        is_array = hasattr(value, "tolist")
+        if message := excess_of_file(
+            depth, items + (math.prod(getattr(value, "shape", ())) if is_array else 0), characters
+        ):
+            raise GraphcError(message)
+        if is_array:
+            return plain(value.tolist(), depth)
         if isinstance(value, Mapping):
-            return {key: plain(item, depth + 1) for key, item in value.items()}
+            return {plain(key, depth) if isinstance(key, str) else key: plain(value[key], depth + 1) for key in value}
         if isinstance(value, list | tuple):
             return [plain(item, depth + 1) for item in value]
-        return value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
+            raise GraphcError(_TOO_LONG)
+        return value
 
     return Source("spec", plain(data, 0))
 
@@ -90,101 +104,80 @@ def read(path: Path) -> Source:
         raise GraphcError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a spec; large values go in weights")
     text = _decode(content, str(path)).replace("\r\n", "\n").replace("\r", "\n")
     source = Source(str(path), path=path, lines=text.split("\n"))
-    try:
-        if path.suffix.lower() == ".json":
-            json.loads(text)
-            text = text.replace("\t", " ")  # white space to JSON, but not to YAML, which supplies the positions
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yaml = YAML(typ="safe", pure=True)
-            root = yaml.compose(text)
-            if root is None:
-                raise GraphcError("the file is empty", source.span_at(0, 0))
-            source.data = _Converter(source, yaml).convert(root, root, ())
-    except json.JSONDecodeError as error:
-        span = source.span_at(error.lineno - 1, error.colno - 1)
-        raise GraphcError(f"this is not valid JSON: {error.msg}{_typing_hint(span.text)}", span) from None
-    except MarkedYAMLError as error:
-        raise _syntax_error(source, error) from None
-    except (YAMLError, ValueError, AssertionError, OverflowError) as error:
-        before = text[: getattr(error, "position", 0)].split("\n")
-        span = source.span_at(len(before) - 1, len(before[-1]))
-        raise GraphcError(f"this is not valid YAML: {str(error).splitlines()[0]}", span) from None
-    except RecursionError:
-        raise GraphcError(f"the spec is nested more than {MAX_DEPTH} deep", Span(str(path))) from None
+    root, constructor = parse(source, is_json=path.suffix.lower() == ".json")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        source.data = _Converter(source, constructor).convert(root, root, ())
     return source
 
 
 def _decode(content: bytes, label: str) -> str:
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = json.detect_encoding(content)  # YAML tells UTF-8, UTF-16 and UTF-32 apart as JSON does
     try:
-        return content.decode("utf-16" if utf16 else "utf-8-sig")
+        return content.decode(encoding)
     except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode("utf-8", "replace").split("\n")
+        before = error.object[: error.start].decode(encoding, "replace").split("\n")
         span = Span(label, len(before), len(before[-1]) + 1, text=before[-1] + "?")
-        raise GraphcError("this is not UTF-8 text (it may be GBK or Latin-1); save the file as UTF-8", span) from None
-
-
-def _syntax_error(source: Source, error: MarkedYAMLError) -> GraphcError:
-    mark = error.problem_mark or error.context_mark
-    span = source.span_at(mark.line, mark.column)
-    opened = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-    hint = "; indent with spaces, not tabs" if "\t" in span.text else _typing_hint(span.text)
-    return GraphcError(f"this is not valid YAML: {error.problem}{opened}{hint}", span)
-
-
-def _typing_hint(line: str) -> str:
-    found = next((character for character in line.partition("#")[0] if character in _FULL_WIDTH), None)
-    return f" (the line holds the full-width '{found}'; type it in ASCII)" if found else ""
+        cause = "UTF-8 text (it may be GBK or Latin-1)" if "8" in encoding else f"whole {encoding.upper()} text"
+        raise GraphcError(f"this is not {cause}; save the file as UTF-8", span) from None
 
 
 class _Converter:
     """YAML nodes to plain values. Keys are always text, and dates are not parsed."""
 
-    def __init__(self, source: Source, yaml: YAML) -> None:
+    def __init__(self, source: Source, constructor: Any) -> None:
         self._source = source
-        self._constructor = yaml.constructor
-        self._items = 0
+        self._constructor = constructor
 
     def convert(self, name: Any, node: Any, key: Key) -> Any:
         self._source.nodes[key] = name, node
-        self._count(node, len(key))
+        if isinstance(node, ScalarNode):
+            return self._scalar(node)
         if isinstance(node, MappingNode):
-            return {text: self.convert(*pair, (*key, text)) for text, pair in self._entries(node, len(key)).items()}
-        if not isinstance(node, ScalarNode):
-            return [self.convert(item, item, (*key, index)) for index, item in enumerate(node.value)]
-        kind = str(node.tag).removeprefix(_TAG)
+            return {text: self.convert(*pair, (*key, text)) for text, pair in self._entries(node).items()}
+        if node.flow_style:
+            self._check_commas(node.value)
+        return [self.convert(item, item, (*key, index)) for index, item in enumerate(node.value)]
+
+    def _scalar(self, node: Any) -> Any:
+        kind = str(node.tag).removeprefix(TAG)
         if kind in ("str", "timestamp", "value", "merge"):
             return _text(node)
-        if kind in ("int", "float", "bool", "null"):
-            with contextlib.suppress(ValueError, KeyError, IndexError):
-                return getattr(self._constructor, f"construct_yaml_{kind}")(node)
+        if kind in ("int", "float", "bool", "null") and len(node.value) <= MAX_LENGTH:
+            with contextlib.suppress(ValueError, KeyError, IndexError, OverflowError):
+                value = getattr(self._constructor, f"construct_yaml_{kind}")(node)
+                if kind == "int" and value.bit_length() > MAX_INTEGER_BITS:
+                    raise self._error(_TOO_LONG, node)
+                return value
         raise self._error(f"cannot read '{node.value[:40]}' as {kind}", node)
 
-    def _entries(self, node: Any, depth: int) -> dict[str, tuple[Any, Any]]:
+    def _entries(self, node: Any) -> dict[str, tuple[Any, Any]]:
+        if node.flow_style:
+            self._check_commas([part for pair in node.value for part in pair])
         own: dict[str, tuple[Any, Any]] = {}
-        merged: dict[str, tuple[Any, Any]] = {}
+        others: list[Any] = []
         for name, value in node.value:
-            self._count(name, depth)
             if not isinstance(name, ScalarNode):
                 raise self._error("a key must be a name; quote text that starts with { or [", name)
-            if str(name.tag) == _TAG + "merge":
-                for other in [value] if isinstance(value, MappingNode | ScalarNode) else value.value:
-                    if not isinstance(other, MappingNode):
-                        raise self._error("<< merges a mapping, or a list of mappings", other)
-                    merged = self._entries(other, depth + 1) | merged
+            if str(name.tag) == TAG + "merge":
+                others += [value] if isinstance(value, MappingNode | ScalarNode) else value.value
             elif (text := _text(name)) in own:
                 raise self._error(f"duplicate key '{text}', first on line {own[text][0].start_mark.line + 1}", name)
+            elif ":" in text and not name.style and value.value == "":
+                raise self._error(f"a space must follow the colon in '{text}'", name)
             else:
                 own[text] = name, value
+        merged: dict[str, tuple[Any, Any]] = {}
+        for other in reversed(others):
+            if not isinstance(other, MappingNode):
+                raise self._error("<< merges a mapping, or a list of mappings", other)
+            merged.update(self._entries(other))
         return merged | own
 
-    def _count(self, node: Any, depth: int) -> None:
-        self._items += 1
-        if depth > MAX_DEPTH:
-            raise self._error(f"the spec is nested more than {MAX_DEPTH} deep, or an alias holds itself", node)
-        if self._items > MAX_ITEMS:
-            raise self._error(f"the spec has more than {MAX_ITEMS:,} items once its aliases are expanded", node)
+    def _check_commas(self, nodes: list[Any]) -> None:
+        unquoted = [node for node in nodes if isinstance(node, ScalarNode) and node.value and not node.style]
+        if found := miscut([node.value for node in unquoted]):
+            raise self._error(found[1], unquoted[found[0]])
 
     def _error(self, message: str, node: Any) -> GraphcError:
         return GraphcError(message, self._source.span_at(node.start_mark.line, node.start_mark.column))
