@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -97,6 +98,9 @@ def bench(
     _refuse(
         bool(folders), "a spec", target=set(targets or ()) - {"tensorflow"}, mode=mode != "forward", no_fuse=unfused
     )
+    _warn(mode == "train", "in training a block is an epoch", rounds=rounds != 4, block=block != 0.15)
+    _warn(mode != "train", "it goes with --mode train", steps=steps != 10)
+    _warn(mode == "train" and inputs is not None, "an epoch is the whole of --inputs", steps=steps != 10)
     check_reports(json_file, csv_file, html)
     for spec in () if folders else specs:  # a mistake in one shows before anything slow is imported
         if spec.endswith(".pb"):
@@ -169,6 +173,12 @@ def _refuse(condition: bool, needed: str, **given: object) -> None:
     for name in given if condition else ():
         if given[name]:
             raise GraphcError(f"--{name.replace('_', '-')} goes with {needed}")
+
+
+def _warn(condition: bool, reason: str, **given: bool) -> None:
+    for name in given if condition else ():
+        if given[name]:
+            print(f"warning: --{name} has no effect, since {reason}", file=sys.stderr)
 
 
 def _show(report: Benchmark, *, profiles: bool) -> None:

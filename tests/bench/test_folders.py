@@ -73,6 +73,9 @@ def test_graphcs_own_folder_is_timed_at_the_sizes_of_its_dataset(bench, tmp_path
         ("index\tname\tshape\tdtype\n0\tx:0\t[None,20]\tint32\n1\ts:0\t[]\tstring\n", "utf-16"),
         ('序号,名称,形状,类型\r0, x, "(-1, 20)", INT32,,\r\r"1","s:0","[]","string"\r', "gbk"),
         ("0,x:0,[None,20],int32\n1,s:0,[],string\n", "ascii"),
+        ("Inputs (v2)\nSaved,today\n\n,Tensor,,\ni,Name,Shape,Data type\n0,x,[None,20],int32\n1,s,[],string", "ascii"),
+        ('dtype;note;shape;name\nint32;"a, b;\nc";[None,20];x:0\nstring;float32;[];s:0\n', "utf-16-le"),
+        ('输入\n类型,形状,名称,序号,备注\nint32,"[None,20]",x:0,0,好\nstring,[],s:0,1,\n', "gbk"),
     ],
 )
 def test_tables_as_spreadsheets_save_them(tmp_path, text, encoding):
@@ -92,6 +95,12 @@ def test_tables_as_spreadsheets_save_them(tmp_path, text, encoding):
 def test_a_mistake_in_a_table_is_placed(tmp_path, row, cause):
     (tmp_path / "t.csv").write_text(f"index,name,shape,dtype\n{row}\n")
     with pytest.raises(graphc.GraphcError, match=cause):
+        read_table(tmp_path / "t.csv")
+
+
+def test_columns_that_cannot_be_told_apart_are_not_guessed(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b,c,d\nx,checked,[2],float32\n")
+    with pytest.raises(graphc.GraphcError, match=r"t\.csv:2:1: cannot tell the columns apart"):
         read_table(tmp_path / "t.csv")
 
 
