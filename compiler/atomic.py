@@ -117,7 +117,11 @@ def drafting(folder: Path) -> Iterator[Draft]:
             cleanup.enter_context(_flock(draft.scratch))  # which tells others that its process lives
             cleanup.callback(draft.discard)
         draft.new.mkdir()
-        yield draft
+        try:
+            yield draft
+        except GraphcError as error:  # the user knows a file by where it was meant to go
+            error.message = error.message.replace(str(draft.new), str(folder))
+            raise
     finally:
         with _uninterrupted():
             cleanup.close()

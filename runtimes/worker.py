@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import queue
+import shutil
 import signal
 import subprocess
 import sys
@@ -57,7 +58,10 @@ class Worker:
         except queue.Empty:
             self._stop()
             raise TargetError(f"it gave no result in {timeout:g} s, and was stopped; --timeout allows longer") from None
-        if not line:
+        except BaseException:  # its answer would be taken for the next job's
+            self._stop()
+            raise
+        if not line.endswith(b"\n"):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(5)
             self._stop()
@@ -71,13 +75,14 @@ class Worker:
         program = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.jobs import serve; serve()"
         command = [sys.executable, "-X", "faulthandler", "-c", program, *filter(None, sys.path)]
         pipe = subprocess.PIPE
+        self._scratch = tempfile.mkdtemp(prefix="graphc-worker-")  # it ends by a kill, so it cannot clear up itself
         return subprocess.Popen(
             command,
             bufsize=0,
             stdin=pipe,
             stdout=pipe,
             stderr=self._log,
-            env={**os.environ, **self._environment},
+            env={**os.environ, "TMPDIR": self._scratch, **self._environment},
             start_new_session=True,
         )
 
@@ -91,6 +96,7 @@ class Worker:
             else:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _last_words(self) -> str:
         self._log.seek(0)

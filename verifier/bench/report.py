@@ -102,5 +102,7 @@ class Benchmark:
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet takes a cell that starts with one of these for a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip()[:1] in (*"=+-@",) else cell
+    """A spreadsheet takes a cell that starts with one of these for a formula, and a bare CR for the end of a row."""
+    if not isinstance(cell, str):
+        return cell
+    return "'" * cell.lstrip().startswith(tuple("=+-@")) + cell.replace("\r", " ")
