@@ -2,44 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import json
-import math
 import os
 import pickle
+import shutil
+import tarfile
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..compiler.errors import GraphcError
+from ..compiler.errors import GraphcError, listing
+from . import safetensors_format
 from .hub import download
+from .safetensors_format import METADATA, Layout, Reader
 
 TensorSource = str | os.PathLike[str] | Mapping[str, Any]
-Layout = Mapping[str, tuple[torch.dtype, Sequence[int]]]
 
 BEFORE = "[before]"
 """In a dump, ends the name of the value that a tensor had before the run overwrote it."""
 _SIMULATED = {"graphc.device": "simulated"}
 WRITABLE = (".safetensors", ".npz")
 _PICKLED = (".pt", ".pth", ".bin", ".ckpt")
-_CODES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int8: "I8",
-    torch.int16: "I16",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
+_WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
+_NPZ_READ_AT_ONCE = 32 << 20
+"""A larger archive stays open, and each array is read when it is asked for."""
 
 
 class Lazy(Mapping[str, Any]):
@@ -75,49 +70,119 @@ def read_tensors(source: TensorSource) -> Mapping[str, Any]:
     path = download(str(source)[3:]) if str(source).startswith("hf:") else Path(source)
     if not os.path.exists(path):
         raise GraphcError(f"there is no file {path}")
+    return _read_folder(path) if path.is_dir() else _read_file(path)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        return _read_folder(path) if path.is_dir() else _read_file(path)
-    except pickle.UnpicklingError:
-        raise GraphcError(f"{path} holds more than plain tensors, or is damaged; save a state dict instead") from None
-    except (OSError, ValueError, RuntimeError, EOFError, KeyError, SafetensorError, zipfile.BadZipFile) as error:
-        raise GraphcError(f"cannot read {path}, which may be damaged or cut short: {error}") from None
+        yield
+    except (GraphcError, MemoryError):
+        raise
+    except Exception as error:  # zip, zlib, pickle, numpy and torch each fail on a damaged file in ways of their own
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            raise MemoryError from None
+        raise GraphcError(_complaint(path, error)) from None
+
+
+def _complaint(path: Path, error: Exception) -> str:
+    try:
+        with path.open("rb") as file:
+            start = file.read(40)
+    except OSError as refusal:
+        return f"cannot read {path}: {refusal.strerror}"
+    if start.startswith(b"version https://git-lfs"):
+        return f"{path} is only a Git LFS pointer; `git lfs pull` fetches the file"
+    if isinstance(error, pickle.UnpicklingError):
+        return f"{path} holds more than plain tensors, or is damaged; save a state dict instead"
+    if "allow_pickle" in str(error):
+        return f"{path} holds Python objects, which graphc does not unpickle; save each array under a name of its own"
+    if isinstance(error, json.JSONDecodeError | UnicodeDecodeError) and path.suffix.lower() == ".json":
+        return f"{path} is not valid JSON, and may be cut short: {error}"
+    return f"cannot read {path}, which may be damaged or cut short: {error}"
+
+
+def _lazy(path: Path, names: Iterable[str], read: Callable[[str], Any]) -> Lazy:
+    def checked(name: str) -> Any:
+        with _reading(path):
+            return read(name)
+
+    return Lazy({name: partial(checked, name) for name in names})
 
 
 def _read_file(path: Path) -> Mapping[str, Any]:
     suffix = path.suffix.lower()
-    if suffix == ".safetensors":
-        with safe_open(path, "pt") as file:
-            return Lazy({name: partial(_read_one, path, name) for name in file.keys()})  # noqa: SIM118
-    if suffix == ".npz":
-        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as arrays:
-            return dict(arrays)
-    if suffix == ".json":
-        content = json.loads(path.read_bytes())
-        if isinstance(content, dict) and isinstance(content.get("weight_map"), dict):
-            return merged(*(read_tensors(path.parent / name) for name in sorted(set(content["weight_map"].values()))))
-    elif suffix in _PICKLED:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        for wrapper in ("state_dict", "model_state_dict", "model"):
-            if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
-                content = content[wrapper]
-    else:
-        raise GraphcError(f"{path} is not a tensor file: graphc reads .safetensors, .npz, .pt, .pth and .json")
+    with _reading(path):
+        if suffix == ".safetensors":
+            reader = Reader(path)
+            return _lazy(path, reader.entries, reader.tensor)
+        if suffix == ".npz":
+            return _read_npz(path)
+        if suffix == ".json":
+            content = json.loads(path.read_bytes(), object_pairs_hook=partial(_without_repeats, path))
+            if isinstance(content, dict) and isinstance(content.get("weight_map"), dict):
+                return _read_shards(path, content["weight_map"])
+        elif suffix in _PICKLED:
+            content = _unpickle(path)
+        else:
+            raise GraphcError(f"{path} is not a tensor file: graphc reads .safetensors, .npz, .pt, .pth and .json")
+    for wrapper in _WRAPPERS:
+        if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
+            content = content[wrapper]
     if not isinstance(content, dict):
         raise GraphcError(f"{path} must map names to tensors, and holds a {type(content).__name__}")
     return {str(name): value for name, value in content.items()}
 
 
-def _read_one(path: Path, name: str) -> Tensor:
-    # A mapping of the file lives as long as any tensor from it, so each tensor gets its own.
-    with safe_open(path, "pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-    return tensor
+def _read_npz(path: Path) -> Mapping[str, Any]:
+    with zipfile.ZipFile(path) as archive:
+        size = sum(entry.file_size for entry in archive.infolist())
+    arrays = np.load(path, allow_pickle=False)
+    if size > _NPZ_READ_AT_ONCE:
+        return _lazy(path, arrays.files, arrays.__getitem__)
+    with arrays:
+        return dict(arrays)
+
+
+def _unpickle(path: Path) -> Any:
+    zipped = zipfile.is_zipfile(path)
+    if not zipped:
+        # Before 2.6, torch unpickles anything in its oldest format, a tar file, whatever `weights_only` says.
+        with contextlib.suppress(tarfile.TarError), tarfile.open(path, "r:") as archive:
+            if archive.next() is not None:
+                raise pickle.UnpicklingError
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+
+
+def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+        raise GraphcError(f"{path} gives '{repeated[0]}' more than once")
+    return dict(pairs)
+
+
+def _read_shards(index: Path, places: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A shard may be a link, as in the Hub's cache, but its name must not lead out of the index's folder."""
+    for name, shard in places.items():
+        if not isinstance(shard, str) or _leaves_its_folder(shard) or shard.lower().endswith(".json"):
+            raise GraphcError(f"{index} puts '{name}' in {shard!r}, which is not a tensor file inside its folder")
+    names = sorted(set(places.values()))
+    if missing := [name for name in names if not os.path.isfile(index.parent / name)]:
+        raise GraphcError(f"{len(missing)} of the {len(names)} shards of {index} are missing: {listing(missing)}")
+    shards = {name: _read_file(index.parent / name) for name in names}
+    placed = {name: partial(shards[shard].__getitem__, name) for name, shard in places.items() if name in shards[shard]}
+    return merged(*shards.values(), Lazy(placed))
+
+
+def _leaves_its_folder(name: str) -> bool:
+    """On any system: Windows takes both kinds of slash."""
+    path = PureWindowsPath(name)
+    return bool(path.anchor) or ".." in path.parts or "\0" in name
 
 
 def _read_folder(folder: Path) -> Mapping[str, Any]:
     for pattern in ("*.safetensors.index.json", "model.safetensors", "*.safetensors", "*.bin.index.json", "*model.bin"):
         if paths := sorted(folder.glob(pattern)):
-            parts = [read_tensors(path) for path in paths]
+            parts = [_read_file(path) for path in paths]
             if len(whole := merged(*parts)) < sum(map(len, parts)):
                 raise GraphcError(f"several files in {folder} hold the same tensors; name the one to read")
             return whole
@@ -131,8 +196,7 @@ def is_simulated(source: TensorSource) -> bool:
         with zipfile.ZipFile(str(source)) as archive:
             return archive.comment == json.dumps(_SIMULATED).encode()
     if suffix == ".safetensors":
-        with safe_open(str(source), "pt") as file:
-            return bool(file.metadata() == _SIMULATED)
+        return bool(Reader(Path(str(source))).metadata == _SIMULATED)
     return False
 
 
@@ -142,51 +206,58 @@ def check_writable(path: Path) -> None:
 
 
 def write_tensors(
-    path: Path, tensors: Mapping[str, Tensor], layout: Layout | None = None, *, simulated: bool = False
+    path: Path,
+    tensors: Mapping[str, Tensor] | Iterator[tuple[str, Tensor]],
+    layout: Layout | None = None,
+    *,
+    simulated: bool = False,
 ) -> None:
     """Write the whole file or leave the old one. With the layout given, only one tensor is held at a time.
 
     `simulated` marks the file, so that a verdict on it can say so.
     """
     check_writable(path)
-    partial_file = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    if layout is None:
+        tensors = dict(tensors)
+        layout = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+    pairs = ((name, tensors[name]) for name in layout) if isinstance(tensors, Mapping) else tensors
+    zipped = path.suffix.lower() == ".npz"
+    for name in layout:
+        if _leaves_its_folder(name) if zipped else name == METADATA:
+            other = WRITABLE[not zipped]
+            raise GraphcError(f"cannot write {path}: no tensor in it may be called {name!r}; write a {other} file")
+    with _replacing(path) as file:
+        if zipped:
+            _write_npz(file, pairs, simulated)
+        else:
+            safetensors_format.write(file, pairs, layout, _SIMULATED if simulated else {})
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A link is followed, and the old file's permissions are kept."""
+    real = Path(os.path.realpath(path))
+    draft = real.with_name(f".graphc-{os.urandom(6).hex()}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial_file.open("wb") as file:
-            if path.suffix.lower() == ".npz":
-                _write_npz(file, tensors, simulated)
-            else:
-                _write_safetensors(
-                    file, tensors, layout or {n: (t.dtype, t.shape) for n, t in tensors.items()}, simulated
-                )
-        os.replace(partial_file, path)
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("xb") as file:
+            yield file
+            if real.is_file():  # the new file must be on the disk before the old one is gone
+                shutil.copymode(real, draft)
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(draft, real)
     except OSError as error:
         raise GraphcError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
-        if os.path.lexists(partial_file):
-            partial_file.unlink()
+        if os.path.lexists(draft):
+            draft.unlink()
 
 
-def _write_npz(file: BinaryIO, tensors: Mapping[str, Tensor], simulated: bool) -> None:
+def _write_npz(file: BinaryIO, tensors: Iterable[tuple[str, Tensor]], simulated: bool) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = json.dumps(_SIMULATED).encode() if simulated else b""
-        for name, tensor in tensors.items():
+        for name, tensor in tensors:
             exact = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # numpy has no bfloat16
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array(entry, exact.numpy(force=True))
-
-
-def _write_safetensors(file: BinaryIO, tensors: Mapping[str, Tensor], layout: Layout, simulated: bool) -> None:
-    # The library's writer wants every tensor in memory at once, and refuses tensors that share storage.
-    header, offset = {}, 0
-    for name, (dtype, shape) in sorted(layout.items(), key=lambda item: -item[1][0].itemsize):
-        size = math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": _CODES[dtype], "shape": list(shape), "data_offsets": [offset, offset + size]}
-        offset += size
-    text = json.dumps({"__metadata__": _SIMULATED, **header} if simulated else header).encode()
-    text += b" " * (-(len(text) + 8) % 64)
-    file.write(len(text).to_bytes(8, "little") + text)
-    for name in header:
-        flat = tensors[name].detach().cpu().flatten()
-        dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-        file.write(dense.view(torch.uint8).numpy().data)

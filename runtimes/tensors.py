@@ -15,15 +15,24 @@ from ..compiler.errors import GraphcError
 def as_tensor(given: Any, what: str) -> Tensor:
     """A torch tensor from a tensor, an array or nested lists. It shares the storage where it can."""
     if isinstance(given, Tensor):
-        return given.detach()
+        if given.is_meta or given.is_quantized or given.layout != torch.strided:
+            kind = "meta" if given.is_meta else "quantized" if given.is_quantized else "sparse"
+            raise GraphcError(f"{what} is a {kind} tensor, and graphc takes only dense ones with plain values")
+        if name_of(given.dtype) not in ("uint16", "uint32", "uint64"):  # torch has few kernels for these
+            return given.detach()
+        given = given.cpu().numpy()
     try:
         array = np.asarray(given)
         if array.dtype.name == "bfloat16":
             array = array.astype(np.float32)
+        if array.dtype.str == "|V2":
+            raise TypeError("numpy stores bfloat16 without its type; save it as float32, or in a .safetensors file")
         if array.dtype.kind not in "biuf":
             raise TypeError(f"its elements are {array.dtype}")
         if array.dtype.kind == "u" and array.dtype.itemsize > 1:
-            array = array.astype(np.int64, casting="same_kind" if array.size and array.max() >= 2**63 else "unsafe")
+            if array.size and int(array.max()) >= 2**63:
+                raise GraphcError(f"{what} holds {array.max()}, which does not fit int64")
+            array = array.astype(np.int64)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about read-only arrays, which graphc does not write to
             return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
@@ -38,9 +47,11 @@ def conform(given: Any, dtype: torch.dtype, what: str) -> Tensor:
         return tensor
     if tensor.is_complex():
         raise GraphcError(f"{what} is complex, but is declared {name_of(dtype)}")
+    if tensor.is_floating_point() and tensor.itemsize == 1:  # float8 can be converted, and little else
+        tensor = tensor.float()
     result = tensor.to(dtype)
     if not dtype.is_floating_point:
-        lost = result.to(tensor.dtype) != tensor
+        lost = (result.to(tensor.dtype) != tensor) | ((result < 0) != (tensor < 0))
     elif not result.numel() or (result.min().isfinite() and result.max().isfinite()):
         return result
     else:

@@ -19,8 +19,9 @@ from ..golden.interpreter import torch_dtype
 from ..runtimes.tensor_files import BEFORE, Lazy
 from ..runtimes.tensors import as_tensor, conform
 
-_WRAPPER_PREFIXES = ("", "module.", "_orig_mod.")
-_MAX_LISTED = 20
+_WRAPPER_PREFIXES = ("", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module.")
+_MOST_DESCRIBED = 20
+"""Further weights that do not fit are only named."""
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -35,10 +36,8 @@ class Checkpoint(Mapping[str, Tensor]):
         self._aliases: dict[str, list[str]] = {}
         for name, weight in graph.weights.items():
             self._aliases.setdefault(weight.tied_to or name, []).append(name)
-        problems = [problem for name, w in self._weights.items() if not w.tied_to and (problem := self._problem(name))]
-        if problems:
-            more = f"\n  and {len(problems) - _MAX_LISTED} more" if len(problems) > _MAX_LISTED else ""
-            raise GraphcError("the weights do not fit the spec:\n  " + "\n  ".join(problems[:_MAX_LISTED]) + more)
+        if problems := {n: found for n, w in self._weights.items() if not w.tied_to and (found := self._problem(n))}:
+            raise GraphcError(self._refusal(graph, problems))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._weights)
@@ -75,7 +74,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return (block.mT if transposed else block for key in keys for block in split(key))
 
     def _key(self, name: str) -> str | None:
-        return next((prefix + name for prefix in _WRAPPER_PREFIXES if prefix + name in self._source), None)
+        return _key(name, self._source)
 
     def _own_keys(self, weight: Declaration) -> list[str]:
         return [key for name in self._aliases[weight.value.name] if (key := self._key(name))]
@@ -90,12 +89,23 @@ class Checkpoint(Mapping[str, Tensor]):
     def _fits(self, key: str, weight: Declaration) -> bool:
         return tuple(as_tensor(self._source[key], f"the weight '{key}'").shape) == weight.type.shape
 
+    def _refusal(self, graph: Graph, problems: Mapping[str, str]) -> str:
+        """A near name is one that no other weight reads."""
+        used = {self._key(key) for name, weight in graph.weights.items() for key in (name, *weight.sources)}
+        spare, names, lines = [key for key in self._source if key not in used], list(problems), []
+        for name in names[:_MOST_DESCRIBED]:
+            missing = [key for key in self._keys(self._weights[name])[0] if key not in self._source]
+            lines.append(problems[name] + (suggest(missing[0], spare) if missing else ""))
+        if rest := names[_MOST_DESCRIBED:]:
+            lines.append(f"and {len(rest)} more: {', '.join(rest)}")
+        return "the weights do not fit the spec:\n  " + "\n  ".join(lines)
+
     def _problem(self, name: str) -> str | None:
         weight = self._weights[name]
         keys, transposed = self._keys(weight)
         if missing := [key for key in keys if key not in self._source]:
-            looked = "" if missing == [name] else f": there is no '{missing[0]}'"
-            return f"'{name}' is missing{looked}" + suggest(missing[0], self._source)
+            looked = "" if missing == [name] else ": there is no " + " and no ".join(f"'{key}'" for key in missing)
+            return f"'{name}' is missing{looked}"
         shapes = [list(as_tensor(self._source[key], f"the weight '{key}'").shape) for key in keys]
         wanted = list(concrete(weight.type.shape, {}))
         stored = [*wanted[:-2], *wanted[-2:][::-1]] if transposed else wanted
@@ -104,17 +114,22 @@ class Checkpoint(Mapping[str, Tensor]):
             found = " and ".join(f"'{key}' is {shape}" for key, shape in zip(keys, shapes, strict=True))
             hint = "; is it transposed?" if len(stored) == 2 and shapes == [stored[::-1]] else ""
             return f"'{name}' must be {stored}{' before its transpose' if transposed else ''}, but {found}{hint}"
-        copies = [as_tensor(self._source[key], key) for key in self._own_keys(weight)]
+        own = self._own_keys(weight)
+        copies = [as_tensor(self._source[key], key) for key in own if len(own) > 1]
         if any(not torch.equal(copies[0], other) for other in copies[1:]):
-            return f"{' and '.join(self._own_keys(weight))} share one `from`, and so one storage, but differ"
+            return f"{' and '.join(own)} share one `from`, and so one storage, but differ"
         return None
 
 
-def has_weights(graph: Graph, source: Mapping[str, Any]) -> bool:
-    """Whether the source holds any of the graph's weights."""
-    return any(name in source and name not in graph.outputs for name in graph.weights) or any(
-        key in source for weight in graph.weights.values() for key in weight.sources
-    )
+def _key(name: str, source: Mapping[str, Any]) -> str | None:
+    return next((prefix + name for prefix in _WRAPPER_PREFIXES if prefix + name in source), None)
+
+
+def weight_keys(graph: Graph, source: Mapping[str, Any]) -> set[str]:
+    """Where the source holds weights of the graph."""
+    names = [name for name in graph.weights if name not in graph.outputs]
+    names += [key for weight in graph.weights.values() for key in weight.sources]
+    return {key for name in names if (key := _key(name, source))}
 
 
 def bind_inputs(graph: Graph, source: Mapping[str, Any]) -> tuple[dict[str, Tensor], Mapping[str, Tensor]]:

@@ -6,8 +6,8 @@ The estimates count only what is sure to be held, so that a run that fits is not
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ..compiler import dims
 from ..compiler.errors import GraphcError
@@ -23,10 +23,6 @@ _WORKER_BYTES = 200 << 20
 """A Python process that has imported torch."""
 
 
-class TooLargeError(GraphcError):
-    """The run would not fit."""
-
-
 @dataclass(frozen=True)
 class Need:
     """In bytes, on top of what the process holds before the run."""
@@ -38,9 +34,9 @@ class Need:
     why: str
 
 
-def judging(graph: Graph, sizes: Mapping[str, int]) -> Need:
+def judging(graph: Graph, sizes: Mapping[str, int], *, yardstick: bool = True) -> Need:
     """The node at which the judge holds most: the tensors that wait for later nodes, and the work on this one."""
-    draws = Reference(graph, {}, sizes).draw_count if graph.results() else 0
+    draws = Reference(graph, {}, sizes).draw_count if yardstick else 0
     streamed, last = blocks.streamable(graph), last_reads(graph.nodes)
     live: dict[str, int] = {}
     waiting, most = 0, Need(0, 0, 0, "")
@@ -51,7 +47,9 @@ def judging(graph: Graph, sizes: Mapping[str, int]) -> Need:
     for node in graph.nodes:
         written = [] if isinstance(node.op, CacheWrite) else node.outputs
         # The truth, each draw before and after its noise, and the yardstick and the error with their temporaries.
-        work = sum(count(value) * (8 + 4 * draws if node.op.exact else 20 + 8 * draws) for value in written)
+        work = sum(
+            count(value) * (8 + 4 * draws if node.op.exact or not draws else 20 + 8 * draws) for value in written
+        )
         mapped = 0
         for position, value in enumerate(node.inputs):
             if value.name not in live and position not in node.op.caches:
@@ -63,31 +61,45 @@ def judging(graph: Graph, sizes: Mapping[str, int]) -> Need:
         for value in node.inputs:
             waiting -= live.pop(value.name, 0) if last[value.name] is node else 0
         for value in (value for value in written if value.name in last):
-            live[value.name] = count(value) * (8 + 4 * draws)
+            live[value.name] = count(value) * (8 + 4 * draws if draws else value.dtype.itemsize)
             waiting += live[value.name]
     return Need(most.memory + _bytes_of(graph, "inputs", sizes), most.mapped, 0, most.why)
 
 
-def running(graph: Graph, sizes: Mapping[str, int], device: str, judge: Need) -> Need:
-    """A target's worker and then the judge, with the files that pass between them."""
-    weights, state, inputs = (_bytes_of(graph, kind, sizes) for kind in ("weights", "state", "inputs"))
+def running(graph: Graph, sizes: Mapping[str, int], device: str, exposed: Collection[str]) -> Need:
+    """A target's worker, with the files that it reads and writes."""
+    names = {*exposed, *graph.outputs}
+    return _worker(graph, sizes, device, sum(v.type.nbytes(sizes) for v in graph.computed() if v.name in names))
+
+
+def verifying(graph: Graph, sizes: Mapping[str, int], device: str) -> Need:
+    """The worker and the judge take turns."""
     exposed = max(sum(window.names.values()) for window in exposure.windows(graph, sizes))
-    disk = weights + 2 * state + inputs + exposed
-    worker = _WORKER_BYTES + exposed + (weights + state if device == "cpu" else 0)
-    if worker < judge.memory:
-        return Need(judge.memory, judge.mapped, disk, judge.why)
-    return Need(worker, 0, disk, f"a target holds all {size_text(weights + state)} of weights and state at once")
+    worker = _worker(graph, sizes, device, exposed)
+    return max(worker, replace(judging(graph, sizes), disk=worker.disk), key=lambda need: need.memory)
 
 
-def require_fit(need: Need, graph: Graph, sizes: Mapping[str, int], *, runs_target: bool) -> None:
+def _worker(graph: Graph, sizes: Mapping[str, int], device: str, results: int) -> Need:
+    weights, state, inputs = (_bytes_of(graph, kind, sizes) for kind in ("weights", "state", "inputs"))
+    held = weights + state if device == "cpu" else 0
+    why = f"a target holds {size_text(held)} of weights and state, and {size_text(results)} of results"
+    return Need(_WORKER_BYTES + held + inputs + results, 0, weights + 2 * state + inputs + results, why)
+
+
+def ways_to_verify(graph: Graph, *, runs_target: bool) -> list[str]:
+    rounds = (frame.prefix for node in graph.nodes for frame in node.scope if frame.round is not None)
+    example = f", as in --nodes '{prefix}*'" if (prefix := next(rounds, None)) else ""
+    dump = "--against FILE judges a dump from another machine, in the memory of about one layer"
+    return [f"--nodes PATTERN checks a part of the model alone{example}", *[dump] * runs_target]
+
+
+def require_fit(need: Need, sizes: Mapping[str, int], ways: Sequence[str]) -> None:
+    """`ways` are the ways out, other than those that every run has."""
     if os.environ.get(SKIP):
         return
-    ways = ["--nodes PATTERN checks a part of the model alone" + _example(graph)]
-    if runs_target:
-        ways.append("--against FILE judges a dump from another machine, in the memory of about one layer")
     if sizes:
         name = max(sizes, key=sizes.__getitem__)
-        ways.append(f"smaller inputs take less: {name} is {sizes[name]}, which -p or --inputs sets")
+        ways = [*ways, f"smaller inputs take less: {name} is {sizes[name]}, which -p or --inputs sets"]
     elsewhere = "TMPDIR names another folder for scratch files"
     in_memory = need.disk if need.disk and room.scratch_is_memory() else 0
     for size, kind, left, why, more in (
@@ -99,7 +111,7 @@ def require_fit(need: Need, graph: Graph, sizes: Mapping[str, int], *, runs_targ
         if left and size > left.size:
             head = f"this run needs about {size_text(size)} of {kind}, and {size_text(left.size)} is left {left.bound}"
             ways = [*more, *ways, f"{SKIP}=1 in the environment starts it anyway"]
-            raise TooLargeError(f"{head}: {why}. The ways out:" + "".join(f"\n  {way}" for way in ways))
+            raise GraphcError(f"{head}: {why}. The ways out:" + "".join(f"\n  {way}" for way in ways))
 
 
 def size_text(size: int) -> str:
@@ -114,9 +126,3 @@ def _widened_bytes(node: Node, position: int) -> int:
 
 def _bytes_of(graph: Graph, kind: str, sizes: Mapping[str, int]) -> int:
     return sum(each.type.nbytes(sizes) for each in getattr(graph, kind).values() if not each.tied_to)
-
-
-def _example(graph: Graph) -> str:
-    rounds = (frame.prefix for node in graph.nodes for frame in node.scope if frame.round is not None)
-    prefix = next(rounds, None)
-    return f", as in --nodes '{prefix}*'" if prefix else ""

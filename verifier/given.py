@@ -18,7 +18,7 @@ from ..runtimes.tensor_files import BEFORE, Lazy, TensorSource, is_simulated, me
 from ..runtimes.tensors import as_tensor, conform, name_of
 from ..runtimes.worker import DEFAULT_TIMEOUT
 from . import footprint
-from .binding import given_sizes, has_weights
+from .binding import given_sizes, weight_keys
 from .judge import EndToEnd, NodeByNode
 from .part import Part, chosen_nodes, part_of, with_sources
 from .preamble import describe, new_report
@@ -39,11 +39,11 @@ def verify_given(graph: Graph, against: TensorSource, settings: Settings, rename
     if settings.data or settings.trials != 1 or settings.grad:
         raise GraphcError("tensors that are given came from one run, so no other data or gradient can be tried")
     flags = [*settings.options.settings, *["no-fuse"] * (not settings.options.fuse)]
-    for flag in flags + ["timeout"] * (settings.timeout != DEFAULT_TIMEOUT):
-        raise GraphcError(f"--{flag} goes with --target, and --against runs none")
+    flags += ["timeout"] * (settings.timeout != DEFAULT_TIMEOUT)
     label = "tensors" if isinstance(against, Mapping) else str(against)
     report = verify_tensors(graph, renamed(read_tensors(against), rename), label, settings)
     report.results[0].simulated = is_simulated(against)
+    report.notes += [f"--{flag} has no effect: it goes with --target, and --against runs none." for flag in flags]
     return report
 
 
@@ -59,9 +59,9 @@ def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Setting
     part = part_of(whole, needed, chosen) if needed else None
     graph, inputs = part.graph if part else whole, _inputs_among(whole, tensors, settings.inputs)
     sizes = given_sizes(whole, inputs)
-    footprint.require_fit(footprint.judging(graph, sizes), whole, sizes, runs_target=False)
+    footprint.require_fit(footprint.judging(graph, sizes), sizes, footprint.ways_to_verify(whole, runs_target=False))
 
-    weights = tensors if settings.weights is None and has_weights(whole, tensors) else settings.weights
+    weights = tensors if settings.weights is None and weight_keys(whole, tensors) else settings.weights
     data = Data(whole, weights, inputs, settings.seed, random_state=False, only=needed)
     _note_unmatched(whole, tensors, result)
     tensors, reshaped = _in_the_graphs_shapes(whole, needed or whole.nodes, tensors, sizes)
@@ -126,7 +126,7 @@ def _of_the_part(
 def _note_unmatched(graph: Graph, tensors: Tensors, result: Result) -> None:
     known = {*graph.results(), *(value.name for value in graph.computed())}
     known |= {name + suffix for name in graph.declarations() for suffix in ("", BEFORE)}
-    known |= {key for weight in graph.weights.values() for key in weight.sources}
+    known |= weight_keys(graph, tensors)
     result.unmatched = [name for name in tensors if name not in known]
     if result.unmatched:
         result.notes.append(f"Not in the graph, and so not judged: {listing(result.unmatched)}.")

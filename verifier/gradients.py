@@ -17,6 +17,7 @@ from ..compiler import dims
 from ..compiler.errors import GraphcError, UnsupportedError
 from ..compiler.ir import Graph, Node, Value
 from ..compiler.ops import (
+    AdaptiveMaxPool2d,
     Attention,
     BatchNorm,
     CacheWrite,
@@ -25,8 +26,10 @@ from ..compiler.ops import (
     Maximum,
     Minimum,
     Neg,
+    Pad,
     Sdpa,
     Softmax,
+    TakeAlong,
 )
 from ..compiler.ops.base import ROUNDING, Noise
 from ..compiler.ops.movement import Movement
@@ -80,7 +83,7 @@ def kinks(graph: Graph) -> list[str]:
     for node in differentiated(graph).nodes:
         if node.op.decides:
             names.update(value.name for value in node.outputs)
-        elif node.op.exact and not isinstance(node.op, Movement | Neg):
+        elif node.op.kinked or (node.op.exact and not isinstance(node.op, Movement | Neg)):
             names.update(value.name for value in node.inputs)
     return [value.name for value in graph.computed() if value.name in names]
 
@@ -172,7 +175,7 @@ def _expectations(data: Data, trial: Trial, tensors: Mapping[str, Tensor], ties:
 
 def _honest(slope: Tensor, node: Node, operand: Value, sizes: Mapping[str, int], generator: torch.Generator) -> Tensor:
     """With what a backward kernel may add: a rounding of its intermediate results, and a sum in any order."""
-    if node.op.exact and not isinstance(node.op, Gather | Expand):
+    if node.op.exact and not isinstance(node.op, Gather | TakeAlong | Expand | Pad | AdaptiveMaxPool2d):
         return slope
     role = node.op.roles(*node.input_types).get(0)
     products = node.outputs[0].type.numel * (role.terms if isinstance(role, Factor) else 1)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -14,8 +13,9 @@ from ..compiler.ir import Graph, Value
 from ..compiler.targets import get_target
 from ..golden import interpreter
 from ..runtimes.base import get_runtime, require_runtime
-from ..runtimes.tensor_files import BEFORE, Lazy, check_writable, merged, write_tensors
+from ..runtimes.tensor_files import BEFORE, check_writable, write_tensors
 from ..runtimes.worker import Worker
+from . import footprint
 from .progress import ticker
 from .runner import scratch_runner
 from .settings import Settings
@@ -36,19 +36,29 @@ def record(graph: Graph, target: str, settings: Settings, path: Path, *, dump: b
         require_runtime(target, settings.options.device)
         exposed = [value.name for value in graph.computed()] if dump else []
         files = get_target(target).generate(graph, replace(settings.options, expose=exposed))
+    sizes = settings.sizes(graph)
+    if target == GOLDEN:
+        need = footprint.judging(graph, sizes, yardstick=False)
+    else:
+        need = footprint.running(graph, sizes, settings.options.device, exposed)
+    footprint.require_fit(need, sizes, ["graphc build writes an artifact to run on a larger machine"])
     data = Data(graph, settings.weights, settings.inputs, settings.seed, random_state=False)
     (trial,) = data.trials
     layout = {name: (interpreter.torch_dtype(v.dtype), concrete(v.shape, trial.sizes)) for name, v in values.items()}
 
     # A dump holds all that is needed to judge it, so also the state that the inputs gave.
-    before = {name + BEFORE: data.state[name] for name in graph.updates if dump and name in (settings.inputs or ())}
-    layout |= {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in before.items()}
+    before = {name + BEFORE: name for name in graph.updates if dump and name in (settings.inputs or ())}
+    layout |= {key: layout[name] for key, name in before.items()}
 
-    def write(results: Mapping[str, Tensor], simulated: bool = False) -> None:
-        found = merged(data.tensors(trial), results)
-        write_tensors(
-            path, merged(Lazy({name: found.readers[name] for name in values}), before), layout, simulated=simulated
-        )
+    def write(results: Iterator[tuple[str, Tensor]], simulated: bool = False) -> None:
+        def every() -> Iterator[tuple[str, Tensor]]:
+            rest, declared = dict.fromkeys(layout), data.tensors(trial)
+            for name, tensor in results:
+                del rest[name]
+                yield name, tensor
+            yield from ((name, declared[before.get(name, name)]) for name in rest)
+
+        write_tensors(path, every(), layout, simulated=simulated)
 
     if target == GOLDEN:
         write(_run_golden(data, values, settings))
@@ -59,17 +69,18 @@ def record(graph: Graph, target: str, settings: Settings, path: Path, *, dump: b
             scratch_runner(data, settings.options.device, settings.timeout) as runner,
             runner.run(worker, files, [trial]) as (results,),
         ):
-            write(results, get_runtime(target).simulated(settings.options.device))
+            found = ((name, results[name]) for name in values if name in results)
+            write(found, get_runtime(target).simulated(settings.options.device))
     return list(layout)
 
 
-def _run_golden(data: Data, values: Mapping[str, Value], settings: Settings) -> Lazy:
+def _run_golden(data: Data, values: Mapping[str, Value], settings: Settings) -> Iterator[tuple[str, Tensor]]:
+    """Each as it is computed, so that a dump is never held."""
     (trial,) = data.trials
-    wanted = {value.name for value in values.values()}
+    names: dict[str, list[str]] = {}
+    for name, value in values.items():
+        names.setdefault(value.name, []).append(name)
     tick = ticker(settings.progress, GOLDEN, sum(1 for _ in data.graph.computed()))
-    held = {}
     for value, result in interpreter.run(data.graph, data.operands(trial), trial.sizes):
-        if value.name in wanted:
-            held[value.name] = partial(interpreter.dense, result, value.dtype)
+        yield from ((name, interpreter.dense(result, value.dtype)) for name in names.get(value.name, ()))
         tick()
-    return Lazy({name: held[value.name] for name, value in values.items() if value.name in held})

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..compiler.errors import GraphcError, suggest
 from ..compiler.ir import Graph
-from ..compiler.ops import CacheWrite, Gather
+from ..compiler.ops import CacheWrite, Gather, TakeAlong
 from ..compiler.ops.norms import Norm
 from ..compiler.ops.roles import GAIN, Angles, Between, Factor, Level, Mask, Variance
 from ..compiler.usage import analyse
@@ -139,7 +139,7 @@ def _scaled(data: Data, base: Trial, kind: str, factor: float, *, given_too: boo
 def _factors(graph: Graph, factor: float) -> dict[str, float]:
     """What sets the size of the activations: inputs, state that is read, tables, gains and biases, but no matrix."""
     usages, factors = analyse(graph), {}
-    tables = {node.inputs[0].name for node in graph.nodes if isinstance(node.op, Gather)}
+    tables = {node.inputs[0].name for node in graph.nodes if isinstance(node.op, Gather | TakeAlong)}
     read = {v.state for node in graph.nodes if not isinstance(node.op, CacheWrite) for v in node.inputs}
     for name, declaration in graph.declarations().items():
         usage, fixed = usages[name], declaration.init and declaration.init.kind in ("values", "padding_mask")

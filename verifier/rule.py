@@ -101,6 +101,7 @@ def _judge_whole_numbers(finding: Finding, expected: Expectation, truth: Tensor,
     if expected.node and isinstance(op := expected.node.op, Argmax) and expected.margins:
         (x,), (margin,) = expected.operands, expected.margins
         assert isinstance(x, Tensor)
+        x = op.ranked(x)
         picked = actual.long().clamp(0, x.shape[op.axis] - 1)
         close = (x + margin).gather(op.axis, picked.unsqueeze(op.axis)).squeeze(op.axis) >= (x - margin).amax(op.axis)
         undecided = wrong & close & (picked == actual)
