@@ -1,0 +1,55 @@
+"""Imports an ONNX model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from onnx import ModelProto
+
+from ...errors import GraphcError, UnsupportedError
+from .. import finishing
+from ..base import Imported, Original, Request
+from .draft import OnnxDraft
+from .inputs import Inputs, NarrowedError
+from .model import Model
+from .nodes import Scope
+from .original import Runner
+from .paths import node_paths, weight_labels
+from .tensors import DamagedError
+
+_WAY_OUT = "--from-tensors and --to-tensors import a part of the graph, and --input NAME=SHAPE fixes free dims."
+
+
+def read(source: Path | ModelProto, request: Request) -> Imported:
+    request.allow_only("an ONNX model", "example_inputs", "input_forms", "from_tensors", "to_tensors")
+    name = request.name or (source.stem if isinstance(source, Path) else source.graph.name or "model")
+    try:
+        model = Model(source, request)
+        inputs = Inputs(model.inputs, model.outputs, request)
+        while (draft := _translate(name, model, inputs)) is None:
+            pass
+    except DamagedError as error:
+        raise GraphcError(
+            f"{source if isinstance(source, Path) else name} is not a whole ONNX model: {error}"
+        ) from None
+    inputs.choose_samples(draft)
+    draft.notes += inputs.notes()
+    return finishing.conclude(draft, Original("onnxruntime", Runner(model, inputs.dtypes), inputs.examples))
+
+
+def _translate(name: str, model: Model, inputs: Inputs) -> OnnxDraft | None:
+    """None if the inputs had to be narrowed on the way."""
+    draft = OnnxDraft(name, inputs, model.store)
+    scope = Scope(draft, model.opsets, inputs.add_to(draft))
+    paths = node_paths(model.nodes, model.initializers)
+    labels = weight_labels(model.nodes, paths, model.initializers)
+    steps = [scope.initializer(tensor, labels[key]) for key, tensor in model.initializers.items()]
+    try:
+        results = scope.run([*steps, *map(scope.step, model.nodes, paths)], model.outputs, _WAY_OUT)
+    except NarrowedError:
+        return None
+    for output, result in zip(model.outputs, results, strict=True):
+        if isinstance(result, list):
+            raise UnsupportedError(f"the output '{output}' is a sequence, and a spec has only tensors")
+        draft.output(output, result)
+    return draft

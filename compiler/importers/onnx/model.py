@@ -1,0 +1,189 @@
+"""Opens an ONNX model, and finds the part of it that is to be imported."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+
+from ...errors import GraphcError, UnsupportedError, listing, suggest
+from ..base import Request
+from .tensors import DamagedError, Store, is_external
+
+NEWEST_OPSET = 28
+"""onnxruntime 1.32 loads no later one, so an import could not be checked."""
+_INLINE = 1024
+"""The most elements of an initializer that is copied into a model which the onnx library or its runtime is given."""
+_LIBRARY_ERRORS = (RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
+
+
+class Model:
+    """`light` is the model without its initializers and with its functions inlined, so it is never near 2 GB."""
+
+    def __init__(self, source: Path | ModelProto, request: Request) -> None:
+        whole = source if isinstance(source, ModelProto) else _parse(source)
+        graph = whole.graph
+        if not graph.output or not whole.opset_import:
+            raise DamagedError("it has no outputs" if whole.opset_import else "it names no opset")
+        if graph.sparse_initializer:
+            raise GraphcError(f"sparse initializers are not implemented: {graph.sparse_initializer[0].values.name}")
+        self.store = Store(None if isinstance(source, ModelProto) else source)
+        self.initializers = {tensor.name: tensor for tensor in graph.initializer}
+        inputs = [each for each in graph.input if each.name not in self.initializers]
+        bare = helper.make_graph(in_order(graph.node), "main", inputs, graph.output, value_info=graph.value_info)
+        self.light = ModelProto(ir_version=whole.ir_version, opset_import=whole.opset_import, graph=bare)
+        if whole.functions:
+            self.light.functions.extend(whole.functions)
+            self.light = _inlined(self.light)
+        self.opsets = opsets_of(self.light.opset_import)
+        if (opset := self.opsets.get("", 0)) > (newest := min(NEWEST_OPSET, onnx.defs.onnx_opset_version())):
+            raise UnsupportedError(f"the model has opset {opset}, and the newest that can be imported here is {newest}")
+        self.outputs = list(dict.fromkeys(request.to_tensors or [each.name for each in graph.output]))
+        self.inputs = {each.name: each for each in inputs}
+        self.nodes = list(self.light.graph.node)
+        self._cut(request.from_tensors, request.to_tensors)
+
+    def with_nodes(self, inputs: Iterable[ValueInfoProto], nodes: Sequence[NodeProto]) -> ModelProto:
+        """A model of those nodes. It holds its small initializers, and declares the others as external."""
+        model = ModelProto(ir_version=max(self.light.ir_version, 4), opset_import=self.light.opset_import)
+        model.functions.extend(self.light.functions)
+        model.graph.CopyFrom(helper.make_graph(nodes, "main", list(inputs), []))
+        for tensor in _tensors_within(model.graph.node):
+            if is_external(tensor):
+                tensor.CopyFrom(onnx.numpy_helper.from_array(self.store.raw(tensor), tensor.name))
+        used = {*self.outputs, *(name for node in nodes for name in reads(node))}
+        for name in used.intersection(self.initializers).difference(each.name for each in model.graph.input):
+            tensor = self.initializers[name]
+            if math.prod(tensor.dims) > _INLINE:
+                tensor = TensorProto(name=name, data_type=tensor.data_type, dims=tensor.dims)
+                tensor.data_location = TensorProto.EXTERNAL
+                tensor.external_data.add(key="location", value="given_in_memory")
+            elif is_external(tensor):
+                tensor = onnx.numpy_helper.from_array(self.store.raw(tensor), name)
+            model.graph.initializer.append(tensor)
+        return model
+
+    def _cut(self, starts: Sequence[str], ends: Sequence[str]) -> None:
+        names = [*self.inputs, *self.initializers, *(name for node in self.nodes for name in node.output if name)]
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise DamagedError(f"more than one node writes {listing(map(repr, twice))}")
+        for name in (*starts, *ends):
+            if name not in names:
+                raise GraphcError(f"the model has no tensor '{name}'" + suggest(name, names))
+        types = self._types() if starts else {}
+        missing, kept = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if missing.intersection(node.output).difference(starts):
+                kept.append(node)
+                missing.update(reads(node))
+        self.nodes = kept[::-1]
+        if absent := missing.difference(names):
+            raise DamagedError(f"nothing writes {listing(sorted(map(repr, absent)))}")
+        if unused := [name for name in starts if name not in missing]:
+            raise GraphcError(f"the outputs do not depend on {listing(map(repr, unused))} of --from-tensors")
+        if starts or ends:
+            self.inputs = {name: each for name, each in self.inputs.items() if name in missing}
+            self.inputs |= {name: types.get(name, ValueInfoProto(name=name)) for name in starts}
+        for node in self.nodes:  # one that is needed for another of its outputs must not write a new input
+            node.output[:] = [f"{name} (cut off)" if name in starts else name for name in node.output]
+
+    def _types(self) -> dict[str, ValueInfoProto]:
+        model = self.with_nodes(self.inputs.values(), self.nodes)
+        model.graph.value_info.extend([*self.light.graph.value_info, *self.light.graph.output])
+        try:
+            graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        except _LIBRARY_ERRORS:
+            graph = model.graph
+        stored = [helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in graph.initializer]
+        return {each.name: each for each in (*graph.value_info, *graph.input, *stored)}
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(each.domain): each.version for each in imports}
+
+
+def domain_of(written: str) -> str:
+    return "" if written == "ai.onnx" else written
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def reads(node: NodeProto) -> list[str]:
+    """Its inputs, and what its subgraphs take from around them."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node):
+        own = {each.name for each in graph.input} | {each.name for each in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        inside = [*(name for inner in graph.node for name in reads(inner)), *(each.name for each in graph.output)]
+        names += [name for name in inside if name not in own]
+    return names
+
+
+def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
+    """Each node after those that it reads from. The format asks for that, but editing tools do not keep to it."""
+    writers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    needs = {index: [writers[name] for name in reads(node) if name in writers] for index, node in enumerate(nodes)}
+    if all(earlier < index for index, before in needs.items() for earlier in before):
+        return list(nodes)
+    try:
+        return [nodes[index] for index in TopologicalSorter(needs).static_order()]
+    except CycleError as error:
+        cycle = (place_of(nodes[index]) for index in error.args[1][1:])
+        raise DamagedError(f"these nodes form a cycle: {listing(cycle)}") from None
+
+
+def place_of(node: NodeProto) -> str:
+    return node.name or next(filter(None, node.output), node.op_type)
+
+
+def _parse(path: Path) -> ModelProto:
+    try:
+        return ModelProto.FromString(path.read_bytes())
+    except OSError as error:
+        raise GraphcError(f"cannot read {path}: {error.strerror}") from None
+    except DecodeError:
+        with path.open("rb") as file:
+            pointer = file.read(64).startswith(b"version https://git-lfs")
+        raise DamagedError("it is a Git LFS pointer" if pointer else "it is cut short, or of another format") from None
+
+
+def _nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from _nested(graph.node)
+
+
+def _tensors_within(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
+    for node in _nested(nodes):
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
+
+
+def _inlined(model: ModelProto) -> ModelProto:
+    calls = {
+        (function.domain, function.name): [(node.domain, node.op_type) for node in _nested(function.node)]
+        for function in model.functions
+    }
+    try:
+        TopologicalSorter(calls).prepare()
+    except CycleError as error:
+        raise DamagedError(f"the function {error.args[1][0][1]} calls itself") from None
+    imported = opsets_of(model.opset_import)
+    for each in (each for function in model.functions for each in function.opset_import):
+        if domain_of(each.domain) not in imported:
+            imported[domain_of(each.domain)] = each.version
+            model.opset_import.append(each)
+    try:
+        return onnx.inliner.inline_local_functions(model, convert_version=True)
+    except _LIBRARY_ERRORS as error:
+        raise DamagedError(f"its functions cannot be inlined: {error}") from None

@@ -1,0 +1,211 @@
+"""Hands each ONNX node to its rule, or else to the body that the onnx library defines its op by."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, helper
+from onnx.defs import OpSchema
+from pydantic import ValidationError
+
+from ...dtypes import F64
+from ...errors import GraphcError, UnsupportedError
+from ...ir import Value
+from .. import walk
+from .draft import OnnxDraft
+from .model import domain_of, in_order, opsets_of, place_of, reads, subgraphs
+from .rules import RULES
+from .rules.table import Rule, UseBodyError
+from .tensors import CODES
+
+MISFIT = "its operands and attributes do not fit together"
+
+
+class Scope:
+    """The tensors of one graph, subgraph or function body, by name."""
+
+    def __init__(self, draft: OnnxDraft, opsets: Mapping[str, int], values: Mapping[str, Any]) -> None:
+        self.draft, self.opsets, self.values = draft, opsets, dict(values)
+        self._read: set[str] = set()
+
+    def run(self, steps: Sequence[walk.Step], wanted: Sequence[str], way_out: str = "") -> list[Any]:
+        self._read = {*wanted, *(str(name) for step in steps for name in step.reads)}
+        walk.translate(self.draft, steps, self.values, wanted, way_out)
+        return [self.values[name] for name in wanted]
+
+    def initializer(self, tensor: TensorProto, label: str) -> walk.Step:
+        def convert() -> list[Value]:
+            return [self.draft.tensor(tensor, label, initializer=True)]
+
+        return walk.Step("initializer", tensor.name, self.draft.path, (), (tensor.name,), convert)
+
+    def step(self, node: NodeProto, path: str) -> walk.Step:
+        domain = domain_of(node.domain)
+        schema = _schema(node.op_type, self.opsets.get(domain, 0), domain)
+        known = (domain, node.op_type) in RULES or (schema is not None and _has_body(schema))
+        convert = partial(self._convert, node, schema) if known else None
+        kind = f"{domain}.{node.op_type}" if domain else node.op_type
+        return walk.Step(kind, place_of(node), path, reads(node), list(node.output), convert)
+
+    def _convert(self, node: NodeProto, schema: OpSchema | None) -> Sequence[Any]:
+        domain = domain_of(node.domain)
+        opset, rule = self.opsets.get(domain, 0), RULES.get((domain, node.op_type))
+        operands = [self.values[name] if name else None for name in node.input]
+        while operands and operands[-1] is None:
+            operands.pop()
+        if schema is not None:
+            _check(node, schema)
+        version = schema.since_version if schema else 1 if rule and rule.foreign and (opset == 1 or not domain) else 0
+        reason = f"its version in opset {opset} is not implemented"
+        if rule is not None and version in rule.versions:
+            try:
+                return self._apply(rule, node, version, operands)
+            except UseBodyError as error:
+                reason = str(error)
+        if schema is None or not _has_body(schema):
+            raise GraphcError(reason)
+        return self._expand(node, schema, opset, operands)
+
+    def _apply(self, rule: Rule, node: NodeProto, version: int, operands: list[Any]) -> Sequence[Any]:
+        if not rule.takes_lists and any(isinstance(operand, list) for operand in operands):
+            raise GraphcError("it takes tensors, and is given a sequence")
+        exact = any(isinstance(operand, Value) and operand.dtype is F64 for operand in operands)
+        attributes = {each.name: self._attribute(each, exact) for each in node.attribute}
+        if unknown := attributes.keys() - rule.attributes:
+            raise GraphcError(f"its attribute {min(unknown)} is not implemented")
+        try:
+            inspect.signature(rule.convert).bind(self.draft, *operands, **attributes)
+        except TypeError as error:
+            raise GraphcError(
+                f"with {len(operands)} inputs and these attributes it is not implemented: {error}"
+            ) from None
+        self.draft.version, self.draft.results = version, node.output
+        try:
+            results = rule.convert(self.draft, *operands, **attributes)
+        except ValidationError:
+            raise
+        except (ValueError, IndexError, ZeroDivisionError) as error:
+            types = ", ".join(str(getattr(operand, "type", None)) for operand in operands)
+            raise GraphcError(f"{MISFIT}: {types} ({error})") from error
+        results = results if isinstance(results, tuple) else (results,)
+        for index, (name, result) in enumerate(zip(node.output, results, strict=False)):
+            if result is None and name in self._read:
+                raise GraphcError(f"its output {index} is not implemented")
+        return results
+
+    def _attribute(self, attribute: AttributeProto, exact: bool) -> Any:
+        def plain(item: Any) -> Any:
+            if isinstance(item, float) and not exact:
+                return float(str(np.float32(item)))  # 1e-05, as it was written, and not 9.99999974e-06
+            if isinstance(item, GraphProto):
+                return partial(self._run_subgraph, item, self.draft.path)
+            return item.decode(errors="replace") if isinstance(item, bytes) else item
+
+        if attribute.ref_attr_name or not attribute.type:
+            raise GraphcError(f"its attribute {attribute.name} has no value")
+        value = helper.get_attribute_value(attribute)
+        return [plain(item) for item in value] if isinstance(value, list) else plain(value)
+
+    def _run_subgraph(self, graph: GraphProto, path: str, *operands: Any) -> list[Any]:
+        if len(operands) != len(graph.input):
+            raise GraphcError(f"its subgraph takes {len(graph.input)} inputs, and is given {len(operands)}")
+        around = {name: self.values[name] for name in reads(helper.make_node("", [], [], body=graph))}
+        given = {each.name: operand for each, operand in zip(graph.input, operands, strict=True)}
+        inner = Scope(self.draft, self.opsets, around | given)
+        stored = [inner.initializer(tensor, tensor.name) for tensor in graph.initializer]
+        return inner._run_inside(stored, graph.node, [each.name for each in graph.output], path)
+
+    def _expand(self, node: NodeProto, schema: OpSchema, opset: int, operands: list[Any]) -> list[Any]:
+        body = _body(node, schema, opset, operands)
+        given = {name: operand for name, operand in zip(body.input, operands, strict=False) if operand is not None}
+        defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
+        _bind(body.node, defaults | {each.name: each for each in node.attribute}, set(body.input) - set(given))
+        inner = Scope(self.draft, {**self.opsets, **opsets_of(body.opset_import)}, given)
+        wanted = [formal for formal, name in zip(body.output, node.output, strict=False) if name]
+        results = iter(inner._run_inside([], body.node, wanted, self.draft.path))
+        return [next(results) if name else None for name in node.output[: len(body.output)]]
+
+    def _run_inside(
+        self, steps: list[walk.Step], nodes: Sequence[NodeProto], wanted: list[str], path: str
+    ) -> list[Any]:
+        try:
+            return self.run([*steps, *(self.step(node, path) for node in in_order(nodes))], wanted)
+        except UnsupportedError as error:
+            raise GraphcError("inside it, " + "; ".join(map(str.strip, error.message.splitlines()[1:]))) from None
+
+
+@cache
+def _schema(op: str, opset: int, domain: str) -> OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op, min(opset, 2**31 - 1), domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def _has_body(schema: Any) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def _check(node: NodeProto, schema: OpSchema) -> None:
+    """The library's checker would also want the files of external data, and the graph around a subgraph."""
+    declared = schema.attributes
+    for attribute in node.attribute:
+        if attribute.name not in declared:
+            raise GraphcError(f"version {schema.since_version} of it has no attribute {attribute.name}")
+        if attribute.type != int(expected := declared[attribute.name].type):
+            raise GraphcError(f"its attribute {attribute.name} must be of type {expected.name}")
+    if absent := {name for name, each in declared.items() if each.required} - {each.name for each in node.attribute}:
+        raise GraphcError(f"it lacks the attribute {min(absent)}")
+    if not schema.min_input <= len(node.input) <= schema.max_input:
+        raise GraphcError(f"version {schema.since_version} of it does not take {len(node.input)} inputs")
+    for position, name in enumerate(node.input):
+        formal = schema.inputs[min(position, len(schema.inputs) - 1)]
+        if not name and formal.option != OpSchema.FormalParameterOption.Optional:
+            raise GraphcError(f"it lacks the input {formal.name}")
+
+
+def _body(node: NodeProto, schema: Any, opset: int, operands: list[Any]) -> FunctionProto:
+    def version(known: list[int]) -> int:
+        return max((each for each in known if each <= opset), default=min(known))
+
+    if schema.has_function:
+        return FunctionProto.FromString(schema.get_function_with_opset_version(version(schema.function_opset_versions)))
+    types = [
+        helper.make_tensor_type_proto(
+            CODES[x.dtype], [size if isinstance(size, int) else str(size) for size in x.shape]
+        )
+        if isinstance(x, Value)
+        else TypeProto()
+        for x in (*operands, *[None] * (len(node.input) - len(operands)))
+    ]
+    try:
+        text = schema.get_context_dependent_function_with_opset_version(
+            version(schema.context_dependent_function_opset_versions),
+            node.SerializeToString(),
+            [each.SerializeToString() for each in types],
+        )
+    except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
+        raise GraphcError(f"the onnx package cannot expand it: {error}") from None
+    if not (body := FunctionProto.FromString(text)).node:
+        raise GraphcError("the onnx package cannot expand it for these operands")
+    return body
+
+
+def _bind(nodes: Sequence[NodeProto], attributes: Mapping[str, AttributeProto], omitted: set[str]) -> None:
+    """Fill a body in with the attributes of its call."""
+    for node in nodes:
+        node.input[:] = ["" if name in omitted else name for name in node.input]
+        for graph in subgraphs(node):
+            _bind(graph.node, attributes, omitted)
+        for attribute in list(node.attribute):
+            if attribute.ref_attr_name in attributes:
+                name = attribute.name
+                attribute.CopyFrom(attributes[attribute.ref_attr_name])
+                attribute.name = name
+            elif attribute.ref_attr_name:
+                node.attribute.remove(attribute)

@@ -1,0 +1,110 @@
+"""Ops that pick or place elements by their positions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .... import dims, ops
+from ....dims import Size
+from ....dtypes import I64
+from ....ir import Value
+from ....ops.base import Array, fixed, normal_axis
+from ..draft import OnnxDraft
+from .movement import cut, moved
+from .table import require, rule
+
+
+def _from_the_front(d: OnnxDraft, indices: Value, size: Size) -> Value:
+    """ONNX counts a negative index from the end."""
+    source = indices
+    while node := d.made_by(source, ops.Reshape, ops.Expand, ops.Transpose, ops.Slice):
+        source = node.inputs[0]
+    if node := d.made_by(source, ops.Arange):
+        if dims.bounds(node.op.start)[0] >= 0 and node.op.step > 0:
+            return indices
+    elif source.is_constant and np.min(source.data, initial=0) >= 0:
+        return indices
+    return d(ops.Where(), d(ops.Less(), indices, 0), d(ops.Add(), indices, d.constant(size, indices.dtype)), indices)
+
+
+@rule("Gather", 1, 13)
+def gather(d: OnnxDraft, table: Value, indices: Value, *, axis: int = 0) -> Value:
+    return d(ops.Gather(axis=axis), table, indices)
+
+
+@rule("GatherElements", 11, 13)
+def gather_elements(d: OnnxDraft, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return d(ops.TakeAlong(axis=axis), x, indices)
+
+
+@rule("GatherND", 11, 13)
+def gather_nd(d: OnnxDraft, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    count = fixed(indices.shape[-1], "indices", "the length of an index")
+    depth, outer = batch_dims + count, indices.shape[:-1]
+    require(count and depth <= x.rank and batch_dims < indices.rank, f"{indices.type} does not index {x.type}")
+    for axis in range(batch_dims):
+        x = d.fit(x, axis, indices.shape[axis])
+    joining = d.made_by(indices, ops.Concat)
+    if joining and joining.op.axis == indices.rank - 1 and len(joining.inputs) == count:
+        columns = joining.inputs
+    else:
+        columns = cut(d, indices, indices.rank - 1, [1] * count)
+    if depth == 1:
+        return gather(d, x, d.reshape(columns[0], *outer))
+    batch = dims.product(x.shape[:batch_dims])
+    row = d.reshape(d.positions(batch), *x.shape[:batch_dims], *[1] * (len(outer) - batch_dims)) if batch_dims else None
+    for column, size in zip(columns, x.shape[batch_dims:], strict=False):
+        index = d.cast(d.reshape(_from_the_front(d, column, size), *outer), I64)
+        row = index if row is None else d(ops.Add(), d(ops.Mul(), row, d.constant(size, I64)), index)
+    assert row is not None
+    return gather(d, d.reshape(x, dims.product(x.shape[:depth]), *x.shape[depth:]), row)
+
+
+def _known_indices(d: OnnxDraft, x: Value, indices: Value, reduction: str) -> tuple[Array, list[int]]:
+    require(reduction == "none", f"reduction {reduction} is not implemented")
+    shape = [fixed(size, "data", "a size of the data") for size in x.shape]
+    return np.array(d.ints(indices, "indices"), np.int64).reshape(dims.concrete(indices.shape, {})), shape
+
+
+def _scattered(d: OnnxDraft, x: Value, updates: Value, places: tuple[Array, ...], shape: list[int]) -> Value:
+    """Fixed places make a scatter a gather, from the old rows followed by the new ones."""
+    outer, row = shape[: len(places)], shape[len(places) :]
+    sources = np.arange(int(np.prod(outer))).reshape(outer)
+    sources[places] = sources.size + np.arange(places[0].size).reshape(places[0].shape)
+    rows = d(ops.Concat(), d.reshape(x, sources.size, *row), d.reshape(updates, places[0].size, *row))
+    return gather(d, rows, d.constant(sources, I64))
+
+
+@rule("ScatterND", 11, 18)
+def scatter_nd(d: OnnxDraft, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    known, shape = _known_indices(d, x, indices, reduction)
+    return _scattered(d, x, updates, tuple(np.moveaxis(known, -1, 0)), shape)
+
+
+@rule("ScatterElements", 11, 18)
+def scatter_elements(
+    d: OnnxDraft, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    known, shape = _known_indices(d, x, indices, reduction)
+    places = list(np.indices(known.shape))
+    places[axis] = known
+    return _scattered(d, x, updates, tuple(places), shape)
+
+
+@rule("OneHot", 11, 28)
+def one_hot(d: OnnxDraft, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    count = d.number(depth, "depth")
+    count = int(count) if isinstance(count, float) else count
+    indices = d.unsqueeze(_from_the_front(d, d.cast(indices, I64), count), -1)
+    off, on = (d.reshape(part) for part in cut(d, d.reshape(values, 2), 0, [1, 1]))
+    hot = d(ops.Where(), d(ops.Equal(), indices, d.positions(count)), on, off)
+    return moved(d, hot, hot.rank - 1, normal_axis(axis, hot.type))
+
+
+@rule("Trilu", 14, 14)
+def trilu(d: OnnxDraft, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    rows = d.positions(x.shape[-2], 1)
+    if k is not None and not (k.is_literal and k.data == 0):
+        rows = d(ops.Add(), rows, d.reshape(k))
+    kept = d(ops.GreaterEqual() if upper else ops.LessEqual(), d.positions(x.shape[-1]), rows)
+    return d(ops.Where(), kept, x, d.constant(0, x.dtype))

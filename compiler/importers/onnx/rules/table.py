@@ -1,0 +1,60 @@
+"""The table of rules.
+
+A rule takes the draft, then the node's inputs, then its attributes by keyword, and returns a value or a tuple of them.
+So its signature says what it implements: a node with any other attribute is refused.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ....errors import GraphcError
+
+MICROSOFT = "com.microsoft"
+Ints = Sequence[int]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Choice = TypeVar("_Choice")
+
+
+class UseBodyError(Exception):
+    """The rule leaves this node to the body that the onnx library defines its op by. Its text says why."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    convert: Callable[..., Any]
+    versions: range
+    attributes: frozenset[str]
+    foreign: bool
+    """The op is onnxruntime's own, so the onnx library has no schema for it."""
+    takes_lists: bool
+
+
+RULES: dict[tuple[str, str], Rule] = {}
+
+
+def rule(
+    op: str, first: int, last: int, *, domain: str = "", foreign: bool = False, takes_lists: bool = False
+) -> Callable[[_Function], _Function]:
+    """`first` and `last` are the oldest and newest version of the op whose meaning the rule was written for."""
+
+    def enter(function: _Function) -> _Function:
+        parameters = inspect.signature(function).parameters.values()
+        attributes = frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
+        RULES[domain, op] = Rule(function, range(first, last + 1), attributes, foreign or bool(domain), takes_lists)
+        return function
+
+    return enter
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise GraphcError(message)
+
+
+def choose(attribute: str, given: object, choices: Mapping[Any, _Choice]) -> _Choice:
+    require(given in choices, f"{attribute} {given} is not implemented")
+    return choices[given]
