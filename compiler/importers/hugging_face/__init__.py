@@ -1,0 +1,94 @@
+"""A Hugging Face folder of the Llama family, as the shipped prefill and decode specs with its params."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...errors import GraphcError, UnsupportedError, listing
+from ...ir import Graph
+from ...spec import source as sources
+from ...spec.loader import load, shipped_specs
+from ..base import Imported, Request
+from .config import read_config
+from .library import Library
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+"""Older checkpoints hold these. The library computes them afresh too."""
+
+
+def read(source: Path, request: Request) -> Imported:
+    request.allow_only("a Hugging Face model", "weights")
+    folder = source if source.is_dir() else source.parent
+    prefill, decode = _shipped("llama_prefill"), _shipped("llama_decode")
+    blocks, block_size = decode["params"]["blocks"], decode["params"]["block_size"]
+    config = read_config(folder / "config.json", blocks * block_size)
+    if request.weights is None:
+        raise GraphcError(f"{folder} holds no checkpoint: there is no .safetensors or pytorch_model.bin file in it")
+    for spec, step in ((prefill, "prefill"), (decode, "decode")):
+        spec["name"] = f"{request.name or config.model_type}_{step}"
+        spec["params"] |= config.params
+    weights = _used(request.weights, load(prefill), folder)
+    prefill["dtype"] = decode["dtype"] = dtype = config.dtype or str(weights[_EMBEDDING].dtype).removeprefix("torch.")
+
+    notes = [f"The caches hold {blocks * block_size} tokens in all; the param `blocks` makes them larger."]
+    if isinstance(window := config.params["window"], int) and window < config.params["max_positions"]:
+        notes.append(f"Attention does not slide, so a position past the model's window of {window} tokens is an error.")
+    library = Library(folder, config, dtype, weights)
+    companion = Imported(decode, weights, library.decode(blocks, block_size), notes)
+    return Imported(prefill, weights, library.prefill(), notes, {"decode": companion})
+
+
+def _shipped(name: str) -> dict[str, Any]:
+    """The spec, with the files that it calls as its own graphs."""
+    path = shipped_specs()[name]
+    spec: dict[str, Any] = sources.read(path).data
+    for node in spec["nodes"]:
+        if "call" in node:
+            part = sources.read(path.parent / node["call"]).data
+            node["call"] = part.pop("name")
+            del part["graphc"]
+            # A graph sees its file's params, so those that the call only hands on need not be said again.
+            for param in [param for param, value in node["params"].items() if param == value]:
+                del node["params"][param], part["params"][param]
+            spec.setdefault("graphs", {})[node["call"]] = part
+    return spec
+
+
+def _used(checkpoint: Mapping[str, Any], graph: Graph, folder: Path) -> Mapping[str, Any]:
+    wanted = [key for weight in graph.weights.values() for key in weight.sources]
+    if missing := [key for key in wanted if key not in checkpoint]:
+        raise GraphcError(f"the checkpoint of {folder} lacks what its config.json calls for: {listing(missing)}")
+    used = _Chosen(checkpoint, wanted)
+    unused = [key for key in checkpoint if key not in used and not key.endswith(_BUFFERS)]
+    if _HEAD in unused:
+        head, table = checkpoint[_HEAD], checkpoint[_EMBEDDING]
+        if head.shape != table.shape or not (head == table).all():
+            raise GraphcError(f"{folder} has tie_word_embeddings, but its {_HEAD} differs from its {_EMBEDDING}")
+        unused.remove(_HEAD)
+    if unused:
+        raise UnsupportedError(
+            f"the checkpoint of {folder} holds what its config.json has no use for: {listing(unused)}"
+        )
+    return used
+
+
+class _Chosen(Mapping[str, Any]):
+    """Some tensors of a checkpoint, still read on demand."""
+
+    def __init__(self, checkpoint: Mapping[str, Any], keys: Sequence[str]) -> None:
+        self._checkpoint, self._keys = checkpoint, {key: key for key in keys}
+
+    def __getitem__(self, key: str) -> Any:
+        return self._checkpoint[self._keys[key]]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)

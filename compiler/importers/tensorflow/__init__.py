@@ -1,0 +1,141 @@
+"""A frozen TensorFlow GraphDef."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ...dtypes import BF16
+from ...errors import GraphcError, UnsupportedError, listing
+from .. import finishing, walk
+from ..base import Imported, Original, Request
+from ..draft import Draft
+from . import elementwise, idioms, session
+from .call import RULES, Call
+from .ends import PLACEHOLDERS, Inputs, find_outputs, where_to_cut
+from .graph import FREEZE, Graph, Node, Port, library, read_graph_def
+from .matching import Matcher
+from .names import Names
+from .spatial import undo_space_to_batch
+from .tensors import Tensor, stored
+
+__all__ = ["elementwise", "read"]  # a module of rules is imported for the rules that it registers
+
+_VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
+
+
+def read(source: Path, request: Request) -> Imported:
+    request.allow_only("a TensorFlow graph", "example_inputs", "input_forms", "from_tensors", "to_tensors")
+    graph, draft = Graph(read_graph_def(source)), Draft(source.stem)
+    cuts = list(dict.fromkeys(map(graph.find, request.from_tensors)))
+    optional = [port for port in map(graph.find, request.input_forms) if _is_optional(graph, port)]
+    graph.given = {*cuts, *optional}
+    outputs = find_outputs(graph, source, request, draft.notes)
+    graph.nodes = {name: undo_space_to_batch(graph, node) for name, node in graph.nodes.items()}
+    nodes = graph.leading_to(outputs)
+    _refuse_variables(source, nodes)
+
+    readers = Counter([*map(graph.source, outputs), *(port for node in nodes for port in graph.operands(node))])
+    if idle := [repr(port) for port in cuts if port not in readers]:
+        raise GraphcError(f"the outputs do not depend on {listing(idle)}, which --from-tensors names")
+    ports = [Port(name) for name, node in graph.outer.items() if node.op in PLACEHOLDERS and Port(name) in readers]
+    ports = list(dict.fromkeys([*cuts, *ports, *(port for port in optional if port in readers)]))
+    inputs = Inputs(draft, graph, ports, request)
+    translation = _Translation(draft, graph, nodes, readers)
+    tensors = translation.tensors
+    for port in ports:
+        try:
+            tensors[port] = inputs.declare(port)
+        except GraphcError as error:
+            if not error.message.startswith("a spec has no dtype"):
+                raise
+            if port in graph.given:  # else it is listed with the rest that must be cut off
+                raise GraphcError(f"'{port}' cannot be an input: {error.message}") from None
+    translation.run(outputs)
+    for port in outputs:
+        draft.path = ""
+        draft.output(repr(port), tensors[graph.source(port)].plain)
+    draft.notes += _left_out(graph)
+
+    run = functools.partial(session.run, graph, {port: tensors[port].dtype for port in ports}, outputs)
+    examples = {repr(port): example for port, example in inputs.examples.items()}
+    return finishing.conclude(draft, Original("TensorFlow", run, examples or None))
+
+
+def _is_optional(graph: Graph, port: Port) -> bool:
+    return graph.nodes[port.node].op == "PlaceholderWithDefault"
+
+
+def _refuse_variables(source: Path, nodes: Sequence[Node]) -> None:
+    handle = library().resource.as_datatype_enum
+    captured = [node for node in nodes if node.op in PLACEHOLDERS and Call(Draft(""), node)["dtype"] == handle]
+    if names := [node.name for node in nodes if node.op in _VARIABLES or node in captured]:
+        raise GraphcError(f"{source} is not frozen: it holds no values for the variables {listing(names, 4)}; {FREEZE}")
+
+
+def _left_out(graph: Graph) -> list[str]:
+    notes = []
+    if names := [name for name in graph.outer if _is_optional(graph, Port(name)) and Port(name) not in graph.given]:
+        notes.append(f"These keep their defaults, unless --input names them: {listing(names)}.")
+    if names := [name for name, node in graph.nodes.items() if node.op in ("Assert", "CheckNumerics")]:
+        notes.append(f"The graph's own checks are left out: {listing(names, 4)}.")
+    return notes
+
+
+class _Translation:
+    def __init__(self, draft: Draft, graph: Graph, nodes: Sequence[Node], readers: Counter[Port]) -> None:
+        self.draft, self.graph, self.nodes, self.readers = draft, graph, nodes, readers
+        self.names = Names(nodes)
+        self.tensors: dict[Port, Tensor] = {}
+        self.refused: set[str] = set()
+
+    def run(self, outputs: Sequence[Port]) -> None:
+        written: dict[str, int] = {}
+        for port in self.readers:
+            written[port.node] = max(written.get(port.node, 0), port.output + 1)
+        steps = [self._step(node, written[node.name]) for node in self.nodes]
+        wanted = [self.graph.source(port) for port in outputs]
+        try:
+            walk.translate(self.draft, steps, self.tensors, wanted)
+        except UnsupportedError as error:
+            advice = where_to_cut(self.graph, self.nodes, outputs, self.refused, self.tensors)
+            raise UnsupportedError(f"{error.message}\n{advice}") from None
+        if not all(port in self.tensors for port in wanted):
+            stuck = next(node.name for node in self.nodes if Port(node.name) not in self.tensors)
+            raise GraphcError(f"'{stuck}' is computed from itself")
+
+    def _step(self, node: Node, count: int) -> walk.Step:
+        known = node.op in RULES or node.op in ("Const", *PLACEHOLDERS)
+        if not known:
+            self.refused.add(node.name)
+        writes = [Port(node.name, index) for index in range(count)]
+        convert = functools.partial(self._convert, node) if known else None
+        return walk.Step(node.op, node.name, self.names.path(node), self.graph.operands(node), writes, convert)
+
+    def _convert(self, node: Node) -> Sequence[Tensor]:
+        ports = self.graph.operands(node)
+        c = Call(self.draft, node, [self.readers[port] == 1 for port in ports])
+        self.refused.add(node.name)
+        try:
+            if node.op in RULES:
+                result = idioms.fused(c, Matcher(self.graph, self.tensors))
+                results = result or RULES[node.op](c, *(self.tensors[port] for port in ports))
+                c.refuse_unread()
+            else:
+                results = self._constant(c)
+        except (TypeError, IndexError, ValueError) as error:
+            if type(error) not in (TypeError, IndexError, ValueError):
+                raise
+            raise GraphcError(f"its operands or attributes do not fit it ({error})") from error
+        self.refused.remove(node.name)
+        return [results] if isinstance(results, Tensor) else results
+
+    def _constant(self, c: Call) -> Tensor:
+        """A placeholder gets here only if a spec lacks its dtype."""
+        dtype = c.dtype("dtype")
+        array = library().make_ndarray(c["value"])
+        return stored(self.draft, array.astype(np.float32) if dtype is BF16 else array, dtype, self.names.label(c.node))

@@ -1,0 +1,142 @@
+"""Rules for elementwise ops and reductions, which keep whatever order of axes their operands have."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ... import dims, ops
+from ...dtypes import BOOL, I32
+from ...errors import GraphcError
+from .call import RULES, Call, Rule, rule
+from .products import with_bias
+from .tensors import Tensor
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+_SAME_NAME = """Abs Neg Exp Log Sqrt Rsqrt Sin Cos Tanh Sigmoid Erf Relu Elu Softplus Floor Ceil Round Sign Sub Mul Pow
+Maximum Minimum Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot"""
+_ONE_OP: dict[str, ops.Op] = {
+    **{name: getattr(ops, name)() for name in _SAME_NAME.split()},
+    "Rint": ops.Round(),
+    "Relu6": ops.Clip(min=0, max=6),
+    "RealDiv": ops.Div(),
+    "FloorDiv": ops.Div(rounding="floor"),
+    "TruncateDiv": ops.Div(rounding="trunc"),
+    "FloorMod": ops.Mod(rounding="floor"),
+    "TruncateMod": ops.Mod(rounding="trunc"),
+    "Mod": ops.Mod(rounding="trunc"),
+}
+
+
+def _one_op(c: Call, *operands: Tensor) -> Tensor:
+    return c.each(_ONE_OP[c.node.op], *operands)
+
+
+def _square(c: Call, x: Tensor) -> Tensor:
+    return c.each(ops.Mul(), x, x)
+
+
+_COMPOSED: dict[str, Rule] = {
+    "Square": _square,
+    "SquaredDifference": lambda c, a, b: _square(c, c.each(ops.Sub(), a, b)),
+    "Reciprocal": lambda c, x: c.each(ops.Div(), 1, x),
+    "Log1p": lambda c, x: c.each(ops.Log(), c.each(ops.Add(), x, 1)),
+    "Expm1": lambda c, x: c.each(ops.Sub(), c.each(ops.Exp(), x), 1),
+    "Erfc": lambda c, x: c.each(ops.Sub(), 1, c.each(ops.Erf(), x)),
+    "Softsign": lambda c, x: c.each(ops.Div(), x, c.each(ops.Add(), c.each(ops.Abs(), x), 1)),
+    "Selu": lambda c, x: c.each(ops.Mul(), c.each(ops.Elu(alpha=_SELU_ALPHA), x), _SELU_SCALE),
+    "LeakyRelu": lambda c, x: c.each(ops.LeakyRelu(slope=c["alpha"]), x),
+    "Div": lambda c, a, b: c.each(ops.Div(rounding="none" if a.dtype.is_float else "trunc"), a, b),
+    "DivNoNan": lambda c, a, b: c.each(ops.Div(), *_apart_from_zero(c, a, b)),
+    "ClipByValue": lambda c, x, low, high: c.each(ops.Maximum(), c.each(ops.Minimum(), x, high), low),
+    "AddN": lambda c, *terms: functools.reduce(functools.partial(c.each, ops.Add()), terms),
+    "SelectV2": lambda c, cond, a, b: c.each(ops.Where(), cond, a, b),
+}
+RULES.update(dict.fromkeys(_ONE_OP, _one_op) | _COMPOSED)
+
+
+def _apart_from_zero(c: Call, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    is_zero = c.each(ops.Equal(), b, 0)
+    return c.each(ops.Where(), is_zero, 0, a), c.each(ops.Where(), is_zero, 1, b)
+
+
+@rule("Equal", "NotEqual")
+def _equality(c: Call, a: Tensor, b: Tensor) -> Tensor:
+    c["incompatible_shape_error"]  # shapes that do not fit are refused either way
+    return _one_op(c, a, b)
+
+
+@rule("Add", "AddV2")
+def _add(c: Call, a: Tensor, b: Tensor) -> Tensor:
+    for x, bias, alone in zip((a, b), (b, a), c.sole_reader, strict=True):
+        if alone and (biased := with_bias(c, x, bias)):
+            return biased
+    return c.each(ops.Add(), a, b)
+
+
+@rule("BiasAdd")
+def _bias_add(c: Call, x: Tensor, bias: Tensor) -> Tensor:
+    first = c.choice("data_format", "NHWC", "NCHW") == "NCHW"
+    return _add(c, x, bias.reshaped(-1, *[1] * (x.rank - 2)) if first else bias)  # type: ignore[return-value]
+
+
+@rule("Select")
+def _select(c: Call, cond: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """A vector picks whole rows."""
+    return c.each(ops.Where(), cond.reshaped(*cond.shape, *[1] * (a.rank - cond.rank)), a, b)
+
+
+@rule("Cast")
+def _cast(c: Call, x: Tensor) -> Tensor:
+    return x if (to := c.dtype("DstT")) is x.dtype else c.each(ops.Cast(to=to), x)
+
+
+def _reduced(c: Call, x: Tensor, axes: list[int], keep: bool, op: Callable[..., ops.Op]) -> Tensor:
+    """`op` takes the axes as `x` is held."""
+    if not (gone := sorted({x.axis(axis) for axis in axes})):
+        return x
+    value = c.draft(op(tuple(sorted(map(x.held_axis, gone)))), x.own)
+    left = [axis for axis in x.order if keep or axis not in gone]
+    return c.held(value, map(sorted(left).index, left))
+
+
+@rule("Sum", "Mean", "Max", "Min", "All", "Any")
+def _reduction(c: Call, x: Tensor, axes: Tensor) -> Tensor:
+    kind: Any = getattr(ops, {"All": "Min", "Any": "Max"}.get(c.node.op, c.node.op))
+    numbers, keep = c.each(ops.Cast(to=I32), x) if x.dtype is BOOL else x, c["keep_dims"]
+    result = _reduced(c, numbers, c.ints(axes, "the axes"), keep, lambda held: kind(axes=held, keepdims=keep))
+    return c.each(ops.Greater(), result, 0) if x.dtype is BOOL else result
+
+
+@rule("Prod")
+def _prod(c: Call, x: Tensor, axes: Tensor) -> Tensor:
+    if x.rank != 1 or not x.dtype.is_integer or c.draft.known(x.plain) is None or not c.ints(axes, "the axes"):
+        raise GraphcError("only a product of sizes is implemented")
+    product = dims.product(c.sizes(x, "the factors"))
+    return c.constant(np.array([product] if c["keep_dims"] else product, object), x.dtype)
+
+
+@rule("ArgMax", "ArgMin")
+def _position(c: Call, x: Tensor, axis: Tensor) -> Tensor:
+    kind = ops.Argmax if c.node.op == "ArgMax" else ops.Argmin
+    result = _reduced(c, x, [c.one(axis, "the axis")], False, lambda held: kind(axis=held[0]))
+    return result if (to := c.dtype("output_type")) is result.dtype else c.each(ops.Cast(to=to), result)
+
+
+@rule("Softmax", "LogSoftmax")
+def _softmax(c: Call, x: Tensor) -> Tensor:
+    axis = x.held_axis(-1)
+    return c.held(c.draft(getattr(ops, c.node.op)(axis=-1 if axis == x.rank - 1 else axis), x.own), x.order)
+
+
+@rule("Cumsum")
+def _cumsum(c: Call, x: Tensor, axis: Tensor) -> Tensor:
+    draft, along, step = c.draft, x.held_axis(c.one(axis, "the axis")), -1 if c["reverse"] else 1
+    value = draft.slice(x.own, along, step=step)
+    if c["exclusive"]:
+        shifted = draft(ops.Pad(pads=tuple((int(each == along), 0) for each in range(x.rank))), value)
+        value = draft.slice(shifted, along, stop=-1)
+    return c.held(draft.slice(draft(ops.Cumsum(axis=along), value), along, step=step), x.order)

@@ -1,0 +1,152 @@
+"""Finds the inputs and the outputs of a graph, and says where to cut off what a spec cannot express."""
+
+from __future__ import annotations
+
+import csv
+import shlex
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...dims import Size
+from ...errors import GraphcError, listing
+from ..base import InputForm, Request
+from ..draft import Draft, dtype_named
+from .call import dtype_of
+from .graph import Graph, Node, Port
+from .session import inferred
+from .tensors import Stored, Tensor, held
+
+PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+_NEVER_OUTPUTS = (*PLACEHOLDERS, "Const", "NoOp", "Assert", "PlaceholderWithDefault", "HashTableV2", "PrintV2")
+_SETTING_UP = ("Assign", "Save", "Restore", "InitializeTable", "LookupTableImport", "VarIsInitialized")
+_SAMPLE_BATCH, _SAMPLE_SIDE, _SAMPLE_LENGTH = 2, 64, 16
+
+
+def find_outputs(graph: Graph, path: Path, request: Request, notes: list[str]) -> list[Port]:
+    names, table = list(request.to_tensors), path.with_name("output_tensors.csv")
+    if not names and path.name == "model.pb" and table.is_file():
+        rows = csv.reader(table.read_text(encoding="utf-8", errors="replace").splitlines()[1:])
+        names = [row[1].strip() for row in rows if len(row) > 1]
+        notes.append(f"The outputs are those in {table.name}.")
+    if names:
+        return list(dict.fromkeys(map(graph.find, names)))
+    read = {Port.parse(text.lstrip("^")).node for node in graph.outer.values() for text in node.input}
+    last = [graph.nodes[name] for name in graph.outer if name not in read]
+    last = [node for node in last if node.op not in _NEVER_OUTPUTS and not node.op.startswith(_SETTING_UP)]
+    ports = [Port(node.name, index) for node in last for index in range(node.output_count)]
+    # Freezing leaves behind the reads of variables that only training used.
+    ports = [port for port in ports if (node := graph.producer(graph.source(port))) is None or node.op != "Const"]
+    if not ports:
+        raise GraphcError(f"{path} has no tensor that looks like an output; name some with --to-tensors")
+    return ports
+
+
+def examples_by_port(graph: Graph, ports: Sequence[Port], examples: Any) -> dict[Port, Any]:
+    if examples is None:
+        return {}
+    if isinstance(examples, Mapping):
+        return {graph.find(name): examples[name] for name in examples}
+    examples = examples if isinstance(examples, list | tuple) else [examples]
+    if len(examples) != len(ports):
+        raise GraphcError(f"there are {len(examples)} example inputs, and the graph takes {listing(map(repr, ports))}")
+    return dict(zip(ports, examples, strict=True))
+
+
+class Inputs:
+    """Declares inputs. An unknown size becomes a free dim, and the leading ones are all `batch`."""
+
+    def __init__(self, draft: Draft, graph: Graph, ports: Sequence[Port], request: Request) -> None:
+        self.draft, self.graph, self.request, self.alone = draft, graph, request, len(ports) == 1
+        self.forms = {graph.find(name): form for name, form in request.input_forms.items()}
+        self.examples = examples_by_port(graph, ports, request.example_inputs)
+        if strangers := [repr(port) for port in (*self.forms, *self.examples) if port not in ports]:
+            raise GraphcError(f"{listing(strangers)} is not an input; the graph takes {listing(map(repr, ports))}")
+
+    def declare(self, port: Port) -> Tensor:
+        form, example = self.forms.get(port), self.examples.get(port)
+        sizes = None if example is None else _shape(example)
+        number, declared = inferred(self.graph, port)
+        dtype = dtype_of(number) if number else form and form.dtype
+        if dtype is None and hasattr(example, "dtype"):
+            dtype = dtype_named(example.dtype)
+        if form and form.dtype not in (None, dtype):
+            raise GraphcError(f"the input '{port}' is {dtype}, and not {form.dtype}")
+        shape = form.shape if form else sizes if declared is None else declared
+        if shape is None or dtype is None:
+            raise GraphcError(f"the graph does not say what '{port}' is; say it with --input {port}=SHAPE:DTYPE")
+        for other in (declared, sizes):
+            if other is not None and not _fits(shape, other):
+                raise GraphcError(f"the input '{port}' cannot be both {list(other)} and {list(shape)}")
+        samples = sizes or [None] * len(shape)
+        axes = [self._size(port, form, shape, axis, samples[axis]) for axis in range(len(shape))]
+        return held(self.draft, self.draft.input(repr(port), dtype, axes))
+
+    def _size(self, port: Port, form: InputForm | None, shape: Sequence[Any], axis: int, sample: int | None) -> Size:
+        if isinstance(label := shape[axis], int):
+            return label
+        usual = _SAMPLE_BATCH if axis == 0 else _SAMPLE_SIDE if len(shape) == 4 else _SAMPLE_LENGTH
+        if label is None and axis == 0 and sample in (None, self.draft.dims.get("batch", sample)):
+            label = "batch"
+        elif label is None:
+            words = {1: "height", 2: "width"} if len(shape) == 4 else {1: "length"}
+            word = words.get(axis, f"size_{axis}")
+            label = word if self.alone else f"{port}_{word}"
+        return self.draft.dim(label, sample or self.request.sample_sizes.get(label, usual))
+
+
+def _shape(example: Any) -> tuple[int, ...]:
+    return tuple(example.shape if hasattr(example, "shape") else np.shape(example))
+
+
+def _fits(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    fixed = [(x, y) for x, y in zip(a, b, strict=False) if isinstance(x, int) and isinstance(y, int)]
+    return len(a) == len(b) and all(x == y for x, y in fixed)
+
+
+def where_to_cut(
+    graph: Graph, nodes: Sequence[Node], outputs: Sequence[Port], refused: Collection[str], made: Mapping[Port, Tensor]
+) -> str:
+    """What is refused before any weight is used can be cut off from the front, and the rest from the back."""
+    learned: set[str] = set()
+    early: set[str] = set()
+    after_late: set[str] = set()
+    ends: list[Port] = []
+    for node in nodes:
+        operands = graph.operands(node)
+        if isinstance(made.get(Port(node.name)), Stored) or any(port.node in learned for port in operands):
+            learned.add(node.name)
+        bad = node.name in refused or _has_foreign_dtype(node)
+        if any(port.node in after_late for port in operands):
+            after_late.add(node.name)
+        elif bad and node.name in learned:
+            after_late.add(node.name)
+            ends += [port for port in operands if port.node in learned and not isinstance(made.get(port), Stored)]
+        elif bad:
+            early.add(node.name)
+    if ends:
+        ends += [port for port in outputs if graph.source(port).node not in after_late]
+    front = {node.name for node in graph.leading_to(map(Port, early))}
+    kept = [node for node in nodes if node.name not in front and node.name not in after_late]
+    starts = [port for node in kept for port in graph.operands(node) if port.node in early]
+    options = _option("--from-tensors", [*graph.given, *starts] if starts else [], graph)
+    options += _option("--to-tensors", ends, graph)
+    advice = "Cut them off with --from-tensors and --to-tensors"
+    return f"{advice}, for instance:\n  {' '.join(options)}" if options else f"{advice}."
+
+
+def _has_foreign_dtype(node: Node) -> bool:
+    try:
+        for name in node.attrs:
+            if node.attrs[name].type:
+                dtype_of(node.attrs[name].type)
+    except GraphcError:
+        return True
+    return False
+
+
+def _option(flag: str, ports: Iterable[Port], graph: Graph) -> list[str]:
+    names = dict.fromkeys(repr(port) for port in ports if port.node in graph.outer)
+    return [flag, shlex.quote(",".join(names))] if names else []

@@ -1,0 +1,199 @@
+"""Rules for ops that make tensors, ask for their shapes, or move their elements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ... import dims, ops
+from ...dims import Size
+from ...dtypes import BOOL, I64
+from ...errors import GraphcError
+from .call import RULES, Call, Rule, rule
+from .tensors import Tensor, common_order, reshape
+
+
+def _sizes(c: Call, sizes: Any) -> Tensor:
+    return c.constant(np.array(sizes, object), c.dtype("out_type"))
+
+
+_SHORT: dict[str, Rule] = {
+    "Shape": lambda c, x: _sizes(c, x.shape),
+    "ShapeN": lambda c, *tensors: [_sizes(c, x.shape) for x in tensors],
+    "Size": lambda c, x: _sizes(c, x.type.numel),
+    "Rank": lambda c, x: c.held(c.draft.constant(np.int32(x.rank))),
+    "ZerosLike": lambda c, x: c.held(c.draft.full(0, x.dtype, *x.sizes(x.order)), x.order),
+    "OnesLike": lambda c, x: c.held(c.draft.full(1, x.dtype, *x.sizes(x.order)), x.order),
+    "Fill": lambda c, shape, x: c.held(c.draft.expand(x.plain, *c.sizes(shape, "the shape"))),
+    "BroadcastTo": lambda c, x, shape: c.held(c.draft.expand(x.plain, *c.sizes(shape, "the shape"))),
+    "Reshape": lambda c, x, shape: x.reshaped(*c.sizes(shape, "the shape")),
+    "Transpose": lambda c, x, perm: x.transposed(*map(x.axis, c.ints(perm, "the order of axes"))),
+    "ExpandDims": lambda c, x, axis: _unsqueezed(x, c.one(axis, "the axis")),
+    "ConcatV2": lambda c, *operands: _joined(c, operands[:-1], c.one(operands[-1], "the axis")),
+    "Concat": lambda c, axis, *parts: _joined(c, parts, c.one(axis, "the axis")),
+    "Pack": lambda c, *parts: _joined(c, tuple(_unsqueezed(x, c["axis"]) for x in parts), c["axis"]),
+    "Split": lambda c, axis, x: _split(c, x, c.one(axis, "the axis"), None, c["num_split"]),
+    "Unpack": lambda c, x: [_without(part, {x.axis(c["axis"])}) for part in _split(c, x, c["axis"], None, c["num"])],
+    "Gather": lambda c, table, indices: gathered(c, table, indices, 0),
+}
+RULES.update(_SHORT)
+
+
+def _unsqueezed(x: Tensor, axis: int) -> Tensor:
+    axis = x.with_rank(x.rank + 1).axis(axis)
+    return x.reshaped(*x.shape[:axis], 1, *x.shape[axis:])
+
+
+def _without(x: Tensor, axes: set[int]) -> Tensor:
+    return x.reshaped(*(size for axis, size in enumerate(x.shape) if axis not in axes))
+
+
+@rule("Squeeze")
+def _squeeze(c: Call, x: Tensor) -> Tensor:
+    axes = {x.axis(axis) for axis in c["squeeze_dims"]}
+    if not axes and dims.symbols(*x.shape):
+        note = f"{c.node.name} squeezes every axis of size 1. The spec keeps the free ones, even when their size is 1."
+        c.draft.notes.append(note)
+    return _without(x, axes or {axis for axis, size in enumerate(x.shape) if size == 1})
+
+
+def _joined(c: Call, parts: tuple[Tensor, ...], axis: int) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    order = common_order(parts)
+    return c.held(c.draft(ops.Concat(axis=order.index(parts[0].axis(axis))), *(x.laid(order) for x in parts)), order)
+
+
+def _split(c: Call, x: Tensor, axis: int, sizes: list[Size] | None, count: int) -> list[Tensor]:
+    op = ops.Split(axis=x.held_axis(axis), sizes=sizes, parts=count)
+    return [c.held(part, x.order) for part in c.draft.apply(op, x.own)]
+
+
+@rule("SplitV")
+def _split_v(c: Call, x: Tensor, given: Tensor, axis: Tensor) -> list[Tensor]:
+    along, sizes = x.axis(c.one(axis, "the axis")), c.sizes(given, "the sizes")
+    rest = x.shape[along] - sum(sizes) - 1
+    return _split(c, x, along, [rest if size == -1 else size for size in sizes], c["num_split"])
+
+
+def _sliced(c: Call, x: Tensor, bounds: dict[int, tuple[Size | None, Size | None, int]]) -> Tensor:
+    value = x.own
+    for axis, (start, stop, step) in bounds.items():
+        value = c.draft.slice(value, x.held_axis(axis), start, stop, step)
+    return c.held(value, x.order)
+
+
+@rule("Slice")
+def _slice(c: Call, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
+    pairs = enumerate(zip(c.sizes(begin, "the start"), c.sizes(size, "the size"), strict=True))
+    return _sliced(c, x, {axis: (start, None if count == -1 else start + count, 1) for axis, (start, count) in pairs})
+
+
+@rule("ReverseV2")
+def _reverse(c: Call, x: Tensor, axes: Tensor) -> Tensor:
+    return _sliced(c, x, dict.fromkeys(c.ints(axes, "the axes"), (None, None, -1)))
+
+
+@rule("StridedSlice")
+def _strided_slice(c: Call, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
+    entries = list(zip(c.sizes(begin, "the start"), c.sizes(end, "the end"), c.ints(strides, "the step"), strict=True))
+    open_start, open_end, ellipsis, new, shrunk = (
+        {index for index in range(len(entries)) if c[f"{name}_mask"] >> index & 1}
+        for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+    )
+    skipped = x.rank - (len(entries) - len(ellipsis | new))
+    bounds: dict[int, tuple[Size | None, Size | None, int]] = {}
+    kept: list[int | None] = []
+    axis = 0
+    for index, (start, stop, step) in enumerate(entries):
+        if index in ellipsis:
+            kept += range(axis, axis + skipped)
+            axis += skipped
+        elif index in new:
+            kept.append(None)
+        elif index in shrunk:
+            bounds[axis], axis = (start, None if start == -1 else start + 1, 1), axis + 1
+        else:
+            kept.append(axis)
+            bounds[axis] = (None if index in open_start else start, None if index in open_end else stop, step)
+            axis += 1
+    y = _sliced(c, x, bounds)
+    shape = [1 if each is None else y.shape[each] for each in (*kept, *range(axis, x.rank))]
+    return y.reshaped(*shape)
+
+
+@rule("Pad", "PadV2", "MirrorPad")
+def _pad(c: Call, x: Tensor, paddings: Tensor, value: Tensor | None = None) -> Tensor:
+    flat = c.ints(paddings, "the padding")
+    pairs = list(zip(flat[::2], flat[1::2], strict=True))
+    if not any(flat):
+        return x
+    # A convolution is likely to come next, and takes the padded image as it is.
+    order = (0, 3, 1, 2) if x.rank == 4 and x.order == (0, 1, 2, 3) and not any(pairs[0] + pairs[3]) else x.order
+    options: dict[str, Any] = {"value": c.sizes(value, "the value")[0]} if value else {}
+    if c.node.op == "MirrorPad":
+        mode = c.choice("mode", "REFLECT", *["SYMMETRIC"] * (max(flat) == 1))
+        options["mode"] = "reflect" if mode == "REFLECT" else "replicate"
+    return c.held(c.draft(ops.Pad(pads=[pairs[axis] for axis in order], **options), x.laid(order)), order)
+
+
+@rule("Tile")
+def _tile(c: Call, x: Tensor, multiples: Tensor) -> Tensor:
+    counts = c.sizes(multiples, "the repeats")
+    return c.held(c.draft.tile(x.own, *(counts[axis] for axis in x.order)), x.order)
+
+
+@rule("Range")
+def _range(c: Call, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    first, stop, step = (c.sizes(each, "the bounds of a range")[0] for each in (start, limit, delta))
+    return c.held(c.draft(ops.Arange(start=first, stop=stop, step=step, dtype=start.dtype)))
+
+
+def gathered(c: Call, table: Tensor, indices: Tensor, axis: int) -> Tensor:
+    rows = table.laid(range(table.rank), "weight")
+    return c.held(c.draft(ops.Gather(axis=table.axis(axis)), rows, indices.plain))
+
+
+@rule("GatherV2")
+def _gather(c: Call, table: Tensor, indices: Tensor, axis: Tensor) -> Tensor:
+    along = table.axis(c.one(axis, "the axis"))
+    if c.choice("batch_dims", 0, *[along] * (indices.rank == along + 1)) == 0:
+        return gathered(c, table, indices, along)
+    rest = table.shape[along + 1 :]
+    spread = c.draft.expand(indices.reshaped(*indices.shape, *[1] * len(rest)).plain, *indices.shape, *rest)
+    return c.held(c.draft(ops.TakeAlong(axis=along), table.plain, spread))
+
+
+@rule("OneHot")
+def _one_hot(c: Call, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
+    axis = indices.rank if c["axis"] == -1 else c["axis"]
+    classes = c.held(c.draft(ops.Arange(stop=c.sizes(depth, "the depth")[0], dtype=indices.dtype)))
+    hits = c.each(ops.Equal(), _unsqueezed(indices, axis), classes.reshaped(-1, *[1] * (indices.rank - axis)))
+    return c.each(ops.Where(), hits, on, off)
+
+
+@rule("MatrixBandPart")
+def _band(c: Call, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    rows, columns = (c.draft(ops.Arange(stop=size, dtype=I64)) for size in x.sizes(map(x.axis, (-2, -1))))
+    rows, value = reshape(c.draft, rows, (-1, 1)), x.plain
+    for width, near, far in ((lower, columns, rows), (upper, rows, columns)):
+        if (count := c.one(width, "the width of the band")) >= 0:
+            inside = c.draft(ops.LessEqual(), far, c.draft(ops.Add(), near, count) if count else near)
+            keep = (ops.LogicalAnd(), inside, value) if x.dtype is BOOL else (ops.Where(), inside, value, 0)
+            value = c.draft(*keep)
+    return c.held(value)
+
+
+@rule("DepthToSpace", "SpaceToDepth")
+def _blocks(c: Call, x: Tensor) -> Tensor:
+    order = (0, 3, 1, 2) if c.choice("data_format", "NHWC", "NCHW") == "NHWC" else (0, 1, 2, 3)
+    if (block := c["block_size"]) < 2:
+        raise GraphcError(f"block_size={block} must be at least 2")
+    draft, image = c.draft, x.laid(order)
+    n, depth, h, w = image.shape
+    if c.node.op == "DepthToSpace":
+        parts = draft.transpose(draft.reshape(image, n, block, block, -1, h, w), 0, 3, 4, 1, 5, 2)
+        return c.held(draft.reshape(parts, n, -1, h * block, w * block), order)
+    parts = draft.transpose(draft.reshape(image, n, depth, h // block, block, w // block, block), 0, 3, 5, 1, 2, 4)
+    return c.held(draft.reshape(parts, n, -1, h // block, w // block), order)

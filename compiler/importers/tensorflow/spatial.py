@@ -1,0 +1,208 @@
+"""Rules for convolutions, pools, resizing and batch normalisation, which all run in NCHW."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ... import dims, ops
+from ...dims import Size
+from ...dtypes import F32
+from ...errors import GraphcError
+from ...ir import Value
+from .call import Call, rule
+from .graph import Graph, Node
+from .tensors import Order, Tensor
+
+NCHW = (0, 3, 1, 2)
+"""The axes of an NHWC tensor in that order."""
+_OUT_IN_H_W = (3, 2, 0, 1)
+_CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
+Pads = list[tuple[int, int]]
+
+
+def _order(c: Call) -> Order:
+    return NCHW if c.choice("data_format", "NHWC", "NCHW") == "NHWC" else (0, 1, 2, 3)
+
+
+def _pair(c: Call, name: str, order: Order) -> tuple[int, int]:
+    numbers = c[name]
+    if len(numbers) != 4 or min(numbers) < 1 or numbers[order[0]] != 1 or numbers[order[1]] != 1:
+        raise GraphcError(f"{name}={numbers} is not implemented: it may act only on the height and the width")
+    return numbers[order[2]], numbers[order[3]]
+
+
+def _fixed(size: Size) -> int:
+    if not isinstance(size, int):
+        free = " and ".join(dims.symbols(size))
+        raise GraphcError(f"its padding depends on {free}; give the input a fixed size with --input NAME=SHAPE")
+    return size
+
+
+def _same(size: Size, span: Size, stride: int, count: Size | None = None) -> tuple[int, int]:
+    """SAME padding for `count` windows that each cover `span`. The odd element goes at the end."""
+    count = (size + stride - 1) // stride if count is None else count
+    total = 0 if span == 1 else max(_fixed((count - 1) * stride + span - size), 0)
+    return total // 2, total - total // 2
+
+
+def _spans(kernel: Sequence[Size], dilation: Sequence[int]) -> list[Size]:
+    return [(size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True)]
+
+
+def _pads(c: Call, order: Order, *for_each_axis: Sequence[Any]) -> Pads:
+    """`for_each_axis` are the arguments of `_same`."""
+    kind = c.choice("padding", "VALID", "SAME", "EXPLICIT")
+    if kind == "EXPLICIT":
+        flat = c["explicit_paddings"]
+        batch, channels, *pads = ((flat[2 * axis], flat[2 * axis + 1]) for axis in order)
+        if any(batch + channels):
+            raise GraphcError(f"explicit_paddings={flat} is not implemented")
+        return pads
+    return [_same(*each) if kind == "SAME" else (0, 0) for each in zip(*for_each_axis, strict=True)]
+
+
+@rule(*_CONVOLUTIONS)
+def _convolution(c: Call, x: Tensor, kernel: Tensor) -> Tensor:
+    order = _order(c)
+    stride, dilation = _pair(c, "strides", order), _pair(c, "dilations", order)
+    pads = _pads(c, order, x.transposed(*order).shape[2:], _spans(kernel.shape[:2], dilation), stride)
+    return _convolved(c, x, kernel, order, c.node.op, stride, dilation, pads)
+
+
+def _convolved(
+    c: Call, x: Tensor, kernel: Tensor, order: Order, kind: str, stride: Any, dilation: Any, pads: Pads
+) -> Tensor:
+    if kind == "DepthwiseConv2dNative":
+        kernel = kernel.reshaped(*kernel.shape[:2], 1, -1)
+    x, kernel = x.transposed(*order), kernel.transposed(*_OUT_IN_H_W)
+    op: Any = ops.Conv2d
+    # TensorFlow runs a convolution of one axis on an image of height 1.
+    if line := x.shape[2] == kernel.shape[2] == 1 and x.shape[3] != 1 and not any(pads[0]):
+        x, kernel = (each.reshaped(*each.shape[:2], each.shape[3]) for each in (x, kernel))
+        op, stride, dilation, pads = ops.Conv1d, stride[1], dilation[1], pads[1:]
+    image, even = x.plain, tuple(map(min, pads))
+    if any(before != after for before, after in pads):
+        odd = [(before - both, after - both) for (before, after), both in zip(pads, even, strict=True)]
+        image = c.draft(ops.Pad(pads=[(0, 0), (0, 0), *odd]), image)
+    groups = x.shape[1] // kernel.shape[1]
+    op = op(stride=stride, dilation=dilation, padding=even[0] if line else even, groups=groups)
+    y = c.held(c.draft(op, image, kernel.laid(range(kernel.rank), "weight")))
+    y = y.reshaped(*y.shape[:2], 1, y.shape[2]) if line else y
+    return y.transposed(*map(order.index, range(4)))
+
+
+def undo_space_to_batch(graph: Graph, node: Node) -> Node:
+    """TensorFlow may dilate a convolution by moving space into the batch and back. This makes it one node again."""
+
+    def before(node: Node | None, *kinds: str) -> Node | None:
+        earlier = graph.producer(graph.source(node.inputs[0])) if node and node.inputs else None
+        return earlier if earlier and earlier.op in kinds else None
+
+    if node.op != "BatchToSpaceND":
+        return node
+    squeeze = before(node, "Squeeze")
+    convolution = before(squeeze or node, *_CONVOLUTIONS)
+    start = before(before(convolution, "ExpandDims") if squeeze else convolution, "SpaceToBatchND")
+    if convolution is None or start is None:
+        return node
+    inputs = (*start.inputs, *convolution.inputs[1:], *node.inputs[1:])
+    return replace(node, op=f"Dilated{convolution.op}", inputs=inputs, attrs=convolution.attrs)
+
+
+@rule(*(f"Dilated{kind}" for kind in _CONVOLUTIONS))
+def _dilated(c: Call, x: Tensor, block: Tensor, padding: Tensor, kernel: Tensor, again: Tensor, crops: Tensor) -> Any:
+    kind, gaps = c.node.op.removeprefix("Dilated"), c.ints(block, "the dilation")
+    inner = Call(c.draft, replace(c.node, op=kind))
+    for name, value in {"padding": "VALID", "data_format": "NHWC", "strides": [1] * 4, "dilations": [1] * 4}.items():
+        inner.choice(name, value)
+    inner.refuse_unread()
+    for name in c.node.attrs:
+        c[name]
+    flat = [_fixed(a - b) for a, b in zip(c.sizes(padding, "the padding"), c.sizes(crops, "the crops"), strict=True)]
+    if gaps != c.ints(again, "the dilation") or x.rank != len(gaps) + 2 or min(flat) < 0:
+        raise GraphcError("between SpaceToBatchND and BatchToSpaceND, only a dilated convolution is implemented")
+    pads = list(zip(flat[::2], flat[1::2], strict=True))
+    if len(gaps) == 2:
+        return _convolved(c, x, kernel, NCHW, kind, (1, 1), gaps, pads)
+    y = _convolved(c, x.reshaped(x.shape[0], 1, *x.shape[1:]), kernel, NCHW, kind, (1, 1), (1, *gaps), [(0, 0), *pads])
+    return y.reshaped(y.shape[0], *y.shape[2:])
+
+
+@rule("Conv2DBackpropInput")
+def _transposed(c: Call, shape: Tensor, kernel: Tensor, x: Tensor) -> Tensor:
+    order, sizes = _order(c), c.sizes(shape, "the output's shape")
+    stride, dilation = _pair(c, "strides", order), _pair(c, "dilations", order)
+    image, weight = x.laid(order), kernel.laid(_OUT_IN_H_W, "weight")
+    groups = 1 if len(sizes) == 2 else sizes[order[1]] // weight.shape[1]
+    sizes = sizes if len(sizes) == 2 else [sizes[axis] for axis in order[2:]]
+    spans = _spans(weight.shape[2:], dilation)
+    padding = [before for before, _ in _pads(c, order, sizes, spans, stride, image.shape[2:])]
+    each_axis = zip(sizes, image.shape[2:], stride, spans, padding, strict=True)
+    extra = [_fixed(size - (count - 1) * step - span + 2 * before) for size, count, step, span, before in each_axis]
+    grown = [max(count, 0) for count in extra]
+    op = ops.ConvTranspose2d(stride=stride, padding=padding, output_padding=grown, dilation=dilation, groups=groups)
+    y = c.draft(op, image, weight)
+    for axis, count in enumerate(extra, 2):
+        y = c.draft.slice(y, axis, stop=count) if count < 0 else y
+    return c.held(y, order)
+
+
+@rule("MaxPool", "AvgPool")
+def _pool(c: Call, x: Tensor) -> Tensor:
+    """A spec pads both ends alike. SAME's odd element comes from `ceil_mode`, or from one window too many."""
+    order, same = _order(c), c.choice("padding", "VALID", "SAME") == "SAME"
+    kernel, stride, image = _pair(c, "ksize", order), _pair(c, "strides", order), x.laid(order)
+    padding, surplus, ceil_mode = [], [], False
+    for axis, size, span, step in zip((2, 3), image.shape[2:], kernel, stride, strict=True):
+        before, after = (0, 0) if not same else (0, 1) if span == 2 and dims.symbols(size) else _same(size, span, step)
+        padding.append(after if step == 1 else before)
+        surplus += [axis] * (step == 1 and before < after)
+        ceil_mode |= step > 1 and before < after
+    options: dict[str, Any] = {"kernel": kernel, "padding": padding, "ceil_mode": ceil_mode}
+    options["stride"] = None if stride == kernel else stride
+    is_max = c.node.op == "MaxPool"
+    y = c.draft(ops.MaxPool2d(**options) if is_max else ops.AvgPool2d(**options, count_include_pad=not same), image)
+    for axis in surplus:
+        y = c.draft.slice(y, axis, 1)
+    return c.held(y, order)
+
+
+@rule("ResizeBilinear", "ResizeNearestNeighbor")
+def _resize(c: Call, x: Tensor, size: Tensor) -> Tensor:
+    centres, corners, image = c["half_pixel_centers"], c["align_corners"], x.laid(NCHW)
+    options: dict[str, Any] = {"mode": "nearest_exact" if centres else "nearest"}
+    if c.node.op == "ResizeNearestNeighbor":
+        c.choice("align_corners", False)
+    elif centres == corners:
+        raise GraphcError("it needs either half_pixel_centers or align_corners")
+    else:
+        options, image = {"mode": "bilinear", "align_corners": corners}, c.draft.cast(image, F32)
+    return c.held(c.draft(ops.Resize(size=c.sizes(size, "the size"), **options), image), NCHW)
+
+
+def batch_norm(c: Call, x: Tensor, axis: int, eps: float, *parts: Tensor) -> Tensor:
+    order = (0, axis, *(each for each in range(1, x.rank) if each != axis))
+    roles = zip(parts, ("weight", "bias", "mean", "var"), strict=True)
+    vectors = [part.reshaped(-1).laid([0], role) for part, role in roles]
+    # With mixed precision the statistics are float32.
+    wide: Value = c.draft(ops.BatchNorm(eps=eps), c.draft.cast(x.laid(order), vectors[0].dtype), *vectors)
+    return c.held(c.draft.cast(wide, x.dtype), order)
+
+
+@rule("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+def _fused_batch_norm(c: Call, x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    order = _order(c)
+    c["exponential_avg_factor"]  # it changes only the other outputs
+    if c["is_training"]:  # which is how Keras 2 runs a layer norm
+        wide, average = c.draft.cast(x.laid(order), gain.dtype), ops.Mean(axes=(0, 2, 3), keepdims=True)
+        centred = c.draft(ops.Sub(), wide, c.draft(average, wide))
+        spread = c.draft(ops.Add(), c.draft(average, c.draft(ops.Mul(), centred, centred)), c["epsilon"])
+        scaled = c.draft(ops.Mul(), c.draft(ops.Mul(), centred, c.draft(ops.Rsqrt(), spread)), _column(gain))
+        return c.held(c.draft.cast(c.draft(ops.Add(), scaled, _column(bias)), x.dtype), order)
+    return batch_norm(c, x, order[1], c["epsilon"], gain, bias, mean, variance)
+
+
+def _column(vector: Tensor) -> Value:
+    return vector.reshaped(-1, 1, 1).plain
