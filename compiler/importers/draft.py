@@ -21,7 +21,7 @@ from ..expressions import RESERVED
 from ..ir import Node, TensorType, Value, literal
 from ..ops import Arange, Cast, Concat, Expand, Op, Reshape, Slice, Transpose
 from ..ops.base import Array, normal_axis
-from ..passes.fold import _evaluate as evaluate_node
+from ..passes.fold import evaluate_node
 from ..passes.fold import stored
 from . import sizes
 

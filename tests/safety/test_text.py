@@ -124,6 +124,17 @@ def test_the_default_folder_is_under_build_whatever_the_name(command, tmp_path, 
     assert len(list(tmp_path.glob("build/*/torch/model.py"))) == 1 or "File name too long" in printed
 
 
+def test_a_repro_stays_in_its_folder_and_its_script_holds_no_text_of_the_spec(command, tmp_path):
+    name = "../../$(boom) `boom` '"
+    model = spec([{"op": "neg", "in": name, "out": f"{name}2"}], [f"{name}2"], name=name, inputs={name: [2]})
+    (tmp_path / "m.json").write_text(json.dumps(model))
+    (tmp_path / "y.json").write_text(json.dumps({name: [1, 2], f"{name}2": [1, 2]}))
+    command("verify", "m.json", "--against", "y.json", "--repro", "a/b/repro", status=1)
+    assert {path.parent for path in tmp_path.rglob("*") if path.is_file()} == {tmp_path, tmp_path / "a/b/repro"}
+    assert "boom" not in (tmp_path / "a/b/repro/rerun.sh").read_text()
+    assert list(graphc.load(tmp_path / "a/b/repro/spec.yaml").inputs) == [name]
+
+
 def test_a_tampered_manifest_or_journal_moves_nothing_outside_the_folder(tmp_path):
     out, victim = graphc.build("mlp", "torch", tmp_path / "out"), tmp_path / "victim"
     victim.write_text("mine")
