@@ -96,6 +96,7 @@ def arithmetic(x):
         tf.cast(whole != 0, "int64"),
     )
     yield from (math.divide_no_nan(y, tf.round(x)), tf.where((y > 0) & ~(x >= 1), y, V), tf.clip_by_value(y, -1, 0.5))
+    yield from (math.is_nan(tf.sqrt(y)), raw.Bucketize(input=tf.round(y), boundaries=[-1, 0, 0.3]))
     yield tf.compat.v1.where(x[:, 0, 0, 0] > 0, x, -y)
 
 
@@ -106,6 +107,7 @@ def products(x):
     yield from (tf.einsum(e, x, x) for e in ("bhwc,bhvc->bvhw", "...c,...d->...dc", "bhwc,bijc->b", "bhwc,bhwc->bhwc"))
     yield from (tf.einsum("bhwc->cb", x), tf.einsum("ijce,bhc->bjhie", K, y) + V[:, None, None, None])
     yield tf.einsum("bhc,cd->bhd", y, W) + np.arange(7, dtype="float32")[:, None]
+    yield tf.einsum("...wc,wcd->...d", x[:, :, :3], K[0]) + K[0, 0, 0]
     yield tf.matmul(y[:, :5], W) + W[0][:, None]
 
 
@@ -192,7 +194,6 @@ def test_free_height_and_width(tmp_path):
         (lambda x: raw.Cast(x=x, DstT=tf.float16, Truncate=True), "Truncate=True is not implemented"),
         (lambda x: raw.ResizeBilinear(images=x, size=(3, 3)), "either half_pixel_centers or align_corners"),
         (lambda x: tf.pad(x, [[0, 0], [2, 2], [0, 0], [0, 0]], "SYMMETRIC"), "mode=SYMMETRIC is not implemented"),
-        (lambda x: tf.einsum("bhhc->bc", x), "the equation bhhc->bc is not implemented"),
         (lambda x: math.lgamma(x) + math.lgamma(-x) + nn.lrn(x), r"(?s)3 nodes.*Lgamma \(2 nodes.*LRN \(1 node"),
     ],
 )

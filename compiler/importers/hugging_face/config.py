@@ -44,7 +44,7 @@ _SIZES = {
     "vocab": "vocab_size",
     "max_positions": "max_position_embeddings",
 }
-_ONLY = {
+_ONLY: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "partial_rotary_factor": (1,),
     "is_causal": (True,),

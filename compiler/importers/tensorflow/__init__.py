@@ -59,7 +59,7 @@ def read(source: Path, request: Request) -> Imported:
     for port in outputs:
         draft.path = ""
         draft.output(repr(port), tensors[graph.source(port)].plain)
-    draft.notes += _left_out(graph)
+    draft.notes += _left_out(graph, [] if cuts else ports)
 
     run = functools.partial(session.run, graph, {port: tensors[port].dtype for port in ports}, outputs)
     examples = {repr(port): example for port, example in inputs.examples.items()}
@@ -77,8 +77,11 @@ def _refuse_variables(source: Path, nodes: Sequence[Node]) -> None:
         raise GraphcError(f"{source} is not frozen: it holds no values for the variables {listing(names, 4)}; {FREEZE}")
 
 
-def _left_out(graph: Graph) -> list[str]:
+def _left_out(graph: Graph, inputs: Sequence[Port]) -> list[str]:
     notes = []
+    idle = [name for name, node in graph.outer.items() if node.op in PLACEHOLDERS and Port(name) not in inputs]
+    if inputs and idle:
+        notes.append(f"No output depends on these inputs, so the spec lacks them: {listing(idle)}.")
     if names := [name for name in graph.outer if _is_optional(graph, Port(name)) and Port(name) not in graph.given]:
         notes.append(f"These keep their defaults, unless --input names them: {listing(names)}.")
     if names := [name for name, node in graph.nodes.items() if node.op in ("Assert", "CheckNumerics")]:

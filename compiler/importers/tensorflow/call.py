@@ -59,6 +59,9 @@ class Call:
             raise GraphcError(f"it lacks the attribute {name}")
         return _plain(attrs[name])
 
+    def ignore(self, *names: str) -> None:
+        self._read.update(names)
+
     def choice(self, name: str, *choices: Any) -> Any:
         if (value := self[name]) not in choices:
             raise GraphcError(f"{name}={value} is not implemented")
@@ -103,7 +106,7 @@ class Call:
 
 def _plain(attr: Any) -> Any:
     kind = attr.WhichOneof("value")
-    value = getattr(attr, kind) if kind else None
+    value: Any = getattr(attr, kind) if kind else None
     if kind == "list":
-        return list(value.i)
-    return value.decode(errors="replace") if kind == "s" else shortest(value) if kind == "f" else value  # type: ignore[union-attr,arg-type]
+        return [*value.i, *map(shortest, value.f)]
+    return value.decode(errors="replace") if kind == "s" else shortest(value) if kind == "f" else value

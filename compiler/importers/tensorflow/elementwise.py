@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ... import dims, ops
-from ...dtypes import BOOL, I32
+from ...dtypes import BOOL, F32, F64, I32
 from ...errors import GraphcError
 from .call import RULES, Call, Rule, rule
 from .products import with_bias
@@ -53,6 +53,7 @@ _COMPOSED: dict[str, Rule] = {
     "DivNoNan": lambda c, a, b: c.each(ops.Div(), *_apart_from_zero(c, a, b)),
     "ClipByValue": lambda c, x, low, high: c.each(ops.Maximum(), c.each(ops.Minimum(), x, high), low),
     "AddN": lambda c, *terms: functools.reduce(functools.partial(c.each, ops.Add()), terms),
+    "IsNan": lambda c, x: c.each(ops.NotEqual(), x, x),
     "SelectV2": lambda c, cond, a, b: c.each(ops.Where(), cond, a, b),
 }
 RULES.update(dict.fromkeys(_ONE_OP, _one_op) | _COMPOSED)
@@ -65,7 +66,7 @@ def _apart_from_zero(c: Call, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 @rule("Equal", "NotEqual")
 def _equality(c: Call, a: Tensor, b: Tensor) -> Tensor:
-    c["incompatible_shape_error"]  # shapes that do not fit are refused either way
+    c.ignore("incompatible_shape_error")  # shapes that do not fit are refused either way
     return _one_op(c, a, b)
 
 
@@ -87,6 +88,16 @@ def _bias_add(c: Call, x: Tensor, bias: Tensor) -> Tensor:
 def _select(c: Call, cond: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """A vector picks whole rows."""
     return c.each(ops.Where(), cond.reshaped(*cond.shape, *[1] * (a.rank - cond.rank)), a, b)
+
+
+@rule("Bucketize")
+def _bucketize(c: Call, x: Tensor) -> Tensor:
+    """The count of boundaries that are not above `x`."""
+    boundaries, dtype = np.float32(c["boundaries"]), F64 if x.dtype is F64 else F32
+    column = c.held(c.draft.cast(x.plain, dtype)).reshaped(*x.shape, 1)
+    above = c.each(ops.Greater(), c.constant(boundaries, dtype), column)
+    count = c.draft(ops.Sum(axes=(-1,)), c.each(ops.Cast(to=I32), above).plain)
+    return c.each(ops.Sub(), boundaries.size, c.held(count))
 
 
 @rule("Cast")

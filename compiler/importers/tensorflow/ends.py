@@ -69,8 +69,8 @@ class Inputs:
         form, example = self.forms.get(port), self.examples.get(port)
         sizes = None if example is None else _shape(example)
         number, declared = inferred(self.graph, port)
-        dtype = dtype_of(number) if number else form and form.dtype
-        if dtype is None and hasattr(example, "dtype"):
+        dtype = dtype_of(number) if number else form.dtype if form else None
+        if dtype is None and example is not None and hasattr(example, "dtype"):
             dtype = dtype_named(example.dtype)
         if form and form.dtype not in (None, dtype):
             raise GraphcError(f"the input '{port}' is {dtype}, and not {form.dtype}")
@@ -133,7 +133,9 @@ def where_to_cut(
     starts = [port for node in kept for port in graph.operands(node) if port.node in early]
     options = _option("--from-tensors", [*graph.given, *starts] if starts else [], graph)
     options += _option("--to-tensors", ends, graph)
-    advice = "Cut them off with --from-tensors and --to-tensors"
+    loops = any(node.op in ("NextIteration", "While", "StatelessWhile") for node in nodes)
+    advice = "A loop is not imported; a recurrent layer of Keras has none with unroll=True.\n" * loops
+    advice += "Cut them off with --from-tensors and --to-tensors"
     return f"{advice}, for instance:\n  {' '.join(options)}" if options else f"{advice}."
 
 

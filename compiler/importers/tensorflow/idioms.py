@@ -21,7 +21,8 @@ from .spatial import NCHW, batch_norm
 from .tensors import Stored, Tensor, stored
 
 _ANY = Pattern()
-_X, _GAIN, _BIAS, _MEAN, _VARIANCE, _EPS = (Pattern(name=name) for name in "x gain bias mean variance eps".split())
+_X, _GAIN, _BIAS = Pattern(name="x"), Pattern(name="gain"), Pattern(name="bias")
+_MEAN, _VARIANCE, _EPS = Pattern(name="mean"), Pattern(name="variance"), Pattern(name="eps")
 _RSQRT, _SQUARE, _RELU6 = Pattern("Rsqrt"), Pattern("Square"), Pattern("Relu6")
 
 
@@ -62,7 +63,7 @@ def _normalised(mean: Pattern, variance: Pattern) -> Pattern:
 def _batch_norm(m: _Match) -> Tensor | None:
     x, variance, eps = m["x"], m["variance"], number(m["eps"])
     parts = [m.get(name) for name in ("gain", "bias", "mean", "variance")]
-    if not eps or eps < 0 or isinstance(x, Stored) or variance.rank > x.rank:
+    if not eps or eps < 0 or isinstance(x, Stored) or not isinstance(variance, Stored) or variance.rank > x.rank:
         return None
     if not all(part is None or (isinstance(part, Stored) and part.shape == variance.shape) for part in parts):
         return None
@@ -70,13 +71,8 @@ def _batch_norm(m: _Match) -> Tensor | None:
     axis, *others = [axis for axis, size in enumerate(shape) if size != 1] or [x.rank - 1]
     if others or axis == 0 or x.shape[axis] != shape[axis]:
         return None
-    gain, bias = (stored(m.c.draft, np.full(shape[axis], fill, _numpy(variance)), x.dtype) for fill in (1, 0))
+    gain, bias = (stored(m.c.draft, np.full(shape[axis], fill, variance.array.dtype), x.dtype) for fill in (1, 0))
     return batch_norm(m.c, x, axis, eps, parts[0] or gain, parts[1] or bias, m["mean"], variance)
-
-
-def _numpy(x: Tensor) -> np.dtype[np.generic]:
-    assert isinstance(x, Stored)
-    return np.dtype(x.array.dtype)
 
 
 def _trailing_norm(kind: Callable[..., ops.Op]) -> Callable[[_Match], Tensor | None]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ... import dims, ops
-from ...dims import Size
+from ...dims import Shape, Size
 from ...dtypes import BOOL, I64
 from ...errors import GraphcError
 from .call import RULES, Call, Rule, rule
@@ -65,7 +65,7 @@ def _joined(c: Call, parts: tuple[Tensor, ...], axis: int) -> Tensor:
     return c.held(c.draft(ops.Concat(axis=order.index(parts[0].axis(axis))), *(x.laid(order) for x in parts)), order)
 
 
-def _split(c: Call, x: Tensor, axis: int, sizes: list[Size] | None, count: int) -> list[Tensor]:
+def _split(c: Call, x: Tensor, axis: int, sizes: Shape | None, count: int) -> list[Tensor]:
     op = ops.Split(axis=x.held_axis(axis), sizes=sizes, parts=count)
     return [c.held(part, x.order) for part in c.draft.apply(op, x.own)]
 
@@ -74,7 +74,7 @@ def _split(c: Call, x: Tensor, axis: int, sizes: list[Size] | None, count: int) 
 def _split_v(c: Call, x: Tensor, given: Tensor, axis: Tensor) -> list[Tensor]:
     along, sizes = x.axis(c.one(axis, "the axis")), c.sizes(given, "the sizes")
     rest = x.shape[along] - sum(sizes) - 1
-    return _split(c, x, along, [rest if size == -1 else size for size in sizes], c["num_split"])
+    return _split(c, x, along, tuple(rest if size == -1 else size for size in sizes), c["num_split"])
 
 
 def _sliced(c: Call, x: Tensor, bounds: dict[int, tuple[Size | None, Size | None, int]]) -> Tensor:
@@ -135,7 +135,7 @@ def _pad(c: Call, x: Tensor, paddings: Tensor, value: Tensor | None = None) -> T
     if c.node.op == "MirrorPad":
         mode = c.choice("mode", "REFLECT", *["SYMMETRIC"] * (max(flat) == 1))
         options["mode"] = "reflect" if mode == "REFLECT" else "replicate"
-    return c.held(c.draft(ops.Pad(pads=[pairs[axis] for axis in order], **options), x.laid(order)), order)
+    return c.held(c.draft(ops.Pad(pads=tuple(pairs[axis] for axis in order), **options), x.laid(order)), order)
 
 
 @rule("Tile")

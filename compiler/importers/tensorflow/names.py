@@ -9,7 +9,7 @@ from .graph import Node
 
 _INNER = re.compile(
     r"(convolution|depthwise|conv_transpose|separable_conv2d|batchnorm|moments|Tensordot|einsum|Gelu|resize|Repeat"
-    r"|embedding_lookup|(Max|Avg)Pool\dd?|Conv1D|conv1d|(Stateful)?PartitionedCall|)(_\d+)?"
+    r"|Cast|Reshape|BiasAdd|embedding_lookup|(Max|Avg)Pool\dd?|Conv1D|conv1d|(Stateful)?PartitionedCall|)(_\d+)?"
 )
 """The scopes that one TensorFlow function opens inside a layer."""
 _NAMELESS = re.compile(r"(.*/)?(resource|Const|unknown|[a-z]|\d+|input|values|params|filter)(_\d+)?|.*ReadVariableOp.*")

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-import string
 
 from ... import dims, ops
-from ...dims import Size
 from ...errors import GraphcError
 from ...ir import Value
+from ..einsum import einsum
 from .call import Call, rule
 from .tensors import Computed, Stored, Tensor, before_reshape, reshape
+
+_DENSE = re.compile(r"([\w.]*)(?P<inner>\w+),\2(\w+)->\1\3")
+"""An equation that sums the last axes of a tensor against the first of a kernel, as Keras's attention has them."""
 
 
 @rule("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
@@ -37,60 +39,15 @@ def _linear(c: Call, x: Value, weight: Value) -> Value:
 
 @rule("Einsum")
 def _einsum(c: Call, *operands: Tensor) -> Tensor:
-    terms, result = _letters(c["equation"], operands)
-    parts = [
-        _summed(c, x, term, result + "".join(terms[:index] + terms[index + 1 :]))
-        for index, (x, term) in enumerate(zip(operands, terms, strict=True))
-    ]
-    if len(parts) == 2 and isinstance(parts[0][0], Stored):
-        parts.reverse()
-    product, letters = parts[0] if len(parts) == 1 else _contracted(c, *parts[0], *parts[1], result)
-    return product.transposed(*map(letters.index, result))
-
-
-def _letters(equation: str, operands: tuple[Tensor, ...]) -> tuple[list[str], str]:
-    """The letters of each operand and of the result, with unused ones standing in for `...`."""
-    left, arrow, result = equation.replace(" ", "").partition("->")
-    terms = left.split(",")
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
-    counts = [x.rank - len(term) + 3 if "..." in term else 0 for x, term in zip(operands, terms, strict=False)]
-    most = max([0, *counts])
-    terms = [term.replace("...", spare[most - count : most]) for term, count in zip(terms, counts, strict=False)]
-    result = result.replace("...", spare[:most])
-    fits = arrow and [*map(len, terms)] == [x.rank for x in operands] and set(result) <= set("".join(terms))
-    if not fits or not 0 < len(terms) < 3 or any(re.search(r"[^a-zA-Z]|(.).*\1", term) for term in (*terms, result)):
-        raise GraphcError(f"the equation {equation} is not implemented")
-    return terms, result
-
-
-def _summed(c: Call, x: Tensor, term: str, needed: str) -> tuple[Tensor, str]:
-    if axes := tuple(axis for axis, letter in enumerate(term) if letter not in needed):
-        return c.held(c.draft(ops.Sum(axes=axes), x.plain)), "".join(letter for letter in term if letter in needed)
-    return x, term
-
-
-def _contracted(c: Call, a: Tensor, first: str, b: Tensor, second: str, result: str) -> tuple[Tensor, str]:
-    batch = [letter for letter in result if letter in first and letter in second]
-    rows = [letter for letter in first if letter not in second]
-    columns = [letter for letter in second if letter not in first]
-    inner = [letter for letter in first if letter in second and letter not in result]
-
-    def grouped(x: Tensor, term: str, *groups: list[str], role: str = "") -> Value:
-        """Each group of letters as one axis."""
-        x = x.transposed(*(term.index(letter) for group in groups for letter in group))
-        sizes = iter(x.shape)
-        return x.reshaped(*(dims.product([next(sizes) for _ in group]) for group in groups)).laid(
-            range(len(groups)), role
-        )
-
-    apart = [[letter] for letter in batch]
-    if isinstance(b, Stored) and not batch:
-        x = grouped(a, first, *([letter] for letter in rows), inner)
-        y = _linear(c, x, grouped(b, second, columns, inner, role="weight"))
-    else:
-        y = c.draft(ops.Matmul(), grouped(a, first, *apart, rows, inner), grouped(b, second, *apart, inner, columns))
-    shape: list[Size] = [*y.shape[: len(batch)], *a.sizes(map(first.index, rows)), *b.sizes(map(second.index, columns))]
-    return c.held(y).reshaped(*shape), "".join(batch + rows + columns)
+    equation, x, kernel = c["equation"], operands[0], operands[-1]
+    dense = _DENSE.fullmatch(equation)
+    if dense and isinstance(kernel, Stored) and not re.search(r"(\w).*\1", "".join(dense.groups())):
+        count = len(dense["inner"])
+        rows, inner, columns = x.shape[:-count], kernel.shape[:count], kernel.shape[count:]
+        if x.shape[-count:] == inner:
+            weight = kernel.reshaped(dims.product(inner), -1).laid((1, 0), "weight")
+            return c.held(_linear(c, x.reshaped(*rows, weight.shape[1]).plain, weight)).reshaped(*rows, *columns)
+    return c.held(einsum(c.draft, equation, *(each.plain for each in operands)))
 
 
 def with_bias(c: Call, x: Tensor, bias: Tensor) -> Tensor | None:

@@ -85,7 +85,7 @@ def _convolved(
     image, even = x.plain, tuple(map(min, pads))
     if any(before != after for before, after in pads):
         odd = [(before - both, after - both) for (before, after), both in zip(pads, even, strict=True)]
-        image = c.draft(ops.Pad(pads=[(0, 0), (0, 0), *odd]), image)
+        image = c.draft(ops.Pad(pads=((0, 0), (0, 0), *odd)), image)
     groups = x.shape[1] // kernel.shape[1]
     op = op(stride=stride, dilation=dilation, padding=even[0] if line else even, groups=groups)
     y = c.held(c.draft(op, image, kernel.laid(range(kernel.rank), "weight")))
@@ -118,8 +118,7 @@ def _dilated(c: Call, x: Tensor, block: Tensor, padding: Tensor, kernel: Tensor,
     for name, value in {"padding": "VALID", "data_format": "NHWC", "strides": [1] * 4, "dilations": [1] * 4}.items():
         inner.choice(name, value)
     inner.refuse_unread()
-    for name in c.node.attrs:
-        c[name]
+    c.ignore(*c.node.attrs)
     flat = [_fixed(a - b) for a, b in zip(c.sizes(padding, "the padding"), c.sizes(crops, "the crops"), strict=True)]
     if gaps != c.ints(again, "the dilation") or x.rank != len(gaps) + 2 or min(flat) < 0:
         raise GraphcError("between SpaceToBatchND and BatchToSpaceND, only a dilated convolution is implemented")
@@ -141,8 +140,8 @@ def _transposed(c: Call, shape: Tensor, kernel: Tensor, x: Tensor) -> Tensor:
     padding = [before for before, _ in _pads(c, order, sizes, spans, stride, image.shape[2:])]
     each_axis = zip(sizes, image.shape[2:], stride, spans, padding, strict=True)
     extra = [_fixed(size - (count - 1) * step - span + 2 * before) for size, count, step, span, before in each_axis]
-    grown = [max(count, 0) for count in extra]
-    op = ops.ConvTranspose2d(stride=stride, padding=padding, output_padding=grown, dilation=dilation, groups=groups)
+    edges: dict[str, Any] = {"padding": padding, "output_padding": [max(count, 0) for count in extra]}
+    op = ops.ConvTranspose2d(stride=stride, dilation=dilation, groups=groups, **edges)
     y = c.draft(op, image, weight)
     for axis, count in enumerate(extra, 2):
         y = c.draft.slice(y, axis, stop=count) if count < 0 else y
@@ -179,7 +178,8 @@ def _resize(c: Call, x: Tensor, size: Tensor) -> Tensor:
         raise GraphcError("it needs either half_pixel_centers or align_corners")
     else:
         options, image = {"mode": "bilinear", "align_corners": corners}, c.draft.cast(image, F32)
-    return c.held(c.draft(ops.Resize(size=c.sizes(size, "the size"), **options), image), NCHW)
+    height, width = c.sizes(size, "the size")
+    return c.held(c.draft(ops.Resize(size=(height, width), **options), image), NCHW)
 
 
 def batch_norm(c: Call, x: Tensor, axis: int, eps: float, *parts: Tensor) -> Tensor:
@@ -194,7 +194,7 @@ def batch_norm(c: Call, x: Tensor, axis: int, eps: float, *parts: Tensor) -> Ten
 @rule("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 def _fused_batch_norm(c: Call, x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     order = _order(c)
-    c["exponential_avg_factor"]  # it changes only the other outputs
+    c.ignore("exponential_avg_factor")  # it changes only the other outputs
     if c["is_training"]:  # which is how Keras 2 runs a layer norm
         wide, average = c.draft.cast(x.laid(order), gain.dtype), ops.Mean(axes=(0, 2, 3), keepdims=True)
         centred = c.draft(ops.Sub(), wide, c.draft(average, wide))

@@ -80,7 +80,7 @@ class Tensor:
         return self.type.with_shape(*self.sizes(perm))
 
     def _resized(self, shape: Sequence[Size]) -> TensorType:
-        return ops.Reshape(shape=shape).typed([self.type])[1][0]
+        return ops.Reshape(shape=tuple(shape)).typed([self.type])[1][0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +120,7 @@ class Stored(Tensor):
 
     def laid(self, order: Iterable[int], role: str = "") -> Value:
         array = np.array(self.transposed(*order).array, order="C")
-        key = (array.shape, hashlib.sha256(array).digest(), bool(role) or array.size > 1)
+        key = (array.shape, hashlib.sha256(array.data).digest(), bool(role) or array.size > 1)
         label = self.label or f"{self.draft.path}.{role or 'weight'}".lstrip(".")
         if key not in self.made:
             self.made[key] = (self.draft.weight if role else self.draft.stored)(label, array, self.dtype)
