@@ -113,9 +113,8 @@ def lower_convolution(c: Context, op: ops.Conv1d | ops.Conv2d | ops.ConvTranspos
 def lower_resize(c: Context, op: ops.Resize, x: str) -> str:
     image = c.node.inputs[0]
     if factors := op.factors(image.type):
-        return call(
-            "op.Resize", x, None, c.helper("literal", [1, 1, *factors], quote(F32.value)), mode=quote("nearest")
-        )
+        scales = c.helper("literal", [1, 1, *factors], quote(F32.value))
+        return call("op.Resize", x, None, scales, mode=quote("nearest"))
     kept = (n if isinstance(n, int) else f"{c.helper('shape', x)}[{axis}]" for axis, n in enumerate(image.shape[:2]))
     return call(
         "op.Resize",

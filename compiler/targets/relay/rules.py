@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ... import dims, ops
 from ...dims import Shape, Size
-from ...dtypes import BF16, F16, F32, F64, DType, Scalar
+from ...dtypes import BF16, BOOL, F16, F32, F64, DType, Scalar
 from ...ir import Node
 from ...ops.internal import Assign, Copy
 from ...ops.reductions import Reduction
@@ -93,6 +93,15 @@ def lower_reduction(c: Context, op: Reduction, x: str) -> str:
     if isinstance(op, ops.Max) and c.dtype.is_float:
         return c.helper("largest", x, quote(c.dtype.value), **options)
     return call(f"relay.{op.name}", x, **options)
+
+
+def lower_extreme(c: Context, op: ops.Op, *operands: str) -> str:
+    """Relay's own passes over a NaN."""
+    result = call(f"relay.{op.name}", *operands)
+    for value, x in zip(c.node.inputs, operands, strict=True):
+        if value.dtype.is_float and not value.is_literal:
+            result = call("relay.where", call("relay.isnan", x), x, result)
+    return result
 
 
 def lower_div(c: Context, op: ops.Div, a: str, b: str) -> str:
@@ -217,12 +226,15 @@ RULES: dict[type[ops.Op], Rule] = {
     **{
         op: direct(op.name)
         for op in (
-            *(ops.Add, ops.Maximum, ops.Minimum, ops.Equal, ops.Less, ops.Greater, ops.Where, ops.Abs, ops.Exp),
+            *(ops.Add, ops.Equal, ops.Less, ops.Greater, ops.Where, ops.Abs, ops.Exp),
             *(ops.Log, ops.Sqrt, ops.Rsqrt, ops.Sin, ops.Cos, ops.Erf, ops.Tanh, ops.Sigmoid),
-            *(ops.LessEqual, ops.GreaterEqual, ops.LogicalAnd, ops.LogicalOr, ops.LogicalXor, ops.LogicalNot),
+            *(ops.LessEqual, ops.GreaterEqual, ops.LogicalAnd, ops.LogicalOr, ops.LogicalXor),
             *(ops.Floor, ops.Ceil, ops.Mod),
         )
     },
+    **dict.fromkeys((ops.Maximum, ops.Minimum), lower_extreme),
+    # TVM would turn `not a < b` into `a >= b`, which a NaN makes false.
+    ops.LogicalNot: lambda c, op, x: call("relay.logical_xor", x, const(True, BOOL)),
     ops.Sub: direct("subtract"),
     ops.Mul: direct("multiply"),
     ops.Div: lower_div,

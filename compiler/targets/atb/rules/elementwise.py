@@ -84,9 +84,11 @@ def lower_root(b: Lowering, op: ops.Sqrt | ops.Rsqrt, x: Value) -> Value:
 
 
 def lower_round(b: Lowering, op: ops.Round | ops.Floor, x: Value) -> Value:
-    """Beside 1.5 * 2 ** 23, a float32 has no room for a fraction."""
+    """Beside 2 ** 23, a float32 has no room for a fraction."""
     b.need(op.name, x, HALF)
-    nearest = b.cast(b(ops.Add(), b(ops.Add(), b.widen(x), 1.5 * 2**23), -1.5 * 2**23), x.dtype)
+    sign = b(ops.Where(), b(ops.Less(), b(ops.Div(), 1, x), 0), literal(-1, x.dtype), literal(1, x.dtype))  # of -0 too
+    size = b(ops.Add(), b(ops.Add(), b.widen(b(ops.Mul(), x, sign)), 2**23), -(2**23))
+    nearest = b(ops.Mul(), b.cast(size, x.dtype), sign)
     if isinstance(op, ops.Round):
         return nearest
     return b(ops.Sub(), nearest, b.cast(b(ops.Greater(), nearest, x), x.dtype))
@@ -171,7 +173,7 @@ def extreme(wins: ops.Op) -> Rule:
 
 def _cast_at_its_source(b: Lowering, x: Value, dtype: DType) -> Value | None:
     """ATB makes no float of an integer. One that was only moved, as a mask is, is converted as it is handed over."""
-    is_input, writer = x.name in b._graph.inputs, b._writers.get(x.name)
+    is_input, writer = x.name in b.graph.inputs, b.writers.get(x.name)
     if is_input or b.is_stored(x):
         return b.host("floats", f"{{0}}.to(torch.{dtype})", TensorType(dtype, x.shape), x, each_call=is_input)
     if writer is None or x.state:
