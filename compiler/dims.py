@@ -237,7 +237,14 @@ def _floor_divide(dividend: Size, divisor: Size) -> Size:
         return _floor_divide(-dividend, -divisor)
     whole = _size({m: f // divisor for m, f in _terms(dividend).items() if not m or f % divisor == 0})
     rest = dividend - whole * divisor
-    return whole if isinstance(rest, int) else whole + _opaque("//", rest, divisor)
+    if isinstance(rest, int):
+        return whole
+    ((first, *others), factor), offset = rest.terms[0], _terms(rest).get((), 0)
+    if first.function == "//" and factor == 1 and not others and len(rest.terms) == 1 + bool(offset):
+        inner, step = first.arguments
+        if isinstance(step, int):  # one form for `n // 5 // 2` and `n // 10`, which strided layers reach alike
+            return whole + _floor_divide(inner + offset * step, step * divisor)
+    return whole + _opaque("//", rest, divisor)
 
 
 def _opaque(function: str, *arguments: Size) -> Dim:

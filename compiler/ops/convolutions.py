@@ -98,7 +98,8 @@ class ConvTranspose2d(Convolution):
         batch, filters, *image = result.shape
         kernels = self._by_place(b, weight)
         biases = [b.reshape(b(Expand(shape=(filters, down * across)), b.reshape(each, -1, 1)), -1) for each in bias]
-        y = b(Conv2d(padding=tuple(size - 1 for size in kernels.shape[2:]), groups=self.groups), x, kernels, *biases)
+        height, width = dims.concrete(kernels.shape[2:], {})
+        y = b(Conv2d(padding=(height - 1, width - 1), groups=self.groups), x, kernels, *biases)
         rows, columns = y.shape[2:]
         y = b.transpose(b.reshape(y, batch * filters, down, across, rows, columns), 0, 3, 1, 4, 2)
         y = b.reshape(y, batch, filters, rows * down, columns * across)

@@ -221,15 +221,18 @@ class Slice(Movement):
         size = x.shape[axis]
         first, last = (0, size) if self.step > 0 else (-1, size - 1)
 
-        def place(bound: dims.Size | float | None, default: dims.Size) -> dims.Size:
+        def place(bound: dims.Size | float | None, default: dims.Size, *, is_start: bool) -> dims.Size:
             if bound is None or isinstance(bound, float):
                 return default if bound is None else last if bound > 0 else first
             if isinstance(bound, Dim):
                 return bound + size if dims.bounds(bound)[1] < 0 else bound
+            if isinstance(size, Dim) and self.step > 0 and is_start == (bound >= 0):
+                return bound if is_start else bound + size  # out of range, it would leave nothing, which is refused
             return dims.maximum(bound + size, first) if bound < 0 else dims.minimum(bound, last)
 
         start, stop = (first, last) if self.step > 0 else (last, first)
-        return self.but(axis=axis, start=place(self.start, start), stop=place(self.stop, stop), resolved=True)
+        start, stop = place(self.start, start, is_start=True), place(self.stop, stop, is_start=False)
+        return self.but(axis=axis, start=start, stop=stop, resolved=True)
 
     def infer(self, x: TensorType) -> TensorType:
         start, stop = self.span

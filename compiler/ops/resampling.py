@@ -56,8 +56,8 @@ class AdaptivePool2d(Op):
         """The reduction or the plain pool that has the same windows, if there is one."""
         if self.size == (1, 1):
             return self.reduction(axes=(2, 3), keepdims=True)
-        kernel = [dims.exact_quotient(size, count) for size, count in zip(x.shape[2:], self.size, strict=True)]
-        return self.pool(kernel=kernel) if all(isinstance(size, int) for size in kernel) else None
+        height, width = map(dims.exact_quotient, x.shape[2:], self.size)
+        return self.pool(kernel=(height, width)) if isinstance(height, int) and isinstance(width, int) else None
 
     def decompose(self, b: Builder, x: Value) -> Value:
         if op := self.as_one_op(x.type):
