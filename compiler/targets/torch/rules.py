@@ -119,7 +119,8 @@ def lower_slice(c: Context, op: ops.Slice, x: str) -> str:
 
 
 def lower_gather(c: Context, op: ops.Gather, table: str, indices: str) -> str:
-    return f"{table}[{':, ' * op.axis}{indices}]"
+    picked = f"{table}[{':, ' * op.axis}{indices}]"
+    return picked if c.node.inputs[1].rank else f"{picked}.clone()"  # one index gives a view, which state would change
 
 
 def lower_pad(c: Context, op: ops.Pad, x: str) -> str:
