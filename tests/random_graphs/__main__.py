@@ -17,6 +17,7 @@ def main(arguments=None):
     add = parser.add_argument
     add("--seed", type=int, default=0, help="that of the first graph; each next one has the next seed")
     add("--count", type=int, default=5000, help="how many seeds")
+    add("--scale", type=int, default=1, choices=range(1, 9), help="draw about this many times more nodes")
     add("--targets", nargs="+", choices=NAMES, default=NAMES)
     add("--out", type=Path, default=Path("build/random_graphs"), help="for the log, and the specs that fail")
     add("--shrink", type=float, default=60, metavar="SECONDS", help="for each failure")
@@ -31,7 +32,7 @@ def main(arguments=None):
                 parser.error(f"{target} cannot run here: {reason}")
         seeds = range(options.seed, options.seed + options.count)
         with contextlib.closing(Checker(options.timeout)) as check, contextlib.suppress(KeyboardInterrupt):
-            records.extend(campaign.run(seeds, options.targets, check, options.out, options.shrink))
+            records.extend(campaign.run(seeds, options.targets, check, options.out, options.shrink, options.scale))
     print(tally.summary(records))
     return int(tally.has_failure(records))
 

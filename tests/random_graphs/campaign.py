@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import time
+from functools import partial
 
 from random_graphs import cases
 from random_graphs.features import features_of, ops_of
@@ -14,25 +15,25 @@ import graphc
 LOG = "log.jsonl"
 
 
-def run(seeds, targets, check, folder, shrink_seconds):
+def run(seeds, targets, check, folder, shrink_seconds, scale=1):
     """Gives a record for each seed, once it is in the folder's log."""
     folder.mkdir(parents=True, exist_ok=True)
     for seed in seeds:
-        record = _record(seed, targets, check)
+        record = {"seed": seed, "scale": scale, **_record(case_of(seed, scale), targets, check)}
         with (folder / LOG).open("a", encoding="utf-8") as log:
             print(json.dumps(record), file=log)
         for target, verdict in record["verdicts"].items():
             if verdict.status == "failed":
                 path = folder / f"{target}_{seed}.yaml"
-                cases.save(path, _smallest(seed, target, verdict, check, shrink_seconds), target, verdict.reason)
+                smallest = shrunk(seed, scale, partial(_fails_alike, check, target, verdict), shrink_seconds)
+                cases.save(path, smallest, target, verdict.reason)
                 print(f"{path}: {verdict.reason}", flush=True)
         yield record
 
 
-def _record(seed, targets, check):
-    case = case_of(seed)
+def _record(case, targets, check):
     digest = hashlib.sha256(json.dumps(case.spec).encode()).hexdigest()[:16]
-    record = {"seed": seed, "case": digest, "verdicts": {}, "seconds": {}, "ops": [], "features": []}
+    record = {"case": digest, "verdicts": {}, "seconds": {}, "ops": [], "features": []}
     for target in targets:
         start = time.perf_counter()
         if (verdict := check(case, target)).status == "skipped":
@@ -44,8 +45,8 @@ def _record(seed, targets, check):
     return record
 
 
-def _smallest(seed, target, verdict, check, seconds):
-    return shrunk(seed, lambda case: check(case, target).kind == verdict.kind, seconds) if seconds else case_of(seed)
+def _fails_alike(check, target, verdict, case):
+    return check(case, target).kind == verdict.kind
 
 
 def read_log(folder):

@@ -1,7 +1,7 @@
 """A graph that is being drawn: its tensors with their types, and its nodes as a spec writes them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from random_graphs.names import TRICKY
@@ -39,7 +39,9 @@ class Style:
     tricky_names: bool
     for_atb: bool
     """Keep to what ATB is likely to take."""
-    graphs: dict
+    scale: int
+    """About how many times the usual number of nodes to draw."""
+    graphs: dict = field(default_factory=dict)
 
 
 class Draft:

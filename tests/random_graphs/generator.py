@@ -22,13 +22,13 @@ _SAMPLE_SIZES = (2, 3, 1, 4, 5, 7, 8, 16, 17)
 
 
 @st.composite
-def cases(draw):
+def cases(draw, scale=1):
     dice = Dice(draw)
     for_atb, tricky = dice.chance(35), dice.chance(25)
     names = dice.shuffled(DIMS)[:2] if tricky and dice.chance(50) else ["n", "k"]
     sizes = {name: dice.pick(_SAMPLE_SIZES) for name in names[: dice.pick((0, 0, 1, 1, 2))]}
     dtype = dice.pick((F16, BF16) if for_atb else (F32, F32, F32, F16, BF16, F64))
-    d = Draft(dice, Style(dtype, sizes, tricky, for_atb, {}))
+    d = Draft(dice, Style(dtype, sizes, tricky, for_atb, scale))
     steps(d, 55, 5)
     if dice.chance(12):
         with contextlib.suppress(UnfitError):
@@ -52,12 +52,12 @@ def _outputs(d):
     return list(dict.fromkeys(outputs))
 
 
-def _as_test(visit, database=None):
+def _as_test(visit, scale, database=None):
     quiet = {"deadline": None, "suppress_health_check": list(HealthCheck), "verbosity": Verbosity.quiet}
     chosen = settings(derandomize=False, database=database, phases=[Phase.reuse, Phase.shrink], **quiet)
 
     @chosen
-    @given(cases())
+    @given(cases(scale))
     def test(case):
         visit(case)
 
@@ -66,16 +66,13 @@ def _as_test(visit, database=None):
 
 def _feed(test, seed):
     """Hypothesis's own search starts small and repeats itself. Fed bytes, it gives each seed a case of its own."""
-    test.hypothesis.fuzz_one_input(random.Random(seed).randbytes(1 << 14))
+    test.hypothesis.fuzz_one_input(random.Random(seed).randbytes(1 << 16))
 
 
-_drawn = []
-_drawing = _as_test(_drawn.append)
-
-
-def case_of(seed):
-    _feed(_drawing, seed)
-    return _drawn.pop()
+def case_of(seed, scale=1):
+    drawn = []
+    _feed(_as_test(drawn.append, scale), seed)
+    return drawn[0]
 
 
 class _StillFailsError(Exception):
@@ -93,9 +90,9 @@ class _Unshrunk(InMemoryExampleDatabase):
         super().save(key.removesuffix(b".secondary") + b".secondary", value)
 
 
-def shrunk(seed, fails, seconds):
+def shrunk(seed, scale, fails, seconds):
     """The shortest case that is found in that time for which `fails` holds, as it does for the seed's own."""
-    best, deadline = case_of(seed), time.monotonic() + seconds
+    best, deadline = case_of(seed, scale), time.monotonic() + seconds
     verdicts = {json.dumps(best): True}
 
     def visit(case):
@@ -108,7 +105,7 @@ def shrunk(seed, fails, seconds):
         if verdicts[text]:
             raise _StillFailsError
 
-    test = _as_test(visit, _Unshrunk())
+    test = _as_test(visit, scale, _Unshrunk())
     with contextlib.suppress(_StillFailsError):
         _feed(test, seed)
     with contextlib.suppress(_StillFailsError, _OutOfTime):

@@ -13,6 +13,7 @@ from graphc.compiler.dtypes import BOOL
 from graphc.compiler.ir import TensorType
 
 _MOST_NODES = 7
+"""Past this many, a step is a single op. TVM's compile time, which grows with the nodes, is most of a run's."""
 
 
 @functools.cache
@@ -28,11 +29,11 @@ def steps(d, percent, most):
             _step(d)
 
     d.dice.repeat(step, 100, 1)
-    d.dice.repeat(step, percent, most)
+    d.dice.repeat(step, 100 - (100 - percent) // d.style.scale, most * d.style.scale)
 
 
 def _step(d):
-    kind = d.dice.between(0, 99) if len(d.nodes) < _MOST_NODES else 0
+    kind = d.dice.between(0, 99) if len(d.nodes) < _MOST_NODES * d.style.scale else 0
     if kind < 78:
         op = d.dice.pick(_ops(d.style.for_atb))
         RECIPES[op](d, op)
