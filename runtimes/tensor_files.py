@@ -30,6 +30,7 @@ TensorSource = str | os.PathLike[str] | Mapping[str, Any]
 BEFORE = "[before]"
 """In a dump, ends the name of the value that a tensor had before the run overwrote it."""
 _SIMULATED = {"graphc.device": "simulated"}
+_RANKS = "graphc.ranks"
 WRITABLE = (".safetensors", ".npz")
 _PICKLED = (".pt", ".pth", ".bin", ".ckpt")
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
@@ -97,8 +98,10 @@ def _complaint(path: Path, error: Exception) -> str:
         return f"{path} holds more than plain tensors, or is damaged; save a state dict instead"
     if "allow_pickle" in str(error):
         return f"{path} holds Python objects, which graphc does not unpickle; save each array under a name of its own"
-    if isinstance(error, json.JSONDecodeError | UnicodeDecodeError) and path.suffix.lower() == ".json":
-        return f"{path} is not valid JSON, and may be cut short: {error}"
+    if isinstance(error, json.JSONDecodeError):
+        rest = error.doc[error.pos :].strip()
+        found = f"it has {rest.splitlines()[0][:20]!r}" if rest else "it ends, and may be cut short"
+        return f"{path}:{error.lineno}:{error.colno}: this is not valid JSON: {error.msg.lower()}, where {found}"
     return f"cannot read {path}, which may be damaged or cut short: {error}"
 
 
@@ -191,13 +194,22 @@ def _read_folder(folder: Path) -> Mapping[str, Any]:
 
 def is_simulated(source: TensorSource) -> bool:
     """Whether a file that has been read was written from the ATB simulator."""
+    return _SIMULATED.items() <= _marks(source).items()
+
+
+def ranks_of(source: TensorSource) -> int:
+    """How many ranks a file that has been read came from."""
+    ranks = str(_marks(source).get(_RANKS, ""))
+    return int(ranks) if ranks.isdecimal() and len(ranks) < 9 else 1
+
+
+def _marks(source: TensorSource) -> Mapping[str, Any]:
     suffix = "" if isinstance(source, Mapping) or not os.path.isfile(source) else Path(source).suffix.lower()
+    found: Any = Reader(Path(str(source))).metadata if suffix == ".safetensors" else None
     if suffix == ".npz":
-        with zipfile.ZipFile(str(source)) as archive:
-            return archive.comment == json.dumps(_SIMULATED).encode()
-    if suffix == ".safetensors":
-        return bool(Reader(Path(str(source))).metadata == _SIMULATED)
-    return False
+        with zipfile.ZipFile(str(source)) as archive, contextlib.suppress(ValueError, RecursionError):
+            found = json.loads(archive.comment)
+    return found if isinstance(found, dict) else {}
 
 
 def check_writable(path: Path) -> None:
@@ -211,10 +223,11 @@ def write_tensors(
     layout: Layout | None = None,
     *,
     simulated: bool = False,
+    ranks: int = 1,
 ) -> None:
     """Write the whole file or leave the old one. With the layout given, only one tensor is held at a time.
 
-    `simulated` marks the file, so that a verdict on it can say so.
+    `simulated` and `ranks` mark the file, so that a verdict on it can go by them.
     """
     check_writable(path)
     if layout is None:
@@ -226,11 +239,12 @@ def write_tensors(
         if _leaves_its_folder(name) if zipped else name == METADATA:
             other = WRITABLE[not zipped]
             raise GraphcError(f"cannot write {path}: no tensor in it may be called {name!r}; write a {other} file")
+    marks = (_SIMULATED if simulated else {}) | ({_RANKS: str(ranks)} if ranks > 1 else {})
     with _replacing(path) as file:
         if zipped:
-            _write_npz(file, pairs, simulated)
+            _write_npz(file, pairs, marks)
         else:
-            safetensors_format.write(file, pairs, layout, _SIMULATED if simulated else {})
+            safetensors_format.write(file, pairs, layout, marks)
 
 
 @contextlib.contextmanager
@@ -254,9 +268,9 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
             draft.unlink()
 
 
-def _write_npz(file: BinaryIO, tensors: Iterable[tuple[str, Tensor]], simulated: bool) -> None:
+def _write_npz(file: BinaryIO, tensors: Iterable[tuple[str, Tensor]], marks: Mapping[str, str]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
-        archive.comment = json.dumps(_SIMULATED).encode() if simulated else b""
+        archive.comment = json.dumps(marks).encode() if marks else b""
         for name, tensor in tensors:
             exact = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # numpy has no bfloat16
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:

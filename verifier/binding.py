@@ -50,7 +50,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         weight = self._weights[self._weights[name].tied_to or name]
-        keys, transposed = self._keys(weight)
+        keys, transposed = self.place(weight.value.name)
         if (transposed or len(keys) > 1) and blocks.elements(weight.value) > blocks.LARGE:
             return blocks.joined(self.blocks(name), concrete(weight.type.shape, {}))
         parts = [conform(self._source[key], torch_dtype(weight.type.dtype), f"the weight '{key}'") for key in keys]
@@ -60,7 +60,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def blocks(self, name: str) -> Iterator[Tensor]:
         """A weight's rows, in order."""
         weight = self._weights[self._weights[name].tied_to or name]
-        keys, transposed = self._keys(weight)
+        keys, transposed = self.place(weight.value.name)
         dtype, step = torch_dtype(weight.type.dtype), blocks.rows_at_once(concrete(weight.type.shape, {}))
         axis = int(transposed and weight.type.rank == 2)
 
@@ -79,8 +79,9 @@ class Checkpoint(Mapping[str, Tensor]):
     def _own_keys(self, weight: Declaration) -> list[str]:
         return [key for name in self._aliases[weight.value.name] if (key := self._key(name))]
 
-    def _keys(self, weight: Declaration) -> tuple[list[str], bool]:
+    def place(self, name: str) -> tuple[list[str], bool]:
         """Where the weight is stored, and whether it is stored transposed."""
+        weight = self._weights[name]
         own = self._own_keys(weight)[:1]
         if own and (weight.sources != (weight.value.name,) or (weight.transpose and self._fits(own[0], weight))):
             return own, False
@@ -102,7 +103,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _problem(self, name: str) -> str | None:
         weight = self._weights[name]
-        keys, transposed = self._keys(weight)
+        keys, transposed = self.place(weight.value.name)
         if missing := [key for key in keys if key not in self._source]:
             looked = "" if missing == [name] else ": there is no " + " and no ".join(f"'{key}'" for key in missing)
             return f"'{name}' is missing{looked}"

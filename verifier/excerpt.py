@@ -43,7 +43,8 @@ def cut(
     outside = {value.name for node in graph.nodes if node not in nodes for value in node.inputs} | set(graph.outputs)
     outputs = {name: v for name, v in written.items() if not v.state and (name in outside or name not in inside)}
 
-    declared = {name: Declaration(value) for name, value in first.items()}
+    marks = {name: each.shard for name, each in graph.declarations().items() if graph.ranks > 1}
+    declared = {name: Declaration(value, shard=marks.get(name)) for name, value in first.items()}
     weights = {name: declared[name] for name in declared if name in graph.weights}
     state = {name: declared[name] for name in declared if name in graph.state}
     inputs = {name: declared[name] for name in declared if name not in weights and name not in state}
@@ -52,6 +53,8 @@ def cut(
         loaded = loader.load(spec := as_spec(part, sizes, free=free))
     except GraphcError:  # these inputs do not give every dim a size
         loaded = loader.load(spec := as_spec(part, sizes, free=False))
+    if any(each.shard is not None for each in declared.values()):
+        loaded = replace(loaded, ranks=graph.ranks)
 
     missing = frozenset(value.name for value in first.values() if value.name not in tensors)
     last = max((i for i, node in enumerate(graph.nodes) if any(v.name in missing for v in node.outputs)), default=-1)

@@ -13,8 +13,9 @@ import torch
 from ..compiler.dims import concrete
 from ..compiler.errors import GraphcError, listing
 from ..compiler.ir import Graph, Node, Value
+from ..compiler.parallel import on_ranks
 from ..golden.interpreter import torch_dtype
-from ..runtimes.tensor_files import BEFORE, Lazy, TensorSource, is_simulated, merged, read_tensors
+from ..runtimes.tensor_files import BEFORE, Lazy, TensorSource, is_simulated, merged, ranks_of, read_tensors
 from ..runtimes.tensors import as_tensor, conform, name_of
 from ..runtimes.worker import DEFAULT_TIMEOUT
 from . import footprint
@@ -23,6 +24,7 @@ from .judge import EndToEnd, NodeByNode
 from .part import Part, chosen_nodes, part_of, with_sources
 from .preamble import describe, new_report
 from .progress import ticker
+from .ranks import copies_of, divided
 from .renaming import renamed
 from .report import Report, Result
 from .settings import Settings
@@ -41,7 +43,12 @@ def verify_given(graph: Graph, against: TensorSource, settings: Settings, rename
     flags = [*settings.options.settings, *["no-fuse"] * (not settings.options.fuse)]
     flags += ["timeout"] * (settings.timeout != DEFAULT_TIMEOUT)
     label = "tensors" if isinstance(against, Mapping) else str(against)
-    report = verify_tensors(graph, renamed(read_tensors(against), rename), label, settings)
+    tensors = renamed(read_tensors(against), rename)
+    if (ranks := ranks_of(against)) not in (1, graph.ranks):
+        if graph.ranks > 1:
+            raise GraphcError(f"{label} came from {ranks} ranks, and --tensor-parallel says {graph.ranks}")
+        graph = on_ranks(graph, ranks)
+    report = verify_tensors(graph, tensors, label, settings)
     report.results[0].simulated = is_simulated(against)
     report.notes += [f"--{flag} has no effect: it goes with --target, and --against runs none." for flag in flags]
     return report
@@ -49,6 +56,7 @@ def verify_given(graph: Graph, against: TensorSource, settings: Settings, rename
 
 def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Settings) -> Report:
     """Inputs and weights that the settings lack come from the tensors, else from the seed."""
+    whole = divided(whole)
     keys, chosen = _keys(whole, tensors), chosen_nodes(whole, settings.nodes)
     if not (any(v.name in keys for n in chosen for v in n.outputs) if chosen else keys):
         found, subject = listing(tensors) or "none", f"that part of {whole.name}" if chosen else whole.name
@@ -72,7 +80,7 @@ def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Setting
         if before := len(graph.nodes) - len(chosen):
             result.notes.append(f"It lacks operands of the part, so the golden bridged {before} node(s) outside it.")
     _judge(report, result, data, tensors, settings)
-    return replace(report, results=[result])
+    return replace(report, results=[result], ranks=whole.ranks)
 
 
 def _judge(report: Report, result: Result, data: Data, tensors: Tensors, settings: Settings) -> None:
@@ -125,6 +133,7 @@ def _of_the_part(
 
 def _note_unmatched(graph: Graph, tensors: Tensors, result: Result) -> None:
     known = {*graph.results(), *(value.name for value in graph.computed())}
+    known |= {key for name in known for key in copies_of(name, graph.ranks, tensors).values()}
     known |= {name + suffix for name in graph.declarations() for suffix in ("", BEFORE)}
     known |= weight_keys(graph, tensors)
     result.unmatched = [name for name in tensors if name not in known]

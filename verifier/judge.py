@@ -20,8 +20,9 @@ from ..runtimes.tensor_files import Lazy
 from ..runtimes.tensors import as_tensor
 from .cause import explain
 from .error_map import error_map
+from .ranks import copies_of, disagree_before, judge_on_ranks
 from .report import Finding
-from .rule import Tolerance, judge
+from .rule import Tolerance
 from .trials import Data, Trial
 from .yardstick import Expectation, Reference, Track
 
@@ -37,7 +38,7 @@ class EndToEnd:
     def __init__(self, data: Data, trial: Trial, tick: Tick, *, once: bool = False) -> None:
         """With `once`, the golden runs during the one call of `judge`, and no layer's state is kept after its turn."""
         reference = Reference(data.graph, data.operands(trial), trial.sizes)
-        self._order = node_order(data.graph)
+        self._graph, self._order = data.graph, node_order(data.graph)
         self.trial, self.peaks = trial, reference.peaks
         self._label, self._names = data.label_of(trial), list(data.graph.results())
         expected = _expected_results(reference, tick)
@@ -45,7 +46,13 @@ class EndToEnd:
 
     def judge(self, tensors: Mapping[str, Held], tolerance: Tolerance | None) -> list[Finding]:
         """A finding for each output and state tensor that is among the tensors."""
-        found = {name: judge(e, _read(tensors, name), tolerance) for name, e in self._expected if name in tensors}
+        found = {
+            name: judge_on_ranks(self._graph, e, _read(tensors, name), _copies(self._graph, name, tensors), tolerance)[
+                0
+            ]
+            for name, e in self._expected
+            if name in tensors
+        }
         findings = [(name, found[name]) for name in self._names if name in found]
         findings = [(name, f) for name, f in findings if not (self.trial.scaled and f.status == "inconclusive")]
         return [replace(_ordered(f, self._order), tensor=name, sizes=self._label) for name, f in findings]
@@ -121,11 +128,15 @@ class NodeByNode:
             if self.trial.scaled and out_of_range(expected):
                 self._lost.add(value.name)
                 continue
-            finding = replace(_ordered(judge(expected, actual, self._tolerance), self._order), sizes=self._label)
+            span = (self._graph.nodes[self._order[name]] for name in expected.track.bridged)
+            apart = self._graph.ranks > 1 and disagree_before(span, self._graph.ranks, tensors)
+            copies = _copies(self._graph, key, tensors) if key != rows_name(value.name) else {}
+            finding, judged = judge_on_ranks(self._graph, expected, actual, copies, self._tolerance, only_first=apart)
+            finding = replace(_ordered(finding, self._order), sizes=self._label)
             if self._error_maps:
-                finding = replace(finding, error_map=error_map(expected, actual, self._tolerance))
+                finding = replace(finding, error_map=error_map(expected, judged, self._tolerance))
             if finding.status == "failed" and self._explained < MOST_EXPLAINED:
-                finding = self._explain(finding, expected, actual, live, tensors)
+                finding = self._explain(finding, expected, judged, live, tensors)
             if finding.status != "inconclusive" or not self.trial.scaled:
                 self.findings.append(finding)
             if actual.shape == expected.track.truth.shape:
@@ -175,6 +186,10 @@ def out_of_range(expected: Expectation) -> bool:
 def _read(tensors: Mapping[str, Held], name: str) -> Held:
     found = tensors[name]
     return found if isinstance(found, Cache | Streamed) else as_tensor(found, f"'{name}'").cpu()
+
+
+def _copies(graph: Graph, name: str, tensors: Mapping[str, Held]) -> dict[int, Callable[[], Held]]:
+    return {rank: partial(_read, tensors, key) for rank, key in copies_of(name, graph.ranks, tensors).items()}
 
 
 def node_order(graph: Graph) -> dict[str, int]:

@@ -12,11 +12,13 @@ from ..compiler.dims import concrete
 from ..compiler.ir import Graph, Value
 from ..compiler.targets import get_target
 from ..golden import interpreter
-from ..runtimes.base import get_runtime, require_runtime
+from ..runtimes.base import get_runtime
+from ..runtimes.parallel import require_devices
 from ..runtimes.tensor_files import BEFORE, check_writable, write_tensors
 from ..runtimes.worker import Worker
 from . import footprint
 from .progress import ticker
+from .ranks import copies_of
 from .runner import scratch_runner
 from .settings import Settings
 from .trials import Data
@@ -33,7 +35,8 @@ def record(graph: Graph, target: str, settings: Settings, path: Path, *, dump: b
         values = {**declared, **{value.name: value for value in graph.computed()}, **values}
     if target != GOLDEN:
         get_target(target).check_device(settings.options.device)
-        require_runtime(target, settings.options.device)
+        get_target(target).check_ranks(graph)
+        require_devices(target, settings.options.device, graph.ranks)
         exposed = [value.name for value in graph.computed()] if dump else []
         files = get_target(target).generate(graph, replace(settings.options, expose=exposed))
     sizes = settings.sizes(graph)
@@ -58,7 +61,7 @@ def record(graph: Graph, target: str, settings: Settings, path: Path, *, dump: b
                 yield name, tensor
             yield from ((name, declared[before.get(name, name)]) for name in rest)
 
-        write_tensors(path, every(), layout, simulated=simulated)
+        write_tensors(path, every(), layout, simulated=simulated, ranks=1 if target == GOLDEN else graph.ranks)
 
     if target == GOLDEN:
         write(_run_golden(data, values, settings))
@@ -69,7 +72,8 @@ def record(graph: Graph, target: str, settings: Settings, path: Path, *, dump: b
             scratch_runner(data, settings.options.device, settings.timeout) as runner,
             runner.run(worker, files, [trial]) as (results,),
         ):
-            found = ((name, results[name]) for name in values if name in results)
+            layout |= {key: layout[name] for name in values for key in copies_of(name, graph.ranks, results).values()}
+            found = ((name, results[name]) for name in layout if name in results)
             write(found, get_runtime(target).simulated(settings.options.device))
     return list(layout)
 

@@ -115,6 +115,7 @@ class _Search:
 
         def smaller() -> Excerpt:
             graph = loader.load(spec := {**best.spec, "dims": {**best.spec["dims"], dim: size}})
+            graph = replace(graph, ranks=best.graph.ranks)
             inputs = {**best.inputs, **Sampler(graph, 0).inputs(graph.dims)}
             for name, input in graph.inputs.items():
                 if not input.type.dtype.is_integer:
@@ -157,6 +158,7 @@ def _write(
     files = {"weights": excerpt.weights, "inputs": excerpt.inputs, "against": wrong}
     files = {name: tensors for name, tensors in files.items() if tensors}
     flags += [word for name in files for word in (f"--{name}", f"{name}.safetensors")]
+    flags += ["--tensor-parallel", str(excerpt.graph.ranks)] * (excerpt.graph.ranks > 1)
     if (tolerance := settings.tolerance) is not None:
         flags += ["--rtol", repr(tolerance.rtol), "--atol", repr(tolerance.atol)]
     command = shlex.join(["graphc", "verify", "spec.yaml", *flags])

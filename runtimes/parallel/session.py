@@ -41,6 +41,11 @@ class Pool:
         if self._ended is not None:
             raise TargetError(f"this model's ranks have ended, so compile it again: {self._ended}")
 
+    def new_file(self, name: str) -> Path:
+        self.check_alive()
+        (path := self.folder / f"{name}.safetensors").unlink(missing_ok=True)
+        return path
+
     def ask(self, method: str, *arguments: Any) -> None:
         if dropped := [self.dropped.pop() for _ in range(len(self.dropped))]:
             self._ask("ask", "drop", dropped)
@@ -112,17 +117,15 @@ class RankSession:
 
     def __call__(self, given: Mapping[str, Any]) -> dict[str, Tensor]:
         inputs, pool = self._inputs(given, {}), self.pool
-        sent, received = pool.folder / "sent.safetensors", pool.folder / "received.safetensors"
         with pool.lock:
-            pool.check_alive()
             if state := self._held():
-                write_tensors(sent, state)
+                write_tensors(sent := pool.new_file("sent"), state)
                 pool.ask("set_state", self._name, sent)
             del state
             for lent in self._lent.values():
                 lent.unsent = None
-            write_tensors(sent, inputs)
-            pool.ask("call", self._name, sent, received)
+            write_tensors(sent := pool.new_file("sent"), inputs)
+            pool.ask("call", self._name, sent, received := pool.new_file("received"))
             found = read_tensors(received)
             outputs = {name: found[name].clone() for name in self.manifest.outputs}
             if state := self._held():
@@ -134,7 +137,7 @@ class RankSession:
         return {name: tensor for name, lent in self._lent.items() if (tensor := lent.tensor()) is not None}
 
     def _fetch(self, names: list[str]) -> Lazy:
-        path = self.pool.folder / "received.safetensors"
+        path = self.pool.new_file("received")
         self.pool.ask("save_state", self._name, names, path)
         found = read_tensors(path)
         return Lazy({name: partial(found.__getitem__, name) for name in names})
