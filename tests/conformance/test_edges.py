@@ -115,3 +115,9 @@ def test_an_index_out_of_range_is_refused_before_the_run():
     graph = graphc.load(spec([{"op": "take_along", "in": ["x", "places"], "out": "y", "axis": 1}], inputs=inputs))
     with pytest.raises(graphc.GraphcError, match="places"):
         graphc.compile(graph, "torch")({"x": torch.zeros(2, 3), "places": torch.tensor([[0], [3]])})
+
+
+def test_torch_keeps_a_log_probability_near_zero():
+    graph = graphc.load(spec([{"op": "log_softmax", "in": "x", "out": "y"}], inputs={"x": [2]}))
+    y = graphc.compile(graph, "torch")({"x": torch.tensor([0.0, -20.0])})["y"]
+    torch.testing.assert_close(y, torch.tensor([-math.exp(-20), -20]), rtol=1e-6, atol=0)

@@ -240,7 +240,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ),
     ops.RmsNorm: lambda c, op, x, weight: c.helper("rms_norm", x, weight, eps=op.eps),
     ops.Softmax: lambda c, op, x: f"{x}.softmax({op.axis})",
-    ops.LogSoftmax: lambda c, op, x: c.widened("torch.log_softmax", x, dim=op.axis),
+    ops.LogSoftmax: lambda c, op, x: c.helper("fine_log_softmax", x, dim=op.axis),
     **dict.fromkeys((ops.Argmax, ops.Argmin), lambda c, op, x: f"{x}.{op.name}({op.axis})"),
     ops.Cumsum: lower_cumsum,
     ops.Sum: reduction("sum"),
