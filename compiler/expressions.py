@@ -116,7 +116,9 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
 
 def _walk(node: ast.expr, names: Names) -> Result:
     match node:
-        case ast.Constant(value=bool() | int() | float() | str() as value):
+        case ast.Constant(value=str() as text):
+            return text.encode(errors="replace").decode()  # an escape may spell half a surrogate pair
+        case ast.Constant(value=bool() | int() | float() as value):
             return _bounded(value)
         case ast.Name(id=name):
             return _WORDS[name] if name in _WORDS else names.lookup(name)

@@ -88,6 +88,8 @@ class Body:
             raise self.source.error(
                 f"a full name may have {MAX_TEXT:,} characters, and this has {len(full_name):,}", key
             )
+        if (kind, full_name) == ("tensor", "__metadata__"):
+            raise self.source.error("'__metadata__' is reserved by .safetensors files; choose another name", key)
         if (kind, full_name) in self.model.names:
             source, first = self.model.names[kind, full_name]
             raise self.source.error(f"there is already a {kind} named '{full_name}', at {source.span(first)}", key)

@@ -65,7 +65,8 @@ def _read_call(body: Body, form: NodeForm, key: Key) -> None:
         local_names |= {output_names.get(inner, prefix + inner): inner for inner in callee.form.outputs}
         frames = (*body.frames, Frame(name, callee.name, prefix, index, local_names))
         inner = Body(body.model, callee.file, callee.form, scope, frames, (*body.callers, body.form), output_names)
-        _bind_inputs(body, inner, callee, arguments)
+        with body.arithmetic(f"call '{prefix[:-1]}'", key):
+            _bind_inputs(body, inner, callee, arguments)
         results = read_body(inner)
     if count == 0:
         arguments = _arguments(body, callee, callee_scope(body, callee, form, 0, key), form, key)

@@ -104,7 +104,7 @@ def _overrides(file: SpecForm, params: Mapping[str, Any]) -> dict[str, Any]:
         if name not in file.params and name not in file.dims:
             hint = suggest(name, [*file.params, *file.dims], list_up_to=30)
             raise GraphcError(f"the spec has no param or dim '{name}'{hint}")
-        value = given.tolist() if hasattr(given, "tolist") else given
+        value = given.tolist() if hasattr(type(given), "tolist") else given
         if isinstance(value, Mapping) and set(value) == {"text"}:
             value = dict(value)
         elif isinstance(file.params.get(name), dict):

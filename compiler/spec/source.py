@@ -76,7 +76,7 @@ def from_mapping(data: Mapping[str, Any]) -> Source:
         nonlocal items, characters
         items += 1
         characters += len(value) if isinstance(value, str) else 0
-        is_array = hasattr(value, "tolist")
+        is_array = hasattr(type(value), "tolist")
         if message := excess_of_file(
             depth, items + (math.prod(getattr(value, "shape", ())) if is_array else 0), characters
         ):
@@ -89,7 +89,7 @@ def from_mapping(data: Mapping[str, Any]) -> Source:
             return [plain(item, depth + 1) for item in value]
         if isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
             raise GraphcError(_TOO_LONG)
-        return value
+        return _text(value) if isinstance(value, str) else value
 
     return Source("spec", plain(data, 0))
 
@@ -142,7 +142,7 @@ class _Converter:
     def _scalar(self, node: Any) -> Any:
         kind = str(node.tag).removeprefix(TAG)
         if kind in ("str", "timestamp", "value", "merge"):
-            return _text(node)
+            return _text(node.value)
         if kind in ("int", "float", "bool", "null") and len(node.value) <= MAX_LENGTH:
             with contextlib.suppress(ValueError, KeyError, IndexError, OverflowError):
                 value = getattr(self._constructor, f"construct_yaml_{kind}")(node)
@@ -161,7 +161,7 @@ class _Converter:
                 raise self._error("a key must be a name; quote text that starts with { or [", name)
             if str(name.tag) == TAG + "merge":
                 others += [value] if isinstance(value, MappingNode | ScalarNode) else value.value
-            elif (text := _text(name)) in own:
+            elif (text := _text(name.value)) in own:
                 raise self._error(f"duplicate key '{text}', first on line {own[text][0].start_mark.line + 1}", name)
             elif ":" in text and not name.style and value.value == "":
                 raise self._error(f"a space must follow the colon in '{text}'", name)
@@ -183,6 +183,6 @@ class _Converter:
         return GraphcError(message, self._source.span_at(node.start_mark.line, node.start_mark.column))
 
 
-def _text(node: Any) -> str:
-    """JSON escapes a character outside the basic plane as two surrogates, which YAML leaves apart."""
-    return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+def _text(text: str) -> str:
+    """Joins the two surrogates that an escape may spell a character with. One that stands alone cannot be encoded."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

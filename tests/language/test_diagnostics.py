@@ -46,6 +46,7 @@ MISTAKES = [
     ("shape: [width]", "shape: [batch]", "batch", "fixed sizes"),
     ("out: normed", "out: x", "x, eps", "already defined"),
     ("out: normed", "out: width", "width", "shares its name with a param"),
+    ("out: normed", "out: __metadata__", "__metadata__", "reserved by .safetensors"),
     ("call: block", "call: blok", "blok", "did you mean 'block'"),
     ("call: block", "call: gone.yaml", "gone.yaml", "there is no file"),
     ("repeat: depth", "repeat: -1", "-1", "repeat must be"),
