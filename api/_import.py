@@ -70,9 +70,9 @@ def translated(
         example_inputs = {key: as_tensor(value, f"'{key}'") for key, value in read_tensors(example_inputs).items()}
     sizes: dict[str, int] = {}
     forms = {input: _form(input, shape, sizes) for input, shape in shapes.items()}
-    cuts = ([names] if isinstance(names, str) else names for names in (from_tensors, to_tensors))
-    request = Request(example_inputs, forms, sizes, dynamic_shapes, weights and read_tensors(weights), *cuts)
-    imported = importers.read(source, replace(request, name=name))
+    start, end = ([names] if isinstance(names, str) else names for names in (from_tensors, to_tensors))
+    found = None if weights is None else read_tensors(weights)
+    imported = importers.read(source, Request(example_inputs, forms, sizes, dynamic_shapes, found, start, end, name))
     try:
         graph = loader.load(imported.spec)
     except GraphcError as error:

@@ -59,7 +59,7 @@ def import_model(
         return
     for file, each in specs.items():
         print()
-        report = check_original(graphs[file], read_tensors(beside), each.original, seed)
+        report = check_original(load(file, dtype=each.original.dtype), read_tensors(beside), each.original, seed)
         show(report)
         (result,) = report.results
         if result.error is not None:

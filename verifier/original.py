@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..compiler.errors import GraphcError
+from ..compiler.errors import GraphcError, listing
 from ..compiler.importers.base import Original
 from ..compiler.ir import Graph
+from ..runtimes.tensors import as_tensor
 from .judge import EndToEnd
 from .report import Report, Result
 from .rounds import add_rounds
@@ -18,7 +19,7 @@ from .trials import Data, Trial
 def check_original(graph: Graph, weights: Mapping[str, Any], original: Original, seed: int) -> Report:
     """End to end, on the original's own inputs if it has some, and on sampled ones at two sizes of the free dims."""
     result = Result(original.framework, "cpu", unjudged=[node.name for node in graph.nodes])
-    rounds = []
+    rounds, flat = [], {name for name, value in graph.outputs.items() if value.dtype.is_float}
     for data, trial in _trials(graph, weights, original, seed):
         rounds.append(f"{'sampled' if data.sampled['inputs'] else 'example'} inputs {trial.label}".strip())
         start = {name: data.state[name] for name in graph.state if name in (original.inputs or ())}
@@ -30,7 +31,10 @@ def check_original(graph: Graph, weights: Mapping[str, Any], original: Original,
             result.error = f"on {rounds[-1]}: {type(error).__name__}: {str(error).strip()[:600]}"
             break
         result.missing_outputs = [name for name in graph.outputs if name not in outputs]
+        flat &= {name for name in flat if name in outputs and not as_tensor(outputs[name], name).any()}
         result.end_to_end += EndToEnd(data, trial, lambda: None).judge(outputs, None)
+    if flat and result.error is None:
+        result.notes.append(f"All zeros in every round, which shows little: {listing(sorted(flat))}.")
     return Report(graph.name, graph.dtype.value, "; ".join(rounds), Settings().rule, results=[result])
 
 
@@ -41,4 +45,5 @@ def _trials(graph: Graph, weights: Mapping[str, Any], original: Original, seed: 
     if original.takes_samples:
         data = Data(graph, weights, None, seed, random_state=False)
         add_rounds(data, ())
-        yield from ((data, trial) for trial in data.trials if trial.end_to_end)
+        # Afresh, since a round may hold a negative index, which a framework's embedding refuses.
+        yield from ((data, data.trial(data.sampler.inputs(trial.sizes))) for trial in data.trials if trial.end_to_end)

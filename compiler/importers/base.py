@@ -65,6 +65,8 @@ class Original:
     """Inputs, and starting state, to check on as well as sampled ones."""
     takes_samples: bool = True
     """False if only `inputs` mean anything to it."""
+    dtype: str | None = None
+    """The default dtype to check the spec in, if not its own."""
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,13 @@ from ..expressions import RESERVED
 from ..ir import Node, TensorType, Value, literal
 from ..ops import Arange, Cast, Concat, Expand, Op, Reshape, Slice, Transpose
 from ..ops.base import Array, normal_axis
-from ..passes.fold import evaluate_node
-from ..passes.fold import stored
+from ..passes.fold import evaluate_node, stored
 from . import sizes
 
 SMALL = 16
 """The most elements of a constant that a spec spells out."""
+ENDLESS = 2**31 - 1
+"""Exporters write the end of an axis as a bound of at least this."""
 _FOLDED_AT_ONCE = 64
 
 
@@ -119,7 +120,7 @@ class Draft:
     def transposed_weight(self, matrix: Value) -> Value:
         """Another weight, which is this one the other way round."""
         if matrix.name not in self._swapped:
-            swapped = self.weight(self.labels[matrix.name], self.known(matrix).T, matrix.dtype)
+            swapped = self.weight(self.labels[matrix.name], self.array(matrix).T, matrix.dtype)
             self._swapped[matrix.name] = swapped
             self.transposed.add(swapped.name)
         return self._swapped[matrix.name]
@@ -211,6 +212,9 @@ class Draft:
                 self._known.update(zip((output.name for output in node.outputs), arrays, strict=True))
         return np.asarray(value.data) if value.is_constant else self._known.get(value.name)
 
+    def array(self, weight: Value) -> Array:
+        return self._known[weight.name]
+
     def numbers(self, value: Value, what: str) -> list[Any]:
         """The elements, flat, of an operand that a spec needs as an attribute. They may be sizes in free dims."""
         if (array := self.known(value)) is None:
@@ -261,10 +265,10 @@ class Draft:
         return self.expand(self.constant(number, dtype), *shape)
 
     def slice(self, x: Value, axis: int, start: Size | None = None, stop: Size | None = None, step: int = 1) -> Value:
-        """As a Python slice. A bound past 2 ** 31 - 2 is the end, as exporters write it."""
+        """As a Python slice."""
 
         def bound(size: Size | None) -> Size | float | None:
-            return float("inf") * size if isinstance(size, int) and abs(size) >= 2**31 - 1 else size
+            return float("inf") * size if isinstance(size, int) and abs(size) >= ENDLESS else size
 
         op = Slice(axis=axis, start=bound(start), stop=bound(stop), step=step)
         return x if step == 1 and op.typed([x.type])[1] == (x.type,) else self(op, x)
@@ -301,8 +305,8 @@ class Draft:
         return self.cast(value, dtype)
 
     def _evaluate(self, node: Node) -> list[Array] | None:
-        operands = [self.known(value) for value in node.inputs]
-        if any(array is None for array in operands):
+        operands = [array for value in node.inputs if (array := self.known(value)) is not None]
+        if len(operands) < len(node.inputs):
             return None
         if isinstance(op := node.op, Arange) and op.free_dims() and isinstance(op.count, int):
             return [np.array([op.start + index * op.step for index in range(op.count)], object)]  # type: ignore[operator]

@@ -55,7 +55,7 @@ def _diagonal(d: Draft, x: Value, labels: list[str]) -> _Term:
         rest, size = [axis for axis in range(x.rank) if axis not in pair], x.shape[pair[0]]
         x = d.transpose(x, *rest, *pair)
         flat = d.reshape(x, *x.shape[:-2], size * size)
-        x = d(ops.Gather(axis=-1), flat, d(ops.Mul(), d.positions(size), d.constant(size + 1)))
+        x = d(ops.Gather(axis=-1), flat, d(ops.Mul(), d(ops.Arange(stop=size)), d.constant(size + 1)))
         labels = [*(labels[axis] for axis in rest), twice[0]]
     return x, labels
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..ir import Node
@@ -29,19 +29,32 @@ class Names:
         return name
 
 
-def output_names(nodes: Sequence[Node], paths: Sequence[str]) -> list[str]:
-    """A module that is one node gives it its name. Other nodes are named for their op, within their module."""
-    counts = Counter(paths)
-    parents = {path[: dot.start()] for path in counts for dot in re.finditer(r"\.", path)}
-    names = []
+def output_names(nodes: Sequence[Node], paths: Sequence[str], inputs: Mapping[str, str]) -> list[str]:
+    """A module that is one node gives it its name. Other nodes are named for their op, within their module.
+
+    What only rearranges an input, or the result of a module within its own, is named after that.
+    """
+    counts = Counter(path for node, path in zip(nodes, paths, strict=True) if not _rearranges(node))
+    parents = {path[: dot.start()] for path in paths for dot in re.finditer(r"\.", path)}
+    names, stems = [], dict(inputs)
     for node, path in zip(nodes, paths, strict=True):
-        if re.fullmatch(r"[\d.]+", path):
-            names.append(f"{node.op.name}_{path}")
-        elif path and ((counts[path] == 1 and path not in parents) or path.rpartition(".")[2] == node.op.name):
-            names.append(path)
+        stem = stems.get(node.inputs[0].name, "") if _rearranges(node) else ""
+        if stem and (stem.startswith(path) or stem in inputs.values()):
+            name = f"{stem}.{node.op.name}"
+        elif re.fullmatch(r"[\d.]+", path):
+            name = stem = f"{node.op.name}_{path}"
+        elif path and counts[path] == (not _rearranges(node)) and path not in parents:
+            name = stem = path
         else:
-            names.append(f"{path}.{node.op.name}")
+            name = path if path.rpartition(".")[2] == node.op.name else f"{path}.{node.op.name}".lstrip(".")
+            stem = name if node.op.name in ("sdpa", "matmul") else ""
+        stems[node.outputs[0].name] = stem if len(node.outputs) == 1 else ""
+        names.append(name)
     return names
+
+
+def _rearranges(node: Node) -> bool:
+    return node.op.name in ("reshape", "flatten", "transpose", "expand", "cast")
 
 
 def weight_name(label: str, reader: Node | None, position: int) -> str:

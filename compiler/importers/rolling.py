@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import os
+import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -32,8 +33,9 @@ class Loop:
     @property
     def merit(self) -> tuple[int, int, int]:
         """Of loops that save as much, the best is the one whose rounds are whole modules."""
-        paths = [node.name.split(".") for node in self.rounds[0] if node.name]
-        return self.saving, len(os.path.commonprefix(paths)), -len(self.carried)
+        levels = zip(*(node.name.split(".") for node in self.rounds[0] if node.name), strict=False)
+        shared = itertools.takewhile(lambda words: len(set(words)) == 1, levels)
+        return self.saving, len(list(shared)), -len(self.carried)
 
 
 def rolled(draft: Draft) -> list[Node | Loop]:
@@ -45,14 +47,16 @@ def rolled(draft: Draft) -> list[Node | Loop]:
 def _hoisted(draft: Draft) -> list[Node]:
     """Masks and positions first. An exporter makes them where they are first read, inside the first block."""
     first = [value.name for value in list(draft.inputs.values())[:1] if value.dtype.is_float]
-    main, early, late = {*draft.weights, *first}, [], []
-    for node in draft.live_nodes():
+    main, nodes = {*draft.weights, *first}, draft.live_nodes()
+    for node in nodes:
         if any(value.name in main for value in node.inputs):
             main.update(value.name for value in node.outputs)
-            late.append(node)
-        else:
-            early.append(node)
-    return early + late
+    masks = Counter(value.name for node in nodes if node.op.name == "sdpa" for value in node.inputs[3:])
+    early = {name for name, count in masks.items() if count > 1}
+    for node in reversed(nodes):
+        if any(value.name in early or value.name not in main for value in node.outputs):
+            early.update(value.name for value in (*node.inputs, *node.outputs))
+    return sorted(nodes, key=lambda node: node.outputs[0].name not in early)
 
 
 class _Roller:

@@ -72,5 +72,7 @@ def _message(name: str, problems: dict[tuple[str, str], list[str]], way_out: str
     lines = [f"{name} has {count} node{'s' * (count > 1)} that a spec cannot express:"]
     for (kind, reason), places in sorted(problems.items(), key=lambda item: (-len(item[1]), item[0])):
         why = f": {reason}" if reason else ""
-        lines.append(f"  {kind} ({len(places)} node{'s' * (len(places) > 1)}, at {listing(places, 4)}){why}")
+        lines.append(
+            f"  {kind} ({len(places)} node{'s' * (len(places) > 1)}, at {listing(dict.fromkeys(places), 4)}){why}"
+        )
     return "\n".join([*lines, *filter(None, [way_out])])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -51,7 +51,8 @@ class Writer:
 
     def spec(self) -> dict[str, Any]:
         draft, top = self._draft, self._top
-        top.names = {value.name: name for name, value in draft.inputs.items()}
+        inputs = {value.name: name for name, value in draft.inputs.items()}
+        top.names = dict(inputs)
         for name, value in draft.outputs.items():
             if draft.producer(value) and name not in draft.inputs:
                 top.names.setdefault(value.name, name)
@@ -60,7 +61,7 @@ class Writer:
             name = top.name(value, self._weight_name(value))
             top.weights[name] = self._declare([value], [name])
         plain = [item for item in self._items if isinstance(item, Node)]
-        wanted = dict(zip(plain, output_names(plain, [node.name for node in plain]), strict=True))
+        wanted = dict(zip(plain, output_names(plain, [node.name for node in plain], inputs), strict=True))
         for item in self._items:
             top.nodes.append(self._node(top, item, wanted[item]) if isinstance(item, Node) else self._call(item))
         for name, value in draft.outputs.items():
@@ -95,7 +96,7 @@ class Writer:
             if source := found.template if found else len(values) == 1 and "{" not in labels[0] and labels[0]:
                 more, keys = {"from": source} | ({"transpose": True} if True in swaps else {}), labels
         for key, value in zip(keys, values, strict=True):
-            self.arrays[key] = draft.known(value).T if "transpose" in more else draft.known(value)
+            self.arrays[key] = draft.array(value).T if "transpose" in more else draft.array(value)
         return self._spell.declaration(values[0].type, **more)
 
     def _node(self, body: _Body, node: Node, wanted: str) -> dict[str, Any]:
@@ -114,8 +115,7 @@ class Writer:
         def local(texts: Sequence[str]) -> str:
             if (found := numbering(texts)) and found.before == own:
                 return found.after.lstrip("._") or own.rstrip("._").rpartition(".")[2]
-            common = os.path.commonprefix(list(texts))
-            return found.before.rstrip("._") + found.after if found else common.rstrip("._0123456789") or texts[0]
+            return found.before.rstrip("._") + found.after if found else re.sub(r"[._]\d+\b", "", texts[0])
 
         def is_free(name: str) -> bool:
             return not any(f"{call}.{index}.{name}" in top.fresh.taken for index in range(count))
@@ -127,10 +127,10 @@ class Writer:
         inputs = {body.name(values[0], "x"): values[0] for values in loop.carried}
         inputs |= {body.name(value, self._role(value)): value for value in loop.shared}
         local_paths = [local(texts) if numbering(texts) and _inside(texts, own) else "" for texts in paths]
-        for node, wanted in zip(loop.rounds[0], output_names(loop.rounds[0], local_paths), strict=True):
+        for node, wanted in zip(loop.rounds[0], output_names(loop.rounds[0], local_paths, {}), strict=True):
             body.nodes.append(self._node(body, node, wanted))
         top.fresh.taken.update(f"{call}.{index}.{name}" for index in range(count) for name in body.fresh.taken)
-        graph = Names(self._graphs)(call.replace(".", "_") + "_block" * call.endswith(("s", "rest")))
+        graph = Names(self._graphs)(call.removesuffix(".rest").replace(".", "_").removesuffix("s"))
         self._graphs[graph] = _without_empty(
             inputs={name: self._spell.declaration(value.type) for name, value in inputs.items()},
             weights=body.weights,
@@ -147,7 +147,8 @@ class Writer:
         if not numbered:
             return self._calls("blocks"), ""
         (before, first, step), _ = numbered.most_common(1)[0]
-        stem = before.rstrip("._") or "blocks"
+        if not (stem := before.rstrip("._")):
+            return self._calls("blocks"), before
         # Round 0 must not take the names of a module 0 that it is not.
         return self._calls(stem if (first, step) == (0, 1) else f"{stem}.rest"), before
 

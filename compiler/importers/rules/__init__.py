@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import attention, formulas, indices, products, tidying
+from . import attention, exported, formulas, indices, products, tidying
 
 RULES = (
     tidying.without_no_ops,
@@ -18,6 +18,9 @@ RULES = (
     products.with_padding,
     formulas.activation,
     formulas.norm,
+    exported.softmax,
+    exported.swap_of_batches,
+    exported.group_norm,
     formulas.with_affine,
     attention.from_parts,
     attention.simplified,

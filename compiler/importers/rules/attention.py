@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any, NamedTuple
 
 from ...dtypes import BOOL, F16
 from ...ir import Node, Value
@@ -17,59 +18,70 @@ _ABSORBS = -1e30
 _EMPTY_NOTE = "A sequence whose attention mask is all zeros gets zeros from sdpa, and a mean of values in the original."
 
 
+class _Masking(NamedTuple):
+    """A node between the product and the softmax. It adds `operand`, or with `fill` keeps scores where that is true."""
+
+    scores: Value
+    operand: Value
+    fill: Value | None = None
+
+
 def from_parts(d: Draft, node: Node) -> Value | None:
     if not isinstance(node.op, Matmul) or not (softmax := _softmax_under(d, node.inputs[0])):
         return None
     scores, v = softmax.inputs[0], node.inputs[1]
     if softmax.op.axis != scores.rank - 1 or not 2 <= scores.rank <= 4:
         return None
-    biases, scale = [], 1.0
+    maskings: list[_Masking] = []
+    scale = 1.0
     while (inner := d.producer(scores)) and not isinstance(inner.op, Matmul):
         unscaled, factor = _unscaled(d, scores)
         if unscaled is not scores:
             scores, scale = unscaled, scale * factor
         elif isinstance(inner.op, Reshape) and inner.inputs[0].shape[-2:] == scores.shape[-2:]:
             scores = inner.inputs[0]
-        elif scale == 1 and (found := _unmasked(d, inner)):
-            biases.append((found[1], scores))
-            scores = found[0]
+        elif scale == 1 and (masking := _masking(d, inner)):
+            maskings.append(masking)
+            scores = masking.scores
         else:
             return None
     if not inner:
         return None
     (q, q_scale), (keys, k_scale) = (_unscaled(d, operand) for operand in inner.inputs)
     scale *= q_scale * k_scale
-    leading = max((value.shape[:-2] for value in (q, softmax.inputs[0], *(at for _, at in biases))), key=len)
-    alike = q.shape[:-2] == keys.shape[:-2] == scores.shape[:-2] and v.shape[:-2] == node.inputs[0].shape[:-2]
+    layouts = {value.shape[:-2] for value in (q, softmax.inputs[0], *(each.scores for each in maskings))}
+    leading = max(layouts, key=len)
     batch, heads = (*leading, 1, 1)[:2]
-    if not alike or min(q.rank, keys.rank, v.rank) < 2 or len(leading) > 2 or not math.isfinite(scale):
+    alike = q.shape[:-2] == keys.shape[:-2] == scores.shape[:-2] and v.shape[:-2] == node.inputs[0].shape[:-2]
+    if not alike or min(q.rank, keys.rank, v.rank) < 2 or any(len(each) > 1 for each in layouts - {leading}):
         return None
-    if not isinstance(heads, int) or not isinstance(q.shape[-1], int):
+    if len(leading) > 2 or not isinstance(heads, int) or not isinstance(q.shape[-1], int) or not math.isfinite(scale):
         return None
 
     def by_head(x: Value) -> Value:
         return d.reshape(x, batch, heads, *x.shape[-2:])
 
-    masks = [
-        bias if at.rank == 4 or bias.rank <= 2 else by_head(d.expand(bias, *at.shape[:-2], *bias.shape[-2:]))
-        for bias, at in biases
-    ]
-    if any(at.rank == 4 and at.shape[:2] != (batch, heads) for _, at in biases):
-        return None
-    mask = [functools.reduce(lambda a, b: d(Add(), a, b), masks)] if masks else []
-    attended = d(Sdpa(scale=scale), by_head(q), by_head(d.swap(keys, -1, -2)), by_head(v), *mask)
+    mask = None
+    for masked, operand, fill in reversed(maskings):
+        if masked.rank == 3 and operand.rank == 3:
+            operand = by_head(d.expand(operand, masked.shape[0], *operand.shape[1:]))
+        if fill is not None:
+            mask = d(Where(), operand, mask or 0, fill)
+        else:
+            mask = d(Add(), mask, operand) if mask else operand
+    attended = d(Sdpa(scale=scale), by_head(q), by_head(d.swap(keys, -1, -2)), by_head(v), *filter(None, [mask]))
     return d.reshape(attended, *node.outputs[0].shape)
 
 
-def _softmax_under(d: Draft, weights: Value) -> Node | None:
+def _softmax_under(d: Draft, weights: Value) -> Any:
     """The softmax that gives these weights, if nothing else reads it. Exporters may zero its NaN, as sdpa does."""
     while (node := d.made_by(weights, Reshape)) and node.inputs[0].shape[-2:] == weights.shape[-2:]:
         weights = node.inputs[0]
     if (node := d.made_by(weights, Where)) and uniform(d, node.inputs[1]) == 0:
         test = d.made_by(node.inputs[0], Op)
         if test and test.op.name == "not_equal" and test.inputs[0] is test.inputs[1] is node.inputs[2]:
-            return d.made_by(node.inputs[2], Softmax)  # type: ignore[no-any-return]
-    return d.made_by(weights, Softmax) if d.readers[weights.name] <= 1 else None  # type: ignore[no-any-return]
+            return d.made_by(node.inputs[2], Softmax)
+    return d.made_by(weights, Softmax) if d.readers[weights.name] <= 1 else None
 
 
 def _unscaled(d: Draft, value: Value) -> tuple[Value, float]:
@@ -84,19 +96,17 @@ def _unscaled(d: Draft, value: Value) -> tuple[Value, float]:
     return value, 1
 
 
-def _unmasked(d: Draft, node: Node) -> tuple[Value, Value] | None:
-    """The scores before this node masks them, and what it comes to adding."""
+def _masking(d: Draft, node: Node) -> _Masking | None:
     result = node.outputs[0]
     if isinstance(node.op, Add):
         for scores, bias in (node.inputs, node.inputs[::-1]):
             if scores.type == result.type and _leads_to_product(d, scores):
-                return scores, bias
+                return _Masking(scores, bias)
     if isinstance(node.op, Where):
         for position, (scores, other) in enumerate((node.inputs[1:], node.inputs[:0:-1])):
             if scores.type == result.type and (fill := uniform(d, other)) is not None and fill <= HIDES:
-                added = d.constant(fill if result.dtype is F16 else min(fill, _ABSORBS), result.dtype)
-                keep = negated(d, node.inputs[0]) if position else node.inputs[0]
-                return scores, d(Where(), keep, 0, added)
+                added = d.constant(fill if result.dtype is F16 or fill == -math.inf else _ABSORBS, result.dtype)
+                return _Masking(scores, negated(d, node.inputs[0]) if position else node.inputs[0], added)
     return None
 
 

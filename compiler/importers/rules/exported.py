@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...ir import Node, Value
-from ...ops import Add, Div, Exp, GroupNorm, Log, LogSoftmax, Max, Mul, Reshape, Softmax, Sub, Sum
+from ...ops import Add, Div, Exp, GroupNorm, Log, LogSoftmax, Max, Mul, Reshape, Softmax, Sub, Sum, Transpose
 from ..draft import Draft
 from .indices import uniform
 from .products import along
@@ -42,6 +42,17 @@ def group_norm(d: Draft, node: Node) -> Value | None:
     if weight is None or bias is None or norm.inputs[0].shape[0] != x.shape[0] or x.shape[1] % groups != 0:
         return None
     return d(norm.op, x, weight, bias)
+
+
+def swap_of_batches(d: Draft, node: Node) -> Value | None:
+    """The last two axes swapped while the others are merged, as the dynamo exporter does to attention's keys."""
+    swap = d.made_by(node.inputs[0], Transpose) if isinstance(node.op, Reshape) else None
+    if not swap or swap.op.perm != (0, 2, 1) or not (merge := d.made_by(swap.inputs[0], Reshape)):
+        return None
+    result = node.outputs[0]
+    if result.rank < 4 or result.shape[-2:] != swap.outputs[0].shape[1:]:
+        return None
+    return d.swap(d.reshape(merge.inputs[0], *result.shape[:-2], *swap.inputs[0].shape[1:]), -1, -2)
 
 
 def _is_all(d: Draft, value: Value, number: int) -> bool:

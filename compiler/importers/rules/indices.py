@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from ... import dims
 from ...dims import Shape, Size
 from ...dtypes import BOOL, Scalar
 from ...ir import Node, Value
-from ...ops import Arange, Expand, Gather, Reshape, Slice, Transpose
+from ...ops import Arange, Concat, Expand, Gather, Reshape, Slice, Transpose
 from ...ops.base import Array
 from ..draft import Draft
 
@@ -23,22 +24,23 @@ _AT_LEAST_ZERO = {"greater_equal": (1, 0), "greater": (1, -1), "less_equal": (-1
 class Ramp:
     """A tensor whose element at `index` is `offset + sum(slopes * index)`. An axis of size 1 has slope 0."""
 
-    slopes: tuple[int, ...]
+    slopes: tuple[Size, ...]
     offset: Size
 
     def widened(self, rank: int) -> Ramp:
         return Ramp((0,) * (rank - len(self.slopes)) + self.slopes, self.offset)
 
-    def times(self, factor: int) -> Ramp:
+    def times(self, factor: Size) -> Ramp:
         return Ramp(tuple(slope * factor for slope in self.slopes), self.offset * factor)
 
     def plus(self, other: Ramp) -> Ramp:
         return Ramp(tuple(a + b for a, b in zip(self.slopes, other.slopes, strict=True)), self.offset + other.offset)
 
     def extremes(self, shape: Shape) -> tuple[Size, Size]:
-        reaches = [(slope, slope * (size - 1)) for slope, size in zip(self.slopes, shape, strict=True)]
-        low = sum((reach for slope, reach in reaches if slope < 0), self.offset)
-        return low, sum((reach for slope, reach in reaches if slope > 0), self.offset)
+        ends = [self.offset, self.offset]
+        for slope, size in zip(self.slopes, shape, strict=True):
+            ends[dims.bounds(slope)[0] >= 0] += slope * (size - 1)
+        return ends[0], ends[1]
 
 
 def ramp(d: Draft, value: Value, depth: int = _DEEPEST) -> Ramp | None:
@@ -48,7 +50,7 @@ def ramp(d: Draft, value: Value, depth: int = _DEEPEST) -> Ramp | None:
         return _measured(np.asarray(value.data))
     parts = [part for operand in node.inputs if (part := ramp(d, operand, depth - 1)) is not None]
     found = _of_parts(node, parts) if len(parts) == len(node.inputs) else None
-    if found is None:
+    if found is None or any(low < 0 < high for low, high in map(dims.bounds, found.slopes)):
         return None if (array := concrete(d, value)) is None else _measured(array)
     return Ramp(tuple(slope * (size != 1) for slope, size in zip(found.slopes, value.shape, strict=True)), found.offset)
 
@@ -67,6 +69,8 @@ def _of_parts(node: Node, parts: list[Ramp]) -> Ramp | None:
         if [size for size, _ in axes] != [size for size in result.shape if size != 1]:
             return None
         return Ramp(tuple(0 if size == 1 else axes.pop(0)[1] for size in result.shape), parts[0].offset)
+    if isinstance(op, Concat):
+        return _joined(op.axis, parts, [value.shape[op.axis] for value in node.inputs])
     parts = [part.widened(result.rank) for part in parts]
     if op.name == "expand" or (op.name == "cast" and result.dtype.itemsize >= 4):
         return parts[0]
@@ -74,9 +78,20 @@ def _of_parts(node: Node, parts: list[Ramp]) -> Ramp | None:
         return parts[0].plus(parts[1].times(1 if op.name == "add" else -1))
     if op.name == "mul":
         for part, factor in (parts, parts[::-1]):
-            if not any(factor.slopes) and isinstance(factor.offset, int):
+            if not any(factor.slopes):
                 return part.times(factor.offset)
     return None
+
+
+def _joined(axis: int, parts: list[Ramp], lengths: list[Size]) -> Ramp | None:
+    """The ramp of which each part is the next stretch."""
+    slopes = list(parts[0].slopes)
+    slopes[axis] = next((part.slopes[axis] for part in parts if part.slopes[axis]), 0)
+    for part, length, start in zip(parts, lengths, itertools.accumulate(lengths, initial=0), strict=False):
+        own = (*slopes[:axis], slopes[axis] * (length != 1), *slopes[axis + 1 :])
+        if part != Ramp(own, parts[0].offset + slopes[axis] * start):
+            return None
+    return Ramp(tuple(slopes), parts[0].offset)
 
 
 def _measured(array: Array) -> Ramp | None:
@@ -103,7 +118,8 @@ def condition(d: Draft, value: Value) -> Ramp | None:
         return None
     sign, shift = _AT_LEAST_ZERO[node.op.name]
     difference = a.widened(value.rank).plus(b.widened(value.rank).times(-1)).times(sign)
-    return Ramp(difference.slopes, difference.offset + shift)
+    fixed_slopes = all(isinstance(slope, int) for slope in difference.slopes)
+    return Ramp(difference.slopes, difference.offset + shift) if fixed_slopes else None
 
 
 def uniform(d: Draft, value: Value) -> Scalar | None:
@@ -129,6 +145,8 @@ def uniform_values(d: Draft, node: Node) -> Value | None:
     number: Scalar | None = None
     if op.name in ("reshape", "expand", "transpose", "slice", "gather", "take_along"):
         number = numbers[0]
+    elif op.name in ("cumsum", "sum") and numbers[0] == 0:
+        number = 0
     elif op.takes_numbers or op.name.startswith("logical"):
         if None not in numbers:
             scalars = [d.constant(each, value.dtype) for each, value in zip(numbers, node.inputs, strict=True)]
@@ -136,6 +154,8 @@ def uniform_values(d: Draft, node: Node) -> Value | None:
         elif result.dtype is BOOL and (found := condition(d, d.unfolded(op, *node.inputs))):
             low, high = found.extremes(result.shape)
             number = True if dims.bounds(low)[0] >= 0 else False if dims.bounds(high)[1] < 0 else None
+        elif op.name == "sub" and (found := ramp(d, d.unfolded(op, *node.inputs))) and not any(found.slopes):
+            number = found.offset if isinstance(found.offset, int) else None
     return None if number is None else d.full(number, result.dtype, *result.shape)
 
 
@@ -149,14 +169,15 @@ def gather_as_slice(d: Draft, node: Node) -> Value | None:
     length = table.shape[op.axis]
     if dims.bounds(high)[1] < 0:
         low, high = low + length, high + length
-    if len(rising) > 1 or min(found.slopes, default=0) < 0 or dims.bounds(low)[0] < 0:
+    step = found.slopes[rising[-1]] if rising else 1
+    in_order = all(found.slopes[a] == found.slopes[b] * indices.shape[b] for a, b in itertools.pairwise(rising))
+    if not in_order or not isinstance(step, int) or step < 1:
         return None
-    if dims.bounds(length - 1 - high)[1] < 0:
+    # A spec's fixed bound would stop at the end of a short axis, where the gather is an error.
+    room = dims.bounds(length - 1 - high)[isinstance(high, dims.Dim)]
+    if dims.bounds(low)[0] < 0 or room < 0:
         return None
-    step = max((1, *found.slopes))
     exact = Slice(axis=op.axis, start=low, stop=high + 1, step=step, resolved=True)
-    if not isinstance(length, int) and isinstance(high, int) and high > 0:
-        return None  # a spec's fixed bound would stop at the end of a short axis, where the gather is an error
     rows = table if (low, high + 1, step) == (0, length, 1) else d(exact, table)
     kept = [size if axis in rising else 1 for axis, size in enumerate(indices.shape)]
     shape = (*table.shape[: op.axis], *kept, *table.shape[op.axis + 1 :])

@@ -13,6 +13,7 @@ from ...ir import Value
 from ...ops import Cast, Expand, LogicalNot, Op, Reshape, Slice, Sub
 from ..draft import Draft
 from .indices import Ramp, concrete, condition, uniform
+from .tidying import only_adds_leading_axes
 
 HIDES = -1e4
 """What is added to a score, or replaces it, at least, to take its key out of softmax."""
@@ -40,14 +41,10 @@ def read_mask(d: Draft, value: Value) -> Mask | None:
     if value.dtype is BOOL:
         return Mask((value,))
     if (array := concrete(d, value)) is not None:
-        fill = float(array.max(where=array != 0, initial=-math.inf)) if not np.isnan(array).any() else 0
-        return Mask((d.constant(array == 0),), fill) if fill <= HIDES else None
+        mildest = float(array.max(where=array != 0, initial=-math.inf))
+        return Mask((d.constant(array == 0),), mildest) if mildest <= HIDES else None
     if name == "where":
-        chosen, first, second = node.inputs
-        for keep, zero, fill in ((True, first, uniform(d, second)), (False, second, uniform(d, first))):
-            cast = d.made_by(chosen, Cast)  # an older idiom leaves `1 - mask` where that is false, and so zero
-            if fill is not None and fill <= HIDES and (uniform(d, zero) == 0 or (cast and cast.inputs[0] is zero)):
-                return _hiding_with(d, fill, chosen if keep else negated(d, chosen))
+        return _chosen(d, *node.inputs)
     if name == "mul":
         for flags, factor in (node.inputs, node.inputs[::-1]):
             fill = uniform(d, factor)
@@ -59,15 +56,25 @@ def read_mask(d: Draft, value: Value) -> Mask | None:
     return None
 
 
+def _chosen(d: Draft, flags: Value, first: Value, second: Value) -> Mask | None:
+    cast = d.made_by(flags, Cast)
+    for keeps, other, fill in ((True, first, uniform(d, second)), (False, second, uniform(d, first))):
+        if fill is not None and fill <= HIDES:
+            # An older idiom leaves `1 - mask` where that is false, and so zero.
+            is_zero = uniform(d, other) == 0 or (not keeps and cast and cast.inputs[0] is other)
+            own = _hiding_with(d, fill, flags if keeps else negated(d, flags))
+            rest = Mask(()) if is_zero else read_mask(d, other)
+            return own and rest and own & rest
+    return None
+
+
 def _hiding_with(d: Draft, fill: float, keep: Value) -> Mask | None:
     return (mask := read_mask(d, keep)) and mask & Mask((), fill)
 
 
 def _plain(d: Draft, value: Value) -> Value:
     """Without what broadcasting does anyway."""
-    while (node := d.made_by(value, Expand, Reshape)) and (
-        isinstance(node.op, Expand) or value.shape == (1,) * (value.rank - node.inputs[0].rank) + node.inputs[0].shape
-    ):
+    while (node := d.made_by(value, Expand, Reshape)) and (node.op.name == "expand" or only_adds_leading_axes(node)):
         value = node.inputs[0]
     return value
 
@@ -105,7 +112,7 @@ def _triangle(d: Draft, value: Value) -> int:
     if value.rank < 2 or not d.is_fixed(value):
         return 0
     if (array := concrete(d, value)) is not None:
-        lower = np.tri(*array.shape[-2:], dtype=bool)
+        lower = np.tri(array.shape[-2], array.shape[-1]) > 0
         return 1 if ((array != 0) == lower).all() else -1 if ((array != 0) != lower).all() else 0
     if found := condition(d, value):
         leading = (0,) * (value.rank - 2)

@@ -33,7 +33,8 @@ def expanded(d: Draft, value: Value, atoms: Collection[Value], depth: int = DEPT
     """The value in terms of the atoms, and of whatever else is not arithmetic."""
     if value.is_literal:
         return {(): value.data}
-    node, whole = d.producer(value), {(value,): 1.0}
+    node = d.producer(value)
+    whole: Polynomial = {(value,): 1.0}
     if value in atoms or not depth or node is None or node.op.name not in _ARITHMETIC or node.op.decides:
         # A root that multiplies is kept apart from one that divides.
         return {(value, value): math.nan} if d.made_by(value, Sqrt) else whole

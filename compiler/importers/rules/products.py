@@ -29,7 +29,7 @@ def along(d: Draft, value: Value, result: Value, axis: int, count: int = 1) -> V
     if stored.name not in d.weights and not stored.is_constant:
         return None
     if stored.name in d.weights and stored.shape != sizes and not d.keyed:
-        return d.weight(d.labels[stored.name], d.known(stored).reshape(sizes), stored.dtype)
+        return d.weight(d.labels[stored.name], d.array(stored).reshape(sizes), stored.dtype)
     return d.reshape(stored, *sizes)
 
 
@@ -52,13 +52,13 @@ def over_leading_axes(d: Draft, node: Node) -> Value | None:
     """`linear` takes any rank, so it needs no rows made before it and unmade after."""
     if not isinstance(node.op, Reshape) or not (product := d.made_by(node.inputs[0], Linear)):
         return None
-    rows = d.made_by(product.inputs[0], Reshape)
-    if not rows or d.readers[node.inputs[0].name] > 1 or rows.inputs[0].shape[-1:] != product.inputs[0].shape[-1:]:
+    rows, shape = product.inputs[0], node.outputs[0].shape
+    if not d.made_by(rows, Reshape) or d.readers[node.inputs[0].name] > 1 or shape[-1:] != node.inputs[0].shape[-1:]:
         return None
-    path, d.path = d.path, product.name
-    whole = d(Linear(), rows.inputs[0], *product.inputs[1:])
-    d.path = path
-    return d.reshape(whole, *node.outputs[0].shape)
+    d.path = d.made_by(rows, Reshape).name
+    whole = d.reshape(rows, *shape[:-1], rows.shape[-1])
+    d.path = product.name
+    return d(Linear(), whole, *product.inputs[1:])
 
 
 def with_padding(d: Draft, node: Node) -> Value | None:

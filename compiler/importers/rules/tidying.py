@@ -45,15 +45,16 @@ def merged(d: Draft, node: Node) -> Value | None:
         return d.transpose(x, *(first.op.perm[axis] for axis in op.perm))
     if op.name == first.op.name == "expand":
         return d.expand(x, *result.shape)
+    if isinstance(op, Reshape) and first.op.name == "expand" and d.is_fixed(x):
+        spread = (1,) * (node.inputs[0].rank - x.rank) + x.shape
+        axes = [pair for pair in zip(node.inputs[0].shape, spread, strict=True) if pair[0] != 1]
+        if [size for size, _ in axes] == [size for size in result.shape if size != 1]:
+            narrow = [1 if size == 1 else axes.pop(0)[1] for size in result.shape]
+            return d.expand(d.reshape(x, *narrow), *result.shape)
     if op.name == first.op.name == "logical_not":
         return x
     if op.name == first.op.name == "cast" and _holds(node.inputs[0].dtype, x.dtype):
         return d.cast(x, result.dtype)
-    if isinstance(op, Reshape) and isinstance(first.op, Transpose) and (flat := d.made_by(x, Reshape)):
-        whole = flat.inputs[0]  # exporters swap the last two axes with all the others merged
-        swaps = first.op.perm == (0, 2, 1) and whole.shape[-2:] == x.shape[1:]
-        if swaps and result.shape == (*whole.shape[:-2], *x.shape[:0:-1]):
-            return d.swap(whole, -1, -2)
     return None
 
 
@@ -81,9 +82,18 @@ def without_expand(d: Draft, node: Node) -> Value | None:
     if not (isinstance(op, Binary) or op.name in ("where", "cast", "logical_not")):
         return None
     narrow = [_unexpanded(d, value) for value in node.inputs]
+    for position, value in enumerate(narrow):
+        ranked = any(other.rank == result.rank for other in narrow[:position] + narrow[position + 1 :])
+        if ranked and (inner := d.made_by(value, Reshape)) and only_adds_leading_axes(inner):
+            narrow[position] = inner.inputs[0]
     if all(new is old for new, old in zip(narrow, node.inputs, strict=True)):
         return None
     return d.expand(d(op, *narrow), *result.shape)
+
+
+def only_adds_leading_axes(reshape: Node) -> bool:
+    before, after = reshape.inputs[0].shape, reshape.outputs[0].shape
+    return after == (1,) * (len(after) - len(before)) + before
 
 
 def _unexpanded(d: Draft, value: Value) -> Value:

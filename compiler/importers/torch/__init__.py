@@ -29,5 +29,5 @@ def read(source: Any, request: Request) -> Imported:
         traced = of_program(loaded(source) if isinstance(source, Path) else source, name, request)
     draft = drafted(traced)
     if isinstance(source, tuple) and request.weights is None and draft.weights:
-        draft.notes.append(f"No --weights were given, so the weights are those that {source[1]} starts with.")
+        draft.notes.append(f"No --weights were given, so the weights are those that {source[1]} has or makes.")
     return conclude(draft, traced.original)

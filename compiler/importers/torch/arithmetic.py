@@ -36,7 +36,7 @@ def _binary(op: Op, c: Call, a: Any, b: Any) -> Value:
 
 def _comparison(op: Op, c: Call, a: Value, b: Any) -> Value:
     fakes = [arg.meta["val"] if isinstance(arg, torch.fx.Node) else arg for arg in c.node.args]
-    stand_ins = [{torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(fake), fake) for fake in fakes]
+    stand_ins: list[Any] = [{torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(fake), fake) for fake in fakes]
     dtype = dtype_named(torch.result_type(*stand_ins))
     if a.dtype is BOOL and op.name in ("equal", "not_equal") and isinstance(b, int | float) and b in (0, 1):
         return a if (op.name == "equal") == bool(b) else c.d(ops.LogicalNot(), a)

@@ -78,7 +78,7 @@ def exported(module: nn.Module, request: Request) -> Traced:
     if dim_names and free is not None:
         raise GraphcError("give the free dims in the inputs' shapes or in dynamic_shapes, and not both")
     if dim_names:
-        free = torch.export.ShapesCollection()
+        free = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
         for input in dict.fromkeys(input for input, _ in dim_names):
             free[examples[input]] = {axis: torch.export.Dim.DYNAMIC for each, axis in dim_names if each == input}
     elif free is not None:

@@ -86,7 +86,7 @@ def _max_pool_alone(c: Call, x: Value, *window: Any) -> tuple[Value]:
 @converts("avg_pool2d")
 def _avg_pool(c: Call, x: Value, kernel: Any, stride: Any, padding: Any, ceil: bool, pad: bool, divisor: Any) -> Value:
     only(divisor is None, "divisor_override")
-    if [*kernel, *stride[:0]] == list(x.shape[-2:]) and not any(padding):
+    if tuple(kernel) == x.shape[-2:] and not any(padding):
         return _adaptive_avg(c, x, (1, 1))
     window = _pair(kernel, "a window"), _pair(stride, "a stride"), _pair(padding, "padding")
     op = ops.AvgPool2d(kernel=window[0], stride=window[1], padding=window[2], ceil_mode=ceil, count_include_pad=pad)
@@ -121,9 +121,9 @@ def _resize(c: Call, x: Value, size: Sequence[Size] | None, *rest: Any) -> Value
         only(align_corners or (whole is not None and whole == whole // 1), "a scale factor that gives no whole size")
         sizes[axis:] = sizes[axis:] or [int(whole) if isinstance(whole, float) else old * top // bottom]
     if x.rank == 3:
-        op = ops.Resize(size=(1, *sizes), mode=mode, align_corners=align_corners)
+        op = ops.Resize(size=(1, sizes[0]), mode=mode, align_corners=align_corners)
         return c.d.squeeze(c.d(op, c.d.unsqueeze(x, 2)), 2)
-    return c.d(ops.Resize(size=tuple(sizes), mode=mode, align_corners=align_corners), x)
+    return c.d(ops.Resize(size=(sizes[0], sizes[1]), mode=mode, align_corners=align_corners), x)
 
 
 def _affine(c: Call, shape: Sequence[Size], weight: Value | None, bias: Value | None) -> list[Value]:
@@ -141,7 +141,7 @@ def _instance_norm(c: Call, x: Value, weight: Any, bias: Any, mean: Any, var: An
     _, eps, _ = rest
     if not own:
         return _batch_norm(c, x, weight, bias, mean, var, 0, eps)[0]
-    return _group_norm(c, x, *fixed_sizes(x.shape[1:2], "a count of channels"), weight, bias, eps, False)
+    return _group_norm(c, x, fixed_sizes(x.shape[1:2], "a count of channels")[0], weight, bias, eps, False)
 
 
 @converts("group_norm")

@@ -10,9 +10,9 @@ from ... import dims, ops
 from ...dims import Size
 from ...dtypes import BOOL, I64
 from ...ir import Value
-from ...ops.base import broadcast, normal_axis
-from ..draft import Draft
-from ..rules.indices import Ramp, concrete, ramp
+from ...ops.base import normal_axis
+from ..draft import ENDLESS
+from ..rules.indices import concrete, ramp
 from .table import Call, converts, fixed_sizes, only
 
 
@@ -51,6 +51,12 @@ def _arange(c: Call, *bounds: Any) -> Value:
     only(not any(isinstance(bound, Value) for bound in bounds), "a bound that is a fraction of a free dim")
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     return c.d(ops.Arange(start=start, stop=stop, step=step, dtype=c.dtype))
+
+
+@converts("eye")
+def _eye(c: Call, rows: Size, columns: Size | None = None) -> Value:
+    down, across = (c.d(ops.Arange(stop=size)) for size in (rows, columns or rows))
+    return c.d(ops.Equal(), c.d.unsqueeze(down, 1), across)
 
 
 @converts("view", "reshape", "_unsafe_view")
@@ -165,14 +171,12 @@ def _gather(c: Call, x: Value, axis: int, indices: Value) -> Value:
 def _index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     d, given = c.d, {axis: index for axis, index in enumerate(indices) if index is not None}
     only(all(index.dtype.is_integer for index in given.values()), "indexing by a mask, whose result has no fixed size,")
-    axes, shape = list(given), broadcast("indices", *(index.shape for index in given.values()))
+    axes = list(given)
     if axes != list(range(axes[0], axes[0] + len(axes))):
         x, axes = d.transpose(x, *axes, *(a for a in range(x.rank) if a not in given)), list(range(len(axes)))
     before, sizes, after = x.shape[: axes[0]], x.shape[axes[0] : axes[-1] + 1], x.shape[axes[-1] + 1 :]
     if len(axes) == 1:
         return d(ops.Gather(axis=axes[0]), x, *given.values())
-    if _takes_all_in_order(d, list(given.values()), sizes, shape):
-        return d.reshape(x, *before, *shape, *after)
     flat = d.constant(0, I64)
     for index, size in zip(given.values(), sizes, strict=True):
         length, index = d.constant(size, I64), d.cast(index, I64)
@@ -183,23 +187,12 @@ def _index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     return d(ops.Gather(axis=axes[0]), d.reshape(x, *before, dims.product(sizes), *after), flat)
 
 
-def _takes_all_in_order(d: Draft, indices: Sequence[Value], sizes: Sequence[Size], shape: Sequence[Size]) -> bool:
-    """Whether each index counts through its whole axis, along an axis of its own: that only reshapes."""
-    spanning = [axis for axis, size in enumerate(shape) if size != 1]
-    if [shape[axis] for axis in spanning] != [size for size in sizes if size != 1]:
-        return False
-    for index, size in zip(indices, sizes, strict=True):
-        own, found = spanning.pop(0) if size != 1 else -1, ramp(d, index)
-        if not found or found.widened(len(shape)) != Ramp(tuple(int(a == own) for a in range(len(shape))), 0):
-            return False
-    return True
-
-
 @converts("slice_scatter")
 def _slice_scatter(c: Call, x: Value, part: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
     d, part = c.d, c.tensor(part)
     if part.shape == x.shape:
         return part
+    stop = None if isinstance(stop, int) and stop >= ENDLESS else stop
     window, _ = ops.Slice(axis=axis, start=start, stop=stop, step=step).typed([x.type])
     assert isinstance(window, ops.Slice)
     (start, stop), size = window.span, x.shape[axis]

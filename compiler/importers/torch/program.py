@@ -16,6 +16,7 @@ from ...dims import Size
 from ...errors import GraphcError, UnsupportedError, listing
 from ...ir import Value
 from ..draft import Draft, dtype_named
+from ..fitting import FittingDraft
 from ..walk import Step, translate
 from . import arithmetic, layers, movement, reductions  # noqa: F401 - they fill the table
 from .exporting import Traced, quietly
@@ -30,7 +31,7 @@ def drafted(traced: Traced) -> Draft:
     with blamed(f"torch.export cannot simplify {traced.name}"), quietly():
         table = torch.export.default_decompositions()
         program = traced.program.run_decompositions({op: table[op] for op in table if name_of(op) not in CONVERTERS})
-    signature, draft = program.graph_signature, Draft(traced.name, keyed=True)
+    signature, draft = program.graph_signature, FittingDraft(traced.name, keyed=True)
     if changed := [str(each.target) for each in signature.output_specs if each.kind.name == "BUFFER_MUTATION"]:
         raise UnsupportedError(
             f"{traced.name} changes its buffers as it runs, which is not imported: {listing(changed)}"
@@ -49,7 +50,7 @@ def drafted(traced: Traced) -> Draft:
             place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype  # tied weights have one
             values[node] = stored[place] = stored.get(place) or _stored(draft, each, tensor)
     steps = [_step(draft, node, values) for node in nodes.values() if node.op == "call_function"]
-    results = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+    results = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)
     returned = zip(traced.outputs, (node for each, node in results if each.kind.name == "USER_OUTPUT"), strict=True)
     outputs = {n: node for n, node in returned if isinstance(node, fx.Node) and isinstance(node.meta["val"], Tensor)}
     translate(draft, steps, values, list(outputs.values()))
@@ -103,7 +104,7 @@ def _stored(draft: Draft, spec: Any, tensor: Tensor) -> Value:
 
 def _looks_like_a_mask(tensor: Tensor) -> bool:
     square = tensor.ndim >= 2 and tensor.shape[-1] == tensor.shape[-2] > 1
-    return square and len(tensor.unique()) == 2 and bool((tensor == 0).any())
+    return square and bool((tensor == 0).any()) and len(torch.unique(tensor)) == 2
 
 
 def _step(draft: Draft, node: fx.Node, values: dict[Any, Any]) -> Step:
@@ -114,7 +115,8 @@ def _step(draft: Draft, node: fx.Node, values: dict[Any, Any]) -> Step:
     place = f"{path} ({own[-1]})" if path and own else path or (own or [node.name])[-1]
     convert = CONVERTERS.get(name_of(node.target))
     run = convert and functools.partial(_convert, draft, node, values, convert)
-    return Step(str(getattr(node.target, "overloadpacket", name_of(node.target))), place, path, node.all_input_nodes, [node], run)  # fmt: skip
+    kind = str(getattr(node.target, "overloadpacket", name_of(node.target)))
+    return Step(kind, place, path, node.all_input_nodes, [node], run)
 
 
 def _convert(draft: Draft, node: fx.Node, values: dict[Any, Any], convert: Callable[..., Any]) -> list[Any]:

@@ -73,9 +73,11 @@ def _variance(
 
 
 @converts("var_mean")
-def _variance_and_mean(c: Call, x: Value, axes: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
-    only(str(c.node.target).endswith("correction"), f"the overload {c.node.target}")
-    return _variance(c, x, axes, None, keepdim, correction), _reduced(ops.Mean, c, x, axes, keepdim)
+def _variance_and_mean(
+    c: Call, x: Value, axes: Any = None, unbiased: Any = None, keepdim: bool = False, correction: Any = None
+) -> tuple[Value, Value]:
+    mean = _reduced(ops.Mean, c, x, None if isinstance(axes, bool) else axes, keepdim)
+    return _variance(c, x, axes, unbiased, keepdim, correction), mean
 
 
 @converts("linalg_vector_norm")
