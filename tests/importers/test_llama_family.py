@@ -191,17 +191,25 @@ def test_the_command_writes_and_checks_both_specs(tmp_path, command, name, dtype
         assert graphc.load(tmp_path / file).dtype.value == dtype
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("file", ["m.yaml", "m_decode.yaml"])
-def test_the_check_sees_a_wrong_rope(tmp_path, command, monkeypatch, file, dtype):
+def test_the_check_sees_a_wrong_rope(tmp_path, command, monkeypatch, file):
     def mistaken(source, request, read=hugging_face.read):
         imported = read(source, request)
-        (imported if file == "m.yaml" else imported.companions["decode"]).spec["params"]["rope_factor"] = 4
+        (imported if file == "m.yaml" else imported.companions["decode"]).spec["params"]["rope_factor"] = 7.9
         return imported
 
-    make(tmp_path / "model", "llama3", dtype)
+    make(tmp_path / "model", "llama3", torch.bfloat16)
     monkeypatch.setattr(hugging_face, "read", mistaken)
     assert f"{file} does not match" in command("import", "model", "-o", "m.yaml", status=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_the_check_passes_at_the_length_of_a_real_model(tmp_path, command, name):
+    make(tmp_path / "model", name)
+    real = {"rope_parameters": {**LLAMA3, "rope_theta": 500000, "original_max_position_embeddings": 8192}}
+    edit(tmp_path / "model", max_position_embeddings=131072, **(real if name == "llama3" else {}))
+    assert command("import", "model", "-o", "m.yaml").count("matches the original") == 2
 
 
 @pytest.mark.slow

@@ -31,12 +31,12 @@ def read(source: Path, request: Request) -> Imported:
         spec["name"] = f"{request.name or config.model_type}_{step}"
         spec["params"] |= config.params
     weights = _used(request.weights, load(prefill), folder)
-    prefill["dtype"] = decode["dtype"] = dtype = config.dtype or str(weights[_EMBEDDING].dtype).removeprefix("torch.")
+    prefill["dtype"] = decode["dtype"] = config.dtype or str(weights[_EMBEDDING].dtype).removeprefix("torch.")
 
     notes = [f"The caches hold {blocks * block_size} tokens in all; the param `blocks` makes them larger."]
     if isinstance(window := config.params["window"], int) and window < config.params["max_positions"]:
         notes.append(f"Attention does not slide, so a position past the model's window of {window} tokens is an error.")
-    library = Library(folder, config, dtype, weights)
+    library = Library(folder, config, weights)
     companion = Imported(decode, weights, library.decode(blocks, block_size), notes)
     return Imported(prefill, weights, library.prefill(), notes, {"decode": companion})
 

@@ -21,10 +21,10 @@ _FARTHEST = 1024
 
 
 class Library:
-    """It computes in float32, on the weights as the spec's dtype holds them."""
+    """It computes in float32, and the specs are checked in that: half precision's tolerance would hide much."""
 
-    def __init__(self, folder: Path, config: Config, dtype: str, weights: Mapping[str, Any]) -> None:
-        self.folder, self.config, self.dtype, self.weights = folder, config, dtype, weights
+    def __init__(self, folder: Path, config: Config, weights: Mapping[str, Any]) -> None:
+        self.folder, self.config, self.weights = folder, config, weights
         window = config.params["window"]
         self.positions = min(config.params["max_positions"], _FARTHEST, *[window] * isinstance(window, int))
         self.lengths = [min(length, self.positions) for length in _LENGTHS]
@@ -38,10 +38,10 @@ class Library:
             "seq_len": np.array(self.lengths, np.int32),
             "slots": np.arange(spread + dense, dtype=np.int32),
         }
-        return Original(_FRAMEWORK, self._run_prefill, inputs, takes_samples=False)
+        return Original(_FRAMEWORK, self._run_prefill, inputs, takes_samples=False, dtype="float32")
 
     def decode(self, blocks: int, block_size: int) -> Original:
-        """The caches start as random numbers that every dtype holds exactly."""
+        """The caches start as random numbers."""
         params, random = self.config.params, np.random.default_rng(0)
         lengths = np.array(self.lengths, np.int32)
         tables = random.choice(blocks, (len(lengths), -(-max(lengths) // block_size)), replace=False).astype(np.int32)
@@ -55,9 +55,9 @@ class Library:
         }
         names = [name for layer in range(params["depth"]) for name in _caches(layer)]
         shape = (blocks + len(names), block_size, params["kv_heads"], params["head_dim"])
-        numbers = (random.integers(-64, 64, shape) / 32).astype(np.float32)
+        numbers = random.standard_normal(shape, np.float32)
         inputs |= {name: numbers[start : start + blocks] for start, name in enumerate(names)}
-        return Original(_FRAMEWORK, self._run_decode, inputs, takes_samples=False)
+        return Original(_FRAMEWORK, self._run_decode, inputs, takes_samples=False, dtype="float32")
 
     @functools.cached_property
     def _model(self) -> Any:
@@ -68,7 +68,7 @@ class Library:
         except ImportError:
             raise GraphcError("checking against the original needs its library: pip install transformers") from None
         kind = getattr(transformers, FAMILIES[self.config.model_type].architecture)
-        state = {key: torch.as_tensor(self.weights[key]).to(getattr(torch, self.dtype)).float() for key in self.weights}
+        state = {key: torch.as_tensor(self.weights[key]).float() for key in self.weights}
         config = kind.config_class.from_json_file(self.folder / "config.json")
         logging: Any = transformers.logging
         shows_bars = logging.is_progress_bar_enabled()
@@ -97,9 +97,8 @@ class Library:
         return {"logits": torch.cat([self._logits(ids, positions) for ids, positions in prompts])}
 
     def _run_decode(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        layers, rows = range(self._model.config.num_hidden_layers), []  # first, to say if the library is missing
         import torch
-
-        layers, rows = range(self._model.config.num_hidden_layers), []
         from transformers import DynamicCache
 
         for index, (table, length) in enumerate(zip(given["block_tables"], given["context_lens"], strict=True)):
