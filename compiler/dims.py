@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -101,6 +102,7 @@ def maximum(a: Size, b: Size) -> Size:
     return b if high <= 0 else a if low >= 0 else _opaque("max", *sorted((a, b), key=str))
 
 
+@functools.lru_cache(4096, typed=True)
 def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
     """`dividend / divisor` if it is a whole number for all values of the dims."""
     lead, lead_factor = max(_terms(divisor).items(), key=_degree)
@@ -226,6 +228,7 @@ def _atom_bounds(atom: _Atom) -> tuple[float, float]:
     return a_low // b_high, (a_high if math.isinf(a_high) else a_high // b_low)
 
 
+@functools.lru_cache(4096, typed=True)
 def _floor_divide(dividend: Size, divisor: Size) -> Size:
     if divisor == 0:
         raise ZeroDivisionError

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 SCORE_DEVIATION = 2.0
 """Sample data aims at scores with this spread, at which softmax is neither flat nor saturated."""
+_ABSORBING = -1e20
 _SMALL_SCORE_ERROR = 0.25
 _SCORES_AT_ONCE = 1 << 23
 
@@ -102,6 +103,9 @@ class _Attending(Op):
         parts = []
         for q, k, v, bias in self._problems(torch, *tensors):
             scores, weights = self._weights(q, k, bias)
+            if bias is not None:  # a bias this large absorbs a whole row of scores, and their roundings with them
+                top = bias.amax(-1, keepdim=True)
+                scores = scores - top.where((top < _ABSORBING) & (top > -math.inf), 0)
             v, size = _per_head(v, q), q.shape[-1]
             typical = q.square().sum(-1, keepdim=True) * _per_head(k, q).square().mean((-2, -1), keepdim=True)
             per_square = 2 * noise.store**2 + noise.of_sum(size) ** 2

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SLOW_TO_COMPILE, case, spec
+from support import SLOW_TO_COMPILE, assert_verified, case, spec
 
 import graphc
 from graphc.compiler.targets import NAMES
@@ -121,3 +121,10 @@ def test_torch_keeps_a_log_probability_near_zero():
     graph = graphc.load(spec([{"op": "log_softmax", "in": "x", "out": "y"}], inputs={"x": [2]}))
     y = graphc.compile(graph, "torch")({"x": torch.tensor([0.0, -20.0])})["y"]
     torch.testing.assert_close(y, torch.tensor([-math.exp(-20), -20]), rtol=1e-6, atol=0)
+
+
+def test_a_row_that_a_huge_mask_hides_wholly_is_still_judged(verify_on):
+    inputs = {name: [1, 2, 4, 8] for name in "qkv"}
+    inputs["mask"] = {"shape": [4, 4], "init": {"values": [[0, 0, -1e30, -1e30]] * 2 + [[-1e30] * 4] * 2}}
+    graph = graphc.load(spec([{"op": "sdpa", "in": list(inputs), "out": "y"}], inputs=inputs))
+    assert_verified(verify_on("torch", graph))
