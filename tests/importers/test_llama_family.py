@@ -209,9 +209,9 @@ def test_the_check_passes_at_the_length_of_a_real_model(tmp_path, command, name)
     make(tmp_path / "model", name)
     real = {"rope_parameters": {**LLAMA3, "rope_theta": 500000, "original_max_position_embeddings": 8192}}
     edit(tmp_path / "model", max_position_embeddings=131072, **(real if name == "llama3" else {}))
-    assert command("import", "model", "-o", "m.yaml").count("matches the original") == 2
+    assert command("import", "model", "-o", "m.yaml").count("matches the original in") == 2
 
 
 @pytest.mark.slow
 def test_smollm2(command):
-    assert command("import", f"hf:{SMOLLM2}", "-o", "m.yaml").count("matches the original") == 2
+    assert command("import", f"hf:{SMOLLM2}", "-o", "m.yaml").count("matches the original in") == 2
