@@ -23,7 +23,7 @@ def stored(array: Any, dtype: DType) -> Any:
 
     with np.errstate(all="ignore"):
         if dtype is not BF16:
-            return np.array(array, order="C").astype(dtype.value)
+            return np.asarray(array).astype(dtype.value, order="C")
         wide = np.asarray(array, np.float64)
         step = np.ldexp(BF16.roundoff, np.frexp(np.maximum(np.abs(wide), BF16.smallest_normal))[1])
         return np.array(np.rint(wide / step) * step, order="C").astype(F32.value)
