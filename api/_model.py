@@ -107,7 +107,7 @@ def compile(
     own = {name: weight for name, weight in graph.weights.items() if name not in their_weights}
     found = Sampler(graph, seed) if source is None else Checkpoint(graph, source, own)
     if graph.ranks > 1:
-        shared = share and (cast(RankSession, share._session), their_weights, list(their_state))
+        shared = None if share is None else (cast(RankSession, share._session), their_weights, list(their_state))
         return Model(graph, _on_ranks(files, device, graph.ranks, own, found, weights, shared), device, source)
 
     shared_weights, state = {}, {}

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -80,7 +83,19 @@ def check(
         print(f"{target}: ok")
 
 
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A deep graph is many small objects that all stay alive, which Python's collector would walk again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(500_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 @app.command()
+@_rare_collections()
 def build(
     spec: Spec,
     target: Target,

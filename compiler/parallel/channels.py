@@ -17,7 +17,7 @@ from .cuts import Window, windows_of
 
 Axes = tuple[int | None, ...]
 Readers = Mapping[str, Sequence[Node]]
-MAX_REPEATS = 4096
+MAX_REPEATS = 256
 """A reshape that scatters a rank's slice into more runs than this takes the whole tensor."""
 
 

@@ -61,16 +61,18 @@ class Axis:
 
     def include(self, piece: Axis, window: Window) -> None:
         """That run of this axis is dealt as `piece` is."""
-        if piece is self and window == ALL:
+        if piece is self and window is ALL:
             return
         self._pieces.append((piece, window))
         piece._wholes.append((self, window))
-        found = [(self, window.start + cut * window.length) for cut in (0, *piece._cuts, 1)]
+        edges = (Fraction(0), *piece._cuts, Fraction(1))
+        found = [(self, window.start + cut * window.length) for cut in edges]
         found += [(piece, (cut - window.start) / window.length) for cut in self._cuts]
         added: dict[Axis, None] = {}
         for axis, cut in found:  # the list grows
             if 0 < cut < 1 and cut not in axis._cuts:
                 axis._cuts.add(cut)
+                axis._parts.clear()
                 added[axis] = None
                 if not (first := next(iter(axis._extents.values()), None)) or _divides(first.size, cut.denominator):
                     found += axis._neighbours(cut)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from ..errors import GraphcError
 from ..ir import Declaration, Graph, Node, Value
 from .channels import Channel, channel_of, needs_heads
 from .cuts import ALL, Axis, Extent, windows_of
+
+_ROUND = re.compile(r"\.\d+\.")
 
 
 class Sharding(NamedTuple):
@@ -49,6 +52,13 @@ class _Held(NamedTuple):
         return Sharding(self.axis, self.pattern.parts(self.value.shape[self.axis]))
 
 
+class _Visit(NamedTuple):
+    node: Node
+    channel: Channel | None
+    held: list[_Held | None]
+    """For each operand as the node takes it, and then for each output."""
+
+
 def plan(graph: Graph) -> Plan:
     """Raises GraphcError at the line of a size that does not divide, or of a sharding that cannot be carried."""
     planner = _Planner(graph)
@@ -73,6 +83,10 @@ class _Planner:
     gathered: set[str] = field(default_factory=set)
     steps: dict[Node, tuple[list[_Held | None], bool]] = field(default_factory=dict)
     readers: dict[str, list[Node]] = field(default_factory=dict)
+    patterns: dict[object, Axis] = field(default_factory=dict)
+    """The rounds of a repeat share the patterns of their weights and state, so that they stay alike."""
+    visits: dict[object, _Visit] = field(default_factory=dict)
+    """The last at each line of the spec, for each way that its operands came. Later rounds only repeat it."""
 
     def __post_init__(self) -> None:
         for node in self.graph.nodes:
@@ -85,27 +99,50 @@ class _Planner:
             message = f"'{value.name}' shares the storage of '{first}', so the two must have the same `shard`"
             raise GraphcError(message, declaration.span)
         if axis is not None:
-            pattern = self.held[first].pattern if first else Axis(self.graph.ranks)
+            pattern = self.held[first].pattern if first else self._pattern_of(declaration)
             pattern.require(Extent(value.shape[axis], f"'{value.name}'", f"along axis {axis}", declaration.span))
-            if known := self.graph.shardings.get(value.name):  # a part of a model may lack the split that says so
+            known = self.graph.shardings.get(value.name)  # a part of a model may lack the split that says so
+            if known and known[1] != pattern.parts(value.shape[axis]):
                 for window in windows_of(known[1]) or ():
                     pattern.include(Axis(self.graph.ranks), window)
             self.held[value.name] = _Held(axis, pattern, value)
             self.stored.add(value.name)
 
+    def _pattern_of(self, declaration: Declaration) -> Axis:
+        key = _ROUND.sub(".", declaration.value.name), declaration.span, declaration.type, declaration.shard
+        return self.patterns.get(key) or self.patterns.setdefault(key, Axis(self.graph.ranks))
+
     def visit(self, node: Node) -> None:
         sharded = {place: self.held[x.name] for place, x in enumerate(node.inputs) if x.name in self.held}
-        channel = self._choose(node, sharded) if sharded else None
+        if sharded:
+            self._carry(node, sharded)
+        for value in node.outputs:
+            if value.state:
+                self._write_state(node, value)
+
+    def _carry(self, node: Node, sharded: Mapping[int, _Held]) -> None:
+        came = (
+            (place, axis, pattern, value.name in self.stored, value.name in self.gathered)
+            for place, (axis, pattern, value) in sharded.items()
+        )
+        last = self.visits.get(key := (node.span, *came))
+        if last is None or last.node.op != node.op or last.node.input_types != node.input_types:
+            channel = self._choose(node, sharded)
+            last = self.visits[key] = _Visit(node, channel, self._divide(node, channel) if channel else [])
+        channel, count = last.channel, len(node.inputs)
         for place, held in sharded.items():
             if channel is None or channel.inputs[place] != held.axis:
                 if held.value.name in self.stored or needs_heads(node):
                     raise GraphcError(self._why_not(node, place, sharded), node.span)
                 self.gathered.add(held.value.name)
-        if channel is not None:
-            self._divide(node, channel)
-        for value in node.outputs:
-            if value.state:
-                self._write_state(node, value)
+        if channel is None:
+            return
+        self.steps[node] = last.held[:count], channel.summed
+        for value, made in zip(node.outputs, last.held[count:], strict=True):
+            if made is not None:
+                self.held[value.name] = _Held(made.axis, made.pattern, value)
+                if node.op.view and node.inputs[0].name in self.stored:
+                    self.stored.add(value.name)
 
     def _choose(self, node: Node, sharded: Mapping[int, _Held]) -> Channel | None:
         """The channel of a weight or of state, else that of the first operand that has one."""
@@ -126,7 +163,7 @@ class _Planner:
             return channel
         return None
 
-    def _divide(self, node: Node, channel: Channel) -> None:
+    def _divide(self, node: Node, channel: Channel) -> list[_Held | None]:
         values, axes = (*node.inputs, *node.outputs), (*channel.inputs, *channel.outputs)
         known = {
             place: held.pattern
@@ -151,10 +188,7 @@ class _Planner:
             for window in channel.windows.get(place, (ALL,)) if held and held.pattern is not shared else ():
                 assert held is not None
                 shared.include(held.pattern, window)
-        self.steps[node] = found[: len(node.inputs)], channel.summed
-        self.held.update((held.value.name, held) for held in found[len(node.inputs) :] if held)
-        if node.op.view and node.inputs[0].name in self.stored:
-            self.stored.update(value.name for value in node.outputs)
+        return found
 
     def _write_state(self, node: Node, value: Value) -> None:
         assert value.state is not None

@@ -22,7 +22,8 @@ def rank_graph(graph: Graph, plan: Plan) -> Graph:
 
 def with_shardings(signature: dict[str, Any], graph: Graph, plan: Plan) -> dict[str, Any]:
     """The signature stays that of the whole model. `shard` marks the tensors that a rank has a slice of."""
-    sliced = {name: sharding for name, sharding in plan.shardings.items() if name not in plan.gathered}
+    whole = plan.gathered - {value.name for value in graph.computed() if value.state}
+    sliced = {name: sharding for name, sharding in plan.shardings.items() if name not in whole}
     for name, sharding in plan.shardings.items():
         if rows_name(name) in signature["outputs"]:
             sliced[rows_name(name)] = sharding._replace(axis=sharding.axis - 1)
@@ -59,8 +60,9 @@ class _Writer:
         return replace(graph, weights=weights, state=state, nodes=tuple(nodes), outputs=outputs, updates=updates)
 
     def _sliced(self, value: Value) -> TensorType:
-        axis = self.plan.shardings[value.name].axis
-        return value.type.with_axis(axis, value.shape[axis] // self.ranks)
+        axis, shape = self.plan.shardings[value.name].axis, list(value.shape)
+        shape[axis] //= self.ranks
+        return TensorType(value.dtype, tuple(shape))
 
     def _declare(self, declaration: Declaration) -> Declaration:
         if (value := declaration.value).name not in self.plan.shardings:

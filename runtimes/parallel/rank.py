@@ -142,7 +142,7 @@ class Rank:
         if self._ranks is None:
             self._ranks = import_artifact(Path(folder), "ranks")
             self._device: str = self._ranks.own_device(self._launch.device)
-            store = dist.FileStore(str(self._launch.folder / "store"), self._launch.count)
+            store = dist.FileStore(str(self._launch.folder / "store"), self._launch.count)  # type: ignore[attr-defined]
             self._ranks.connect(self._device, self._launch.patience, store)
         return Manifest.read(Path(folder))
 

@@ -54,7 +54,8 @@ def test_prefill_and_decode_share_their_ranks_weights_and_state(tmp_path):
         return EXAMPLE["generate"](*models, [[5, 9, 2], [7]], 6)
 
     held = decode.state["layers.1.k_cache"]
-    assert generate(prefill, decode) == generate(alone, alone_decode := graphc.compile(graphs[1], "torch", share=alone))
+    alone_decode = graphc.compile(graphs[1], "torch", share=alone)
+    assert generate(prefill, decode) == generate(alone, alone_decode)
     torch.testing.assert_close(held, alone.state["layers.1.k_cache"])
     torch.testing.assert_close(dict(prefill.state), dict(alone.state))
 

@@ -50,9 +50,21 @@ def test_a_fused_weight_with_no_from_list_is_cut_as_its_readers_take_it_apart(sh
 @pytest.mark.parametrize(
     ("body", "line", "message"),
     [
-        ("weights:\n  w: {shape: [7, 8], shard: 0}\nnodes: [{op: linear, in: [x, w], out: y}]", 5, "'w' has 7 along axis 0"),
-        ("weights:\n  w: {shape: [8, 8], shard: 2}\nnodes: [{op: linear, in: [x, w], out: y}]", 5, "axis 2 is out of range"),
-        ("weights:\n  w: {shape: [8, 8], shard: true}\nnodes: [{op: linear, in: [x, w], out: y}]", 5, "number of an axis"),
+        (
+            "weights:\n  w: {shape: [7, 8], shard: 0}\nnodes: [{op: linear, in: [x, w], out: y}]",
+            5,
+            "'w' has 7 along axis 0",
+        ),
+        (
+            "weights:\n  w: {shape: [8, 8], shard: 2}\nnodes: [{op: linear, in: [x, w], out: y}]",
+            5,
+            "axis 2 is out of range",
+        ),
+        (
+            "weights:\n  w: {shape: [8, 8], shard: true}\nnodes: [{op: linear, in: [x, w], out: y}]",
+            5,
+            "number of an axis",
+        ),
         (
             "weights: {w: {shape: [12, 8], shard: 0}}\nnodes:\n- {op: linear, in: [x, w], out: h}\n"
             "- {op: reshape, in: h, out: y, shape: [n, 3, 4]}",
@@ -65,7 +77,11 @@ def test_a_fused_weight_with_no_from_list_is_cut_as_its_readers_take_it_apart(sh
             7,
             "'y' has 3 along axis 1",
         ),
-        ("weights: {g: {shape: [8], shard: 0}}\nnodes:\n- {op: rms_norm, in: [x, g], out: y}", 6, "rms_norm cannot carry"),
+        (
+            "weights: {g: {shape: [8], shard: 0}}\nnodes:\n- {op: rms_norm, in: [x, g], out: y}",
+            6,
+            "rms_norm cannot carry",
+        ),
         (
             "weights: {w: {shape: [8, 8], shard: 1}, b: {shape: [8], shard: 0}}\nnodes:\n"
             "- {op: linear, in: [x, w, b], out: y}",
@@ -85,7 +101,7 @@ def test_a_fused_weight_with_no_from_list_is_cut_as_its_readers_take_it_apart(sh
             "must have the same `shard`",
         ),
     ],
-)  # fmt: skip
+)
 def test_what_cannot_be_divided_is_an_error_at_its_line(command, tmp_path, body, line, message):
     (tmp_path / "m.yaml").write_text(f"{HEAD}{body}\noutputs: [y]\n")
     printed = command("check", "m.yaml", "--tensor-parallel", 2, status=2)

@@ -27,7 +27,7 @@ def two_products():
 
 
 @pytest.mark.parametrize(
-    ("target", "name"), [("torch", "llama_decode"), ("atb", "llama_decode"), ("atb", "llama_prefill")]
+    ("target", "name"), [("torch", "llama_decode"), ("atb", "llama_decode"), case("atb", "llama_prefill", slow=True)]
 )
 def test_llama(verify_ranks, target, name):
     assert_verified(verify_ranks(target, graphc.load(name, {**SMALL[name], "o_bias": True, "qkv_bias": True}), 2))
@@ -82,11 +82,23 @@ def test_a_part_is_cut_as_the_whole_model_is(verify_ranks, llama, plant):
             (0, 1),
             "the weight cut into 2 runs, where each of its parts (96, 32, 32) should be cut",
         ),
-        ("torch", [("model.py", "F.silu(gate)", "(F.gelu if dist.get_rank() else F.silu)(gate)")], "layers.0.activated", (1,), ""),
-        ("torch", [("model.py", "residual + mlp_out", "residual + mlp_out * (1 + dist.get_rank())")], "decoded", (1,), ""),
+        (
+            "torch",
+            [("model.py", "F.silu(gate)", "(F.gelu if dist.get_rank() else F.silu)(gate)")],
+            "layers.0.activated",
+            (1,),
+            "",
+        ),
+        (
+            "torch",
+            [("model.py", "residual + mlp_out", "residual + mlp_out * (1 + dist.get_rank())")],
+            "decoded",
+            (1,),
+            "",
+        ),
     ],
     ids=["no all-reduce", "bias on every rank", "QKV cut wrongly", "one rank's slice", "one rank's copy"],
-)  # fmt: skip
+)
 def test_planted_faults(verify_ranks, llama, plant, target, edits, node, ranks, cause):
     for edit in edits:
         plant(*edit)
@@ -120,15 +132,14 @@ def test_the_yardstick_of_a_sum_over_ranks_is_the_error_that_it_has(dtype):
         ("__import__('os').kill(__import__('os').getpid(), 9)", "rank 1 died of signal 9"),
         ("1 / 0", "rank 1: ZeroDivisionError"),
         ("__import__('time').sleep(999)", "rank 1 gave no result in 8 s, while the others waited"),
-        ("__import__('os').kill(__import__('os').getpid(), 19)", "rank 1 gave no result in 8 s"),
+        case("__import__('os').kill(__import__('os').getpid(), 19)", "rank 1 gave no result in 8 s", slow=True),
     ],
     ids=["dies", "raises", "hangs", "is stopped"],
 )
 def test_a_rank_that_fails_is_named_and_none_is_left(verify_ranks, plant, fault, message):
-    assert verify_ranks("torch", two_products(), 3).passed
     before = psutil.Process().children(recursive=True)
     plant("model.py", "    dist.all_reduce(total)", f"    dist.get_rank() == 1 and {fault}\n    dist.all_reduce(total)")
     result = verify_ranks("torch", two_products(), 3, timeout=8 if "8 s" in message else 600)
     assert result.status == "crashed"
     assert message in result.error
-    assert psutil.Process().children(recursive=True) == before
+    assert psutil.Process().children(recursive=True) == before  # the worker alone

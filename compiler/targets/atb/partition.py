@@ -32,14 +32,14 @@ def partition(graph: Graph) -> tuple[Graph, list[Function], bool]:
 
 
 def _arrange(graph: Graph) -> tuple[Graph, list[Function], bool]:
-    functions = outline(graph, in_place=True)
-    while large := {step.name for step in functions[-1].body if isinstance(step, Call) and not _fits(step.function)}:
-        graph = _dissolve(graph, large)
-        functions = outline(graph, in_place=True)
-    if len(functions) == 1 and _fits(functions[0]):
+    if not any(node.scope for node in graph.nodes) and _fits((functions := outline(graph, in_place=True))[0]):
         return graph, functions, True
     staged = replace(graph, nodes=tuple(_staged(graph)))
-    return staged, functions if staged.nodes == graph.nodes else outline(staged, in_place=True), False
+    functions = outline(staged, in_place=True)
+    calls = {frame.name for node in graph.nodes for frame in node.scope[:1]}
+    own = (step for step in functions[-1].body if isinstance(step, Call) and step.name in calls)
+    large = {step.name for step in own if not _fits(step.function)}
+    return _arrange(_dissolve(graph, large)) if large else (staged, functions, False)
 
 
 def _fits(function: Function) -> bool:

@@ -19,6 +19,7 @@ _OF_RANKS = ("functools", "dist", "ranks", "all_reduce", "all_gather", "places")
 _GLOBALS = (
     *("torch", "nn", "F", "Path", "Model", "load", "load_file", "parameter", "constant", "widened", "rms_norm"),
     *("batch_norm", "rope", "attend", "packed_attention", "paged_attention", "cache_write", "float", "min", "max"),
+    "fine_log_softmax",
 )
 _MODULE_ATTRIBUTES = """
     add_module anchor apply bfloat16 buffers call_super_init children compile cpu cuda double dump_patches eval

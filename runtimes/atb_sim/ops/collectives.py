@@ -1,6 +1,7 @@
 """AllReduce, AllGather and LinearParallel."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -12,7 +13,12 @@ from .linear import Linear
 from .params import UNDEFINED_DTYPE, Params
 
 _CARRIED = (*FLOATS, I8, I32, I64)
-_COMBINE = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 _PARALLEL_TYPES = ("UNDEFINED", "LINEAR_ALL_REDUCE", "LINEAR_REDUCE_SCATTER", "ALL_GATHER_LINEAR", "PURE_LINEAR")
 
 
@@ -36,7 +42,7 @@ def _refuse_quantised(params: Params) -> None:
 
 def _reduced(group: Group, operation: str, kind: str, own: torch.Tensor) -> torch.Tensor:
     """In the order of the ranks, rounding to the tensor's dtype at each step."""
-    return functools.reduce(lambda a, b: _COMBINE[kind](a, b), group.exchange(operation, own))
+    return functools.reduce(_COMBINE[kind], group.exchange(operation, own))
 
 
 class AllReduce(Op):
