@@ -8,17 +8,31 @@ WITH_RELAY := GRAPHC_RELAY_PYTHON="$(CURDIR)/.venv-relay/bin/python"
 # The tests start hundreds of Python processes. Each module is compiled once, on its first import, and not by pip.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-oldest lint bench chromium .venv-relay
+.PHONY: demo test test-long test-random test-cuda test-oldest fuzz lint bench chromium .venv-relay
 
 demo: .venv/.core
 	$(BIN)/graphc build llama_layer --target atb -o build/llama_layer/atb
 	$(BIN)/graphc verify llama_layer --target atb
 
-test: .venv/.dev .venv/.mnist .venv-relay chromium
+test: .venv/.dev .venv-relay chromium
 	$(WITH_RELAY) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 test-long: .venv/.dev .venv/.mnist .venv-relay
 	$(WITH_RELAY) $(BIN)/pytest --quiet -m slow
+
+# ARGS='--help' lists its options.
+test-random: .venv/.dev .venv-relay
+	$(WITH_RELAY) PYTHONPATH=tests $(BIN)/python -m random_graphs $(ARGS)
+
+# .venv must have a CUDA build of torch.
+test-cuda: .venv/.dev
+	$(BIN)/pytest --quiet -m cuda
+
+# atheris needs Linux and Python 3.11 or later.
+FUZZ_SECONDS ?= 300
+fuzz: .venv/.dev
+	$(PIP) atheris==3.0.0
+	$(BIN)/python tests/fuzz/run.py $(FUZZ_SECONDS)
 
 # What an Ascend host has. This torch is a CUDA build, of 2 GB.
 OLDEST_PYTHON ?= python3.10
@@ -29,6 +43,8 @@ test-oldest:
 
 bench: .venv/.dev .venv-relay
 	$(BIN)/python benchmarks/compile_and_verify.py
+	$(BIN)/python benchmarks/bounded_memory.py
+	$(BIN)/python benchmarks/tensor_parallel.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/cpu_speed.py
 	$(BIN)/python benchmarks/exported_models.py

@@ -45,6 +45,7 @@ def test_the_golden_gives_the_known_values_of_the_traps(reference_programs):
             torch.testing.assert_close(results[name], torch.tensor(values).to(results[name].dtype), msg=trap["name"])
 
 
+@pytest.mark.slow
 def test_the_atb_program_runs_unchanged_on_the_simulator(cli, reference_programs):
     errors = cli("simulate", reference_programs / "llama_atb.py").stderr
     assert errors.count("precision: True") == 2 and "simulated" in errors

@@ -15,19 +15,20 @@ DTYPES = {
     "tensorflow": ("float32", "float16"),
     "onnx": ("float32", "float16"),
 }
+ONE_LLAMA = {"relay": "llama_decode", "relax": "llama_prefill"}
 
 
 def combinations():
     """The default run takes every dtype on torch and atb, and the dtypes in turn on the others.
 
-    Relay takes half a minute over a Llama, so of the four it runs the true two.
+    TVM takes up to half a minute over a Llama, so of the four each of its targets runs one.
     """
     for target in NAMES:
         dtypes = DTYPES[target]
         for index, name in enumerate(shipped_specs()):
             for dtype in dtypes:
                 later = target not in ("torch", "atb") and dtype != dtypes[index % len(dtypes)]
-                later |= target == "relay" and name in ("llama_layer", "llama_model")
+                later |= name.startswith("llama") and name != ONE_LLAMA.get(target, name)
                 yield case(target, name, dtype, "small", slow=later)
                 if SMALL[name]:
                     yield case(target, name, dtype, "whole", slow=True)

@@ -33,6 +33,7 @@ def test_a_sweep_on_two_targets_in_every_format(bench, tmp_path):
     assert (tmp_path / "b.html").read_text().count("<polyline") == 2
 
 
+@pytest.mark.slow
 def test_lenet_on_both_tvm_targets_beside_torch(bench):
     _, results = bench("lenet5", "-t", "torch", "-t", "relay", "-t", "relax")
     assert [(r["label"], r["check"]) for r in results] == [

@@ -27,7 +27,7 @@ def plain_cnn(weights):
     return model
 
 
-@pytest.mark.parametrize(("target", "rtol"), [("torch", 1e-4), ("tensorflow", 2e-2)])
+@pytest.mark.parametrize(("target", "rtol"), [("torch", 1e-4), case("tensorflow", 2e-2, slow=True)])
 def test_simple_cnn_follows_plain_torchs_loss_curve(bench, tmp_path, target, rtol):
     _, weights = sampled(graphc.load("simple_cnn"))
     generator = torch.Generator().manual_seed(0)

@@ -13,13 +13,18 @@ import graphc
 from graphc.compiler.targets import NAMES, Options, get_target
 
 
+TVM = ("relay", "relax")
+
+
 def combinations():
+    """LLVM takes most of a second over a case, so by default the two TVM targets take the cases in turn."""
     for target in NAMES:
         refused = refusals(target)
         for index, name in enumerate(CASES):
             taken = [dtype for dtype in DTYPES if f"{name} {dtype}" not in refused]
             for dtype in DTYPES:
                 later = target in SLOW_TO_COMPILE and dtype in taken and dtype != taken[index % len(taken)]
+                later |= target in TVM and dtype in taken and target != TVM[index % 2]
                 yield case(target, name, dtype, slow=later)
 
 

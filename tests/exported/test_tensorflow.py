@@ -58,6 +58,7 @@ def test_datasets_hold_what_the_frozen_graph_computes(tmp_path, caplog, xla):
         np.testing.assert_allclose(run_frozen(tmp_path, "score:0", inputs), outputs["score:0"], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_qps_program_runs_unchanged(cli, tmp_path, reference_programs):
     sizes = ",".join(map(str, BATCH_SIZES))
     done = cli("build", "ranker", "--target", "tensorflow", "-o", "models/model_1", "--datasets", sizes)

@@ -9,9 +9,9 @@ from support import assert_verified
 from typer.main import get_command
 
 import graphc
-from graphc.cli import benching, commands, verifying
+from graphc.cli import benching, commands, importing, verifying
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 PAGES = sorted(ROOT.glob("docs/**/*.md"))
 
 
@@ -25,8 +25,8 @@ def test_the_example_spec_verifies(verify_on, tmp_path):
 
 
 def test_every_command_and_option_is_in_the_manual():
-    assert commands.app is verifying.app is benching.app
-    manual = (ROOT / "docs/usage.md").read_text() + (ROOT / "docs/bench.md").read_text()
+    assert commands.app is verifying.app is benching.app is importing.app
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("usage", "bench", "import"))
     for name, command in get_command(commands.app).commands.items():
         options = [option for parameter in command.params for option in parameter.opts if option.startswith("--")]
         assert f"graphc {name}" in manual and not [
