@@ -87,12 +87,14 @@ def apply(node: Node, operands: Sequence[Any], function: Callable[..., Any], *li
     """`function(torch, *like_result, *operands)`, which is an op's `compute` or its `spread`."""
     if operands and isinstance(table := operands[0], Streamed):
         return _rows(table, function(torch, torch.arange(table.shape[0]), *operands[1:]))
-    parts = []
+    result = None
     for columns, given in pieces(node, operands):
         if columns is None:
             return function(torch, *like_result, *given)
-        parts.append(function(torch, *(each[..., columns] for each in like_result), *given))
-    return torch.cat(parts, -1)
+        part = function(torch, *(each[..., columns] for each in like_result), *given)
+        result = part.new_empty((*part.shape[:-1], node.outputs[0].shape[-1])) if result is None else result
+        result[..., columns] = part
+    return result
 
 
 def _rows(table: Streamed, numbers: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 import warnings
 from typing import Any
 
@@ -28,7 +29,7 @@ def as_tensor(given: Any, what: str) -> Tensor:
         if array.dtype.str == "|V2":
             raise TypeError("numpy stores bfloat16 without its type; save it as float32, or in a .safetensors file")
         if array.dtype.kind not in "biuf":
-            raise TypeError(f"its elements are {array.dtype}")
+            raise TypeError(_first_stranger(given) or f"its elements are {array.dtype}")
         if array.dtype.kind == "u" and array.dtype.itemsize > 1:
             if array.size and int(array.max()) >= 2**63:
                 raise GraphcError(f"{what} holds {array.max()}, which does not fit int64")
@@ -38,6 +39,15 @@ def as_tensor(given: Any, what: str) -> Tensor:
             return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
     except (TypeError, ValueError) as error:
         raise GraphcError(f"{what} is not an array of numbers: {error}") from None
+
+
+def _first_stranger(given: Any, place: tuple[int, ...] = ()) -> str | None:
+    """In nested lists, the first element that no dtype holds."""
+    if isinstance(given, list):
+        return next(filter(None, (_first_stranger(item, (*place, index)) for index, item in enumerate(given))), None)
+    if not place or isinstance(given, float) or (isinstance(given, int) and -(2**63) <= given < 2**63):
+        return None
+    return f"at {list(place)} it holds {'the text ' * isinstance(given, str)}{reprlib.repr(given)}"
 
 
 def conform(given: Any, dtype: torch.dtype, what: str) -> Tensor:

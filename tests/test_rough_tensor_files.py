@@ -155,6 +155,8 @@ def test_an_artifact_takes_fortran_ordered_big_endian_and_int64_arrays(tmp_path,
         (torch.tensor([1e30]).bfloat16(), torch.float16, "overflows float16"),
         (torch.eye(2).to_sparse(), torch.float32, "sparse"),
         (np.zeros(2, "V2"), torch.float32, "bfloat16"),
+        ([[1, 2], [3, "N/A"]], torch.float32, r"at \[1, 1\] it holds the text 'N/A'"),
+        ([1.5, None], torch.float32, r"at \[1\] it holds None"),
         ([[1], [1, 2]], torch.float32, "not an array of numbers"),
     ],
 )
@@ -248,7 +250,7 @@ def test_a_mapped_tensor_is_the_librarys_and_keeps_no_file_open(tmp_path):
     [
         ("w.safetensors", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("x.json", '{"ids": [1], "ids": [2]}', "gives 'ids' more than once"),
-        ("x.json", '{"ids": [1,\n2,]}', "not valid JSON.*line 2"),
+        ("x.json", '{"ids": [1,\n2,]}', r"x.json:2:[23]: this is not valid JSON"),
     ],
 )
 def test_a_file_that_is_something_else_says_what(tmp_path, name, text, complaint):

@@ -95,7 +95,7 @@ class Checkpoint(Mapping[str, Tensor]):
         used = {self._key(key) for name, weight in graph.weights.items() for key in (name, *weight.sources)}
         spare, names, lines = [key for key in self._source if key not in used], list(problems), []
         for name in names[:_MOST_DESCRIBED]:
-            missing = [key for key in self._keys(self._weights[name])[0] if key not in self._source]
+            missing = [key for key in self.place(name)[0] if key not in self._source]
             lines.append(problems[name] + (suggest(missing[0], spare) if missing else ""))
         if rest := names[_MOST_DESCRIBED:]:
             lines.append(f"and {len(rest)} more: {', '.join(rest)}")

@@ -21,6 +21,8 @@ from .yardstick import Reference
 SKIP = "GRAPHC_SKIP_FIT_CHECK"
 _WORKER_BYTES = 200 << 20
 """A Python process that has imported torch."""
+_BLOCK_BYTES = 24
+"""For each element of a block of a matrix: two blocks in float64, and the copies on the way there."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ def judging(graph: Graph, sizes: Mapping[str, int], *, yardstick: bool = True) -
     """The node at which the judge holds most: the tensors that wait for later nodes, and the work on this one."""
     draws = Reference(graph, {}, sizes).draw_count if yardstick else 0
     streamed, last = blocks.streamable(graph), last_reads(graph.nodes)
+    outputs = {value.name for value in graph.outputs.values()}
     live: dict[str, int] = {}
     waiting, most = 0, Need(0, 0, 0, "")
 
@@ -46,10 +49,8 @@ def judging(graph: Graph, sizes: Mapping[str, int], *, yardstick: bool = True) -
 
     for node in graph.nodes:
         written = [] if isinstance(node.op, CacheWrite) else node.outputs
-        # The truth, each draw before and after its noise, and the yardstick and the error with their temporaries.
-        work = sum(
-            count(value) * (8 + 4 * draws if node.op.exact or not draws else 20 + 8 * draws) for value in written
-        )
+        work = sum(count(value) * _result_bytes(node, draws, value.name in outputs) for value in written)
+        work += blocks.AT_ONCE * _BLOCK_BYTES if blocks.is_blocked(node, 1) else 0
         mapped = 0
         for position, value in enumerate(node.inputs):
             if value.name not in live and position not in node.op.caches:
@@ -116,6 +117,13 @@ def require_fit(need: Need, sizes: Mapping[str, int], ways: Sequence[str]) -> No
 
 def size_text(size: int) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+
+
+def _result_bytes(node: Node, draws: int, is_output: bool) -> int:
+    """For each element: the truth, each draw before and after its noise, and the yardsticks and the errors."""
+    if not draws:
+        return 10
+    return 8 * draws + (48 if is_output else 8 if node.op.exact else 28)
 
 
 def _widened_bytes(node: Node, position: int) -> int:

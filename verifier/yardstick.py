@@ -138,6 +138,12 @@ class Reference:
         """Make the last draw decide every close call the other way, and return the operands' margins."""
         if not node.op.decides or not node.inputs[0].dtype.is_float:
             return []
+        tracks = [  # such an op reads the whole of a cache, and not only the rows that were written
+            Track(x, [draw.dense(torch.float64) if isinstance(draw, Cache) else draw for draw in t.draws])
+            if isinstance(t.truth, Cache)
+            else t
+            for t, x in zip(tracks, operands, strict=True)
+        ]
         margins = [MARGIN * smoothed(measured_error(t)) if t.draws else torch.zeros(()) for t in tracks]
         draws[-1] = [node.op.close_call(torch, truths[0], margins, *operands)]
         return margins
@@ -207,15 +213,18 @@ def measured_error(track: Track) -> Tensor:
         truth = truth.read(truth.slots)
     else:
         drawn = [draw for draw in track.draws if isinstance(draw, Tensor)]
-    squares = [(draw - truth).square_().where(truth.isfinite(), 0) for draw in drawn]
-    return torch.maximum(squares[0], sum(squares[1:], squares[0]) / len(squares)).sqrt_()
+    odd = ~truth.isfinite()
+    squares = ((draw - truth).square_().masked_fill_(odd, 0) for draw in drawn)
+    first = next(squares)
+    return (torch.maximum(first, sum(squares, first) / len(drawn)) if len(drawn) > 1 else first).sqrt_()
 
 
 def smoothed(error: Tensor) -> Tensor:
     """At least the RMS of the element's row, its column and the whole: one element's draws may be lucky."""
     squares = error.square()
-    floor = squares.mean()
+    floors = [squares.mean()]
     if error.ndim > 1:
-        rows, columns = squares.mean(-1, keepdim=True), squares.flatten(0, -2).mean(0)
-        floor = torch.maximum(rows, torch.maximum(columns, floor))
-    return torch.maximum(squares, floor).sqrt_()
+        floors = [squares.mean(-1, keepdim=True), torch.maximum(squares.flatten(0, -2).mean(0), floors[0])]
+    for floor in floors:
+        torch.maximum(squares, floor, out=squares)
+    return squares.sqrt_()
