@@ -6,6 +6,7 @@ to agree, one dim is written in terms of the others, and the translation starts 
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,7 +22,7 @@ from ..base import Request
 from ..draft import Draft, dtype_named
 from .tensors import dtype_of
 
-_UNNAMED = re.compile(r"|\?|None|-1|unk__\d+")
+_UNNAMED = re.compile(r"|\?|None|-1|unk__\d+|.*_dynamic_axes_\d+")
 _MULTIPLES = (*range(2, 65), 128, 256)
 _SAMPLES = (8, 32, 64, 224, 256, 1024, 16000, 4, 2, 1)
 
@@ -64,7 +65,7 @@ class Inputs:
     def equate(self, a: Size, b: Size) -> None:
         """Raises NarrowedError if the inputs can be shaped so that the sizes are always equal."""
         gap = a - b
-        if isinstance(gap, int) or self.sample(gap):
+        if isinstance(gap, int) or self.sample(gap) or _vanishes(gap):
             return
         order = [name for name in reversed(self._symbols()) if name in dims.symbols(gap)]
         for name, size in self._solutions(gap, sorted(order, key=lambda name: name in self._named)):
@@ -79,6 +80,11 @@ class Inputs:
             self.shapes = {key: tuple(dims.substitute(s, values) for s in shape) for key, shape in self.shapes.items()}
             self._named = {key: dims.substitute(old, values) for key, old in self._named.items()}
             raise NarrowedError
+
+    def steady(self, size: Size) -> None:
+        """Narrows the inputs, if a size such as a padding is fixed wherever the dims are round numbers."""
+        if not dims.is_polynomial(size):
+            self.equate(size, dims.substitute(size, dict.fromkeys(dims.symbols(size), math.lcm(*_MULTIPLES))))
 
     def choose_samples(self, draft: Draft) -> None:
         """Give each dim that the user gave no size the first of some usual ones at which every node works."""
@@ -157,7 +163,7 @@ class Inputs:
         return dim
 
     def _measure(self, examples: Mapping[str, Any]) -> None:
-        pairs = []
+        pairs: list[tuple[Size, int]] = []
         for name, shape in self.shapes.items():
             if name not in examples:
                 raise GraphcError(f"the example inputs lack '{name}'")
@@ -168,6 +174,13 @@ class Inputs:
         for name, shape in self.shapes.items():
             if [self.sample(size) for size in shape] != list(examples[name].shape):
                 raise GraphcError(f"the example of '{name}' is {list(examples[name].shape)}, and must be {list(shape)}")
+
+
+def _vanishes(gap: Dim) -> bool:
+    """It is 0 at all but tiny sizes, though it does not look so. A check on each call then serves."""
+    names = dims.symbols(gap)
+    points = ({name: size * 3**index + index for index, name in enumerate(names)} for size in range(1000, 1256))
+    return not dims.is_polynomial(gap) and not any(dims.substitute(gap, point) for point in points)
 
 
 def _is_zero(size: Any) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from ...errors import GraphcError, UnsupportedError, listing, suggest
@@ -30,6 +30,7 @@ class Model:
     def __init__(self, source: Path | ModelProto, request: Request) -> None:
         whole = source if isinstance(source, ModelProto) else _parse(source)
         graph = whole.graph
+        _check_text(whole)
         if not graph.output or not whole.opset_import:
             raise DamagedError("it has no outputs" if whole.opset_import else "it names no opset")
         if graph.sparse_initializer:
@@ -147,13 +148,26 @@ def place_of(node: NodeProto) -> str:
 
 def _parse(path: Path) -> ModelProto:
     try:
-        return ModelProto.FromString(path.read_bytes())
+        return onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
         raise GraphcError(f"cannot read {path}: {error.strerror}") from None
     except DecodeError:
         with path.open("rb") as file:
             pointer = file.read(64).startswith(b"version https://git-lfs")
         raise DamagedError("it is a Git LFS pointer" if pointer else "it is cut short, or of another format") from None
+
+
+def _check_text(message: Message) -> None:
+    """protobuf hands out a damaged name as bytes."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name != "doc_string":
+            value = getattr(message, field.name)
+            single = isinstance(value, str | bytes | Message)
+            for item in [value] * message.HasField(field.name) if single else value:
+                if isinstance(item, bytes):
+                    raise DamagedError(f"the {field.name} {item[:60]!r} is not text")
+                if isinstance(item, Message):
+                    _check_text(item)
 
 
 def _nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:

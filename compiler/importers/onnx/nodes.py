@@ -89,7 +89,7 @@ class Scope:
             results = rule.convert(self.draft, *operands, **attributes)
         except ValidationError:
             raise
-        except (ValueError, IndexError, ZeroDivisionError) as error:
+        except (ValueError, IndexError, ArithmeticError, MemoryError) as error:
             types = ", ".join(str(getattr(operand, "type", None)) for operand in operands)
             raise GraphcError(f"{MISFIT}: {types} ({error})") from error
         results = results if isinstance(results, tuple) else (results,)
@@ -153,7 +153,7 @@ def _has_body(schema: Any) -> bool:
 
 def _check(node: NodeProto, schema: OpSchema) -> None:
     """The library's checker would also want the files of external data, and the graph around a subgraph."""
-    declared = schema.attributes
+    declared: Mapping[str, Any] = schema.attributes
     for attribute in node.attribute:
         if attribute.name not in declared:
             raise GraphcError(f"version {schema.since_version} of it has no attribute {attribute.name}")
@@ -173,8 +173,10 @@ def _body(node: NodeProto, schema: Any, opset: int, operands: list[Any]) -> Func
     def version(known: list[int]) -> int:
         return max((each for each in known if each <= opset), default=min(known))
 
+    body = FunctionProto()
     if schema.has_function:
-        return FunctionProto.FromString(schema.get_function_with_opset_version(version(schema.function_opset_versions)))
+        body.ParseFromString(schema.get_function_with_opset_version(version(schema.function_opset_versions)))
+        return body
     types = [
         helper.make_tensor_type_proto(
             CODES[x.dtype], [size if isinstance(size, int) else str(size) for size in x.shape]
@@ -191,7 +193,8 @@ def _body(node: NodeProto, schema: Any, opset: int, operands: list[Any]) -> Func
         )
     except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
         raise GraphcError(f"the onnx package cannot expand it: {error}") from None
-    if not (body := FunctionProto.FromString(text)).node:
+    body.ParseFromString(text)
+    if not body.node:
         raise GraphcError("the onnx package cannot expand it for these operands")
     return body
 

@@ -29,6 +29,7 @@ class Runner:
         except ImportError:
             raise TargetError("the check needs onnxruntime: pip install 'graphc-compiler[onnx]'") from None
         import torch
+        from torch.utils.dlpack import from_dlpack
 
         feeds = {}
         for name, dtype in self._dtypes.items():
@@ -36,12 +37,9 @@ class Runner:
             feeds[name] = _value((tensor.view(torch.int16) if dtype is BF16 else tensor).numpy(), CODES[dtype])
         quiet = onnxruntime.RunOptions()
         quiet.log_severity_level = 4
-        try:
-            results = self._session.run_with_ort_values(self._model.outputs, feeds, quiet)
-        except Exception as error:  # its errors share no base class
-            raise TargetError(f"onnxruntime cannot run the original: {error}") from None
+        results = self._session.run_with_ort_values(self._model.outputs, feeds, quiet)
         return {
-            name: torch.from_dlpack(value).clone() if value.element_type() == CODES[BF16] else value.numpy().copy()
+            name: from_dlpack(value).clone() if value.element_type() == CODES[BF16] else value.numpy().copy()
             for name, value in zip(self._model.outputs, results, strict=True)
         }
 
@@ -62,7 +60,10 @@ class Runner:
         options.log_severity_level = 4
         if self._held:
             options.add_external_initializers(list(self._held), list(self._held.values()))
-        return onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+        try:
+            return onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+        except Exception as error:  # its errors share no base class
+            raise TargetError(f"onnxruntime cannot load the original, so the spec is unchecked: {error}") from None
 
 
 def _value(array: Any, code: int) -> Any:

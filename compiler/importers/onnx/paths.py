@@ -9,7 +9,12 @@ from onnx import NodeProto
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _MADE_UP = re.compile(r"\d+|onnx::.*|_?val_\d+|_v_\d+|const_fold_opt_+\d+|/.*_output_\d+")
-_ROLES = {"Add": "bias", "Sub": "bias"}
+_ROLES = {
+    **dict.fromkeys(("MatMul", "Mul", "PRelu"), ("weight", "weight")),
+    **dict.fromkeys(("Gemm", "Conv", "ConvTranspose"), ("weight", "weight", "bias")),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), ("input", "input_weight", "hidden_weight", "bias")),
+    "Add": ("bias", "bias"),
+}
 
 
 def node_paths(nodes: Sequence[NodeProto], initializers: Collection[str]) -> list[str]:
@@ -30,12 +35,10 @@ def weight_labels(nodes: Sequence[NodeProto], paths: Sequence[str], initializers
     labels = {name: name for name in initializers if not _MADE_UP.fullmatch(name)}
     taken = set(initializers)
     for node, path in zip(nodes, paths, strict=True):
-        for position, name in enumerate(node.input):
-            if name in initializers and name not in labels and node.op_type in ("MatMul", "Gemm", "Conv", *_ROLES):
-                label = f"{path}.{_ROLES.get(node.op_type, 'bias' if position == 2 else 'weight')}"
-                if path and label not in taken:
-                    labels[name] = label
-                    taken.add(label)
+        for name, role in zip(node.input, _ROLES.get(node.op_type, ()), strict=False):
+            if path and name in initializers and name not in labels and (label := f"{path}.{role}") not in taken:
+                labels[name] = label
+                taken.add(label)
     return {name: labels.get(name, name) for name in initializers}
 
 

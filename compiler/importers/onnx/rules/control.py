@@ -14,8 +14,6 @@ from .table import require, rule
 
 
 def _holds(d: OnnxDraft, condition: Value) -> bool:
-    free = d.is_fixed(condition) and d.known(condition) is None
-    require(not free, "its condition depends on the free dims; give them sizes with --input")
     return bool(d.integer(condition, "its condition"))
 
 

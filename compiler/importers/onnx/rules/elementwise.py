@@ -7,22 +7,21 @@ from collections.abc import Callable
 from functools import reduce
 
 from .... import ops
-from ....dtypes import BOOL, F64
+from ....dtypes import BOOL, F64, I32, I64
 from ....ir import Value
 from ..draft import OnnxDraft
 from ..tensors import dtype_of
+from .symbolic import rounded
 from .table import choose, require, rule
 
 _DIRECT: dict[str, tuple[Callable[[], ops.Op], int, int]] = {
     "Abs": (ops.Abs, 6, 13),
     "Add": (ops.Add, 7, 14),
     "And": (ops.LogicalAnd, 7, 7),
-    "Ceil": (ops.Ceil, 6, 13),
     "Cos": (ops.Cos, 7, 22),
     "Equal": (ops.Equal, 7, 19),
     "Erf": (ops.Erf, 9, 13),
     "Exp": (ops.Exp, 6, 13),
-    "Floor": (ops.Floor, 6, 13),
     "Greater": (ops.Greater, 7, 13),
     "GreaterOrEqual": (ops.GreaterEqual, 12, 16),
     "HardSwish": (ops.Hardswish, 14, 22),
@@ -91,6 +90,16 @@ def power(d: OnnxDraft, x: Value, exponent: Value) -> Value:
         return d(ops.Pow(), x, exponent)
     dtype = x.dtype.wide if x.dtype.is_float else F64 if exponent.dtype.is_float else x.dtype
     return d.cast(d(ops.Pow(), d.cast(x, dtype), d.cast(exponent, dtype)), x.dtype)
+
+
+@rule("Floor", 6, 13)
+def floor(d: OnnxDraft, x: Value) -> Value:
+    return d(ops.Floor(), x) if (sizes := rounded(d, x, "floor")) is None else d.constant(sizes, x.dtype)
+
+
+@rule("Ceil", 6, 13)
+def ceil(d: OnnxDraft, x: Value) -> Value:
+    return d(ops.Ceil(), x) if (sizes := rounded(d, x, "ceil")) is None else d.constant(sizes, x.dtype)
 
 
 @rule("Reciprocal", 6, 13)
@@ -189,7 +198,9 @@ def swish(d: OnnxDraft, x: Value, *, alpha: float = 1.0) -> Value:
 @rule("Cast", 6, 28)
 def cast(d: OnnxDraft, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """The last two attributes bear only on 8-bit floats, which a spec lacks."""
-    return d.cast(x, dtype_of(to))
+    dtype = dtype_of(to)
+    sizes = rounded(d, x, "trunc") if dtype in (I32, I64) else None
+    return d.cast(x, dtype) if sizes is None else d.constant(sizes, dtype)
 
 
 @rule("CastLike", 15, 25)

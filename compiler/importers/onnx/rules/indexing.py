@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from .... import dims, ops
-from ....dims import Size
+from ....dims import Dim, Size
 from ....dtypes import I64
 from ....ir import Value
 from ....ops.base import Array, fixed, normal_axis
 from ..draft import OnnxDraft
 from .movement import cut, moved
+from .symbolic import strides
 from .table import require, rule
 
 
@@ -29,7 +30,23 @@ def _from_the_front(d: OnnxDraft, indices: Value, size: Size) -> Value:
 
 @rule("Gather", 1, 13)
 def gather(d: OnnxDraft, table: Value, indices: Value, *, axis: int = 0) -> Value:
+    if axis == 0 and table.rank and _reads_in_order(d, table, indices):
+        return d.reshape(table, *indices.shape, *table.shape[1:])
     return d(ops.Gather(axis=axis), table, indices)
+
+
+def _reads_in_order(d: OnnxDraft, table: Value, indices: Value) -> bool:
+    """As transformers reads a mask, at `row * width + column`. Nothing else says how wide the mask must be."""
+    if not isinstance(table.shape[0], Dim) or (steps := strides(d, indices)) is None:
+        return False
+    axes = [(size, step) for size, step in zip(indices.shape, steps, strict=True) if size != 1]
+    if len(axes) != 2 or axes[1][1] != 1 or not isinstance(axes[0][1], Dim):
+        return False
+    (rows, width), (columns, _) = axes
+    d.free.equate(columns, width)
+    if columns == width:
+        d.free.equate(rows * width, table.shape[0])
+    return columns == width and rows * width == table.shape[0]
 
 
 @rule("GatherElements", 11, 13)

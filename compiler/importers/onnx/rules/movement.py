@@ -174,6 +174,8 @@ def slice_(
         size = x.shape[normal_axis(axis, x.type)]
         if step < 0 and isinstance(start, int) and isinstance(size, int):
             start = max(start, -size)  # ONNX starts at the first element, where Python takes none
+        if step > 0 and isinstance(size, Dim) and isinstance(end, int) and -(2**31) < end < 0:
+            end += size  # were that negative the result would be empty, so it need not be clamped
         beyond = isinstance(end, Dim) and dims.bounds(end - size)[0] >= 0 and step > 0
         x = d.slice(x, axis, start, None if beyond else end, step)
     return x
@@ -190,6 +192,7 @@ def split_(
     num_outputs: int | None = None,
 ) -> tuple[Value, ...]:
     axis, count = normal_axis(axis, x.type), num_outputs or len(d.results)
+    require(count == len(d.results), f"num_outputs is {count}, and it has {len(d.results)} outputs")
     if not (sizes := split if given is None else sizes_in(d, given, "split")):
         if num_outputs is None:
             d.free.equate(x.shape[axis] % count, 0)
@@ -218,6 +221,8 @@ def pad(
     pads: Ints | None = None,
     value: float = 0,
 ) -> Value:
+    for amount in sizes_in(d, given, "pads") if given else ():
+        d.free.steady(amount)
     amounts = listed(d, given, pads, "pads") or []
     along = range(x.rank) if axes is None else [normal_axis(axis, x.type) for axis in d.ints(axes, "axes")]
     pairs = dict(zip(along, zip(amounts[: len(along)], amounts[len(along) :], strict=True), strict=True))
@@ -242,7 +247,7 @@ def padded(d: OnnxDraft, x: Value, pairs: Sequence[tuple[int, int]], mode: str =
             x = d(ops.Gather(axis=axis), x, d.constant(np.pad(np.arange(size), grown[axis], mode)))  # type: ignore[call-overload]
             grown[axis] = (0, 0)
     if any(map(any, grown)):
-        x = d(ops.Pad(pads=tuple(grown), value=value, mode=word), x)
+        x = d(ops.Pad.model_validate({"pads": grown, "value": value, "mode": word}), x)
     return cropped(x) if mode == "constant" else x
 
 

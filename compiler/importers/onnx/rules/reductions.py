@@ -35,7 +35,11 @@ def _reduction(op: str, last: int) -> Callable[[Callable[[OnnxDraft, Value, _Ove
             def over(kind: type[ops.Op], x: Value) -> Value:
                 if kind is ops.Mul:
                     return _product(d, x, chosen, bool(keepdims))
-                return d(kind(axes=tuple(chosen), keepdims=bool(keepdims) or not simple), x) if chosen else x
+                return (
+                    d(kind.model_validate({"axes": chosen, "keepdims": bool(keepdims) or not simple}), x)
+                    if chosen
+                    else x
+                )
 
             result = compute(d, x, over)
             return result if simple or keepdims else d.squeeze(result, *chosen)
@@ -100,7 +104,7 @@ def log_sum_exp(d: OnnxDraft, x: Value, over: _Over) -> Value:
     return _as_float(d, x, compute)
 
 
-def _position(kind: type[ops.Op]) -> Callable[..., Value]:
+def _position(kind: type[ops.Argmax | ops.Argmin]) -> Callable[..., Value]:
     def convert(d: OnnxDraft, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
         found = d(kind(axis=axis), d.slice(x, axis, step=-1) if select_last_index else x)
         if select_last_index:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -18,7 +18,7 @@ from ..draft import OnnxDraft
 from .movement import sizes_in
 from .table import Ints, choose, require, rule
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda place: np.ceil(place - 0.5),
     "round_prefer_ceil": lambda place: np.floor(place + 0.5),
     "floor": np.floor,
@@ -47,7 +47,8 @@ class _Method:
 
     def as_op(self, axes: Sequence[_Axis]) -> dict[str, object] | None:
         """The attributes of the spec's op that does the same."""
-        if any(each.scale is not None for each in axes) or self.antialias or self.exclude_outside:
+        uneven = any(each.scale is not None for each in axes) and self.coordinates != "align_corners"
+        if uneven or self.antialias or self.exclude_outside:
             return None
         centred = self.coordinates in _CENTRED
         if self.coordinates == "pytorch_half_pixel" and any(each.new == 1 != each.old for each in axes):
@@ -62,9 +63,9 @@ class _Method:
             return {"mode": f"bi{self.mode}", "align_corners": not centred}
         return None
 
-    def places(self, old: int, new: int, scale: Fraction) -> Array:
-        """Where in the input each element of the output lies. Fractions keep a tie a tie."""
-        steps, half = np.array([Fraction(step) for step in range(new)], object), Fraction(1, 2)
+    def places(self, old: int, new: int, scale: np.float32) -> Array:
+        """Where in the input each element of the output lies. Runtimes take it in float32, which settles ties."""
+        steps, half = np.arange(new, dtype=np.float32), np.float32(0.5)
         centres = (steps + half) / scale - half
         choices = {
             "half_pixel": centres,
@@ -86,12 +87,12 @@ class _Method:
 
 def _along(d: OnnxDraft, x: Value, each: _Axis, method: _Method) -> Value:
     old, new = (fixed(size, "X", "for this way of resizing, a size") for size in (each.old, each.new))
-    scale = Fraction(new, old) if each.scale is None else Fraction(each.scale)
+    scale = np.float32(new / old if each.scale is None else each.scale)
     places, gather = method.places(old, new, scale), ops.Gather(axis=each.axis)
     if method.mode == "nearest":
         nearest = choose("nearest_mode", method.rounding, _ROUNDINGS)(places)
         return d(gather, x, d.constant(nearest.clip(0, old - 1), I64))
-    squeeze = float(min(scale, 1)) if method.antialias else 1.0
+    squeeze = min(float(scale), 1) if method.antialias else 1.0
     reach = math.ceil((1 if method.mode == "linear" else 2) / squeeze)
     taps = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1)
     weights = method.weights(np.abs(taps - places[:, None]) * squeeze)

@@ -59,7 +59,7 @@ def _same(d: OnnxDraft, x: Value, windows: list[_Window], auto_pad: str) -> list
     result = []
     for size, window in zip(x.shape[2:], windows, strict=True):
         left = 1 if window.extent == 1 else (size - 1) % window.stride + 1
-        d.free.equate(left, window.stride)
+        d.free.steady(left)
         result.append(window.padded_by(max(window.extent - fixed(left, "x", "the remainder of a size"), 0), auto_pad))
     return result
 
