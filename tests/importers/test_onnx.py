@@ -122,6 +122,8 @@ def test_a_damaged_file_never_crashes(tmp_path):
         ("y = Gelu(x)", 18, "its version in opset 18 is not implemented"),
         ("y = Relu(x)", 99, "has opset 99"),
         ("y = com.microsoft.Gelu<fast = 1>(x)", 18, "its attribute fast is not implemented"),
+        ('y = com.microsoft.QuickGelu<alpha = "a">(x)', 18, "its alpha is missing, or of the wrong type"),
+        ('y = com.microsoft.BiasGelu("", x)', 18, "its x is missing"),
         ("s = Cast<to = 7>(x) y = Reshape(x, s)", 18, "the shape must be known at import"),
         ("a = Cast<to = 2>(x) y = Cast<to = 1>(a)", 18, "no dtype uint8"),
         ("y = MaxPool<kernel_shape = [2]>(x)", 18, "does not fit"),

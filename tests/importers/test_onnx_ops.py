@@ -63,6 +63,7 @@ KEPT = "on = Greater(x, limit) all = Cast<to = 6>(on) mask = ReduceMax<axes = [2
             TOKENS,
             "a = com.microsoft.BiasGelu(x, g) c = com.microsoft.FastGelu(a, h) y = com.microsoft.QuickGelu(c)",
         ),
+        (11, TOKENS, "y = LayerNormalization<axis = -1, epsilon = 0.1>(x, g, h)"),
         (13, TOKENS, "y = com.microsoft.FusedMatMul<transB = 1, alpha = 0.5>(x, x)"),
         (13, "float[n, 8] x", 'y = com.microsoft.FusedGemm<activation = "LeakyRelu", activation_alpha = 0.3>(x, m, g)'),
         (13, IMAGE, 'y = com.microsoft.FusedConv<activation = "Clip", activation_params = [0.0, 2.0]>(x, w, b)'),

@@ -79,11 +79,13 @@ class Scope:
         if unknown := attributes.keys() - rule.attributes:
             raise GraphcError(f"its attribute {min(unknown)} is not implemented")
         try:
-            inspect.signature(rule.convert).bind(self.draft, *operands, **attributes)
+            bound = inspect.signature(rule.convert).bind(self.draft, *operands, **attributes)
         except TypeError as error:
             raise GraphcError(
                 f"with {len(operands)} inputs and these attributes it is not implemented: {error}"
             ) from None
+        if rule.foreign:
+            _check_by_signature(bound)
         self.draft.version, self.draft.results = version, node.output
         try:
             results = rule.convert(self.draft, *operands, **attributes)
@@ -167,6 +169,16 @@ def _check(node: NodeProto, schema: OpSchema) -> None:
         formal = schema.inputs[min(position, len(schema.inputs) - 1)]
         if not name and formal.option != OpSchema.FormalParameterOption.Optional:
             raise GraphcError(f"it lacks the input {formal.name}")
+
+
+def _check_by_signature(bound: inspect.BoundArguments) -> None:
+    """For an op without a schema: each argument is of the kind that its rule declares."""
+    for name, given in list(bound.arguments.items())[1:]:
+        declared = str(bound.signature.parameters[name].annotation)
+        listed = declared.startswith(("Ints", "Sequence"))
+        kinds = {type(item).__name__.removesuffix("Type") for item in (given if isinstance(given, list) else [given])}
+        if listed != isinstance(given, list) or not all(kind in declared.replace("Ints", "int") for kind in kinds):
+            raise GraphcError(f"its {name} is missing, or of the wrong type")
 
 
 def _body(node: NodeProto, schema: Any, opset: int, operands: list[Any]) -> FunctionProto:

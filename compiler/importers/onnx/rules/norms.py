@@ -75,7 +75,7 @@ def _trailing(d: OnnxDraft, op: ops.Op, x: Value, axis: int, scale: Value, bias:
     return added(d, _in_one_dtype(d, op, scale.dtype, x, *inside), None if len(inside) == 2 else bias)
 
 
-@rule("LayerNormalization", 17, 17)
+@rule("LayerNormalization", 1, 17, foreign=True)
 def layer_norm(
     d: OnnxDraft,
     x: Value,

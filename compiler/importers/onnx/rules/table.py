@@ -29,7 +29,7 @@ class Rule:
     versions: range
     attributes: frozenset[str]
     foreign: bool
-    """The op is onnxruntime's own, so the onnx library has no schema for it."""
+    """onnxruntime has the op, as version 1, where the onnx library has no schema for it."""
     takes_lists: bool
 
 
