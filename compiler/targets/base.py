@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -15,12 +16,13 @@ from .. import manifest
 from ..errors import GraphcError, UnsupportedError, suggest
 from ..ir import Graph
 from ..ops import Op
-from ..parallel.plan import plan
+from ..parallel.plan import Plan, plan
 from ..parallel.rewrite import rank_graph, with_shardings
 from ..passes import drop_dead_nodes, fold_constants, tie_weights
 from ..passes.expose import expose
 from ..signature import describe
 from .python import quote
+from .shortcut import RoundsDifferError, Shortcut, shortcut
 
 Pass = Callable[[Graph], Graph]
 Files = dict[str, str | bytes]
@@ -55,6 +57,8 @@ class Target:
     """The runtime's `finish` turns the source into the files that run, with the framework."""
     exported: Callable[[Path], str] | None = None
     """For a format that holds the weights: a sentence on the files that `export` left in a folder."""
+    emit_stretched: Callable[[Graph, Options, Shortcut], Files] | None = None
+    """`emit`, for a graph that lacks the middle rounds of a repeat."""
     parallel: bool = False
     """It has rules for the collectives in `parallel/ops.py`, and so takes a graph with several `ranks`."""
 
@@ -79,20 +83,30 @@ class Target:
         signature = describe(graph) | {"target": self.name, "fused": options.fuse, "settings": options.settings}
         signature["computes_in"] = sorted({value.dtype.value for value in graph.computed()})
         for_ranks: Files = {}
-        if graph.ranks > 1:
-            divided = plan(whole)
+        if divided := plan(whole) if graph.ranks > 1 else None:
             signature = with_shardings(signature, whole, divided)
-            graph = expose(rank_graph(whole, divided), options.expose)
             for_ranks["ranks.py"] = render(self.name, "ranks.py.j2", ranks=graph.ranks)
-        for step in (tie_weights, fold_constants, *(self.fusions if options.fuse else ()), *self.lowering):
-            graph = step(drop_dead_nodes(graph))
         return {
-            **self.emit(drop_dead_nodes(graph), options),
+            **self._source(whole, divided, options),
             "run.py": render(self.name, "run.py.j2", tensors=self.tensors, device=self.devices[0], ranks=graph.ranks),
             **for_ranks,
             "manifest.py": Path(manifest.__file__).read_text(encoding="utf-8"),
             manifest.FILE_NAME: json.dumps(signature),
         }
+
+    def _source(self, graph: Graph, divided: Plan | None, options: Options) -> Files:
+        if self.emit_stretched and not options.expose and (short := shortcut(graph)):
+            own = divided and plan(short.graph)  # fewer rounds may ask for fewer cuts than the manifest has
+            if not (own and divided) or own.shardings.items() <= divided.shardings.items():
+                with contextlib.suppress(RoundsDifferError):
+                    return self.emit_stretched(self._lowered(short.graph, own, options), options, short)
+        return self.emit(self._lowered(graph, divided, options), options)
+
+    def _lowered(self, graph: Graph, divided: Plan | None, options: Options) -> Graph:
+        graph = expose(rank_graph(graph, divided) if divided else graph, options.expose)
+        for step in (tie_weights, fold_constants, *(self.fusions if options.fuse else ()), *self.lowering):
+            graph = step(drop_dead_nodes(graph))
+        return drop_dead_nodes(graph)
 
 
 def constants_file(graph: Graph) -> Files:

@@ -9,6 +9,7 @@ from ...ir import Graph, Value
 from ..base import Files, Options, constants_file, render
 from ..outline import Function
 from ..python import BUILTINS, Namer, class_name, dim_sources, number, quote
+from ..shortcut import Shortcut
 from .graphs import GraphClass, graph_name
 from .ops import Host, Kernel, dim_source, shape_source
 from .partition import partition
@@ -17,9 +18,12 @@ from .wiring import Wired, wire
 _GLOBALS = ("BaseOperation", "GraphOperation", "Model", "Path", "Runner")
 
 
-def emit(graph: Graph, options: Options) -> Files:
+def emit(graph: Graph, options: Options, short: Shortcut | None = None) -> Files:
     wired = wire(graph)
     arranged, functions, single = partition(wired.graph)
+    if short is not None:
+        tables = [*graph.constants(), *(node.outputs[0].name for node in wired.hosted)]
+        functions[-1] = short.stretch(functions[-1], tables)
     names = Namer((*_GLOBALS, *BUILTINS))
     classes: dict[Function, GraphClass] = {}
     for function in functions if arranged.nodes else ():
