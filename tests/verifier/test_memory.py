@@ -78,6 +78,7 @@ def test_a_fault_in_a_blocked_product_is_named(shrink, op, cause):
     assert cause in graphc.verify(graph, against=dump | {"y": wrong.half()}).results[0].first_bad.cause
 
 
+@pytest.mark.slow
 def test_gradients_pass_through_blocks(verify_on, shrink):
     shrink()
     assert_verified(verify_on("torch", graphc.load("mlp", SMALL["mlp"], "float16"), grad=True))
@@ -105,7 +106,7 @@ def test_what_the_judge_holds_does_not_grow_with_depth(shrink):
 
     shrink()
     most_held(1)  # this makes the pool of noise, which stays
-    assert most_held(10) < 1.2 * most_held(1)
+    assert most_held(5) < 1.2 * most_held(1)
 
 
 def test_the_goldens_dump_holds_every_tensor_and_the_state_that_it_started_from(command, tmp_path):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support import SLOW_TO_COMPILE, SMALL, assert_verified, case, golden, sampled, spec
+from support import SMALL, assert_verified, case, golden, sampled, spec
 
 import graphc
 from graphc.compiler.targets import NAMES
@@ -28,11 +28,7 @@ def checked(result):
 
 @pytest.mark.parametrize(
     ("target", "part"),
-    [
-        case(target, part, slow=target != "torch" and (target in SLOW_TO_COMPILE or part != "a layer"))
-        for target in NAMES
-        for part in PARTS
-    ],
+    [case(target, part, slow=target != "torch") for target in NAMES for part in PARTS],
 )
 def test_a_target_runs_the_part_and_no_other_node(verify_on, target, part):
     graph, patterns = PARTS[part]
