@@ -19,7 +19,7 @@ _GLOBALS = (
     *("divide_integers", "integer_power", "attend", "packed_attention", "paged_attention", "cache_write"),
     "take_along",
 )
-_LIBRARY = ("scope.py", "bfloat16.py", "compiling.py", "exporter.py", "executor.py")
+_LIBRARY = ("scope.py", "bfloat16.py", "fusing.py", "compiling.py", "exporter.py", "executor.py")
 
 
 def emit(graph: Graph, options: Options) -> Files:
