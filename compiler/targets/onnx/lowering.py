@@ -8,14 +8,14 @@ from functools import partial
 from ... import ops
 from ...builder import Builder, Values, rewrite
 from ...dims import Dim
-from ...dtypes import BF16, BOOL, F16, F32, F64, I8, I32, DType
+from ...dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, DType
 from ...errors import UnsupportedError
 from ...ir import Graph, Node, Value, literal
 from ...ops.internal import MatmulAdd
 from ...ops.logic import Comparison
 from ...passes import decompose_for, decompose_where, drop_dead_nodes, write_state_in_place
 from ..tracing import count_from_the_end
-from . import attention
+from . import attention, integers
 from .rules import FUSED_OPSET, GELU_OPSET, RULES
 
 _ANY_DTYPE = (
@@ -32,7 +32,7 @@ def lower(graph: Graph, opset: int, *, fuse: bool) -> Graph:
     graph = decompose_where(_beyond_its_rule)(graph)
     graph = rewrite(graph, _widen)
     graph = rewrite(graph, partial(_expand, opset=opset, fused=fuse and opset >= FUSED_OPSET))
-    graph = decompose_for("onnx", RULES)(graph)
+    graph = rewrite(decompose_for("onnx", RULES)(graph), integers.floor_divide)
     return count_from_the_end(write_state_in_place(drop_dead_nodes(graph)))
 
 
@@ -111,6 +111,10 @@ def _expand(b: Builder, node: Node, *, opset: int, fused: bool) -> Values | None
             return _tanh_gelu(b, x)
         case ops.LayerNorm() | ops.BatchNorm() if x.dtype is F64:  # the attribute epsilon is a float32
             return op.decompose(b, *inputs)
+        case ops.Sum() if x.dtype is I64:
+            return integers.total(b, op, x)
+        case ops.Pow() if x.dtype is I64:
+            return integers.power(b, *inputs)
         case MatmulAdd() if x.rank != 2:
             return b(ops.Add(), b(ops.Matmul(), *inputs[:2]), inputs[2])
     unfused = {ops.Linear: x.rank != 2, ops.RmsNorm: not fused, ops.Gelu: opset < GELU_OPSET}

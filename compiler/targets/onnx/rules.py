@@ -65,7 +65,7 @@ def norm(name: str) -> Rule:
 def lower_div(c: Context, op: ops.Div, a: str, b: str) -> str:
     quotient = call("op.Div", a, b)
     if c.node.inputs[0].dtype.is_integer:
-        return quotient if op.rounding == "trunc" else f"op.Div(op.Sub({a}, op.Mod({a}, {b})), {b})"
+        return quotient
     if op.rounding == "trunc":
         return f"op.Mul(op.Floor(op.Abs({quotient})), op.Sign({quotient}))"
     return call("op.Floor", quotient) if op.decides else quotient

@@ -127,6 +127,8 @@ def lower_pad(c: Context, op: ops.Pad, x: str) -> str:
     pads = [amount for pair in reversed(op.pads) for amount in pair]
     if op.mode != "constant":
         return call("F.pad", x, pads[:-4], mode=quote(op.mode))
+    if c.node.inputs[0].dtype.is_integer and float(op.value) != op.value:  # F.pad takes its value as a float64
+        return f"F.pad({x} - {op.value}, {pads}) + {op.value}"
     return call("F.pad", x, pads, value=number(op.value, c.node.inputs[0].dtype) if op.value else None)
 
 
