@@ -122,7 +122,7 @@ class Div(Binary):
             return y.abs() * (2 * noise.step)  # times a rounded reciprocal
         quotient = a / b  # just under a whole number, it may round up to it before the floor is taken
         gap = (quotient - quotient.round()).abs()
-        return ((gap > 0) & (gap < 5 * noise.step * quotient.abs())).to(y.dtype)
+        return ((a.fmod(b) != 0) & (gap < 5 * noise.step * quotient.abs())).to(y.dtype)
 
     def close_call(self, torch: Torch, y: Tensor, margins: Sequence[Tensor], a: Tensor, b: Tensor) -> Tensor:
         margin = margins[0] + margins[1] * (a / b).abs()
