@@ -1,12 +1,12 @@
 """Runs the code blocks of each page in order, in one folder, as a reader would.
 
-| Block | What is done |
-|---|---|
-| yaml | It is loaded. If its first line is `# NAME.yaml`, it is saved under that name. |
-| sh, console | Each command runs, and exits 0 unless it says `# exits N`. Lines shown after it must start lines of its output, digits apart. |
-| python | It runs, with the names of the page's earlier blocks. |
+- yaml: it is loaded. If its first line is `# NAME.yaml`, it is saved under that name.
+- sh, console: each command runs, and exits 0 unless it says `# exits N`. Lines that are shown after it must start
+  lines of its output, digits apart.
+- python: it runs, with the names of the page's earlier blocks.
 
 A block after `<!-- not run: REASON -->` needs what a test machine lacks. Its graphc commands are only parsed.
+One after `<!-- run with: COMMAND -->` is that command's input.
 """
 
 import os
@@ -25,9 +25,9 @@ from graphc.cli import app, benching, commands, importing, verifying  # noqa: F4
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [path.relative_to(ROOT).as_posix() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))]
-QUICK = ("docs/tutorial.md", "docs/spec.md", "docs/architecture.md", "docs/targets/torch.md")
+QUICK = ("docs/tutorial.md", "docs/spec.md", "docs/debugging.md", "docs/targets/torch.md")
 """The other pages build full-size models."""
-BLOCK = re.compile(r"^(<!-- not run: [^\n]+ -->\n+)?```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^(?:<!-- ((?:not run|run with): [^\n]+) -->\n+)?```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def blocks(page):
@@ -65,8 +65,10 @@ def test_the_page_runs(page, command, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     names = {}
-    for _, kind, text in (block for block in blocks(page) if not block[0]):
-        if kind == "python":
+    for remark, kind, text in (block for block in blocks(page) if not block[0].startswith("not run")):
+        if remark:
+            subprocess.run(remark.removeprefix("run with: "), input=text, shell=True, text=True, check=True)
+        elif kind == "python":
             exec(compile(text, page, "exec"), names)
         elif kind == "yaml":
             path = tmp_path / (re.match(r"# (\w+\.yaml)\n", text) or [None, "unnamed.yaml"])[1]

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 from language import op_page
-from support import assert_verified
+from support import assert_verified, golden, spec
 from typer.main import get_command
 
 import graphc
 from graphc.cli import benching, commands, importing, verifying
+from graphc.compiler import ops
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = sorted(ROOT.glob("docs/**/*.md"))
@@ -17,6 +18,16 @@ PAGES = sorted(ROOT.glob("docs/**/*.md"))
 
 def test_the_page_of_ops_is_current():
     assert op_page.PAGE.read_text() == op_page.text()
+
+
+def test_the_example_of_a_new_op_works_on_a_target_that_never_heard_of_it(monkeypatch):
+    names = {**vars(ops), **vars(ops.base), **vars(ops.cases)}
+    source = re.search("```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)[1]
+    exec(f"from __future__ import annotations\n{source}", names)
+    monkeypatch.setitem(ops.OPS, "softsign", names["Softsign"])
+    graph = graphc.load(spec([{"op": "softsign", "in": "x", "out": "y"}], inputs={"x": [2]}))
+    assert graphc.compile(graph, "onnx")(x=[3.0, -1.0])["y"].tolist() == [0.75, -0.5]
+    assert golden(graph, {"x": [3.0, -1.0]})["y"].tolist() == [0.75, -0.5]
 
 
 def test_the_example_spec_verifies(verify_on, tmp_path):
