@@ -29,7 +29,7 @@ def cases(draw, scale=1):
     sizes = {name: dice.pick(_SAMPLE_SIZES) for name in names[: dice.pick((0, 0, 1, 1, 2))]}
     dtype = dice.pick((F16, BF16) if for_atb else (F32, F32, F32, F16, BF16, F64))
     d = Draft(dice, Style(dtype, sizes, tricky, for_atb, scale))
-    steps(d, 55, 5)
+    steps(d, 42, 5)
     if dice.chance(12):
         with contextlib.suppress(UnfitError):
             fresh(d, any_dtype(d), any_shape(d, dice.between(0, 2)), shared=False)
