@@ -143,3 +143,21 @@ def test_a_rank_that_fails_is_named_and_none_is_left(verify_ranks, plant, fault,
     assert result.status == "crashed"
     assert message in result.error
     assert psutil.Process().children(recursive=True) == before  # the worker alone
+
+
+def test_a_dump_keeps_the_copy_that_differs(command, plant, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/parallel.md").read_text()
+    (tmp_path / "m.yaml").write_text(page.partition("```yaml\n")[2].partition("```")[0])
+    plant("model.py", "    return total\n", "    return total * (1 + dist.get_rank() // 3)\n")
+    command("run", "m.yaml", "-t", "torch", "--tensor-parallel", 4, "--dump", "-o", "dump.npz")
+    printed = command("verify", "m.yaml", "--against", "dump.npz", status=1)
+    assert "'y' from linear 'y' with tokens=16: on rank 3 of 4" in printed and "not judged" not in printed
+
+
+@pytest.mark.slow
+def test_a_repro_keeps_the_marks_and_the_ranks(command, plant, tmp_path):
+    plant("model.py", "    dist.all_reduce(total)\n", "")
+    sizes = [f"--param={name}={value}" for name, value in SMALL["llama_decode"].items()]
+    printed = command("verify", "llama_decode", *sizes, "-t", "torch", "--tensor-parallel=2", "--repro=r", status=1)
+    assert "1 node(s) still fail" in printed and "--tensor-parallel 2" in printed
+    assert "shard: 0" in (tmp_path / "r/spec.yaml").read_text()
