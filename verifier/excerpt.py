@@ -14,6 +14,7 @@ from ..compiler.spec import loader
 from ..compiler.spec.writer import as_spec
 from ..golden.interpreter import Held, dense
 from . import replay
+from .part import handed_on
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def cut(
     graph: Graph, nodes: Sequence[Node], tensors: Mapping[str, Held], sizes: Mapping[str, int], *, free: bool
 ) -> Excerpt:
     """What the nodes read is taken from `tensors`, or else computed. What the rest of the graph reads is an output."""
-    written = {value.name: value for node in nodes for value in node.outputs}
+    written = {value.name for node in nodes for value in node.outputs}
     first: dict[str, Value] = {}
     for node in nodes:
         for value in node.inputs:
@@ -39,10 +40,7 @@ def cut(
         for value in node.outputs:
             if value.state:
                 first.setdefault(value.state, graph.state[value.state].value)
-    inside = {value.name for node in nodes for value in node.inputs}
-    outside = {value.name for node in graph.nodes if node not in nodes for value in node.inputs} | set(graph.outputs)
-    outputs = {name: v for name, v in written.items() if not v.state and (name in outside or name not in inside)}
-
+    outputs = handed_on(graph, nodes)
     marks = {name: each.shard for name, each in graph.declarations().items() if graph.ranks > 1}
     declared = {name: Declaration(value, shard=marks.get(name)) for name, value in first.items()}
     weights = {name: declared[name] for name in declared if name in graph.weights}

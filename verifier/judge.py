@@ -46,13 +46,11 @@ class EndToEnd:
 
     def judge(self, tensors: Mapping[str, Held], tolerance: Tolerance | None) -> list[Finding]:
         """A finding for each output and state tensor that is among the tensors."""
-        found = {
-            name: judge_on_ranks(self._graph, e, _read(tensors, name), _copies(self._graph, name, tensors), tolerance)[
-                0
-            ]
-            for name, e in self._expected
-            if name in tensors
-        }
+        found = {}
+        for name, expected in self._expected:
+            if name in tensors:
+                copies = _copies(self._graph, name, tensors)
+                found[name] = judge_on_ranks(self._graph, expected, _read(tensors, name), copies, tolerance)[0]
         findings = [(name, found[name]) for name in self._names if name in found]
         findings = [(name, f) for name, f in findings if not (self.trial.scaled and f.status == "inconclusive")]
         return [replace(_ordered(f, self._order), tensor=name, sizes=self._label) for name, f in findings]

@@ -107,16 +107,20 @@ def with_sources(graph: Graph, nodes: Sequence[Node], known: Callable[[Value], b
     return [node for node in graph.nodes if node in every]
 
 
-def part_of(graph: Graph, nodes: Sequence[Node], chosen: Collection[Node] | None = None) -> Part:
-    """Its outputs are the tensors that the `chosen` nodes, by default all, hand to any other node or to none."""
-    chosen = set(nodes if chosen is None else chosen)
+def handed_on(graph: Graph, nodes: Sequence[Node]) -> dict[str, Value]:
+    """The tensors, other than state, that these nodes hand to the rest of the graph or to no node at all."""
+    own = set(nodes)
+    inside = {value.name for node in nodes for value in node.inputs}
+    outside = {*graph.outputs, *(value.name for node in graph.nodes if node not in own for value in node.inputs)}
+    written = (value for node in nodes for value in node.outputs if not value.state)
+    return {value.name: value for value in written if value.name in outside or value.name not in inside}
+
+
+def part_of(graph: Graph, nodes: Sequence[Node], chosen: Sequence[Node] | None = None) -> Part:
+    """Its outputs are those of the `chosen` nodes, by default all."""
+    outputs = handed_on(graph, nodes if chosen is None else chosen)
     written = {value.name: value for node in nodes for value in node.outputs}
     read = {value.name: value for node in nodes for value in node.inputs}
-    inside = {value.name for node in chosen for value in node.inputs}
-    outside = {*graph.outputs, *(value.name for node in graph.nodes if node not in chosen for value in node.inputs)}
-    handed_on = (v for node in nodes if node in chosen for v in node.outputs if not v.state)
-    outputs = {value.name: value for value in handed_on if value.name in outside or value.name not in inside}
-
     declared = graph.declarations()
     borrowed = {n: v for n, v in read.items() if n not in written and n not in declared and not v.is_constant}
     inputs = {name: declaration for name, declaration in graph.inputs.items() if name in read}

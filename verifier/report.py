@@ -67,7 +67,7 @@ class Finding:
         return replace(self, status="inconclusive", reason=reason)
 
     def to_dict(self) -> dict[str, Any]:
-        entries = {entry.name: plain(getattr(self, entry.name)) for entry in fields(self) if entry.name != "error_map"}
+        entries = {name: value for name, value in _entries(self).items() if name != "error_map"}
         return entries if self.status != "passed" else entries | {"span": entries["span"][-1:]}
 
 
@@ -205,9 +205,9 @@ class Report:
             "rule": self.rule,
             "tensor_parallel": self.ranks,
             "passed": self.passed,
-            "part": self.part and {entry.name: plain(getattr(self.part, entry.name)) for entry in fields(self.part)},
+            "part": self.part and _entries(self.part),
             "notes": self.notes,
-            "advice": [{entry.name: plain(getattr(a, entry.name)) for entry in fields(a)} for a in self.advice],
+            "advice": [_entries(advice) for advice in self.advice],
             "left_out": [{"target": target, "reason": reason} for target, reason in self.left_out.items()],
             "results": [result.to_dict() for result in self.results],
         }
@@ -215,6 +215,10 @@ class Report:
     def __repr__(self) -> str:
         verdicts = (f"{r.label} {r.status}" + (f" at {r.first_bad_node}" if r.first_bad else "") for r in self.results)
         return f"<graphc.Report {self.subject}: {', '.join(verdicts)}>"
+
+
+def _entries(record: Finding | Advice | Extent) -> dict[str, Any]:
+    return {entry.name: plain(getattr(record, entry.name)) for entry in fields(record)}
 
 
 def plain(value: Any) -> Any:
