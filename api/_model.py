@@ -19,11 +19,12 @@ from .compiler.spec.loader import SpecLike
 from .compiler.targets import Options, get_target
 from .compiler.targets.base import Files
 from .golden.sample import Sampler
-from .runtimes.hub import download
+from .runtimes.hub import located
+from .runtimes.lazy import merged
 from .runtimes.parallel import require_devices
 from .runtimes.parallel.session import Pool, RankSession
 from .runtimes.session import Session
-from .runtimes.tensor_files import TensorSource, merged, read_tensors
+from .runtimes.tensor_files import TensorSource, read_tensors
 from .verifier.binding import Checkpoint
 from .verifier.trials import save_declared
 
@@ -143,7 +144,7 @@ def _on_ranks(
     names, scratch = [name for name, weight in own.items() if not weight.tied_to], folder / "weights.safetensors"
     path = None
     if weights is not None and not isinstance(weights, Mapping):
-        path = download(str(weights)[3:]) if str(weights).startswith("hf:") else Path(weights).absolute()
+        path = located(weights).absolute()
     if isinstance(found, Checkpoint) and path is not None and (path.is_dir() or path.suffix == ".safetensors"):
         return RankSession(pool, folder, device, path, {name: found.place(name) for name in names}, shared)
     try:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..compiler.atomic import write_text
 from ..compiler.errors import GraphcError, TargetError, suggest
 from ..compiler.ir import Graph
 from ..compiler.spec.loader import shipped_specs
@@ -35,7 +36,6 @@ from .options import (
     sizes_in,
     target_options,
     write_json,
-    write_report,
 )
 
 if TYPE_CHECKING:
@@ -136,9 +136,9 @@ def bench(
     if json_file is not None:
         write_json(json_file, report.to_dict())
     if csv_file is not None:
-        write_report(csv_file, report.to_csv())
+        write_text(csv_file, report.to_csv())
     if html is not None:
-        write_report(html, chart(report))
+        write_text(html, chart(report))
     statuses = {row.status for row in report.rows}
     raise typer.Exit(TargetError.exit_status if "crashed" in statuses else int("failed" in statuses))
 

@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from .. import _build
+from ..compiler.atomic import write_text
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph
 from ..compiler.targets import NAMES, Options, get_target, settings_of
@@ -39,7 +40,6 @@ from .options import (
     load_graph,
     sizes_in,
     target_options,
-    write_report,
 )
 
 
@@ -68,7 +68,7 @@ def check(
     if html is not None:
         from ..verifier.page import page
 
-        write_report(html, page(graph, None))
+        write_text(html, page(graph, None))
     if weights or inputs:
         from ..runtimes.tensor_files import read_tensors
         from ..verifier.trials import Data

@@ -53,12 +53,8 @@ def check_reports(*paths: Path | None) -> None:
             raise GraphcError(f"cannot write {path}: there is no permission to write to {nearest}")
 
 
-def write_report(path: Path, text: str) -> None:
-    write_text(path, text)
-
-
 def write_json(path: Path, content: object) -> None:
-    write_report(path, json.dumps(content, indent=1) + "\n")
+    write_text(path, json.dumps(content, indent=1) + "\n")
 
 
 def target_options(opset: int | None, xla: bool) -> dict[str, object]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..compiler.atomic import write_text
 from ..compiler.errors import GraphcError, TargetError
 from ..compiler.spec.calls import SPEC_SUFFIXES
 from ..compiler.spec.loader import shipped_specs
@@ -35,7 +36,6 @@ from .options import (
     load_graph,
     target_options,
     write_json,
-    write_report,
 )
 
 if TYPE_CHECKING:
@@ -117,9 +117,9 @@ def verify(
     if json_file is not None:
         write_json(json_file, report.to_dict())
     if junit_file is not None:
-        write_report(junit_file, junit(report))
+        write_text(junit_file, junit(report))
     if html is not None:
-        write_report(html, page(graph, report))
+        write_text(html, page(graph, report))
     if repro is not None:
         _write_repros(report, settings, repro)
     if any(result.error for result in report.results):

@@ -6,7 +6,7 @@ rebuilds one function for a repeated layer.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -114,6 +114,18 @@ class Node:
 
     def __str__(self) -> str:
         return f"{self.op.name} '{self.name}'"
+
+
+def leading_to(
+    nodes: Sequence[Node], names: Iterable[str], known: Callable[[Value], bool] = lambda _: False
+) -> list[Node]:
+    """The nodes that compute these tensors, back to those that are declared or known."""
+    needed, found = set(names), []
+    for node in reversed(nodes):
+        if any(value.name in needed and not known(value) for value in node.outputs):
+            found.append(node)
+            needed.update(value.name for value in node.inputs)
+    return found[::-1]
 
 
 @dataclass(frozen=True, slots=True)

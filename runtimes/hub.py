@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from ..compiler.errors import GraphcError
+
+
+def located(source: str | os.PathLike[str]) -> Path:
+    """The path itself, or for `hf:OWNER/MODEL` the folder that it is fetched to."""
+    return download(str(source)[3:]) if str(source).startswith("hf:") else Path(source)
 
 
 def download(model: str) -> Path:

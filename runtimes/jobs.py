@@ -18,8 +18,9 @@ from typing import Any
 from ..compiler.errors import GraphcError
 from ..compiler.manifest import FILE_NAME, Manifest
 from .base import get_runtime
+from .lazy import merged
 from .session import Session
-from .tensor_files import merged, read_tensors, write_tensors
+from .tensor_files import read_tensors, write_tensors
 from .training import trainable
 
 MODULES_USED: set[str] = set()

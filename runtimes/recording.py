@@ -15,7 +15,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from . import atb_sim
-from .tensor_files import BEFORE, Lazy, check_writable, write_tensors
+from .lazy import Lazy
+from .tensor_files import BEFORE, check_writable, write_tensors
 
 
 @contextlib.contextmanager

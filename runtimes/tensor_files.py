@@ -22,7 +22,8 @@ from torch import Tensor
 
 from ..compiler.errors import GraphcError, listing
 from . import safetensors_format
-from .hub import download
+from .hub import located
+from .lazy import Lazy, merged
 from .safetensors_format import METADATA, Layout, Reader
 
 TensorSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -38,37 +39,13 @@ _NPZ_READ_AT_ONCE = 32 << 20
 """A larger archive stays open, and each array is read when it is asked for."""
 
 
-class Lazy(Mapping[str, Any]):
-    """Tensors that are made or read each time that they are asked for."""
-
-    def __init__(self, readers: Mapping[str, Callable[[], Any]]) -> None:
-        self.readers = readers
-
-    def __getitem__(self, name: str) -> Any:
-        return self.readers[name]()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.readers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.readers)
-
-    def __len__(self) -> int:
-        return len(self.readers)
-
-
-def merged(*sources: Mapping[str, Any]) -> Lazy:
-    """One lazy mapping of them all. A later source wins."""
-    return Lazy({name: partial(source.__getitem__, name) for source in sources for name in source})
-
-
 def read_tensors(source: TensorSource) -> Mapping[str, Any]:
     """The tensors of a file, a checkpoint folder or `hf:OWNER/MODEL`. A mapping is taken as it is."""
     if isinstance(source, Mapping):
         return source
     if not isinstance(source, str | os.PathLike):
         raise GraphcError(f"tensors come from a path or a mapping of names, and not from a {type(source).__name__}")
-    path = download(str(source)[3:]) if str(source).startswith("hf:") else Path(source)
+    path = located(source)
     if not os.path.exists(path):
         raise GraphcError(f"there is no file {path}")
     return _read_folder(path) if path.is_dir() else _read_file(path)

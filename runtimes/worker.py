@@ -100,10 +100,15 @@ class Worker:
 
     def _last_words(self) -> str:
         self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        fatal = next((index for index, line in enumerate(lines) if line.startswith("Fatal Python error")), None)
-        shown = lines[-6:] if fatal is None else lines[max(0, fatal - 3) : fatal + 5]
-        return "".join(f"\n  {line[:200]}" for line in shown if line)
+        return last_words(self._log.read())
+
+
+def last_words(log: bytes) -> str:
+    """The end of a dead process's log, or the lines around a fatal error, indented to follow a message."""
+    lines = log.decode(errors="replace").strip().splitlines()
+    fatal = next((index for index, line in enumerate(lines) if line.startswith("Fatal Python error")), None)
+    shown = lines[-6:] if fatal is None else lines[max(0, fatal - 3) : fatal + 5]
+    return "".join(f"\n  {line[:200]}" for line in shown if line)
 
 
 def cause_of_exit(status: int) -> str:

@@ -18,7 +18,8 @@ from support import spec
 import graphc
 from graphc import GraphcError
 from graphc.runtimes import tensor_files
-from graphc.runtimes.tensor_files import Lazy, read_tensors, write_tensors
+from graphc.runtimes.lazy import Lazy
+from graphc.runtimes.tensor_files import read_tensors, write_tensors
 from graphc.runtimes.tensors import conform
 from graphc.runtimes.torch import TorchRuntime
 from graphc.runtimes.worker import Worker

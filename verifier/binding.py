@@ -16,7 +16,8 @@ from ..compiler.manifest import Manifest, SignatureError
 from ..compiler.signature import describe
 from ..golden import blocks
 from ..golden.interpreter import torch_dtype
-from ..runtimes.tensor_files import BEFORE, Lazy
+from ..runtimes.lazy import Lazy
+from ..runtimes.tensor_files import BEFORE
 from ..runtimes.tensors import as_tensor, conform
 
 _WRAPPER_PREFIXES = ("", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module.")

@@ -15,7 +15,8 @@ from ..compiler.errors import GraphcError, listing
 from ..compiler.ir import Graph, Node, Value
 from ..compiler.parallel import on_ranks
 from ..golden.interpreter import torch_dtype
-from ..runtimes.tensor_files import BEFORE, Lazy, TensorSource, is_simulated, merged, ranks_of, read_tensors
+from ..runtimes.lazy import Lazy, merged, picked
+from ..runtimes.tensor_files import BEFORE, TensorSource, is_simulated, ranks_of, read_tensors
 from ..runtimes.tensors import as_tensor, conform, name_of
 from ..runtimes.worker import DEFAULT_TIMEOUT
 from . import footprint
@@ -128,7 +129,7 @@ def _of_the_part(
     data = part.data(whole, lambda _: Lazy({name: partial(operand, value) for name, value in part.borrowed.items()}))
     own = {name: name for name in tensors if name not in part.graph.state}
     own |= {name: keys[value.name] for name, value in part.graph.updates.items() if value.name in keys}
-    return data, Lazy({name: partial(tensors.__getitem__, key) for name, key in own.items()})
+    return data, picked(tensors, own)
 
 
 def _note_unmatched(graph: Graph, tensors: Tensors, result: Result) -> None:
@@ -161,8 +162,7 @@ def _inputs_among(graph: Graph, tensors: Tensors, given: Tensors | None) -> Tens
         keys = {}
     keys |= {name: name for name in graph.state if name in tensors and name not in graph.updates and keys}
     keys |= {name: name + BEFORE for name in (*graph.inputs, *graph.state) if name + BEFORE in tensors}
-    own = Lazy({name: partial(tensors.__getitem__, key) for name, key in keys.items()})
-    return merged(own, given or {}) if keys else given
+    return merged(picked(tensors, keys), given or {}) if keys else given
 
 
 def _in_the_graphs_shapes(

@@ -16,7 +16,7 @@ from ..compiler.passes.expose import rows_name
 from ..golden.blocks import Streamed
 from ..golden.cache import Cache
 from ..golden.interpreter import Held, torch_dtype
-from ..runtimes.tensor_files import Lazy
+from ..runtimes.lazy import Lazy
 from ..runtimes.tensors import as_tensor
 from .cause import explain
 from .error_map import error_map

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..compiler import dims
 from ..compiler.errors import GraphcError, suggest
-from ..compiler.ir import Declaration, Graph, Node, Value
+from ..compiler.ir import Declaration, Graph, Node, Value, leading_to
 from ..golden import interpreter
-from ..runtimes.tensor_files import Lazy, merged
+from ..runtimes.lazy import Lazy, merged, picked
 from .progress import Progress, ticker
 from .trials import Data, Trial
 
@@ -29,12 +29,8 @@ class Part:
         """The model's rounds, with the borrowed tensors of each. A round that has none is left out."""
         data, graph = copy.copy(whole), self.graph
         data.graph, data.trials = graph, []
-        data.state = Lazy(
-            {
-                name: partial(whole.state.__getitem__, str(self.borrowed.get(name, state.value).state))
-                for name, state in graph.state.items()
-            }
-        )
+        storage = {name: str(self.borrowed.get(name, state.value).state) for name, state in graph.state.items()}
+        data.state = picked(whole.state, storage)
         for trial in whole.trials:
             if (borrowed := tensors_for(trial)) is not None:
                 found = merged(whole.tensors(trial), borrowed).readers
@@ -49,7 +45,7 @@ class Part:
         return data
 
     def on_the_goldens_inputs(self, whole: Data, progress: Progress) -> Data:
-        before = replace(whole.graph, nodes=tuple(leading_to(whole.graph, self.borrowed)))
+        before = replace(whole.graph, nodes=tuple(leading_to(whole.graph.nodes, self.borrowed)))
         count = sum(1 for _ in before.computed())
 
         def golden(trial: Trial) -> Mapping[str, Tensor] | None:
@@ -91,19 +87,9 @@ def _hint(graph: Graph, pattern: str) -> str:
     return suggest(pattern, [*sorted(calls, reverse=True), *(node.name for node in graph.nodes)], list_up_to=8)
 
 
-def leading_to(graph: Graph, names: Collection[str], known: Callable[[Value], bool] = lambda _: False) -> list[Node]:
-    """The nodes that compute these tensors, back to those that are declared or known."""
-    needed, found = set(names), []
-    for node in reversed(graph.nodes):
-        if any(value.name in needed and not known(value) for value in node.outputs):
-            found.append(node)
-            needed.update(value.name for value in node.inputs)
-    return found[::-1]
-
-
 def with_sources(graph: Graph, nodes: Sequence[Node], known: Callable[[Value], bool] = lambda _: False) -> list[Node]:
     """The nodes, and those that lead to their operands."""
-    every = {*nodes, *leading_to(graph, {value.name for node in nodes for value in node.inputs}, known)}
+    every = {*nodes, *leading_to(graph.nodes, {value.name for node in nodes for value in node.inputs}, known)}
     return [node for node in graph.nodes if node in every]
 
 

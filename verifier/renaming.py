@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from ..compiler.errors import GraphcError, suggest
-from ..runtimes.tensor_files import BEFORE, Lazy
+from ..runtimes.lazy import picked
+from ..runtimes.tensor_files import BEFORE
 
 
 def renamed(tensors: Mapping[str, Any], rules: Sequence[tuple[str, str]]) -> Mapping[str, Any]:
@@ -33,4 +33,4 @@ def renamed(tensors: Mapping[str, Any], rules: Sequence[tuple[str, str]]) -> Map
         if first != name and sources.setdefault(name, first) != first:
             raise GraphcError(f"'{sources[name]}' and '{first}' would both be renamed '{name}'")
     sources = {first: first for first, name in names.items() if first == name} | sources
-    return Lazy({name: partial(tensors.__getitem__, first) for name, first in sources.items()})
+    return picked(tensors, sources)

@@ -19,7 +19,8 @@ from ..compiler.spec.writer import as_yaml
 from ..compiler.targets import settings_of
 from ..compiler.version import VERSION
 from ..golden.sample import Sampler
-from ..runtimes.tensor_files import merged, write_tensors
+from ..runtimes.lazy import merged
+from ..runtimes.tensor_files import write_tensors
 from ..runtimes.worker import Worker
 from .excerpt import Excerpt, cut
 from .given import verify_tensors

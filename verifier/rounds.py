@@ -16,7 +16,7 @@ from ..compiler.ops import CacheWrite, Gather, TakeAlong
 from ..compiler.ops.norms import Norm
 from ..compiler.ops.roles import GAIN, Angles, Between, Factor, Level, Mask, Variance
 from ..compiler.usage import analyse
-from ..runtimes.tensor_files import Lazy, merged
+from ..runtimes.lazy import Lazy, merged
 from . import replay
 from .trials import Data, Trial
 

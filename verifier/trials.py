@@ -20,8 +20,9 @@ from ..compiler.signature import describe
 from ..golden.blocks import AT_ONCE, Streamed, streamable
 from ..golden.interpreter import torch_dtype
 from ..golden.sample import Sampler
+from ..runtimes.lazy import Lazy, merged
 from ..runtimes.session import signature_errors
-from ..runtimes.tensor_files import Lazy, merged, read_tensors, write_tensors
+from ..runtimes.tensor_files import read_tensors, write_tensors
 from .binding import Checkpoint, bind_inputs
 
 

@@ -17,7 +17,7 @@ import torch.multiprocessing
 
 from ...compiler.errors import GraphcError, TargetError
 from .. import jobs
-from ..worker import DEFAULT_TIMEOUT, cause_of_exit
+from ..worker import DEFAULT_TIMEOUT, cause_of_exit, last_words
 from .rank import Answer, Launch, serve
 
 PATIENCE = 120.0
@@ -97,9 +97,7 @@ class Ranks:
 
     def _last_words(self, rank: int) -> str:
         with contextlib.suppress(OSError):
-            lines = self._launch.log(rank).read_text(errors="replace").strip().splitlines()
-            fatal = next((index for index, line in enumerate(lines) if line.startswith("Fatal Python")), -6)
-            return "".join(f"\n  {line[:200]}" for line in lines[fatal:][:6] if line)
+            return last_words(self._launch.log(rank).read_bytes())
         return ""
 
 

@@ -22,8 +22,9 @@ from ...compiler.errors import GraphcError
 from ...compiler.manifest import Manifest
 from ..base import import_artifact
 from ..jobs import describe_error
+from ..lazy import merged
 from ..session import Session
-from ..tensor_files import merged, read_tensors, write_tensors
+from ..tensor_files import read_tensors, write_tensors
 from ..tensors import as_tensor, conform, dtype_of
 
 _COLLECTIVES = str(Path(dist.__file__).parent)

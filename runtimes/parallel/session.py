@@ -19,8 +19,9 @@ from torch import Tensor
 from ...compiler.errors import GraphcError, TargetError
 from ...compiler.manifest import Manifest
 from ..base import get_runtime
+from ..lazy import Lazy, picked
 from ..session import InputChecks, State
-from ..tensor_files import Lazy, read_tensors, write_tensors
+from ..tensor_files import read_tensors, write_tensors
 from ..worker import DEFAULT_TIMEOUT, Worker
 from . import SPARE_SECONDS
 
@@ -139,8 +140,7 @@ class RankSession:
     def _fetch(self, names: list[str]) -> Lazy:
         path = self.pool.new_file("received")
         self.pool.ask("save_state", self._name, names, path)
-        found = read_tensors(path)
-        return Lazy({name: partial(found.__getitem__, name) for name in names})
+        return picked(read_tensors(path), {name: name for name in names})
 
     def _lend(self, name: str) -> Tensor:
         with self.pool.lock:

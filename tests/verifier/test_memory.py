@@ -11,7 +11,8 @@ from support import SMALL, assert_verified, golden, sampled, spec
 import graphc
 from graphc.compiler.spec.loader import shipped_specs
 from graphc.golden import blocks
-from graphc.runtimes.tensor_files import Lazy, read_tensors, write_tensors
+from graphc.runtimes.lazy import Lazy
+from graphc.runtimes.tensor_files import read_tensors, write_tensors
 from graphc.verifier import footprint, given, room
 from graphc.verifier.binding import Checkpoint
 from graphc.verifier.room import Room

@@ -8,7 +8,8 @@ from support import SMALL, assert_verified, case, golden, sampled, spec
 
 import graphc
 from graphc.compiler.targets import NAMES
-from graphc.runtimes.tensor_files import Lazy, write_tensors
+from graphc.runtimes.lazy import Lazy
+from graphc.runtimes.tensor_files import write_tensors
 
 PREFILL = graphc.load("llama_prefill", {**SMALL["llama_prefill"], "depth": 3})
 DECODE = graphc.load("llama_decode", SMALL["llama_decode"])

@@ -19,7 +19,8 @@ from ...compiler.targets.base import Files
 from ...compiler.targets.python import Namer
 from ...runtimes.base import require_runtime
 from ...runtimes.bench import timing
-from ...runtimes.tensor_files import merged, read_tensors, write_tensors
+from ...runtimes.lazy import merged
+from ...runtimes.tensor_files import read_tensors, write_tensors
 from ...runtimes.training import LABELS, require_trainable
 from ...runtimes.worker import Worker
 from ..gradients import differentiated, statistics

@@ -1,0 +1,36 @@
+"""Mappings of tensors that hold none of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+
+class Lazy(Mapping[str, Any]):
+    """Tensors that are made or read each time that they are asked for."""
+
+    def __init__(self, readers: Mapping[str, Callable[[], Any]]) -> None:
+        self.readers = readers
+
+    def __getitem__(self, name: str) -> Any:
+        return self.readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.readers)
+
+    def __len__(self) -> int:
+        return len(self.readers)
+
+
+def merged(*sources: Mapping[str, Any]) -> Lazy:
+    """One lazy mapping of them all. A later source wins."""
+    return Lazy({name: partial(source.__getitem__, name) for source in sources for name in source})
+
+
+def picked(source: Mapping[str, Any], keys: Mapping[str, str]) -> Lazy:
+    """Some tensors of the source. `keys` has, for each name here, the key there."""
+    return Lazy({name: partial(source.__getitem__, key) for name, key in keys.items()})
