@@ -22,8 +22,13 @@ from .compiler.ir import Graph
 from .compiler.spec import loader
 from .compiler.spec.calls import SPEC_SUFFIXES
 from .runtimes.hub import download
-from .runtimes.tensor_files import Lazy, TensorSource, read_tensors, write_tensors
+from .runtimes.lazy import Lazy
+from .runtimes.safetensors_format import METADATA, Reader, write
+from .runtimes.tensor_files import TensorSource, read_tensors
 from .runtimes.tensors import as_tensor
+
+_IMPORTED = {"graphc.imported": "true"}
+"""Marks the weights that an import wrote, which alone the next one may replace."""
 
 
 def import_model(
@@ -43,7 +48,7 @@ def import_model(
     `example_inputs` are a tensor, a tuple or a mapping by name. `shapes` is `--input`, as in `{"x": ["batch", 3]}`,
     where a word is a free dim; for a module, torch.export's `dynamic_shapes` may name those instead.
     """
-    path = None if output is None else spec_path(output, weights, source)
+    path = None if output is None else spec_path(output, weights, source, example_inputs)
     imported = translated(source, example_inputs, shapes or {}, weights, from_tensors, to_tensors, dynamic_shapes)
     if path is not None:
         save(imported, path)
@@ -68,6 +73,8 @@ def translated(
         weights = source
     if isinstance(example_inputs, str | os.PathLike):
         example_inputs = {key: as_tensor(value, f"'{key}'") for key, value in read_tensors(example_inputs).items()}
+    if not isinstance(shapes, Mapping) or not all(isinstance(each, str | Sequence) for each in shapes.values()):
+        raise GraphcError(f'shapes go by input, as in {{"x": ["batch", 3]}}, and not as in {shapes!r}')
     sizes: dict[str, int] = {}
     forms = {input: _form(input, shape, sizes) for input, shape in shapes.items()}
     start, end = ([names] if isinstance(names, str) else names for names in (from_tensors, to_tensors))
@@ -107,12 +114,36 @@ def spec_path(output: str | os.PathLike[str], *sources: object) -> Path:
     if path.suffix.lower() not in SPEC_SUFFIXES:
         raise GraphcError(f"cannot write {path}: the name of a spec ends in {', '.join(SPEC_SUFFIXES)}")
     beside = weights_path(path)
-    if os.path.exists(beside):
-        given = [source for source in sources if isinstance(source, str | os.PathLike) and os.path.exists(source)]
-        is_source = any(os.path.samefile(source, each) for source in given for each in (beside, beside.parent))
-        if is_source or not os.path.exists(path):
-            raise GraphcError(f"the weights would overwrite {beside}, which no import wrote; choose another output")
+    given = [source for source in sources if isinstance(source, str | os.PathLike) and os.path.exists(source)]
+
+    def is_given(place: Path) -> bool:
+        return os.path.exists(place) and any(os.path.samefile(source, place) for source in given)
+
+    if is_given(beside):
+        raise GraphcError(f"the weights would overwrite {beside}, which this import reads; choose another output")
+    if os.path.exists(beside) and not _is_imported(beside):
+        raise GraphcError(f"the weights would overwrite {beside}, which no import wrote; choose another output")
+    if is_given(path.parent):
+        raise GraphcError(f"{beside} would be taken for a part of the checkpoint there; write to another folder")
+    _check_is_spec(path)
     return path
+
+
+def _is_imported(weights: Path) -> bool:
+    try:
+        return bool(Reader(weights).metadata == _IMPORTED)
+    except Exception:  # whatever a damaged file raises
+        return False
+
+
+def _check_is_spec(path: Path) -> None:
+    """Such a name may as well be that of a model's configuration."""
+    try:
+        text = path.read_bytes() if path.is_file() else b""
+    except OSError as error:
+        raise GraphcError(f"cannot write {path}: {error.strerror}") from None
+    if text.strip() and not re.search(rb"""(^|[{,])\W*graphc["']?\s*:""", text, re.MULTILINE):
+        raise GraphcError(f"the spec would overwrite {path}, which is not a spec; choose another output")
 
 
 def weights_path(path: Path) -> Path:
@@ -123,9 +154,14 @@ def save(imported: Imported, path: Path) -> dict[Path, Imported]:
     """Write the specs and the weights, all or none. Gives what each spec's file holds."""
     specs = {path: imported}
     specs |= {path.with_stem(f"{path.stem}_{word}"): other for word, other in imported.companions.items()}
+    for each in specs:
+        _check_is_spec(each)
+    if METADATA in imported.weights:
+        raise GraphcError(f"cannot write {weights_path(path)}: no tensor in it may be called {METADATA}")
     with replacing(weights_path(path), *specs) as (weights, *drafts):
         layout = {key: (tensor.dtype, tensor.shape) for key, tensor in imported.weights.items()}
-        write_tensors(weights, imported.weights, layout)
-        for draft, each in zip(drafts, specs.values(), strict=True):
-            draft.write_text(spec_text(each, as_json=path.suffix.lower() == ".json"), encoding="utf-8")
+        with weights.open("wb") as file:
+            write(file, imported.weights.items(), layout, _IMPORTED)
+        for draft, spec in zip(drafts, specs.values(), strict=True):
+            draft.write_text(spec_text(spec, as_json=path.suffix.lower() == ".json"), encoding="utf-8")
     return specs

@@ -43,7 +43,7 @@ def import_model(
     from ..verifier.original import check_original
     from .verdict import show
 
-    path = _import.spec_path(output, weights, source)
+    path = _import.spec_path(output, weights, source, inputs)
     check_reports(path)
     cuts = ([name.strip() for each in given or () for name in each.split(",")] for given in (from_tensors, to_tensors))
     imported = _import.translated(source, inputs, _shapes(shapes or []), weights, *cuts)

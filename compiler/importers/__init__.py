@@ -32,7 +32,7 @@ def read(source: Any, request: Request) -> Imported:
 def _kind(source: Any) -> tuple[str, Any]:
     if not isinstance(source, str | os.PathLike):
         torch, onnx = sys.modules.get("torch"), sys.modules.get("onnx")
-        if torch and isinstance(source, torch.nn.Module) | (type(source).__name__ == "ExportedProgram"):
+        if torch and (isinstance(source, torch.nn.Module) or type(source).__name__ == "ExportedProgram"):
             return "torch", source
         if onnx and isinstance(source, onnx.ModelProto):
             return "onnx", source

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -24,7 +25,7 @@ def spelled_out(old: Draft, default: DType) -> Draft:
     new: dict[str, Value] = {}
 
     def written(value: Value, as_number: bool) -> Value:
-        if as_number and value.is_literal and value.data == value.data:
+        if as_number and value.is_literal and not math.isnan(value.data):
             return value
         if value.name not in new:
             array = concrete(old, value)
@@ -44,7 +45,7 @@ def spelled_out(old: Draft, default: DType) -> Draft:
 
 def _numbers_allowed(node: Node, default: DType) -> Sequence[bool]:
     """A number takes the dtype of the first operand that is a tensor, and with none the default."""
-    skipped = node.op.name == "where"
+    skipped = 1 if node.op.name == "where" else 0  # its condition
     typed = [value for value in node.inputs[skipped:] if not value.is_literal]
     allowed = [False] * skipped + [node.op.takes_numbers] * (len(node.inputs) - skipped)
     if node.inputs and not typed and node.inputs[skipped].dtype is not default:
@@ -58,7 +59,7 @@ def _cost(draft: Draft, value: Value, most: int = _FEW_NODES + 1) -> int:
 
 
 def _form(draft: Draft, value: Value, array: Array, number: float | None) -> Value:
-    if number is not None and array.size > SMALL:
+    if number is not None and not math.isnan(number) and array.size > SMALL:
         return draft.unfolded(Expand(shape=value.shape), draft.unfolded(Constant(value=number, dtype=value.dtype)))
     if array.size <= SMALL and not (value.dtype.is_float and np.isnan(array).any()):
         return draft.unfolded(Constant(value=array.tolist(), dtype=value.dtype))

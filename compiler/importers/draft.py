@@ -53,10 +53,11 @@ class Draft:
     Tensors get their names in the spec last of all; until then only the declared ones have any that a person chose.
     """
 
-    def __init__(self, name: str, *, keyed: bool = False) -> None:
+    def __init__(self, name: str, *, checkpoint_keys: Iterable[str] | None = None) -> None:
         self.name = name
-        self.keyed = keyed
+        self.keyed = checkpoint_keys is not None
         """The labels of weights are keys in the model's own checkpoints, which the spec should read as they are."""
+        self.checkpoint_keys = frozenset(checkpoint_keys or ())
         self.path = ""
         """The dotted module path of the nodes that are added now, such as `encoder.layer.0.output.dense`."""
         self.dims: dict[str, int] = {}
@@ -276,11 +277,15 @@ class Draft:
     def tile(self, x: Value, *repeats: Size) -> Value:
         if len(repeats) != x.rank:
             raise GraphcError(f"{list(repeats)} repeats do not fit the shape {list(x.shape)}")
-        pairs = [(count, size) for count, size in zip(repeats, x.shape, strict=True)]
+        pairs = list(zip(repeats, x.shape, strict=True))
         if all(1 in pair for pair in pairs):
             return self.expand(x, *(count * size for count, size in pairs))
-        apart = self.reshape(x, *(each for count, size in pairs for each in (1, size)[count == 1 :]))
-        tiled = self.expand(apart, *(each for pair in pairs for each in pair[pair[0] == 1 :]))
+        narrow: list[Size] = []
+        wide: list[Size] = []
+        for count, size in pairs:
+            narrow += [size] if count == 1 else [1, size]
+            wide += [size] if count == 1 else [count, size]
+        tiled = self.expand(self.reshape(x, *narrow), *wide)
         return self.reshape(tiled, *(count * size for count, size in pairs))
 
     def _value(self, type: TensorType) -> Value:

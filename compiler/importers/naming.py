@@ -19,10 +19,10 @@ class Names:
     def __init__(self, taken: Iterable[str], is_free: Callable[[str], bool] = lambda name: True) -> None:
         self.taken, self._is_free = set(taken), is_free
 
-    def __call__(self, wanted: str) -> str:
+    def __call__(self, wanted: str, suits: Callable[[str], bool] = lambda name: True) -> str:
         stem = re.sub(r"[^\w.]+", "_", wanted.replace("/", ".")).strip(".")[-_LONGEST:] or "tensor"
         name, count = stem, 1
-        while name in self.taken or not self._is_free(name):
+        while name in self.taken or not self._is_free(name) or not suits(name):
             count += 1
             name = f"{stem}_{count}"
         self.taken.add(name)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,10 +29,14 @@ class Loop:
     """For each weight of the block, that of each round."""
 
     @property
+    def length(self) -> int:
+        return len(self.rounds) * len(self.rounds[0])
+
+    @property
     def saving(self) -> int:
         return (len(self.rounds) - 1) * (len(self.rounds[0]) + len(self.weights)) - _LINES_OF_A_CALL
 
-    @property
+    @functools.cached_property
     def merit(self) -> tuple[int, int, int]:
         """Of loops that save as much, the best is the one whose rounds are whole modules."""
         levels = zip(*(node.name.split(".") for node in self.rounds[0] if node.name), strict=False)
@@ -38,10 +44,17 @@ class Loop:
         return self.saving, len(list(shared)), -len(self.carried)
 
 
+class _Run(NamedTuple):
+    """A stretch in which the nodes look alike at least twice over."""
+
+    first: int
+    period: int
+    end: int
+
+
 def rolled(draft: Draft) -> list[Node | Loop]:
     """The live nodes in running order, with loops in place of some."""
-    nodes = _hoisted(draft)
-    return _Roller(draft, nodes).items(0, len(nodes))
+    return _Roller(draft, _hoisted(draft)).items()
 
 
 def _hoisted(draft: Draft) -> list[Node]:
@@ -65,35 +78,62 @@ class _Roller:
         self._writers = {v.name: (index, slot) for index, n in enumerate(nodes) for slot, v in enumerate(n.outputs)}
         self._last_read = {value.name: index for index, node in enumerate(nodes) for value in node.inputs}
         self._last_read |= {value.name: len(nodes) for value in draft.outputs.values()}
+        self._reach = np.array([max(self._last_read.get(v.name, 0) for v in node.outputs) for node in nodes])
+        """For each node, the last one that reads from it."""
         kinds: dict[object, int] = {}
         looks = ((repr(n.op), *((v.type, v.is_literal and v.name) for v in n.inputs)) for n in nodes)
         self._kinds = np.array([kinds.setdefault(look, len(kinds)) for look in looks])
+        self._longest = functools.cache(self._loop)
 
-    def items(self, low: int, high: int) -> list[Node | Loop]:
+    def items(self) -> list[Node | Loop]:
+        """The best loop is taken, and then the best ones before and after it."""
+        loops: dict[int, Loop] = {}
+        pending = [list(self._runs())]
+        while pending:
+            best, runs = self._best(pending.pop())
+            if best is not None:
+                start, loop = best
+                loops[start], stop = loop, start + loop.length
+                pending.append([_Run(first, period, min(end, start)) for first, period, end in runs if first < start])
+                pending.append([_Run(max(first, stop), period, end) for first, period, end in runs if end > stop])
+        items: list[Node | Loop] = []
+        index = 0
+        while index < len(self._nodes):
+            items.append(loops.get(index, self._nodes[index]))
+            index += loops[index].length if index in loops else 1
+        return items
+
+    def _best(self, runs: Sequence[_Run]) -> tuple[tuple[int, Loop] | None, list[_Run]]:
+        """The best loop with its start, and the runs that may hold another."""
         best: tuple[int, Loop] | None = None
-        for first, period, end in sorted(self._runs(low, high), key=lambda run: run[0] + run[1] - run[2]):
+        promising = []
+        for run in sorted(runs, key=lambda run: (run.first + run.period - run.end, run.period)):
+            first, period, end = run
+            is_barren = True
             for start in range(first, end - 2 * period + 1):
                 most = (end - start) // period
-                if best and (most - 1) * period < (len(best[1].rounds) - 1) * len(best[1].rounds[0]):
+                if best and (most - 1) * period < best[1].length - len(best[1].rounds[0]):
+                    is_barren = False
                     break
-                loop = self._loop(start, period, most)
-                if loop and loop.saving >= 0 and (best is None or loop.merit > best[1].merit):
-                    best = start, loop
-        if best is None:
-            return list(self._nodes[low:high])
-        start, loop = best
-        return [*self.items(low, start), loop, *self.items(start + sum(map(len, loop.rounds)), high)]
+                if (loop := self._longest(start, period, most)) and loop.saving >= 0:
+                    is_barren = False
+                    if best is None or loop.merit > best[1].merit:
+                        best = start, loop
+            if not is_barren:
+                promising.append(run)
+        return best, promising
 
-    def _runs(self, low: int, high: int) -> Iterator[tuple[int, int, int]]:
-        """`(first, period, end)` of each stretch in which the nodes look alike at least twice over."""
-        kinds = self._kinds[low:high]
+    def _runs(self) -> Iterator[_Run]:
+        kinds = self._kinds
         for period in range(1, len(kinds) // 2 + 1):
             edges = np.flatnonzero(np.diff(kinds[period:] == kinds[:-period], prepend=False, append=False))
             for first, end in edges.reshape(-1, 2)[np.diff(edges)[::2] >= period].tolist():
-                yield low + first, period, low + end + period
+                yield _Run(first, period, end + period)
 
     def _loop(self, start: int, period: int, most: int) -> Loop | None:
         """The longest loop that starts there."""
+        if self._reach[start : start + period].max() >= start + 2 * period:
+            return None  # the quick way out for a deep model whose every block is read from outside
         loop, found = None, 0
         for count in range(2, most + 1):
             # The first two rounds set the wiring, so each further one is checked with the one before it alone.
@@ -114,7 +154,7 @@ class _Roller:
 
     def _wired(self, start: int, period: int, count: int) -> Loop | None:
         """The loop of these rounds, if each reads its tensors as the others do and keeps the rest to itself."""
-        rounds = [self._nodes[start + index * period :][:period] for index in range(count)]
+        rounds = [self._nodes[at : at + period] for at in range(start, start + count * period, period)]
         carried: dict[tuple[int, int], tuple[Value, ...]] = {}
         shared: dict[Value, None] = {}
         weights: dict[str, tuple[Value, ...]] = {}

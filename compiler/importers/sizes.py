@@ -35,7 +35,8 @@ def evaluate(op: Op, operands: Sequence[Array]) -> list[Array] | None:
     except (_UndecidedError, ZeroDivisionError):
         return None
     x, this = operands[0], op.__dict__
-    if name in _MOVES or (name in ("gather", "where") and operands[name == "gather"].dtype != object):
+    chooser = {"where": x, "gather": operands[-1]}.get(name)
+    if name in _MOVES or (chooser is not None and chooser.dtype != object):
         return [compact(op.fold(np, *operands))]
     if name == "cast" and this["to"].itemsize >= 4:
         return [x]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ..dtypes import DType
@@ -26,9 +27,9 @@ class _Body:
     weights: dict[str, Any] = field(default_factory=dict)
     nodes: list[dict[str, Any]] = field(default_factory=list)
 
-    def name(self, value: Value, wanted: str) -> str:
+    def name(self, value: Value, wanted: str, suits: Callable[[str], bool] = lambda name: True) -> str:
         if value.name not in self.names:
-            self.names[value.name] = self.fresh(wanted)
+            self.names[value.name] = self.fresh(wanted, suits)
         return self.names[value.name]
 
 
@@ -43,6 +44,7 @@ class Writer:
         self._depths = {item: top.fresh("depth") for item in self._items if isinstance(item, Loop)}
         self._graphs: dict[str, Any] = {}
         self._calls = Names(())
+        self._keys = draft.checkpoint_keys | set(draft.labels.values()) if draft.keyed else frozenset()
         self._reads = {
             value.name: (node, position)
             for node in reversed(draft.live_nodes())
@@ -58,7 +60,7 @@ class Writer:
                 top.names.setdefault(value.name, name)
         read = [value for item in self._items for value in _reads(item)] + list(draft.outputs.values())
         for value in dict.fromkeys(value for value in read if value.name in draft.weights):
-            name = top.name(value, self._weight_name(value))
+            name = top.name(value, self._weight_name(value), partial(self._suits, [value], [""]))
             top.weights[name] = self._declare([value], [name])
         plain = [item for item in self._items if isinstance(item, Node)]
         wanted = dict(zip(plain, output_names(plain, [node.name for node in plain], inputs), strict=True))
@@ -86,31 +88,44 @@ class Writer:
             return label + "_t" * (value.name in self._draft.transposed)
         return weight_name(label, *self._reads.get(value.name, (None, 0)))
 
+    def _suits(self, values: Sequence[Value], prefixes: Sequence[str], name: str) -> bool:
+        """A weight is looked up by its full name first, so that must not be the key of another tensor."""
+        return all(
+            prefix + name not in self._keys
+            or (prefix + name == self._draft.labels[value.name] and value.name not in self._draft.transposed)
+            for value, prefix in zip(values, prefixes, strict=True)
+        )
+
     def _declare(self, values: Sequence[Value], full_names: Sequence[str]) -> Any:
         """Declare a weight of each round, and store them: as the model's checkpoints do, where a spec can say how."""
         draft, more = self._draft, {}
         labels, keys = [draft.labels[value.name] for value in values], full_names
         swaps = {value.name in draft.transposed for value in values}
-        if draft.keyed and all(labels) and labels != full_names and len(swaps) == 1:
-            found = numbering(labels) if len(values) > 1 else None
-            if source := found.template if found else len(values) == 1 and "{" not in labels[0] and labels[0]:
-                more, keys = {"from": source} | ({"transpose": True} if True in swaps else {}), labels
+        if draft.keyed and all(labels) and labels != full_names and len(swaps) == 1 and (source := _source(labels)):
+            more, keys = {"from": source} | ({"transpose": True} if True in swaps else {}), labels
         for key, value in zip(keys, values, strict=True):
             self.arrays[key] = draft.array(value).T if "transpose" in more else draft.array(value)
         return self._spell.declaration(values[0].type, **more)
 
     def _node(self, body: _Body, node: Node, wanted: str) -> dict[str, Any]:
-        operands = [self._spell.plain(v.data, v.dtype) if v.is_literal else body.names[v.name] for v in node.inputs]
+        operands = [self._number(body, v) if v.is_literal else body.names[v.name] for v in node.inputs]
         several = len(node.outputs) > 1
         outs = [body.name(value, f"{wanted}_{i}" if several else wanted) for i, value in enumerate(node.outputs)]
         ends = {"in": _one_or_all(operands)} if operands else {}
         return {"op": node.op.name, **ends, "out": _one_or_all(outs), **self._spell.attributes(node)}
+
+    def _number(self, body: _Body, value: Value) -> Any:
+        spelled = self._spell.plain(value.data, value.dtype)
+        while spelled in body.fresh.taken:  # a tensor may be called `inf`
+            spelled = f"({spelled})"
+        return spelled
 
     def _call(self, loop: Loop) -> dict[str, Any]:
         top, count = self._top, len(loop.rounds)
         weight_names = [[self._weight_name(value) for value in values] for values in loop.weights]
         paths = [[node.name for node in alike] for alike in zip(*loop.rounds, strict=True)]
         call, own = self._call_name([*weight_names, *paths])
+        prefixes = [f"{call}.{index}." for index in range(count)]
 
         def local(texts: Sequence[str]) -> str:
             if (found := numbering(texts)) and found.before == own:
@@ -118,18 +133,18 @@ class Writer:
             return found.before.rstrip("._") + found.after if found else re.sub(r"[._]\d+\b", "", texts[0])
 
         def is_free(name: str) -> bool:
-            return not any(f"{call}.{index}.{name}" in top.fresh.taken for index in range(count))
+            return not any(prefix + name in top.fresh.taken for prefix in prefixes)
 
         body = _Body(Names(["i", *self._dims.values(), *self._depths.values()], is_free))
         for values, texts in zip(loop.weights, weight_names, strict=True):
-            name = body.name(values[0], local(texts))
-            body.weights[name] = self._declare(values, [f"{call}.{index}.{name}" for index in range(count)])
+            name = body.name(values[0], local(texts), partial(self._suits, values, prefixes))
+            body.weights[name] = self._declare(values, [prefix + name for prefix in prefixes])
         inputs = {body.name(values[0], "x"): values[0] for values in loop.carried}
         inputs |= {body.name(value, self._role(value)): value for value in loop.shared}
         local_paths = [local(texts) if numbering(texts) and _inside(texts, own) else "" for texts in paths]
         for node, wanted in zip(loop.rounds[0], output_names(loop.rounds[0], local_paths, {}), strict=True):
             body.nodes.append(self._node(body, node, wanted))
-        top.fresh.taken.update(f"{call}.{index}.{name}" for index in range(count) for name in body.fresh.taken)
+        top.fresh.taken.update(prefix + name for prefix in prefixes for name in body.fresh.taken)
         graph = Names(self._graphs)(call.removesuffix(".rest").replace(".", "_").removesuffix("s"))
         self._graphs[graph] = _without_empty(
             inputs={name: self._spell.declaration(value.type) for name, value in inputs.items()},
@@ -156,6 +171,14 @@ class Writer:
         node, position = self._reads[value.name]
         is_mask = node.op.name == "sdpa" and position == 3
         return "mask" if is_mask else self._top.names[value.name].rpartition(".")[2]
+
+
+def _source(labels: Sequence[str]) -> str:
+    """The `from` that gives the label of each round, if there is one."""
+    if len(labels) == 1:
+        return "" if set(labels[0]) & set("{}") else labels[0]
+    found = numbering(labels)
+    return found.template if found else ""
 
 
 def _inside(paths: Sequence[str], own: str) -> bool:

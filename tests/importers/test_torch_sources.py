@@ -130,6 +130,17 @@ def test_a_mistake_is_named_and_nothing_is_written(command, net, tmp_path, argum
 def test_a_checkpoint_is_never_overwritten(command, net, tmp_path):
     (tmp_path / "net.safetensors").write_text("mine")
     assert "would overwrite net.safetensors" in command(*NET, "-o", "net.yaml", status=2)
-    (tmp_path / "net.yaml").write_text("earlier")
+    (tmp_path / "net.yaml").write_text("graphc: 1")
+    assert "which no import wrote" in command(*NET, "-o", "net.yaml", status=2)
     assert "would overwrite" in command(*NET, "--weights", "net.safetensors", "-o", "net.yaml", status=2)
     assert (tmp_path / "net.safetensors").read_text() == "mine"
+    (tmp_path / "config.json").write_text('{"hidden_size": 8}')
+    assert "which is not a spec" in command(*NET, "-o", "config.json", status=2)
+    assert "a part of the checkpoint" in command(*NET, "--weights", ".", "-o", "model.yaml", status=2)
+
+
+@pytest.mark.parametrize("name", ["m.yaml", "m.json"])
+def test_an_import_replaces_an_earlier_one(tmp_path, name):
+    for width in (2, 3):
+        graphc.import_model(nn.Linear(4, width), torch.ones(4), output=tmp_path / name)
+    assert load_file(tmp_path / "m.safetensors")["bias"].shape == (3,)

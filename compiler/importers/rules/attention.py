@@ -16,6 +16,7 @@ from .masks import HIDES, Mask, is_causal, negated, read_mask
 _ABSORBS = -1e30
 """Added to a score, this leaves nothing of it, in float64 either."""
 _EMPTY_NOTE = "A sequence whose attention mask is all zeros gets zeros from sdpa, and a mean of values in the original."
+_HIDDEN_NOTE = "A query whose keys are all masked may get another mix of values from sdpa than in the original."
 
 
 class _Masking(NamedTuple):
@@ -69,8 +70,19 @@ def from_parts(d: Draft, node: Node) -> Value | None:
             mask = d(Where(), operand, mask or 0, fill)
         else:
             mask = d(Add(), mask, operand) if mask else operand
+    if not _agrees_on_hidden_rows(d, maskings) and _HIDDEN_NOTE not in d.notes:
+        d.notes.append(_HIDDEN_NOTE)
     attended = d(Sdpa(scale=scale), by_head(q), by_head(d.swap(keys, -1, -2)), by_head(v), *filter(None, [mask]))
     return d.reshape(attended, *node.outputs[0].shape)
+
+
+def _agrees_on_hidden_rows(d: Draft, maskings: list[_Masking]) -> bool:
+    """sdpa adds a finite fill where the original put it in a score's place. That shows in a row with no key left."""
+    filled = [each for each in maskings if each.fill is not None and each.fill.data != -math.inf]
+    if not filled or len(maskings) > 1:
+        return not filled
+    scores, keep, _ = filled[0]
+    return scores.dtype is not F16 or is_causal(d, keep, *scores.shape[-2:])
 
 
 def _softmax_under(d: Draft, weights: Value) -> Any:
@@ -87,7 +99,7 @@ def _softmax_under(d: Draft, weights: Value) -> Any:
 def _unscaled(d: Draft, value: Value) -> tuple[Value, float]:
     node = d.made_by(value, Op)
     if node and node.op.name in ("mul", "div") and not node.op.decides:
-        for x, number in (node.inputs, node.inputs[::-1])[: 1 + (node.op.name == "mul")]:
+        for x, number in (node.inputs, node.inputs[::-1]) if node.op.name == "mul" else (node.inputs,):
             if x.type == value.type and (factor := uniform(d, number)):
                 return x, factor if node.op.name == "mul" else 1 / factor
     if node and isinstance(node.op, Transpose):
@@ -103,10 +115,11 @@ def _masking(d: Draft, node: Node) -> _Masking | None:
             if scores.type == result.type and _leads_to_product(d, scores):
                 return _Masking(scores, bias)
     if isinstance(node.op, Where):
-        for position, (scores, other) in enumerate((node.inputs[1:], node.inputs[:0:-1])):
+        flags, if_true, if_false = node.inputs
+        for scores, other, hides in ((if_true, if_false, False), (if_false, if_true, True)):
             if scores.type == result.type and (fill := uniform(d, other)) is not None and fill <= HIDES:
                 added = d.constant(fill if result.dtype is F16 or fill == -math.inf else _ABSORBS, result.dtype)
-                return _Masking(scores, negated(d, node.inputs[0]) if position else node.inputs[0], added)
+                return _Masking(scores, negated(d, flags) if hides else flags, added)
     return None
 
 
@@ -156,7 +169,11 @@ def _may_be_bool(d: Draft, mask: Mask, causal: bool) -> bool:
 def _unrepeated(d: Draft, heads: Value) -> Value:
     if (merge := d.made_by(heads, Reshape)) and (repeat := d.made_by(merge.inputs[0], Expand)):
         once, repeated = repeat.inputs[0], merge.inputs[0]
-        ends = (heads.shape[0], *heads.shape[2:])
-        if once.rank == 5 and once.shape == (ends[0], repeated.shape[1], 1, *ends[1:]) and repeated.shape[0] == ends[0]:
+        batch, _, *rows = heads.shape
+        if (
+            once.rank == 5
+            and once.shape == (batch, *once.shape[1:2], 1, *rows)
+            and repeated.shape[:-3] == once.shape[:-3]
+        ):
             return d.reshape(once, *once.shape[:2], *once.shape[3:])
     return heads

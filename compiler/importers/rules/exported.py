@@ -21,7 +21,7 @@ def softmax(d: Draft, node: Node) -> Value | None:
     x, top = shift.inputs[0], d.made_by(shift.inputs[1], Max)
     alike = top and top.inputs[0] is x and top.op.axes == total.op.axes and top.op.keepdims and total.op.keepdims
     whole = (log and first is power.inputs[0]) or (isinstance(node.op, Div) and first is total.inputs[0])
-    if not alike or not whole or len(total.op.axes) > 1:
+    if not alike or not whole or len(total.op.axes) != 1:
         return None
     return d((LogSoftmax if log else Softmax)(axis=total.op.axes[0]), x)
 
@@ -56,5 +56,6 @@ def swap_of_batches(d: Draft, node: Node) -> Value | None:
 
 
 def _is_all(d: Draft, value: Value, number: int) -> bool:
-    stored = d.known(value) if value.name in d.weights else None
+    """A weight that has a key in the model's checkpoints may hold something else in the next one."""
+    stored = d.known(value) if value.name in d.weights and not d.keyed else None
     return uniform(d, value) == number if stored is None else bool((stored == number).all())

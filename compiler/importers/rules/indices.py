@@ -37,10 +37,13 @@ class Ramp:
         return Ramp(tuple(a + b for a, b in zip(self.slopes, other.slopes, strict=True)), self.offset + other.offset)
 
     def extremes(self, shape: Shape) -> tuple[Size, Size]:
-        ends = [self.offset, self.offset]
+        low = high = self.offset
         for slope, size in zip(self.slopes, shape, strict=True):
-            ends[dims.bounds(slope)[0] >= 0] += slope * (size - 1)
-        return ends[0], ends[1]
+            if dims.bounds(slope)[0] >= 0:
+                high += slope * (size - 1)
+            else:
+                low += slope * (size - 1)
+        return low, high
 
 
 def ramp(d: Draft, value: Value, depth: int = _DEEPEST) -> Ramp | None:
@@ -174,8 +177,8 @@ def gather_as_slice(d: Draft, node: Node) -> Value | None:
     if not in_order or not isinstance(step, int) or step < 1:
         return None
     # A spec's fixed bound would stop at the end of a short axis, where the gather is an error.
-    room = dims.bounds(length - 1 - high)[isinstance(high, dims.Dim)]
-    if dims.bounds(low)[0] < 0 or room < 0:
+    least_room, most_room = dims.bounds(length - 1 - high)
+    if dims.bounds(low)[0] < 0 or (most_room if isinstance(high, dims.Dim) else least_room) < 0:
         return None
     exact = Slice(axis=op.axis, start=low, stop=high + 1, step=step, resolved=True)
     rows = table if (low, high + 1, step) == (0, length, 1) else d(exact, table)

@@ -50,7 +50,7 @@ def read_mask(d: Draft, value: Value) -> Mask | None:
             fill = uniform(d, factor)
             if fill is not None and -math.inf < fill <= HIDES and (keep := _complement_of(d, flags)) is not None:
                 return _hiding_with(d, fill, keep)
-    if isinstance(node and node.op, Reshape) and (inner := read_mask(d, node.inputs[0])):
+    if name == "reshape" and (inner := read_mask(d, node.inputs[0])):
         whole = [d.reshape(d.expand(keep, *node.inputs[0].shape), *value.shape) for keep in inner.keeps]
         return Mask(tuple(whole), inner.fill)
     return None
@@ -108,7 +108,6 @@ def is_causal(d: Draft, keep: Value, queries: Size, keys: Size) -> bool:
 
 def _triangle(d: Draft, value: Value) -> int:
     """1 if it is nonzero on and below the diagonal alone, -1 if above it alone, else 0."""
-    value = _plain(d, value)
     if value.rank < 2 or not d.is_fixed(value):
         return 0
     if (array := concrete(d, value)) is not None:
@@ -122,9 +121,9 @@ def _triangle(d: Draft, value: Value) -> int:
     op, x = node.op, node.inputs[0]
     if isinstance(op, Slice) and op.step == 1 and (op.start == 0 or op.axis < value.rank - 2):
         return _triangle(d, x)
-    if op.name == "cast" and (x.dtype is BOOL or value.dtype is BOOL):
-        return _triangle(d, x)
-    if op.name == "reshape" and x.shape[-2:] == value.shape[-2:]:
+    if x.shape[-2:] != value.shape[-2:]:  # one row of a triangle, repeated, is no triangle
+        return 0
+    if op.name in ("reshape", "expand") or (op.name == "cast" and BOOL in (x.dtype, value.dtype)):
         return _triangle(d, x)
     if op.name == "logical_not" or (op.name == "equal" and uniform(d, node.inputs[1]) == 0):
         return -_triangle(d, x)

@@ -45,7 +45,7 @@ def expanded(d: Draft, value: Value, atoms: Collection[Value], depth: int = DEPT
         result = {key: a.get(key, 0) + sign * b.get(key, 0) for key in (*a, *b)}
     elif name in ("mul", "neg"):
         result = _product(a, b if name == "mul" else {(): -1})
-    elif name == "div" and (d.made_by(last, Sqrt) or (last.is_literal and last.data)):
+    elif name == "div" and ((d.made_by(last, Sqrt) and last not in atoms) or (last.is_literal and last.data)):
         result = _product(a, {(): 1 / last.data} if last.is_literal else {(last,): 1})
     elif name == "pow" and last.is_literal and last.data in (2, 3):
         result = _product(a, a if last.data == 2 else _product(a, a))

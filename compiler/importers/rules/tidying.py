@@ -26,7 +26,7 @@ def without_no_ops(d: Draft, node: Node) -> Value | None:
         return inputs[0]
     if op.name in _NEUTRAL and not op.decides:
         neutral, commutes = _NEUTRAL[op.name]
-        for kept, other in (inputs, inputs[::-1])[: 1 + commutes]:
+        for kept, other in (inputs, inputs[::-1]) if commutes else (inputs,):
             if uniform(d, other) == neutral:
                 return d.expand(kept, *result.shape)
     if op.name == "where" and (chosen := uniform(d, inputs[0])) is not None:

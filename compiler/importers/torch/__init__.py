@@ -11,7 +11,7 @@ from ...errors import GraphcError
 from ..base import Imported, Request
 from ..finishing import conclude
 from .exporting import exported, loaded, of_program
-from .modules import from_file, with_weights
+from .modules import blamed, copied, from_file, with_weights
 from .program import drafted
 
 
@@ -22,7 +22,10 @@ def read(source: Any, request: Request) -> Imported:
     if isinstance(source, tuple | torch.nn.Module):
         request.allow_only("a torch module", "example_inputs", "input_forms", "dynamic_shapes", "weights")
         module = source if isinstance(source, torch.nn.Module) else from_file(*source)
-        traced = exported(module if request.weights is None else with_weights(module, request.weights), request)
+        if request.weights is not None:
+            with blamed("the weights cannot be loaded"):
+                module = with_weights(copied(module) if module is source else module, request.weights)
+        traced = exported(module, request)
     else:
         request.allow_only("an exported program", "example_inputs", "input_forms")
         name = source.stem if isinstance(source, Path) else "model"

@@ -11,7 +11,7 @@ import torch
 
 from ... import dims, ops
 from ...dims import Dim
-from ...dtypes import BOOL, F32, I64
+from ...dtypes import BOOL, F16, F32, I64, DType
 from ...errors import GraphcError
 from ...ir import Value
 from ...ops import OPS, Op
@@ -31,13 +31,27 @@ def _unary(op: Op, c: Call, x: Value) -> Value:
 def _binary(op: Op, c: Call, a: Any, b: Any) -> Value:
     if c.dtype is BOOL:
         op = ops.LogicalAnd() if op.name in ("mul", "minimum") else ops.LogicalOr()
-    return c.d(op, c.tensor(a), c.tensor(b))
+    dtype = c.dtype if _holds(c.dtype, a) and _holds(c.dtype, b) else F32
+    return c.tensor(c.d(op, c.tensor(a, dtype), c.tensor(b, dtype)))
+
+
+def _holds(dtype: DType, operand: Any) -> bool:
+    """torch takes a number or a size in float32 beside half precision, whose range it may be outside."""
+    if not dtype.is_half or isinstance(operand, Value):
+        return True
+    if isinstance(operand, Dim):
+        return dtype is not F16
+    return operand == 0 or not math.isfinite(operand) or dtype.smallest_normal <= abs(operand) <= dtype.largest
 
 
 def _comparison(op: Op, c: Call, a: Value, b: Any) -> Value:
     fakes = [arg.meta["val"] if isinstance(arg, torch.fx.Node) else arg for arg in c.node.args]
     stand_ins: list[Any] = [{torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(fake), fake) for fake in fakes]
-    dtype = dtype_named(torch.result_type(*stand_ins))
+    promoted = torch.result_type(*stand_ins)
+    if promoted == torch.uint8:
+        only(isinstance(b, Value) or b in range(256), "comparing uint8 with a number that it cannot hold")
+        promoted = torch.int32
+    dtype = dtype_named(promoted)
     if a.dtype is BOOL and op.name in ("equal", "not_equal") and isinstance(b, int | float) and b in (0, 1):
         return a if (op.name == "equal") == bool(b) else c.d(ops.LogicalNot(), a)
     dtype = I64 if dtype is BOOL else dtype
@@ -137,13 +151,25 @@ def _log1p(c: Call, x: Value) -> Value:
     total = _binary(ops.Add(), c, x, 1)
     kept = c.d(ops.Sub(), total, 1)
     corrected = c.d(ops.Mul(), c.d(ops.Log(), total), c.d(ops.Div(), c.tensor(x), kept))
-    return c.d(ops.Where(), c.d(ops.Equal(), kept, 0), c.tensor(x), corrected)
+    as_it_is = c.d(ops.LogicalOr(), c.d(ops.Equal(), kept, 0), c.d(ops.Equal(), kept, math.inf))
+    return c.d(ops.Where(), as_it_is, c.tensor(x), corrected)
 
 
 @converts("expm1")
 def _expm1(c: Call, x: Value) -> Value:
     half = c.d(ops.Tanh(), _binary(ops.Div(), c, x, 2))
     return c.d(ops.Mul(), half, c.d(ops.Add(), _unary(ops.Exp(), c, x), 1))
+
+
+@converts("sinh")
+def _sinh(c: Call, x: Value) -> Value:
+    return c.d(ops.Mul(), _unary(ops.Tanh(), c, x), _cosh(c, x))
+
+
+@converts("cosh")
+def _cosh(c: Call, x: Value) -> Value:
+    x = c.tensor(x, c.dtype.wide)
+    return c.tensor(c.d(ops.Div(), c.d(ops.Add(), c.d(ops.Exp(), x), c.d(ops.Exp(), c.d(ops.Neg(), x))), 2))
 
 
 @converts("exp2")
@@ -191,13 +217,19 @@ def _on_sizes(whole: Any, op: Op | None, c: Call, *operands: Any) -> Any:
     """Whole numbers stay sizes. Others become tensors, which are folded again if they come out whole."""
     if whole is not None and all(isinstance(operand, int | Dim) for operand in operands):
         return whole(*operands)
+    if isinstance(op, ops.Pow) and isinstance(operands[0], Dim) and operands[1] in range(9) and _is_size(c):
+        return dims.product([operands[0]] * int(operands[1]))
     tensors = [c.tensor(operand, F32) for operand in operands]
     result = tensors[0] if op is None else c.d(op, *tensors)
-    if not isinstance(c.node.meta["val"], torch.SymInt):
+    if not _is_size(c):
         return result
     if (known := c.d.known(result)) is None:
         raise GraphcError("a size that is rounded from a fraction of a free dim is not implemented")
     return known.item() if known.dtype == object else int(known)
+
+
+def _is_size(c: Call) -> bool:
+    return isinstance(c.node.meta["val"], torch.SymInt)
 
 
 _ON_SIZES: dict[str, tuple[Any, Op | None]] = {

@@ -6,7 +6,7 @@ import inspect
 import logging
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from ...errors import GraphcError, suggest
+from ...errors import GraphcError, listing, suggest
 from ..base import Original, Request
+from ..naming import Names
 from .modules import blamed, for_inference
 
 _SAMPLE_SIZES = (2, 16, 24, 32)
@@ -61,30 +62,32 @@ def exported(module: nn.Module, request: Request) -> Traced:
         raise GraphcError(f"{name} is traced on example inputs: give --input NAME=SHAPE[:DTYPE], or example_inputs")
     parameters = inspect.signature(module.forward).parameters
     positional = [p.name for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    keywords = {p.name for p in parameters.values() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     by_name = isinstance(given, Mapping) and (
-        all(key in parameters for key in given)
-        or (len(given) > 1 and any(p.kind is p.VAR_KEYWORD for p in parameters.values()))
+        keywords.issuperset(given) or (len(given) > 1 and any(p.kind is p.VAR_KEYWORD for p in parameters.values()))
     )
-    if isinstance(given, Mapping) and not by_name and len(given) > 1 and not set(given).isdisjoint(parameters):
-        wrong = next(key for key in given if key not in parameters)
-        raise GraphcError(f"{name}.forward has no argument '{wrong}'" + suggest(wrong, parameters, list_up_to=12))
-    args, kwargs = (
-        ((), dict(given)) if by_name else (tuple(given.values() if isinstance(given, Mapping) else given), {})
-    )
+    if isinstance(given, Mapping) and not by_name and len(given) > 1 and not keywords.isdisjoint(given):
+        wrong = next(key for key in given if key not in keywords)
+        raise GraphcError(f"{name}.forward has no argument '{wrong}'" + suggest(wrong, keywords, list_up_to=12))
+    args = () if by_name else tuple(given.values() if isinstance(given, Mapping) else given)
+    kwargs, free = dict(given) if by_name else {}, request.dynamic_shapes
+    if _returns_a_cache(module, keywords, {*positional[: len(args)], *kwargs}):
+        kwargs["use_cache"] = False
+        if isinstance(free, dict | tuple | list):
+            free = {**free, "use_cache": None} if isinstance(free, dict) else (*free, None)
     names = _input_names(args, kwargs, list(given) if isinstance(given, Mapping) else positional)
     leaves, structure = pytree.tree_flatten((args, kwargs))
     examples = dict(zip(names, leaves, strict=True))
-    dim_names, free = _named_dims(request, examples), request.dynamic_shapes
+    dim_names = _named_dims(request, examples)
     if dim_names and free is not None:
         raise GraphcError("give the free dims in the inputs' shapes or in dynamic_shapes, and not both")
     if dim_names:
         free = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
         for input in dict.fromkeys(input for input, _ in dim_names):
             free[examples[input]] = {axis: torch.export.Dim.DYNAMIC for each, axis in dim_names if each == input}
-    elif free is not None:
-        dim_names = _names_in(free, examples)
     with blamed(f"torch.export cannot trace {name}"), quietly(), for_inference(module):
         program = torch.export.export(module, args, kwargs, dynamic_shapes=free, strict=False)
+    dim_names = dim_names or _names_in(free, examples)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with for_inference(module):
@@ -92,6 +95,12 @@ def exported(module: nn.Module, request: Request) -> Traced:
 
     given_values = request.example_inputs is not None
     return _traced(name, program, structure, examples, dim_names, call, given_values=given_values)
+
+
+def _returns_a_cache(module: nn.Module, keywords: set[str], passed: set[str]) -> bool:
+    """As the decoders of the transformers library do unasked. torch.export cannot return that object."""
+    by_default = getattr(getattr(module, "config", None), "use_cache", False) is True
+    return by_default and "use_cache" in keywords and passed.isdisjoint(("use_cache", "past_key_values"))
 
 
 def of_program(program: torch.export.ExportedProgram, name: str, request: Request) -> Traced:
@@ -105,6 +114,8 @@ def of_program(program: torch.export.ExportedProgram, name: str, request: Reques
     if program.example_inputs is not None:
         examples = dict(zip(names, pytree.tree_leaves(program.example_inputs), strict=True))
     given = _examples(request, examples)
+    if isinstance(given, tuple) and len(given) > len(names):
+        raise GraphcError(f"{name} takes {listing(names)}, and there are {len(given)} example inputs")
     given = dict(given if isinstance(given, Mapping) else zip(names, given or (), strict=False))
     for wrong in given.keys() - examples.keys():
         raise GraphcError(f"{name} has no input '{wrong}'" + suggest(wrong, examples, list_up_to=12))
@@ -151,11 +162,12 @@ def _examples(request: Request, known: Mapping[str, Any] | None = None) -> Any:
     if given is not None and not isinstance(given, Mapping | tuple | list):
         given = (given,)
     if given is not None:
-        given = pytree.tree_map_only(
-            (np.ndarray, Tensor),
-            lambda each: torch.as_tensor(each).detach().clone(),
-            dict(given) if isinstance(given, Mapping) else tuple(given),
-        )
+        with blamed("the example inputs are not tensors"):
+            given = pytree.tree_map_only(
+                (np.ndarray, Tensor),
+                lambda each: torch.as_tensor(each.copy()) if isinstance(each, np.ndarray) else each.detach().clone(),
+                dict(given) if isinstance(given, Mapping) else tuple(given),
+            )
     if not request.input_forms or isinstance(given, tuple):
         return given
     sizes, made = dict(request.sample_sizes), {}
@@ -166,7 +178,8 @@ def _examples(request: Request, known: Mapping[str, Any] | None = None) -> Any:
             sizes.setdefault(size, _SAMPLE_SIZES[min(axis, 3)]) if isinstance(size, str) else size
             for axis, size in enumerate(form.shape)
         ]
-        made[name] = torch.ones(shape, dtype=dtype)
+        with blamed(f"cannot make an example of shape {shape} for '{name}'"):
+            made[name] = torch.ones(shape, dtype=dtype)
     return made | (given or {})
 
 
@@ -199,7 +212,7 @@ def _names_in(dynamic_shapes: Any, examples: Mapping[str, Any]) -> dict[tuple[st
 
 def _input_names(args: tuple[Any, ...], kwargs: dict[str, Any], positional: Sequence[str]) -> list[str]:
     names = [*positional[: len(args)], *(f"input_{index}" for index in range(len(positional), len(args)))]
-    return _leaf_names(dict(zip(names, args, strict=True)) | kwargs)
+    return _distinct(_leaf_names(dict(zip(names, args, strict=True)) | kwargs), ())
 
 
 def _output_names(structure: pytree.TreeSpec, inputs: Mapping[str, Any]) -> list[str]:
@@ -207,8 +220,17 @@ def _output_names(structure: pytree.TreeSpec, inputs: Mapping[str, Any]) -> list
         names = ["output"]
     else:
         names = _leaf_names(pytree.tree_unflatten([torch.zeros(1) for _ in range(structure.num_leaves)], structure))
-    names = [f"output_{name}" if name[0].isdigit() else name for name in names]
-    return [f"{name}_out" if name in inputs else name for name in names]
+    names = [f"output_{name}" if name[:1].isdigit() else name or "output" for name in names]
+    return _distinct([f"{name}_out" if name in inputs else name for name in names], inputs)
+
+
+def _distinct(names: Sequence[str], taken: Iterable[str]) -> list[str]:
+    """The paths of two leaves can read the same, as those of `{"a.b": x, "a": {"b": y}}` do."""
+    fresh, seen, distinct = Names([*taken, *names]), set(taken), []
+    for name in names:
+        distinct.append(fresh(name) if name in seen else name)
+        seen.add(name)
+    return distinct
 
 
 def _leaf_names(tree: Any) -> list[str]:

@@ -93,6 +93,16 @@ def _avg_pool(c: Call, x: Value, kernel: Any, stride: Any, padding: Any, ceil: b
     return _batched(c, x, 4, lambda x: c.d(op, x))
 
 
+@converts("avg_pool3d")
+def _avg_pool_in_depth(c: Call, x: Value, kernel: Any, stride: Any, padding: Any, *options: Any) -> Value:
+    """Along the depth alone, which is how torch writes LocalResponseNorm."""
+    window = [(list(each) * 3)[:3] for each in (kernel, stride or kernel, padding)]
+    only([each[1:] for each in window] == [[1, 1], [1, 1], [0, 0]], "a pool in 3-D")
+    flat = c.d.reshape(x, *x.shape[:-2], dims.product(x.shape[-2:]))
+    pooled = _avg_pool(c, flat, window[0][:2], window[1][:2], window[2][:2], *options)
+    return c.d.reshape(pooled, *pooled.shape[:-1], *x.shape[-2:])
+
+
 @converts("adaptive_avg_pool2d", "_adaptive_avg_pool2d")
 def _adaptive_avg(c: Call, x: Value, size: Sequence[int]) -> Value:
     return _batched(c, x, 4, lambda x: c.d(ops.AdaptiveAvgPool2d(size=_pair(size, "a size")), x))
@@ -112,18 +122,24 @@ def _resize(c: Call, x: Value, size: Sequence[Size] | None, *rest: Any) -> Value
     mode: Any = _RESIZES[str(c.node.target).split(".")[1][:-2]]
     align_corners, *scales = (False, *rest) if mode.startswith("nearest") else rest
     factors = [each for scale in scales for each in (scale if isinstance(scale, list | tuple) else [scale]) if each]
-    sizes = list(size or ())
-    for axis, (old, factor) in enumerate(zip(x.shape[2:], factors, strict=False)):
-        top, bottom = float(factor).as_integer_ratio()
-        whole = dims.exact_quotient(old * top, bottom) if bottom > 1 and not isinstance(old, int) else old * factor
-        whole = old * top if bottom == 1 else whole
-        # torch samples by the factor as given, and the spec's op by the ratio of the sizes.
-        only(align_corners or (whole is not None and whole == whole // 1), "a scale factor that gives no whole size")
-        sizes[axis:] = sizes[axis:] or [int(whole) if isinstance(whole, float) else old * top // bottom]
+    scaled = [_scaled(old, factor, align_corners) for old, factor in zip(x.shape[2:], factors, strict=False)]
+    sizes = size or scaled
     if x.rank == 3:
         op = ops.Resize(size=(1, sizes[0]), mode=mode, align_corners=align_corners)
         return c.d.squeeze(c.d(op, c.d.unsqueeze(x, 2)), 2)
     return c.d(ops.Resize(size=(sizes[0], sizes[1]), mode=mode, align_corners=align_corners), x)
+
+
+def _scaled(size: Size, factor: float, align_corners: bool) -> Size:
+    """Without `align_corners` torch samples by the factor as given, and the spec's op by the ratio of the sizes."""
+    if isinstance(size, int):
+        only(align_corners or (size * factor) % 1 == 0, "a scale factor that gives no whole size")
+        return int(size * factor)
+    top, bottom = float(factor).as_integer_ratio()
+    is_whole = dims.exact_quotient(size * top, bottom) is not None
+    only(align_corners or is_whole, f"a scale factor of {factor} on the free size {size}")
+    only(bottom <= 1024, f"a scale factor of {factor} on a free size")  # torch rounds its product, in floats
+    return size * top // bottom
 
 
 def _affine(c: Call, shape: Sequence[Size], weight: Value | None, bias: Value | None) -> list[Value]:
@@ -134,6 +150,15 @@ def _affine(c: Call, shape: Sequence[Size], weight: Value | None, bias: Value | 
 def _batch_norm(c: Call, x: Value, weight: Any, bias: Any, mean: Value, var: Value, _: float, eps: float) -> Any:
     affine = _affine(c, mean.shape, weight, bias or c.d.full(0, c.dtype, *mean.shape))
     return (c.d(ops.BatchNorm(eps=eps), x, *affine, c.tensor(mean), c.tensor(var)),)
+
+
+@converts("_native_batch_norm_legit")
+def _batch_norm_by_the_batch(c: Call, x: Value, weight: Any, bias: Any, _own: bool, _: float, eps: float) -> Any:
+    """Without running statistics, each channel is normed over the whole batch."""
+    d, (channels,) = c.d, fixed_sizes(x.shape[1:2], "a count of channels")
+    by_channel = d.swap(x, 0, 1)
+    whole = d.reshape(by_channel, 1, channels, dims.product(by_channel.shape[1:]))
+    return (d.swap(d.reshape(_group_norm(c, whole, channels, weight, bias, eps, False), *by_channel.shape), 0, 1),)
 
 
 @converts("instance_norm")
@@ -197,6 +222,6 @@ def _attention(
         x = d.expand(x, *batch[: len(leading) - 1], *x.shape[-3:]) if batch else x
         return d.reshape(x, dims.product(x.shape[:-3]), *x.shape[-3:])
 
-    masks = [each if q.rank == 4 else by_head(each, leading * (q.rank > 4)) for each in _present(mask)]
+    masks = [each if q.rank == 4 else by_head(each, leading if q.rank > 4 else ()) for each in _present(mask)]
     attended = d(ops.Sdpa(scale=scale, causal=causal), *(by_head(x, leading) for x in (q, k, v)), *masks)
     return d.reshape(attended, *q.shape[:-1], v.shape[-1])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -25,11 +26,8 @@ def blamed(what: str) -> Iterator[None]:
     except GraphcError:
         raise
     except (Exception, SystemExit) as error:
-        libraries = (
-            str(Path(torch.__file__).parent),
-            str(Path(__file__).parent),
-            str(Path(copy.__file__).parent) + "/c",
-        )
+        folders = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+        libraries = (*folders, copy.__file__, contextlib.__file__)
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if not frame.filename.startswith(("<", *libraries))]
         place = f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
@@ -60,9 +58,13 @@ def from_file(path: Path, name: str) -> nn.Module:
     return found
 
 
+def copied(module: nn.Module) -> nn.Module:
+    with blamed(f"{type(module).__name__} cannot be copied to take the weights; load them into it first"):
+        return copy.deepcopy(module)
+
+
 def with_weights(module: nn.Module, weights: Mapping[str, Any]) -> nn.Module:
-    """A copy of the module that has them. Every one that is missing or misshapen is listed."""
-    module = copy.deepcopy(module)
+    """The module, which now has them. Every one that is missing or misshapen is listed."""
     own, found, problems = module.state_dict(keep_vars=True), {}, []
     keys = {key.removeprefix("module.").removeprefix("_orig_mod."): key for key in weights} | {k: k for k in weights}
     given = {id(tensor) for name, tensor in own.items() if name in keys}

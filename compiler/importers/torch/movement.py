@@ -1,18 +1,16 @@
-"""ATen ops that make, rearrange or pick elements."""
+"""ATen ops that make or rearrange elements."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from ... import dims, ops
 from ...dims import Size
-from ...dtypes import BOOL, I64
 from ...ir import Value
 from ...ops.base import normal_axis
-from ..draft import ENDLESS
-from ..rules.indices import concrete, ramp
 from .table import Call, converts, fixed_sizes, only
 
 
@@ -92,11 +90,13 @@ def _squeeze(c: Call, x: Value, axes: Any = None) -> Value:
 
 @converts("slice")
 def _slice(c: Call, x: Value, axis: int, start: Size | None, stop: Size | None, step: int) -> Value:
+    start = None if start is None else c.from_the_front(start, x.shape[axis])
     return c.d.slice(x, axis, start, stop, *fixed_sizes([step], "a step"))
 
 
 @converts("select")
 def _select(c: Call, x: Value, axis: int, index: Size) -> Value:
+    index = c.from_the_front(index, x.shape[axis])
     return c.d.squeeze(c.d.slice(x, axis, index, None if index == -1 else index + 1), axis)
 
 
@@ -107,6 +107,9 @@ def _cat(c: Call, parts: Sequence[Value], axis: int) -> Value:
 
 @converts("split_with_sizes")
 def _split(c: Call, x: Value, sizes: Sequence[Size], axis: int) -> tuple[Value, ...]:
+    if 0 in sizes:
+        ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return tuple(c.d.slice(x, axis, start, stop) for start, stop in ends)
     return c.d.apply(ops.Split(axis=axis, sizes=tuple(sizes)), x)
 
 
@@ -119,10 +122,23 @@ def _flip(c: Call, x: Value, axes: Sequence[int]) -> Value:
 def _roll(c: Call, x: Value, shifts: Sequence[int], axes: Sequence[int]) -> Value:
     y = x if axes else c.d.reshape(x, -1)
     for shift, axis in zip(shifts, axes or [0], strict=True):
-        if (cut := -shift % y.shape[axis]) != 0:
-            only(isinstance(cut, int), "a roll along a free dim")
-            y = c.d(ops.Concat(axis=axis), c.d.slice(y, axis, cut), c.d.slice(y, axis, 0, cut))
+        only(isinstance(shift, int), "a shift that depends on a free dim")
+        size = y.shape[axis]
+        cut = -shift % size if isinstance(size, int) else size - shift if shift > 0 else -shift
+        if cut != 0:
+            head, tail = _split(c, y, (cut, size - cut), axis)
+            y = c.d(ops.Concat(axis=axis), tail, head)
     return c.d.reshape(y, *x.shape)
+
+
+@converts("diagonal")
+def _diagonal(c: Call, x: Value, offset: int, first: int, second: int) -> Value:
+    d, pair = c.d, (normal_axis(first, x.type), normal_axis(second, x.type))
+    x = d.transpose(x, *(axis for axis in range(x.rank) if axis not in pair), *pair)
+    x = d.slice(x, -1, offset) if offset >= 0 else d.slice(x, -2, -offset)
+    rows, columns = x.shape[-2:]
+    places = d(ops.Mul(), d(ops.Arange(stop=dims.minimum(rows, columns))), d.constant(columns + 1))
+    return d(ops.Gather(axis=-1), d.reshape(x, *x.shape[:-2], rows * columns), places)
 
 
 @converts("unfold")
@@ -145,82 +161,3 @@ def _pad(c: Call, x: Value, pads: Sequence[Any], mode: Any, value: Any) -> Value
         fixed_sizes((before, after), "padding")
         x = c.d.slice(x, axis, max(-before, 0), after if after < 0 else None)
     return c.d(ops.Pad(pads=tuple((max(a, 0), max(b, 0)) for a, b in pairs), mode=mode, value=value or 0), x)
-
-
-@converts("embedding")
-def _embedding(c: Call, table: Value, indices: Value, *_for_training: Any) -> Value:
-    return c.d(ops.Gather(), table, indices)
-
-
-@converts("index_select")
-def _index_select(c: Call, x: Value, axis: int, indices: Value) -> Value:
-    return c.d(ops.Gather(axis=axis), x, c.d.reshape(indices, indices.type.numel))
-
-
-@converts("gather")
-def _gather(c: Call, x: Value, axis: int, indices: Value) -> Value:
-    axis = normal_axis(axis, x.type)
-    for other, size in enumerate(indices.shape):
-        x = x if other == axis else c.d.slice(x, other, 0, size)
-    if all(size == 1 for other, size in enumerate(indices.shape) if other != axis):
-        return c.d(ops.Gather(axis=axis), x, c.d.reshape(indices, indices.shape[axis]))
-    return c.d(ops.TakeAlong(axis=axis), x, indices)
-
-
-@converts("index", "_unsafe_index")
-def _index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
-    d, given = c.d, {axis: index for axis, index in enumerate(indices) if index is not None}
-    only(all(index.dtype.is_integer for index in given.values()), "indexing by a mask, whose result has no fixed size,")
-    axes = list(given)
-    if axes != list(range(axes[0], axes[0] + len(axes))):
-        x, axes = d.transpose(x, *axes, *(a for a in range(x.rank) if a not in given)), list(range(len(axes)))
-    before, sizes, after = x.shape[: axes[0]], x.shape[axes[0] : axes[-1] + 1], x.shape[axes[-1] + 1 :]
-    if len(axes) == 1:
-        return d(ops.Gather(axis=axes[0]), x, *given.values())
-    flat = d.constant(0, I64)
-    for index, size in zip(given.values(), sizes, strict=True):
-        length, index = d.constant(size, I64), d.cast(index, I64)
-        found = ramp(d, index)
-        if found is None or dims.bounds(found.extremes(index.shape)[0])[0] < 0:
-            index = d(ops.Mod(rounding="floor"), index, length)
-        flat = d(ops.Add(), d(ops.Mul(), flat, length), index)
-    return d(ops.Gather(axis=axes[0]), d.reshape(x, *before, dims.product(sizes), *after), flat)
-
-
-@converts("slice_scatter")
-def _slice_scatter(c: Call, x: Value, part: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
-    d, part = c.d, c.tensor(part)
-    if part.shape == x.shape:
-        return part
-    stop = None if isinstance(stop, int) and stop >= ENDLESS else stop
-    window, _ = ops.Slice(axis=axis, start=start, stop=stop, step=step).typed([x.type])
-    assert isinstance(window, ops.Slice)
-    (start, stop), size = window.span, x.shape[axis]
-    if step == 1:
-        pieces = [d.slice(x, axis, 0, start)] if start != 0 else []
-        return d(ops.Concat(axis=axis), *pieces, part, *([d.slice(x, axis, stop)] if stop != size else []))
-    places = list(range(*fixed_sizes([size], "a strided write along an axis")))
-    places[start:stop:step] = range(len(places), len(places) + len(places[start:stop:step]))
-    return d(ops.Gather(axis=axis), d(ops.Concat(axis=axis), x, part), d.constant(places, I64))
-
-
-@converts("select_scatter")
-def _select_scatter(c: Call, x: Value, part: Value, axis: int, index: Size) -> Value:
-    return _slice_scatter(c, x, c.d.unsqueeze(part, axis), axis, index, None if index == -1 else index + 1, 1)
-
-
-@converts("index_put")
-def _index_put(c: Call, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
-    mask = indices[0]
-    by_mask = len(indices) == 1 and mask is not None and mask.dtype is BOOL and values.type.numel == 1
-    only(by_mask and not accumulate, "a write at indices, other than of one number under a mask,")
-    assert mask is not None
-    mask = c.d.reshape(mask, *mask.shape, *[1] * (x.rank - mask.rank))
-    return c.d(ops.Where(), mask, c.d.reshape(c.tensor(values)), x)
-
-
-@converts("_local_scalar_dense", "item")
-def _item(c: Call, x: Value) -> Any:
-    array = concrete(c.d, x)
-    only(array is not None, "a Python number that is taken from a tensor's values")
-    return array.item()  # type: ignore[union-attr]

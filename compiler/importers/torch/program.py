@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -18,12 +17,14 @@ from ...ir import Value
 from ..draft import Draft, dtype_named
 from ..fitting import FittingDraft
 from ..walk import Step, translate
-from . import arithmetic, layers, movement, reductions  # noqa: F401 - they fill the table
+from . import arithmetic, indexing, layers, movement, reductions  # noqa: F401 - they fill the table
+from .assumptions import assumptions
 from .exporting import Traced, quietly
 from .modules import blamed
 from .table import CONVERTERS, Call, name_of
 
 _OF_NO_MEANING = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "dtype", "implicit", "sparse_grad")
+_MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION")
 _AXES = {2: ("batch", "sequence"), 3: ("batch", "sequence", "features"), 4: ("batch", "channels", "height", "width")}
 
 
@@ -31,11 +32,9 @@ def drafted(traced: Traced) -> Draft:
     with blamed(f"torch.export cannot simplify {traced.name}"), quietly():
         table = torch.export.default_decompositions()
         program = traced.program.run_decompositions({op: table[op] for op in table if name_of(op) not in CONVERTERS})
-    signature, draft = program.graph_signature, FittingDraft(traced.name, keyed=True)
-    if changed := [str(each.target) for each in signature.output_specs if each.kind.name == "BUFFER_MUTATION"]:
-        raise UnsupportedError(
-            f"{traced.name} changes its buffers as it runs, which is not imported: {listing(changed)}"
-        )
+    signature, draft = program.graph_signature, FittingDraft(traced.name, checkpoint_keys=program.state_dict)
+    if changed := [str(each.target) for each in signature.output_specs if each.kind.name in _MUTATIONS]:
+        raise UnsupportedError(f"{traced.name} changes {listing(changed)} as it runs, which is not imported")
     nodes = {node.name: node for node in program.graph.nodes}
     values: dict[Any, Any] = {}
     names, symbols, stored = iter(traced.inputs), {}, {}  # type: ignore[var-annotated]
@@ -51,12 +50,17 @@ def drafted(traced: Traced) -> Draft:
             values[node] = stored[place] = stored.get(place) or _stored(draft, each, tensor)
     steps = [_step(draft, node, values) for node in nodes.values() if node.op == "call_function"]
     results = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)
-    returned = zip(traced.outputs, (node for each, node in results if each.kind.name == "USER_OUTPUT"), strict=True)
-    outputs = {n: node for n, node in returned if isinstance(node, fx.Node) and isinstance(node.meta["val"], Tensor)}
+    returned = dict(zip(traced.outputs, (n for each, n in results if each.kind.name == "USER_OUTPUT"), strict=True))
+    outputs = {name: n for name, n in returned.items() if isinstance(n, fx.Node) and isinstance(n.meta["val"], Tensor)}
     translate(draft, steps, values, list(outputs.values()))
     for name, node in outputs.items():
+        if node.meta["val"].dtype == torch.uint8:
+            raise UnsupportedError(f"the output '{name}' is uint8, which a spec does not have")
         draft.output(name, values[node])
-    draft.notes += _assumptions(program, symbols)
+    if dropped := [name for name, node in returned.items() if node is not None and name not in outputs]:
+        draft.notes.append(f"Results that are not tensors are left out: {listing(dropped)}.")
+    inputs = {name: values[node] for name, node in nodes.items() if values.get(node) in draft.inputs.values()}
+    draft.notes += assumptions(traced.program, symbols, inputs, draft.dims)
     return draft
 
 
@@ -77,7 +81,7 @@ def _input(draft: Draft, traced: Traced, name: str, fake: Any, symbols: dict[Any
         if slope * symbol + offset != expression:
             symbol, slope, offset = expression, 1, 0
         if named or symbol not in symbols:
-            usual = (*_AXES.get(fake.ndim, ("batch",)), *[f"{name}_{axis}"] * fake.ndim)[axis]
+            usual = _AXES[fake.ndim][axis] if fake.ndim in _AXES else f"{name}_{axis}" if axis else "batch"
             label = named or (f"{name}_{usual}" if usual in draft.dims else usual)
             sample = getattr(getattr(example.shape[axis], "node", None), "hint", example.shape[axis])
             dim = draft.dim(label, ((sample or 2 * slope + offset) - offset) // slope)
@@ -91,6 +95,8 @@ def _input(draft: Draft, traced: Traced, name: str, fake: Any, symbols: dict[Any
 
 def _stored(draft: Draft, spec: Any, tensor: Tensor) -> Value:
     """Parameters and saved statistics are weights. Masks, positions and unsaved buffers are constants."""
+    if tensor.dtype == torch.uint8:  # see `Call.dtype`
+        tensor = tensor.int()
     try:
         dtype = dtype_named(tensor.dtype)
     except GraphcError as error:
@@ -134,18 +140,8 @@ def _convert(draft: Draft, node: fx.Node, values: dict[Any, Any], convert: Calla
         raise GraphcError(f"the overload {node.target} is not implemented") from None
     result, fake = convert(call, *args, **kwargs), node.meta.get("val")
     if isinstance(result, Value) and isinstance(fake, Tensor):
-        result = draft.cast(result, dtype_named(fake.dtype))
+        result = call.tensor(result)
         pairs = zip(result.shape, fake.shape, strict=False)
         if result.rank != fake.ndim or any(a != b for a, b in pairs if isinstance(a, int) and isinstance(b, int)):
             raise GraphcError(f"in this form it gives {list(fake.shape)}, and the spec's op {list(result.shape)}")
     return [result]
-
-
-def _assumptions(program: torch.export.ExportedProgram, symbols: dict[Any, Size]) -> list[str]:
-    """A branch on a size is traced one way, and the spec goes that way at every size."""
-    limits = []
-    for symbol, dim in symbols.items():
-        if (allowed := program.range_constraints.get(symbol)) is not None:
-            limits += [f"{dim} >= {allowed.lower}"] * bool(allowed.lower > 2)
-            limits += [f"{dim} <= {allowed.upper}"] * bool(math.isfinite(float(allowed.upper)))
-    return [f"torch traced the model for {' and '.join(limits)}; at other sizes it may differ."] if limits else []

@@ -10,7 +10,7 @@ from ... import dims, ops
 from ...dtypes import BOOL, I32
 from ...ir import Value
 from ...ops.reductions import Reduction
-from .table import CONVERTERS, Call, converts, only
+from .table import CONVERTERS, Call, converts, fixed_sizes, only
 
 
 def _axes(x: Value, axes: Any) -> tuple[int, ...]:
@@ -89,6 +89,30 @@ def _norm(c: Call, x: Value, order: float, axes: Any, keepdims: bool) -> Value:
         return d((ops.Max if order > 0 else ops.Min)(**over), d(ops.Abs(), x))  # type: ignore[arg-type]
     powers = d(ops.Mul(), x, x) if order == 2 else d(ops.Pow(), d(ops.Abs(), x), order)
     return d(ops.Pow(), d(ops.Sum(**over), powers), 1 / order)  # type: ignore[arg-type]
+
+
+@converts("prod")
+def _product(c: Call, x: Value, axis: int | None = None, keepdims: bool = False) -> Value:
+    """Halves are multiplied until one element is left."""
+    d, x = c.d, c.tensor(x, I32 if c.dtype is BOOL else c.dtype.wide)
+    if axis is None or not x.rank:
+        x, axis, keepdims = d.reshape(x, -1), 0, False
+    while (size := fixed_sizes([x.shape[axis]], "a product over an axis")[0]) > 1:
+        half = size // 2
+        pairs = d(ops.Mul(), d.slice(x, axis, 0, half), d.slice(x, axis, half, 2 * half))
+        x = d(ops.Concat(axis=axis), pairs, d.slice(x, axis, 2 * half))
+    return x if keepdims else d.squeeze(x, axis)
+
+
+@converts("topk")
+def _top(c: Call, x: Value, count: int, axis: int, largest: bool, _sorted: bool) -> Any:
+    only(count == 1, "a top k of more than 1")
+    return CONVERTERS["max" if largest else "min"](c, x, axis, True)
+
+
+@converts("_cdist_forward")
+def _distances(c: Call, a: Value, b: Value, order: float, _mode: Any) -> Value:
+    return _norm(c, c.d(ops.Sub(), c.d.unsqueeze(a, -2), c.d.unsqueeze(b, -3)), order, -1, False)
 
 
 @converts("cumsum")

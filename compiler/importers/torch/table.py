@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import fx
 
-from ...dims import Dim
-from ...dtypes import DType
+from ... import dims
+from ...dims import Dim, Size
+from ...dtypes import I32, DType
 from ...errors import GraphcError
 from ...ir import Value
 from ..draft import Draft, dtype_named
@@ -17,6 +19,9 @@ from ..draft import Draft, dtype_named
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 CONVERTERS: dict[str, Callable[..., Any]] = {}
 """Each takes a `Call`, and then the op's arguments with their defaults filled in, less its dtype and placement."""
+_MOVE_BYTES = {"full", "full_like", "scalar_tensor", "where", "slice", "select", "cat", "repeat", "expand", "permute"}
+_MOVE_BYTES |= {"view", "reshape", "unsqueeze", "squeeze", "clone", "alias", "detach", "lift_fresh_copy"}
+"""Older models hold masks as uint8, which a spec lacks. These ops cannot overflow it, so int32 stands in."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +33,26 @@ class Call:
     def dtype(self) -> DType:
         """That of the result, or of the first one."""
         fake = self.node.meta["val"]
-        return dtype_named((fake[0] if isinstance(fake, tuple | list) else fake).dtype)
+        dtype = (fake[0] if isinstance(fake, tuple | list) else fake).dtype
+        return I32 if dtype == torch.uint8 and self._only_moves_bytes() else dtype_named(dtype)
+
+    def _only_moves_bytes(self) -> bool:
+        if (name := name_of(self.node.target)) == "_to_copy":
+            return self.node.all_input_nodes[0].meta["val"].dtype in (torch.bool, torch.uint8)
+        return name in _MOVE_BYTES
 
     def tensor(self, operand: Any, dtype: DType | None = None) -> Value:
         """A tensor, a number or a size, in that dtype or else the result's."""
         dtype = dtype or self.dtype
         if isinstance(operand, Value):
             return self.d.cast(operand, dtype)
-        if isinstance(operand, float) and dtype.is_float and abs(operand) != float("inf"):
-            dtype.round(operand)
+        if isinstance(operand, int | float) and dtype.is_float:
+            dtype.round(operand)  # refuses what would overflow
         return self.d.constant(operand, dtype)
+
+    def from_the_front(self, index: Size, size: Size) -> Size:
+        """An index such as `1 - n` counts from the end, if it did when the model was traced."""
+        return index + size if isinstance(index, Dim) and dims.substitute(index, self.d.dims) < 0 else index
 
 
 def converts(*names: str) -> Callable[[Converter], Converter]:
