@@ -3,7 +3,8 @@
 import json
 from typing import NamedTuple
 
-from graphc.compiler.spec import source, writer
+from graphc.compiler.spec import source
+from graphc.compiler.spec.layout import as_yaml
 from graphc.compiler.targets import Options
 
 
@@ -35,7 +36,7 @@ def save(path, case, target, reason):
     """A spec that graphc reads as it is. Its description holds the target and the options."""
     options = {key: value for key, value in case._asdict().items() if value != Case._field_defaults.get(key, value)}
     spec = {**case.spec, "description": json.dumps({"target": target, **options})}
-    path.write_text(f"# {reason.splitlines()[0][:117]}\n{writer.as_yaml(spec)}", encoding="utf-8")
+    path.write_text(f"# {reason.splitlines()[0][:117]}\n{as_yaml(spec)}", encoding="utf-8")
 
 
 def read(path):

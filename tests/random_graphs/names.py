@@ -11,7 +11,7 @@ IN_USE = [
     *("self", "torch", "nn", "F", "np", "tf", "onnx", "relay", "kernels", "ops", "math", "m", "g", "b", "scope"),
     *("forward", "training", "weight", "weights", "state", "inputs", "outputs", "model", "Model", "main", "load"),
     *("prefix", "float", "int", "range", "max", "min", "len", "list", "index", "name", "type", "to", "keys", "items"),
-    *("constants", "device", "dtype", "shape", "graph", "super", "gather", "attend", "done", "Const"),
+    *("constants", "device", "dtype", "shape", "graph", "super", "gather", "attend", "done", "Const", "prepare"),
 ]
 TRICKY = [KEYWORDS, FOREIGN, ALIKE, ALIKE, PUNCTUATED, IN_USE, IN_USE]
 DIMS = ["长度", "torch", "self", "m", "np", "tf", "scope", "inputs", "range", "_", "N", "float", "batch", "sizes", "g"]

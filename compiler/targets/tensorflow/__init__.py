@@ -5,7 +5,7 @@ from ..base import Target
 from ..tracing import count_from_the_end
 from .emit import emit, exported
 from .layout import channels_last
-from .lowering import beyond_its_rule, expand_batch_norm, store_weights_by_column
+from .lowering import beyond_its_rule, expand_batch_norm, expand_operands, store_weights_by_column
 from .rules import RULES
 
 TARGET = Target(
@@ -18,6 +18,7 @@ TARGET = Target(
         channels_last,
         store_weights_by_column,
         decompose_for("tensorflow", RULES),
+        expand_operands,
         write_state_in_place,
         count_from_the_end,
     ),

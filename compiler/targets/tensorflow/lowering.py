@@ -1,4 +1,4 @@
-"""Rewrites that leave TensorFlow less to do on each call."""
+"""Rewrites into what TensorFlow's kernels take, and into what leaves it less to do on each call."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ from ... import ops
 from ...builder import Builder, rewrite
 from ...dtypes import F64
 from ...ir import Graph, Node, Value
+from ...ops.elementwise import Binary
 from ...ops.internal import MatmulAdd
 from ...passes.fuse import Flow
+from .rules import BROADCAST_RANK
 
 
 def beyond_its_rule(node: Node) -> bool:
@@ -41,6 +43,18 @@ def expand_batch_norm(graph: Graph) -> Graph:
         shift = b(ops.Sub(), bias, b(ops.Mul(), mean, scale))
         scale, shift = (b.reshape(value, x.shape[1], *[1] * (x.rank - 2)) for value in (scale, shift))
         return b.cast(b(ops.Add(), b(ops.Mul(), b.widen(x), scale), shift), x.dtype)
+
+    return rewrite(graph, expand)
+
+
+def expand_operands(graph: Graph) -> Graph:
+    """An op on more axes than TensorFlow's kernels broadcast over gets operands of its own shape."""
+
+    def expand(b: Builder, node: Node) -> Value | None:
+        shape = node.outputs[0].shape
+        if not isinstance(node.op, Binary | ops.Where) or len(shape) <= BROADCAST_RANK:
+            return None
+        return b(node.op, *(b(ops.Expand(shape=shape), x) if x.rank and x.shape != shape else x for x in node.inputs))
 
     return rewrite(graph, expand)
 

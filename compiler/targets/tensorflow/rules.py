@@ -10,6 +10,9 @@ from ...ops.spatial import Pool2d
 from ..python import listed, nested, number, quote
 from ..tracing import Context, Rule, call, trailing_padding
 
+BROADCAST_RANK = 5
+"""Over more axes, TensorFlow's kernels may refuse to broadcast."""
+
 
 def dtype(type: DType) -> str:
     return f"tf.{type}"
@@ -111,6 +114,15 @@ def lower_arange(c: Context, op: ops.Arange) -> str:
     return call("ops.arange", c.names.size(op.count), dtype(op.dtype), start=start, step=op.step)
 
 
+def lower_expand(c: Context, op: ops.Expand, x: str) -> str:
+    if len(op.shape) <= BROADCAST_RANK:
+        return call("tf.broadcast_to", x, c.names.shape(op.shape))
+    own = c.node.inputs[0].shape
+    added = len(op.shape) - len(own)
+    copies = tuple(size if old == 1 else 1 for old, size in zip((1,) * added + own, op.shape, strict=True))
+    return call("tf.tile", f"{x}[{'None, ' * added}...]" if added else x, c.names.shape(copies))
+
+
 def lower_slice(c: Context, op: ops.Slice, x: str) -> str:
     assert not isinstance(op.start, float) and not isinstance(op.stop, float)
     start, stop = ("" if bound is None else c.names.size(bound) for bound in (op.start, op.stop))
@@ -177,7 +189,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Mean: reduction("tf.reduce_mean"),
     ops.Max: reduction("tf.reduce_max"),
     ops.Reshape: lambda c, op, x: call("tf.reshape", x, c.names.shape(op.shape)),
-    ops.Expand: lambda c, op, x: call("tf.broadcast_to", x, c.names.shape(op.shape)),
+    ops.Expand: lower_expand,
     ops.Transpose: lambda c, op, x: call("tf.transpose", x, listed(op.perm)) if op.perm else call("tf.identity", x),
     ops.Slice: lower_slice,
     ops.Split: lower_split,

@@ -56,7 +56,9 @@ def emit_functions(builder: Any, signature: Signature, steps: Sequence[Step]) ->
     with builder.function("main", [*parameters, bundle], attrs={"num_input": len(parameters)}):
         for position, tensor in enumerate(prepared):
             arguments[tensor] = builder.emit(relax.TupleGetItem(bundle, position), "weight")
-        values = _emit_steps(builder, every_call, arguments, {out: name for name, out in signature.outputs.items()})
+        # Variables and functions draw on one supply of names, and this function gets its own last.
+        names = {out: "main_" if name == "main" else name for name, out in signature.outputs.items()}
+        values = _emit_steps(builder, every_call, arguments, names)
         results = [values[tensor] for tensor in signature.outputs.values()]
         builder.emit_func_output(results[0] if len(results) == 1 else relax.Tuple(results))
 
