@@ -15,7 +15,7 @@ from ..compiler.dims import concrete
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph, Node
 from ..compiler.spec import loader
-from ..compiler.spec.writer import as_yaml
+from ..compiler.spec.layout import as_yaml
 from ..compiler.targets import settings_of
 from ..compiler.version import VERSION
 from ..golden.sample import Sampler

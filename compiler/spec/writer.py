@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import math
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
-
-from ruamel.yaml import YAML
-from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
 from .. import dims
 from ..dims import Dim
@@ -41,27 +37,6 @@ def as_spec(graph: Graph, sizes: Mapping[str, int], *, free: bool) -> dict[str, 
         "outputs": list(graph.outputs),
     }
     return {key: value for key, value in spec.items() if value != {}}
-
-
-def as_yaml(spec: Mapping[str, Any]) -> str:
-    """One line for each tensor and each node."""
-
-    def inline(value: Any) -> Any:
-        if isinstance(value, dict | list):
-            value = CommentedMap(value) if isinstance(value, dict) else CommentedSeq(value)
-            value.fa.set_flow_style()
-        return value
-
-    laid_out = {key: inline(value) for key, value in spec.items()}
-    laid_out |= {
-        key: {n: inline(v) for n, v in spec[key].items()} for key in ("inputs", "weights", "state") if key in spec
-    }
-    laid_out["nodes"] = [inline(node) for node in spec["nodes"]]
-    yaml, text = YAML(pure=True), io.StringIO()
-    yaml.width = 1 << 20
-    yaml.indent(sequence=4, offset=2)
-    yaml.dump(laid_out, text)
-    return text.getvalue()
 
 
 def _node(node: Node, sizes: Mapping[str, int] | None) -> dict[str, Any]:

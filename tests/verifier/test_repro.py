@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from support import SMALL, golden
 
 import graphc
-from graphc.compiler.spec.writer import as_spec, as_yaml
+from graphc.compiler.spec.layout import as_yaml
+from graphc.compiler.spec.writer import as_spec
 
 
 def rerun(command, tmp_path, status):
