@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 
 from ..compiler import dims
-from ..compiler.dtypes import F16, F64, DType
+from ..compiler.dtypes import F16, DType
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph, Node, Value
 from ..compiler.ops.base import ROUNDING, Noise
 from ..golden import blocks
 from ..golden.cache import Cache
 from ..golden.interpreter import Held, evaluate, last_reads, literal_tensor, prepare, torch_dtype
+from .replay import precision_of
 
 MARGIN = 6
 """A decision may go either way when its operands are within this many yardsticks of the boundary."""
@@ -116,12 +117,12 @@ class Reference:
             own = node.op.at(self.sizes).spread
             spread = blocks.apply(node, operands, lambda torch, *rest: own(torch, noise, *rest), truths[0])
         spreads = spread if isinstance(spread, tuple) else [spread] * len(truths)
-        precision = _precision(node.outputs)
+        precision = torch_dtype(dtype.wide)
         return [None if s is None else s.to(precision).nan_to_num_(0, 0, 0) for s in spreads]
 
     def _redo(self, node: Node, tracks: Sequence[Track], truths: list[Held]) -> list[list[Held]]:
         """The node's outputs from each draw of its operands."""
-        precision = _precision((*node.inputs, *node.outputs))
+        precision = precision_of(node)
         known = prepare(node, [track.draws[0] if track.draws else track.truth for track in tracks], precision)
         draws = []
         for index in range(self.draw_count):
@@ -151,7 +152,7 @@ class Reference:
     def _honest(self, result: Held, spread: Tensor | None, dtype: DType, index: int) -> Tensor:
         """A result as an honest kernel might give it. The first draw rounds as is; the others, as if by chance."""
         assert isinstance(result, Tensor)
-        stored, precision = torch_dtype(dtype), torch.float64 if dtype is F64 else torch.float32
+        stored, precision = torch_dtype(dtype), torch_dtype(dtype.wide)
         if index:
             chance = (result.abs() * (ROUNDING * dtype.roundoff)).where(result.to(stored) != result, 0)
             spread = (chance if spread is None else torch.hypot(chance, spread)).nan_to_num_(0, 0, 0)
@@ -166,9 +167,8 @@ class Reference:
             return torch.randn(shape, generator=self._generator, dtype=torch.float32)
         pool = _noise_pool()
         start = int(torch.randint(_NOISE_POOL, (), generator=self._generator))
-        return (pool if count <= _NOISE_POOL else pool.repeat(count // len(pool) + 2))[start : start + count].view(
-            shape
-        )
+        numbers = pool if count <= _NOISE_POOL else pool.repeat(count // len(pool) + 2)
+        return numbers[start : start + count].view(shape)
 
 
 @functools.cache
@@ -182,10 +182,6 @@ def _peak(x: Tensor) -> float:
     return peak if math.isfinite(peak) else float(x.nan_to_num(0, 0, 0).abs().max())
 
 
-def _precision(values: Sequence[Value]) -> torch.dtype:
-    return torch.float64 if any(value.dtype is F64 for value in values) else torch.float32
-
-
 def _draw_count(graph: Graph, sizes: Mapping[str, int]) -> int:
     """Few errors add up in a small graph or a small output, so one draw would say little about the next."""
     work = graph.parameter_count() + sum(dims.substitute(v.type.numel, sizes) for v in graph.computed() if not v.state)
@@ -195,7 +191,7 @@ def _draw_count(graph: Graph, sizes: Mapping[str, int]) -> int:
 
 
 def _local_error(truth: Tensor, spread: Tensor | None, dtype: DType) -> Tensor:
-    rounding = truth.to(torch.float64 if dtype is F64 else torch.float32).abs().mul_(ROUNDING * dtype.roundoff)
+    rounding = truth.to(torch_dtype(dtype.wide)).abs().mul_(ROUNDING * dtype.roundoff)
     rounding.nan_to_num_(0, 0, 0)
     return rounding if spread is None else torch.hypot(rounding, spread)
 

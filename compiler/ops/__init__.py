@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .activations import Elu, Gelu, Hardsigmoid, Hardswish, LeakyRelu, Silu, Softplus
-from .attention import Attention, CacheWrite, PagedAttention, Sdpa
+from .attention import Attention, Sdpa
 from .base import Op
 from .borders import Pad
 from .convolutions import Conv1d, ConvTranspose2d
@@ -24,6 +24,7 @@ from .logic import (
 )
 from .movement import Concat, Expand, Flatten, Identity, Reshape, Slice, Split, Transpose
 from .norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
+from .paged import CacheWrite, PagedAttention
 from .products import Linear, Matmul
 from .reductions import Argmax, Argmin, Cumsum, LogSoftmax, Max, Mean, Min, Softmax, Sum
 from .resampling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, Resize

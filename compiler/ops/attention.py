@@ -1,4 +1,4 @@
-"""Attention over packed, padded and paged sequences, and the write to a paged cache."""
+"""Attention over packed and padded sequences."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from .mistakes import Mistake
 from .movement import Expand
 from .products import Matmul
 from .reductions import Max, Softmax
-from .roles import BlockTable, ContextLengths, Lengths, Level, Mask, Role, Slots
+from .roles import Lengths, Level, Mask, Role
 
 if TYPE_CHECKING:
     from ..builder import Builder
@@ -42,10 +42,10 @@ _SMALL_SCORE_ERROR = 0.25
 _SCORES_AT_ONCE = 1 << 23
 
 # Queries [..., H, S, D], keys and values [..., Hk, L, D], and a term to add to the scores or None.
-_Problem = tuple[Tensor, Tensor, Tensor, Tensor]
+Problem = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-class _Attending(Op):
+class Attending(Op):
     """`softmax(scale * q @ k.T) @ v`, where head h reads kv head `h // (H / Hk)`. Subclasses supply the layout."""
 
     scale: Float | None = None
@@ -77,7 +77,7 @@ class _Attending(Op):
         # the mean drowns each token's own part, and deep layers would see one token many times over.
         return v
 
-    def _problems(self, *torch_and_tensors: Any, **_: Any) -> Iterator[_Problem]:
+    def _problems(self, *torch_and_tensors: Any, **_: Any) -> Iterator[Problem]:
         raise NotImplementedError
 
     def _join(self, torch: Torch, parts: list[Tensor]) -> Tensor:
@@ -95,7 +95,7 @@ class _Attending(Op):
     def compute(self, torch: Torch, *tensors: Tensor) -> Tensor:
         return self._solve(torch, self._problems(torch, *tensors))
 
-    def _solve(self, torch: Torch, problems: Iterator[_Problem]) -> Tensor:
+    def _solve(self, torch: Torch, problems: Iterator[Problem]) -> Tensor:
         return self._join(torch, [self._weights(q, k, bias)[1] @ _per_head(v, q) for q, k, v, bias in problems])
 
     def spread(self, torch: Torch, noise: Noise, y: Tensor, *tensors: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ class _Attending(Op):
                 yield self.with_attributes("scale", f"scale {scale:.3g} instead of {self.factor:.3g}", scale=scale)
         yield self.with_attributes("scale", "every score 0, so that attention is uniform", scale=0.0)
 
-        def tiled(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> _Problem:
+        def tiled(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Problem:
             order = [head % k.shape[-3] for head in range(heads)]
             return q, k[..., order, :, :], v[..., order, :, :], bias
 
@@ -136,14 +136,14 @@ class _Attending(Op):
         if q == k:
             yield self.with_operands("operands", "q and k swapped", lambda q, k, *rest: (k, q, *rest))
 
-    def _altered(self, kind: str, says: str, change: Callable[..., _Problem]) -> Mistake:
+    def _altered(self, kind: str, says: str, change: Callable[..., Problem]) -> Mistake:
         def compute(torch: Torch, *tensors: Tensor) -> Tensor:
             return self._solve(torch, (change(*problem) for problem in self._problems(torch, *tensors)))
 
         return Mistake(kind, says, compute)
 
     def _mask_mistakes(self, causal: bool) -> Iterator[Mistake]:
-        def early(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> _Problem:
+        def early(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Problem:
             return q, k, v, bias[..., [0, *range(bias.shape[-1] - 1)]]
 
         yield self.with_attributes("mask", "no causal mask" if causal else "a causal mask", causal=not causal)
@@ -164,7 +164,7 @@ def _per_head(kv: Tensor, q: Tensor) -> Tensor:
     return kv if group == 1 else kv.repeat_interleave(group, -3)
 
 
-def _row_blocks(torch: Torch, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, causal: bool) -> Iterator[_Problem]:
+def _row_blocks(torch: Torch, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, causal: bool) -> Iterator[Problem]:
     """The problem in blocks of queries, so that long sequences fit in memory."""
     queries, keys = q.shape[-2], k.shape[-2]
     step = max(1, _SCORES_AT_ONCE // (q.shape[:-2].numel() * keys))
@@ -177,7 +177,7 @@ def _row_blocks(torch: Torch, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, cau
         yield q[..., rows, :], k, v, block
 
 
-class Attention(_Attending):
+class Attention(Attending):
     """Attention of `q` `[T, H, D]` over `k` and `v` `[T, Hk, D]`, for sequences packed end to end.
 
     `seq_len` `[B]` holds their lengths, and `scale` defaults to `1 / sqrt(D)`. Head h reads kv head `h // (H / Hk)`.
@@ -205,7 +205,7 @@ class Attention(_Attending):
         expect_shape("v", v, (*k.shape[:2], *v.shape[-1:]), "k")
         return q.with_axis(2, v.shape[2])
 
-    def _problems(self, torch: Torch, q: Tensor, k: Tensor, v: Tensor, seq_len: Tensor) -> Iterator[_Problem]:
+    def _problems(self, torch: Torch, q: Tensor, k: Tensor, v: Tensor, seq_len: Tensor) -> Iterator[Problem]:
         lengths = seq_len.tolist()
         message = f"the lengths {lengths} must be positive and add up to the {len(q)} tokens"
         expect(sum(lengths) == len(q) and min(lengths) > 0, "seq_len", message)
@@ -221,7 +221,7 @@ class Attention(_Attending):
         yield self.with_operands("sequences", says, lambda q, k, v, lengths: (q, k, v, lengths.sum()[None]))
 
 
-class Sdpa(_Attending):
+class Sdpa(Attending):
     """torch's scaled_dot_product_attention on `[B, H, S, D]`, fewer kv heads included.
 
     `mask` is bool (true keeps) or is added to the scores. `causal` counts from the top left and may go with a mask.
@@ -254,7 +254,7 @@ class Sdpa(_Attending):
             expect(broadcast("mask", scores, mask.shape) == scores, "mask", message)
         return q.with_axis(3, v.shape[3])
 
-    def _problems(self, torch: Torch, q: Tensor, k: Tensor, v: Tensor, mask: Tensor = None) -> Iterator[_Problem]:
+    def _problems(self, torch: Torch, q: Tensor, k: Tensor, v: Tensor, mask: Tensor = None) -> Iterator[Problem]:
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.where(mask, q.new_zeros(()), -math.inf)
         return _row_blocks(torch, q, k, v, mask, self.causal)
@@ -299,117 +299,3 @@ class Sdpa(_Attending):
                 yield self.with_operands("mask", "the mask inverted", lambda q, k, v, mask: (q, k, v, ~mask))
         elif self.causal:
             yield Mistake("mask", "the causal mask counted from the bottom right", from_the_end)
-
-
-def _check_caches(k_cache: TensorType, v_cache: TensorType) -> None:
-    expect_layout("k_cache", k_cache, "blocks", "block_size", "Hk", "D")
-    expect_shape("v_cache", v_cache, (*k_cache.shape[:3], *v_cache.shape[-1:]), "k_cache")
-
-
-class CacheWrite(Op):
-    """Both caches `[blocks, block_size, Hk, D]`, with token t of `k` and `v` in row `slots[t]`.
-
-    A negative slot is skipped.
-    """
-
-    name, operands = "cache_write", ("k", "v", "k_cache", "v_cache", "slots")
-    exact, caches = True, (2, 3)
-    cases = (
-        Case("[n, 2, 16]", "[n, 2, 16]", "state [3, 16, 2, 16]", "state [3, 16, 2, 16]", "int32[n]", outputs=0),
-        Case("[n, 1, 3]", "[n, 1, 5]", "state [5, 4, 1, 3]", "state [5, 4, 1, 5]", "int64[n]", outputs=0),
-        Case("[n, 1, 16]", "[n, 1, 16]", "[2, 16, 1, 16]", "[2, 16, 1, 16]", "int32[n]", outputs=2),
-        Rejects("[n, 2, 8]", "[n, 2, 8]", "[3, 4, 1, 8]", "[3, 4, 1, 8]", "int32[n]", outputs=2, error="[n, 1, 8]"),
-    )
-
-    def infer(
-        self, k: TensorType, v: TensorType, k_cache: TensorType, v_cache: TensorType, slots: TensorType
-    ) -> tuple[TensorType, ...]:
-        expect_float(k=k, v=v, k_cache=k_cache, v_cache=v_cache)
-        expect_index(slots=slots)
-        _check_caches(k_cache, v_cache)
-        (tokens,) = expect_layout("slots", slots, "T")
-        expect_shape("k", k, (tokens, *k_cache.shape[2:]), "slots and k_cache")
-        expect_shape("v", v, (tokens, *v_cache.shape[2:]), "slots and v_cache")
-        return k_cache, v_cache
-
-    def compute(self, torch: Torch, k: Tensor, v: Tensor, k_cache: Any, v_cache: Any, slots: Tensor) -> Tensor:
-        last = int(slots.max())
-        expect(last < k_cache.capacity, "slots", f"slot {last} is beyond the {k_cache.capacity} rows of the cache")
-        kept = slots >= 0
-        return k_cache.write(slots[kept], k[kept]), v_cache.write(slots[kept], v[kept])
-
-    def roles(self, k: TensorType, v: TensorType, k_cache: TensorType, *_: TensorType) -> Mapping[int, Role]:
-        return {4: Slots(*k_cache.shape[:2])}
-
-    def carried(self, output: int, count: int) -> tuple[int, ...]:
-        return output, output + 2
-
-    def mistakes(self, k: TensorType, v: TensorType, *_: TensorType) -> Iterator[Mistake]:
-        def placed(says: str, place: Callable[[Tensor, int], Tensor]) -> Mistake:
-            def compute(torch: Torch, k: Tensor, v: Tensor, k_cache: Any, v_cache: Any, slots: Tensor) -> Tensor:
-                return self.compute(torch, k, v, k_cache, v_cache, place(slots, k_cache.capacity))
-
-            return Mistake("slots", says, compute)
-
-        yield placed("a negative slot written, at the end of the cache", lambda slots, rows: slots % rows)
-        yield placed("each row written one slot late", lambda slots, rows: slots.where(slots < 0, (slots + 1) % rows))
-        yield placed("the cache left as it was", lambda slots, rows: slots * 0 - 1)
-        if k == v:
-            yield self.with_operands("operands", "k and v swapped", lambda k, v, *rest: (v, k, *rest))
-
-
-class PagedAttention(_Attending):
-    """One query `[B, H, D]` for each sequence, over the first `context_lens[b]` rows of its `block_tables[b]`."""
-
-    name, operands = "paged_attention", ("q", "k_cache", "v_cache", "block_tables", "context_lens")
-    caches = (1, 2)
-    cases = (
-        Case("[b, 4, 16]", "state [12, 16, 2, 16]", "state [12, 16, 2, 16]", "int32[b, 3]", "int32[b]"),
-        Case("[b, 2, 32]", "[24, 16, 2, 32]", "[24, 16, 2, 32]", "int64[b, n]", "int64[b]", scale=0.3),
-        Case("[b, 2, 5]", "[9, 3, 1, 5]", "[9, 3, 1, 4]", "int32[b, 2]", "int32[b]"),
-        Rejects("[b, 2, 8]", "[4, 4, 2, 8]", "[4, 4, 2, 8]", "int32[b, 2]", "int32[n]", error="must be [b]"),
-    )
-
-    def infer(
-        self, q: TensorType, k_cache: TensorType, v_cache: TensorType, tables: TensorType, lengths: TensorType
-    ) -> TensorType:
-        expect_float(q=q, k_cache=k_cache, v_cache=v_cache)
-        expect_index(block_tables=tables, context_lens=lengths)
-        batch, _, _ = expect_layout("q", q, "B", "H", "D")
-        _check_caches(k_cache, v_cache)
-        self._check_heads(q, k_cache, "k_cache", 2)
-        expect_shape("block_tables", tables, (batch, expect_layout("block_tables", tables, "B", "n")[1]), "q")
-        expect_shape("context_lens", lengths, (batch,), "q")
-        return q.with_axis(2, v_cache.shape[3])
-
-    def _problems(
-        self, torch: Torch, q: Tensor, k_cache: Any, v_cache: Any, tables: Tensor, lengths: Tensor
-    ) -> Iterator[_Problem]:
-        blocks, block_size = k_cache.shape[:2]
-        for query, table, length in zip(q, tables.long(), lengths.tolist(), strict=True):
-            limit = len(table) * block_size
-            expect(0 < length <= limit, "context_lens", f"a context length must be from 1 to {limit}, not {length}")
-            positions = torch.arange(length)
-            used = table[positions // block_size]
-            expect(used.min() >= 0 and used.max() < blocks, "block_tables", f"a block is outside 0 to {blocks - 1}")
-            k, v = (cache.read(used * block_size + positions % block_size).to(q.dtype) for cache in (k_cache, v_cache))
-            yield query[:, None], k.transpose(0, 1), v.transpose(0, 1), None
-
-    def roles(self, q: TensorType, cache: TensorType, _: TensorType, tables: TensorType, *rest: Any) -> dict[int, Role]:
-        limit = ContextLengths(tables.shape[1] * cache.shape[1])
-        return {0: self._level(q), 1: self._level(q), 3: BlockTable(cache.shape[0]), 4: limit}
-
-    def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
-        def short(q: Tensor, k: Any, v: Any, tables: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-            return q, k, v, tables, (lengths - 1).clamp(min=1)
-
-        def whole_blocks(q: Tensor, k: Any, v: Any, tables: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-            return q, k, v, tables, lengths + -lengths % k.shape[1]
-
-        def in_order(q: Tensor, k: Any, v: Any, tables: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-            return q, k, v, (tables[:, :1] + tables.new_tensor(range(tables.shape[1]))) % k.shape[0], lengths
-
-        yield from super().mistakes(*types)
-        yield self.with_operands("context", "the newest token left out of the context", short)
-        yield self.with_operands("context", "the last block read to its end", whole_blocks)
-        yield self.with_operands("context", "a sequence's blocks taken to be consecutive", in_order)

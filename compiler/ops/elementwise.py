@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons, selection and casts, with broadcasting."""
+"""Arithmetic, selection and casts, with broadcasting."""
 
 from __future__ import annotations
 

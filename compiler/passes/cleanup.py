@@ -5,18 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..builder import rewrite
-from ..ir import Graph
+from ..ir import Graph, leading_to
 
 
 def drop_dead_nodes(graph: Graph) -> Graph:
     """Keep the nodes that an output or a state tensor depends on."""
-    needed = {value.name for value in (*graph.outputs.values(), *graph.updates.values())}
-    kept = []
-    for node in reversed(graph.nodes):
-        if any(value.name in needed for value in node.outputs):
-            kept.append(node)
-            needed.update(value.name for value in node.inputs)
-    return replace(graph, nodes=tuple(reversed(kept)))
+    needed = (value.name for value in (*graph.outputs.values(), *graph.updates.values()))
+    return replace(graph, nodes=tuple(leading_to(graph.nodes, needed)))
 
 
 def tie_weights(graph: Graph) -> Graph:
