@@ -20,7 +20,7 @@ from .compiler.importers.base import Imported, InputForm, Request
 from .compiler.importers.text import spec_text
 from .compiler.ir import Graph
 from .compiler.spec import loader
-from .compiler.spec.calls import SPEC_SUFFIXES
+from .compiler.spec.callees import SPEC_SUFFIXES
 from .runtimes.hub import download
 from .runtimes.lazy import Lazy
 from .runtimes.safetensors_format import METADATA, Reader, write

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -65,11 +66,24 @@ def _hoisted(draft: Draft) -> list[Node]:
         if any(value.name in main for value in node.inputs):
             main.update(value.name for value in node.outputs)
     masks = Counter(value.name for node in nodes if node.op.name == "sdpa" for value in node.inputs[3:])
-    early = {name for name, count in masks.items() if count > 1}
+    early = {name for name, count in masks.items() if count > 1} | _common_to_blocks(draft, nodes)
     for node in reversed(nodes):
         if any(value.name in early or value.name not in main for value in node.outputs):
             early.update(value.name for value in (*node.inputs, *node.outputs))
     return sorted(nodes, key=lambda node: node.outputs[0].name not in early)
+
+
+def _common_to_blocks(draft: Draft, nodes: Sequence[Node]) -> set[str]:
+    """What is made of weights alone and is read by modules that differ only in a number, as a shared table is."""
+    varying = {value.name for value in draft.inputs.values()}
+    readers: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+    for node in nodes:
+        if any(value.name in varying for value in node.inputs):
+            varying.update(value.name for value in node.outputs)
+        for value in node.inputs:
+            if value.name not in varying:
+                readers[value.name, re.sub(r"\d+", "", node.name)].add(node.name)
+    return {name for (name, _), paths in readers.items() if len(paths) > 1}
 
 
 class _Roller:

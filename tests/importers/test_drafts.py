@@ -54,6 +54,16 @@ def test_a_round_that_reads_the_next_layers_weight_gets_that_one(from_checkpoint
     np.testing.assert_allclose(y, expected, rtol=1e-5)
 
 
+def test_a_table_that_every_block_rearranges_does_not_keep_them_from_rolling():
+    d = Draft("m")
+    y, table = d.input("x", F32, (2, 2)), d.weight("table", np.arange(4, dtype=np.float32))
+    for i in range(3):
+        d.path = f"layers.{i}"
+        y = d(ops.Sin(), d(ops.Mul(), y, d.weight(f"layers.{i}.w", np.ones(2, np.float32))))
+        y = d(ops.Tanh(), d(ops.Sub(), y, d.reshape(table, 2, 2)))
+    assert run(d, y, x=X)[1].spec["params"] == {"depth": 3}
+
+
 def test_infinity_is_not_the_tensor_that_is_called_inf():
     d = Draft("m")
     x = d.input("inf", F32, (2, 2))
