@@ -10,7 +10,7 @@ import typer
 
 from ..compiler.atomic import write_text
 from ..compiler.errors import GraphcError, TargetError
-from ..compiler.spec.calls import SPEC_SUFFIXES
+from ..compiler.spec.callees import SPEC_SUFFIXES
 from ..compiler.spec.loader import shipped_specs
 from ..runtimes.worker import DEFAULT_TIMEOUT
 from .app import app

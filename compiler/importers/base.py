@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..dtypes import DType
-from ..errors import GraphcError
+from ..errors import GraphcError, listing
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,16 @@ class Request:
     to_tensors: Sequence[str] = ()
     name: str = ""
     """The model's name, where the source's path does not show it."""
+
+    def examples_by_name(self, names: Sequence[str]) -> dict[str, Any] | None:
+        """`names` are those of the model's inputs, for examples that come in order."""
+        given = self.example_inputs
+        if given is None or isinstance(given, Mapping):
+            return None if given is None else dict(given)
+        given = given if isinstance(given, list | tuple) else [given]
+        if len(given) != len(names):
+            raise GraphcError(f"{len(given)} example inputs do not fit the model's inputs: {listing(names)}")
+        return dict(zip(names, given, strict=True))
 
     def allow_only(self, source: str, *names: str) -> None:
         """Refuse an option that this kind of source has no use for."""

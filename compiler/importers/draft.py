@@ -11,14 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
 from .. import dims
 from ..dims import Dim, Size
 from ..dtypes import BOOL, I64, DType, Scalar
 from ..errors import GraphcError
 from ..expressions import RESERVED
-from ..ir import Node, TensorType, Value, literal
+from ..ir import Node, TensorType, Value, leading_to, literal
 from ..ops import Arange, Cast, Concat, Expand, Op, Reshape, Slice, Transpose
 from ..ops.base import Array, normal_axis
 from ..passes.fold import evaluate_node, stored
@@ -37,14 +36,6 @@ def dtype_named(name: object) -> DType:
         return DType(str(name).removeprefix("torch."))
     except ValueError:
         raise GraphcError(f"a spec has no dtype {str(name).removeprefix('torch.')}") from None
-
-
-def complaint(error: GraphcError | ValidationError) -> str:
-    """Why an op does not take its operands or its attributes."""
-    if isinstance(error, GraphcError):
-        return error.message
-    problem = error.errors()[0]
-    return f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}"
 
 
 class Draft:
@@ -87,12 +78,12 @@ class Draft:
         return other
 
     def live_nodes(self) -> list[Node]:
-        needed, kept = {value.name for value in self.outputs.values()}, []
-        for node in reversed(self.nodes):
-            if any(value.name in needed for value in node.outputs):
-                kept.append(node)
-                needed.update(value.name for value in node.inputs)
-        return kept[::-1]
+        return leading_to(self.nodes, (value.name for value in self.outputs.values()))
+
+    def note(self, text: str) -> None:
+        """Tell the user, once."""
+        if text not in self.notes:
+            self.notes.append(text)
 
     def dim(self, label: str, sample: int) -> Dim:
         """The free dim that the source calls `label`, under a name that can stand in an expression."""

@@ -57,10 +57,14 @@ class Speller:
         if isinstance(value, float):
             if math.isinf(value):
                 return str(value)
-            with np.errstate(over="ignore"):
-                short = float(str(np.float32(value)))
-            return short if dtype is not F64 and float(np.float32(short)) == value else value
+            return value if dtype is F64 else shortest(value)
         return value
+
+
+def shortest(number: float) -> float:
+    """A float32 as its author wrote it: 0.001, and not 0.0010000000474974513."""
+    with np.errstate(over="ignore"):
+        return float(str(np.float32(number))) if float(np.float32(number)) == number else number
 
 
 def _same_op(shorter: Op, op: Op, types: tuple[TensorType, ...]) -> bool:

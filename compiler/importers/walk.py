@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import GraphcError, UnsupportedError, listing
-from .draft import Draft, complaint
+from .draft import Draft
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def translate(
             try:
                 results = step.convert()
             except (GraphcError, ValidationError) as error:
-                reason = complaint(error)
+                reason = _complaint(error)
             else:
                 for key, result in zip(step.writes, results, strict=False):
                     values.setdefault(key, result)
@@ -65,6 +65,14 @@ def translate(
         raise UnsupportedError(_message(draft.name, problems, way_out))
     if absent := [key for key in read if key not in values and not any(key in step.writes for step in steps)]:
         raise GraphcError(f"{draft.name} is not a whole graph: nothing writes {listing(sorted(map(repr, absent)))}")
+
+
+def _complaint(error: GraphcError | ValidationError) -> str:
+    """Why an op does not take its operands or its attributes."""
+    if isinstance(error, GraphcError):
+        return error.message
+    problem = error.errors()[0]
+    return f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}"
 
 
 def _message(name: str, problems: dict[tuple[str, str], list[str]], way_out: str) -> str:

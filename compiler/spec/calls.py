@@ -9,7 +9,6 @@ from ..ir import Frame, TensorType, Value
 from ..ops import Identity
 from ..ops.base import equal_sizes
 from .body import Binding, Body, Cell, current
-from .callees import SPEC_SUFFIXES as SPEC_SUFFIXES
 from .callees import Callee, callee_scope, count_rounds, find_callee, length_of_round
 from .declarations import declared_type
 from .nodes import add_node, read_op, unused_name

@@ -33,7 +33,11 @@ class NarrowedError(Exception):
 
 class Inputs:
     def __init__(self, declared: Mapping[str, ValueInfoProto], outputs: list[str], request: Request) -> None:
-        self.examples = _by_name(request.example_inputs, list(declared))
+        self.examples = request.examples_by_name(list(declared))
+        for name, example in (self.examples or {}).items():
+            if not hasattr(example, "shape"):
+                kind = type(example).__name__
+                raise GraphcError(f"the example of '{name}' must be a tensor or an array, and is {kind}")
         for name in (*request.input_forms, *(self.examples or ())):
             if name not in declared:
                 raise GraphcError(f"the model has no input '{name}'" + suggest(name, declared, list_up_to=8))
@@ -196,17 +200,3 @@ def _limits(node: Node) -> Iterator[tuple[Size, bool]]:
     """Sizes that must not be negative, and whether they must be 0."""
     yield from ((size - 1, False) for value in node.outputs for size in value.shape if isinstance(size, Dim))
     yield from ((guard.size, guard.zero) for guard in node.op.guards(*(value.type for value in node.inputs)))
-
-
-def _by_name(examples: Any, names: list[str]) -> dict[str, Any] | None:
-    if examples is None:
-        return None
-    if not isinstance(examples, Mapping):
-        examples = examples if isinstance(examples, list | tuple) else [examples]
-        if len(examples) != len(names):
-            raise GraphcError(f"{len(examples)} example inputs do not fit the model's inputs: {listing(names)}")
-        examples = dict(zip(names, examples, strict=True))
-    for name, example in examples.items():
-        if not hasattr(example, "shape"):
-            raise GraphcError(f"the example of '{name}' must be a tensor or an array, and is {type(example).__name__}")
-    return dict(examples)

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, helper
 from onnx.defs import OpSchema
@@ -17,6 +16,7 @@ from ...dtypes import F64
 from ...errors import GraphcError, UnsupportedError
 from ...ir import Value
 from .. import walk
+from ..spelling import shortest
 from .draft import OnnxDraft
 from .model import domain_of, in_order, opsets_of, place_of, reads, subgraphs
 from .rules import RULES
@@ -103,7 +103,7 @@ class Scope:
     def _attribute(self, attribute: AttributeProto, exact: bool) -> Any:
         def plain(item: Any) -> Any:
             if isinstance(item, float) and not exact:
-                return float(str(np.float32(item)))  # 1e-05, as it was written, and not 9.99999974e-06
+                return shortest(item)
             if isinstance(item, GraphProto):
                 return partial(self._run_subgraph, item, self.draft.path)
             return item.decode(errors="replace") if isinstance(item, bytes) else item

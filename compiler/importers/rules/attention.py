@@ -70,8 +70,8 @@ def from_parts(d: Draft, node: Node) -> Value | None:
             mask = d(Where(), operand, mask or 0, fill)
         else:
             mask = d(Add(), mask, operand) if mask else operand
-    if not _agrees_on_hidden_rows(d, maskings) and _HIDDEN_NOTE not in d.notes:
-        d.notes.append(_HIDDEN_NOTE)
+    if not _agrees_on_hidden_rows(d, maskings):
+        d.note(_HIDDEN_NOTE)
     attended = d(Sdpa(scale=scale), by_head(q), by_head(d.swap(keys, -1, -2)), by_head(v), *filter(None, [mask]))
     return d.reshape(attended, *node.outputs[0].shape)
 
@@ -161,8 +161,7 @@ def _may_be_bool(d: Draft, mask: Mask, causal: bool) -> bool:
         return True
     if causal or mask.fill >= -F16.largest or any(keep.shape[-2:-1] not in ((), (1,)) for keep in mask.keeps):
         return False
-    if _EMPTY_NOTE not in d.notes:
-        d.notes.append(_EMPTY_NOTE)
+    d.note(_EMPTY_NOTE)
     return True
 
 

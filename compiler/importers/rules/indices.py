@@ -68,10 +68,8 @@ def _of_parts(node: Node, parts: list[Ramp]) -> Ramp | None:
         slopes, step = parts[0].slopes, parts[0].slopes[op.axis]
         return Ramp((*slopes[: op.axis], step * op.step, *slopes[op.axis + 1 :]), parts[0].offset + step * op.span[0])
     if isinstance(op, Reshape):
-        axes = [pair for pair in zip(node.inputs[0].shape, parts[0].slopes, strict=True) if pair[0] != 1]
-        if [size for size, _ in axes] != [size for size in result.shape if size != 1]:
-            return None
-        return Ramp(tuple(0 if size == 1 else axes.pop(0)[1] for size in result.shape), parts[0].offset)
+        kept = through_reshape(node, parts[0].slopes, 0)
+        return None if kept is None else Ramp(kept, parts[0].offset)
     if isinstance(op, Concat):
         return _joined(op.axis, parts, [value.shape[op.axis] for value in node.inputs])
     parts = [part.widened(result.rank) for part in parts]
@@ -84,6 +82,15 @@ def _of_parts(node: Node, parts: list[Ramp]) -> Ramp | None:
             if not any(factor.slopes):
                 return part.times(factor.offset)
     return None
+
+
+def through_reshape(node: Node, of_axes: Shape, of_ones: Size) -> Shape | None:
+    """What goes with each axis of the operand, for those of the result, if only axes of size 1 come and go."""
+    shape = node.outputs[0].shape
+    axes = [pair for pair in zip(node.inputs[0].shape, of_axes, strict=True) if pair[0] != 1]
+    if [size for size, _ in axes] != [size for size in shape if size != 1]:
+        return None
+    return tuple(of_ones if size == 1 else axes.pop(0)[1] for size in shape)
 
 
 def _joined(axis: int, parts: list[Ramp], lengths: list[Size]) -> Ramp | None:

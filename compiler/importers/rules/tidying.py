@@ -8,7 +8,7 @@ from ...ops import Cast, Expand, Reshape, Rsqrt, Softmax, Sqrt, Transpose
 from ...ops.elementwise import Binary
 from ...ops.norms import TrailingNorm
 from ..draft import Draft
-from .indices import uniform
+from .indices import through_reshape, uniform
 
 # The operand that leaves the other as it is, and whether it may come first too.
 _NEUTRAL = {"add": (0, True), "sub": (0, False), "mul": (1, True), "div": (1, False), "pow": (1, False)}
@@ -47,9 +47,7 @@ def merged(d: Draft, node: Node) -> Value | None:
         return d.expand(x, *result.shape)
     if isinstance(op, Reshape) and first.op.name == "expand" and d.is_fixed(x):
         spread = (1,) * (node.inputs[0].rank - x.rank) + x.shape
-        axes = [pair for pair in zip(node.inputs[0].shape, spread, strict=True) if pair[0] != 1]
-        if [size for size, _ in axes] == [size for size in result.shape if size != 1]:
-            narrow = [1 if size == 1 else axes.pop(0)[1] for size in result.shape]
+        if (narrow := through_reshape(node, spread, 1)) is not None:
             return d.expand(d.reshape(x, *narrow), *result.shape)
     if op.name == first.op.name == "logical_not":
         return x

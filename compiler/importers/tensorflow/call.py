@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from ...dtypes import DType, Scalar
 from ...errors import GraphcError
 from ...ir import Value
 from ...ops import Op
 from ..draft import Draft, dtype_named
+from ..spelling import shortest
 from .graph import Node, definition, library
 from .tensors import Computed, Tensor, aligned, held
 
@@ -35,12 +34,6 @@ def dtype_of(number: int) -> DType:
         return dtype_named(library().as_dtype(number).base_dtype.name)
     except (TypeError, KeyError):
         raise GraphcError(f"TensorFlow has no dtype {number}") from None
-
-
-def shortest(number: float) -> float:
-    """A float32 as its author wrote it: 0.001, and not 0.0010000000474974513."""
-    with np.errstate(over="ignore"):
-        return float(str(np.float32(number))) if float(np.float32(number)) == number else number
 
 
 class Call:

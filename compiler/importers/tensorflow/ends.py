@@ -44,24 +44,15 @@ def find_outputs(graph: Graph, path: Path, request: Request, notes: list[str]) -
     return ports
 
 
-def examples_by_port(graph: Graph, ports: Sequence[Port], examples: Any) -> dict[Port, Any]:
-    if examples is None:
-        return {}
-    if isinstance(examples, Mapping):
-        return {graph.find(name): examples[name] for name in examples}
-    examples = examples if isinstance(examples, list | tuple) else [examples]
-    if len(examples) != len(ports):
-        raise GraphcError(f"there are {len(examples)} example inputs, and the graph takes {listing(map(repr, ports))}")
-    return dict(zip(ports, examples, strict=True))
-
-
 class Inputs:
     """Declares inputs. An unknown size becomes a free dim, and the leading ones are all `batch`."""
 
     def __init__(self, draft: Draft, graph: Graph, ports: Sequence[Port], request: Request) -> None:
         self.draft, self.graph, self.request, self.alone = draft, graph, request, len(ports) == 1
         self.forms = {graph.find(name): form for name, form in request.input_forms.items()}
-        self.examples = examples_by_port(graph, ports, request.example_inputs)
+        named = {repr(port): port for port in ports}
+        examples = request.examples_by_name(list(named)) or {}
+        self.examples = {named.get(name) or graph.find(name): example for name, example in examples.items()}
         if strangers := [repr(port) for port in (*self.forms, *self.examples) if port not in ports]:
             raise GraphcError(f"{listing(strangers)} is not an input; the graph takes {listing(map(repr, ports))}")
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from .call import shortest
+from ..spelling import shortest
 from .graph import Graph, Port
 from .tensors import Tensor
 

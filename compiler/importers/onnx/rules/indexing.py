@@ -9,9 +9,9 @@ from ....dims import Dim, Size
 from ....dtypes import I64
 from ....ir import Value
 from ....ops.base import Array, fixed, normal_axis
+from ...rules.indices import ramp
 from ..draft import OnnxDraft
 from .movement import cut, moved
-from .symbolic import strides
 from .table import require, rule
 
 
@@ -37,9 +37,9 @@ def gather(d: OnnxDraft, table: Value, indices: Value, *, axis: int = 0) -> Valu
 
 def _reads_in_order(d: OnnxDraft, table: Value, indices: Value) -> bool:
     """As transformers reads a mask, at `row * width + column`. Nothing else says how wide the mask must be."""
-    if not isinstance(table.shape[0], Dim) or (steps := strides(d, indices)) is None:
+    if not isinstance(table.shape[0], Dim) or (found := ramp(d, indices)) is None or found.offset != 0:
         return False
-    axes = [(size, step) for size, step in zip(indices.shape, steps, strict=True) if size != 1]
+    axes = [(size, step) for size, step in zip(indices.shape, found.slopes, strict=True) if size != 1]
     if len(axes) != 2 or axes[1][1] != 1 or not isinstance(axes[0][1], Dim):
         return False
     (rows, width), (columns, _) = axes

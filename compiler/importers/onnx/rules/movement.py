@@ -115,8 +115,7 @@ def squeeze(d: OnnxDraft, x: Value, given: Value | None = None, *, axes: Ints | 
     if not (chosen := listed(d, given, axes, "axes")):
         chosen = [axis for axis, size in enumerate(x.shape) if size == 1]
         for name in dims.symbols(*x.shape):
-            if (note := f"A Squeeze without axes would drop {name} where it is 1. The spec keeps it.") not in d.notes:
-                d.notes.append(note)
+            d.note(f"A Squeeze without axes would drop {name} where it is 1. The spec keeps it.")
     for axis in chosen:
         x = d.fit(x, normal_axis(axis, x.type), 1)
     return d.squeeze(x, *chosen)

@@ -8,7 +8,6 @@ from fractions import Fraction
 import numpy as np
 
 from .... import dims, ops
-from ....dims import Size
 from ....ir import Value
 from ....ops.base import Array
 from ..draft import OnnxDraft
@@ -55,24 +54,3 @@ def _fraction(d: OnnxDraft, x: Value, depth: int) -> tuple[Array, int] | None:
         if b.size == 1 and dims.bounds(divisor)[1] < _FINEST and divisor > 0
         else None
     )
-
-
-def strides(d: OnnxDraft, x: Value, depth: int = _DEEPEST) -> list[Size] | None:
-    """`s`, if the element at each index is `sum(s * index)`."""
-    node = d.producer(x)
-    if not depth or not d.is_fixed(x) or node is None:
-        return None
-    if isinstance(node.op, ops.Arange):
-        return [1] if (node.op.start, node.op.step) == (0, 1) else None
-    parts = [strides(d, value, depth - 1) for value in node.inputs]
-    if isinstance(node.op, ops.Reshape) and parts[0]:
-        pairs = [pair for pair in zip(node.inputs[0].shape, parts[0], strict=True) if pair[0] != 1]
-        if [size for size, _ in pairs] == [size for size in x.shape if size != 1]:
-            return [0 if size == 1 else pairs.pop(0)[1] for size in x.shape]
-    wide = [[0] * (x.rank - len(part)) + part for part in parts if part is not None]
-    if isinstance(node.op, ops.Add | ops.Expand) and len(wide) == len(parts):
-        return [sum(column) for column in zip(*wide, strict=True)]
-    if isinstance(node.op, ops.Mul) and parts[0] and node.inputs[1].type.numel == 1:
-        factor = d.known(node.inputs[1])
-        return None if factor is None else [stride * factor.item() for stride in wide[0]]
-    return None
