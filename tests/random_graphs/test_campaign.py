@@ -35,11 +35,11 @@ def test_check_sees_a_planted_fault(sabotage, old, new, reason):
 
 
 def test_failure_is_shrunk_written_out_and_counted(sabotage, tmp_path):
-    def has_neg(case):
-        return any(node.get("op") == "neg" and node["out"][0] in case.spec["outputs"] for node in case.spec["nodes"])
+    def is_large_and_fails(case):
+        return len(case.spec["nodes"]) > 4 and check(case, "torch").reason.startswith("values")
 
-    seed = next(seed for seed in range(2000) if has_neg(case := case_of(seed)) and len(case.spec["nodes"]) > 3)
-    sabotage(" = -", " = ")
+    sabotage(" + ", " - ")
+    seed = next(seed for seed in range(500) if is_large_and_fails(case_of(seed)))
     records = list(campaign.run([seed], ["torch"], check, tmp_path, shrink_seconds=60))
     case, target = cases.read(tmp_path / f"torch_{seed}.yaml")
     assert len(case.spec["nodes"]) < len(case_of(seed).spec["nodes"])
