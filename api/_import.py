@@ -123,7 +123,7 @@ def spec_path(output: str | os.PathLike[str], *sources: object) -> Path:
         raise GraphcError(f"the weights would overwrite {beside}, which this import reads; choose another output")
     if os.path.exists(beside) and not _is_imported(beside):
         raise GraphcError(f"the weights would overwrite {beside}, which no import wrote; choose another output")
-    if is_given(path.parent):
+    if is_given(path.parent) and not any(path.parent.glob("model.safetensors*")):  # that, or its index, is read first
         raise GraphcError(f"{beside} would be taken for a part of the checkpoint there; write to another folder")
     _check_is_spec(path)
     return path

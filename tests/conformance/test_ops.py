@@ -12,7 +12,6 @@ from support import SLOW_TO_COMPILE, assert_verified, case
 import graphc
 from graphc.compiler.targets import NAMES, Options, get_target
 
-
 TVM = ("relay", "relax")
 
 

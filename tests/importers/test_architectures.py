@@ -19,7 +19,10 @@ WORDS = {"vocab_size": 99, **LAYERS}
 CAUSAL = {"use_cache": False, "bos_token_id": 1, "eos_token_id": 2}
 BOTH_ENDS = {
     **{f"{end}_{key}": 2 for end in ("encoder", "decoder") for key in ("layers", "attention_heads")},
-    "d_model": 32, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "vocab_size": 99,
+    "d_model": 32,
+    "encoder_ffn_dim": 48,
+    "decoder_ffn_dim": 48,
+    "vocab_size": 99,
 }
 MODELS = {
     "bert": (WORDS, TEXT),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from importers.checking import Function
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import graphc
@@ -137,6 +137,8 @@ def test_a_checkpoint_is_never_overwritten(command, net, tmp_path):
     (tmp_path / "config.json").write_text('{"hidden_size": 8}')
     assert "which is not a spec" in command(*NET, "-o", "config.json", status=2)
     assert "a part of the checkpoint" in command(*NET, "--weights", ".", "-o", "model.yaml", status=2)
+    save_file(net.state_dict(), tmp_path / "model.safetensors")
+    command(*NET, "--weights", ".", "--no-check", "-o", "beside.yaml")
 
 
 @pytest.mark.parametrize("name", ["m.yaml", "m.json"])
