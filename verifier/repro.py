@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +25,7 @@ from ..runtimes.tensor_files import write_tensors
 from ..runtimes.worker import Worker
 from .excerpt import Excerpt, cut
 from .given import verify_tensors
+from .ranks import copies_of
 from .report import Result
 from .settings import Settings
 from .trials import Data, Trial
@@ -44,8 +46,10 @@ def write_repro(result: Result, settings: Settings, folder: Path) -> str:
     settings = replace(
         settings, grad=settings.grad and not any(f.status == "failed" for f in (*result.end_to_end, *result.nodes))
     )
-    with Worker() as worker:
-        search = _Search(graph, result, data, trial, replace(settings, options=options), worker)
+    # A worker that has run a model itself can no longer fork its ranks, and each would import torch for every try.
+    with contextlib.ExitStack() as stack:
+        workers = {ranks: stack.enter_context(Worker()) for ranks in {1, graph.ranks}}
+        search = _Search(graph, result, data, trial, replace(settings, options=options), workers)
         excerpt = search.smallest()
     if excerpt is None:
         return "the failure did not come back when it was run again, so there is no repro."
@@ -70,8 +74,10 @@ def _from_tensors(
         return "no node is wrong by itself, so there is no smaller spec to write."
     nodes = [node for node in graph.nodes if node.name in bad.span]
     excerpt = cut(graph, nodes, merged(given, data.tensors(trial)), trial.sizes, free=True)
-    wrong = {name: given[name] for name in excerpt.graph.results() if name in given}
-    wrong |= {v.state or v.name: given[v.name] for v in nodes[-1].outputs if v.name in given}
+    keys = {name: name for name in excerpt.graph.results() if name in given}
+    keys |= {v.state or v.name: v.name for v in nodes[-1].outputs if v.name in given}
+    rank = min(bad.ranks, default=0)  # its own copy may be the only wrong one
+    wrong = {name: given[copies_of(key, graph.ranks, given).get(rank, key)] for name, key in keys.items()}
     if verify_tensors(excerpt.graph, wrong, "tensors", _on(excerpt, settings)).results[0].status != "failed":
         return f"'{bad.node}' does not fail on the operands that the file holds, so there is no repro."
     return _write(folder, excerpt, wrong, [], settings, result)
@@ -84,9 +90,9 @@ def _on(excerpt: Excerpt, settings: Settings) -> Settings:
 
 class _Search:
     def __init__(
-        self, graph: Graph, result: Result, data: Data, trial: Trial, settings: Settings, worker: Worker
+        self, graph: Graph, result: Result, data: Data, trial: Trial, settings: Settings, workers: Mapping[int, Worker]
     ) -> None:
-        self._graph, self._result, self._settings, self._worker = graph, result, settings, worker
+        self._graph, self._result, self._settings, self._workers = graph, result, settings, workers
         self._tensors, self._sizes = data.tensors(trial), trial.sizes
         self._best: Excerpt | None = None
 
@@ -129,7 +135,8 @@ class _Search:
         target = self._result.target
         try:
             excerpt = make()
-            report = verify_targets(excerpt.graph, [target], _on(excerpt, self._settings), {target: self._worker})
+            worker = self._workers[excerpt.graph.ranks]
+            report = verify_targets(excerpt.graph, [target], _on(excerpt, self._settings), {target: worker})
         except GraphcError:  # the part is no valid spec, or the target refuses it
             return False
         (result,) = report.results

@@ -16,7 +16,8 @@ from ..ops.unary import Unary
 from .cuts import Window, windows_of
 
 Axes = tuple[int | None, ...]
-Readers = Mapping[str, Sequence[Node]]
+TakenApart = Callable[[Value, int], bool]
+"""Whether that axis of a tensor only tells fused tensors apart, such as the 3 of `[tokens, 3, heads, size]`."""
 MAX_REPEATS = 256
 """A reshape that scatters a rank's slice into more runs than this takes the whole tensor."""
 
@@ -35,10 +36,10 @@ class Channel:
     """The tensors whose axis is only these runs of the others', by position among the operands and then the outputs."""
 
 
-def channel_of(node: Node, position: int, axis: int, readers: Readers) -> Channel | None:
+def channel_of(node: Node, position: int, axis: int, taken_apart: TakenApart) -> Channel | None:
     """How the node runs with that axis of that operand sharded, if it can."""
     if isinstance(node.op, ops.Reshape | ops.Flatten):
-        return _reshaped(node, axis, readers)
+        return _reshaped(node, axis, taken_apart)
     rule = _RULES.get(node.op.name) or next((rule for kind, rule in _FAMILIES if isinstance(node.op, kind)), None)
     found = rule(node.op, *node.inputs) if rule else ()
     return next((channel for channel in found if channel.inputs[position] == axis), None)
@@ -195,20 +196,21 @@ def _paged_attention(op: ops.Op, q: Value, k_cache: Value, v_cache: Value, *tabl
     yield Channel((1, _heads(k_cache, 2), _heads(v_cache, 2), None, None), (1,))
 
 
-def _reshaped(node: Node, axis: int, readers: Readers) -> Channel | None:
-    """The sharding moves to the outermost axis that shares elements with the old one.
+def _reshaped(node: Node, axis: int, taken_apart: TakenApart) -> Channel | None:
+    """The sharding moves to the outermost axis that shares elements with the old one, and is not taken apart.
 
-    It passes over an axis that only tells fused tensors apart, such as the 3 of `[tokens, 3, heads, size]`.
+    In the flat tensor, an axis starts over every `period` elements and moves on every `step`. Where the two periods
+    differ, the longer axis holds the pattern of the shorter one several times over.
     """
     (x,), (y,) = node.inputs, node.outputs
     period, step = dims.product(x.shape[axis:]), dims.product(x.shape[axis + 1 :])
     for place, size in enumerate(y.shape):
         inner = dims.product(y.shape[place + 1 :])
         if size == 1 or dims.exact_quotient(inner, period) is not None:
-            continue
+            continue  # it lies outside the old axis
         if dims.exact_quotient(step, size * inner) is not None:
-            break
-        if _is_taken_apart(y, place, readers) and dims.exact_quotient(step, inner) is None:
+            break  # it lies inside
+        if taken_apart(y, place) and dims.exact_quotient(step, inner) is None:
             continue
         if (own := size * inner) == period:
             return Channel((axis,), (place,))
@@ -219,17 +221,17 @@ def _reshaped(node: Node, axis: int, readers: Readers) -> Channel | None:
     return None
 
 
-def _is_taken_apart(x: Value, axis: int, readers: Readers) -> bool:
-    """A reader picks single entries of the axis."""
-    for node in readers.get(x.name, ()):
-        op, y = node.op, node.outputs[0]
-        if isinstance(op, ops.Transpose | ops.Identity):
-            found = _is_taken_apart(y, op.perm.index(axis) if isinstance(op, ops.Transpose) else axis, readers)
-        else:
+def is_picked_from(tensor: Value, place: int, readers: Mapping[str, Sequence[Node]]) -> bool:
+    """A reader picks single entries of that axis, perhaps after transposes."""
+    views = [(tensor, place)]
+    for x, axis in views:  # the list grows
+        for node in readers.get(x.name, ()):
+            op = node.op
+            if isinstance(op, ops.Transpose | ops.Identity):
+                views.append((node.outputs[0], op.perm.index(axis) if isinstance(op, ops.Transpose) else axis))
             picks = isinstance(op, ops.Split | ops.Slice | ops.Gather) and op.axis == axis and node.inputs[0] is x
-            found = picks and all(z.type.numel * x.shape[axis] == x.type.numel for z in node.outputs)
-        if found:
-            return True
+            if picks and all(y.type.numel * x.shape[axis] == x.type.numel for y in node.outputs):
+                return True
     return False
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .. import ops
 from ..errors import GraphcError
 from ..ir import Declaration, Graph, Node, Value
-from .channels import Channel, channel_of, needs_heads
+from .channels import Channel, channel_of, is_picked_from, needs_heads
 from .cuts import ALL, Axis, Extent, windows_of
 
 _ROUND = re.compile(r"\.\d+\.")
@@ -99,17 +99,19 @@ class _Planner:
             message = f"'{value.name}' shares the storage of '{first}', so the two must have the same `shard`"
             raise GraphcError(message, declaration.span)
         if axis is not None:
-            pattern = self.held[first].pattern if first else self._pattern_of(declaration)
+            self.stored.add(value.name)
+        # A part of a model is divided as the whole is, though it may lack the weight or the split that says how.
+        axis, parts = self.graph.shardings.get(value.name, (axis, ()))
+        if axis is not None:
+            pattern = self.held[first].pattern if first else self._pattern_of(declaration, axis)
             pattern.require(Extent(value.shape[axis], f"'{value.name}'", f"along axis {axis}", declaration.span))
-            known = self.graph.shardings.get(value.name)  # a part of a model may lack the split that says so
-            if known and known[1] != pattern.parts(value.shape[axis]):
-                for window in windows_of(known[1]) or ():
+            if parts and parts != pattern.parts(value.shape[axis]):
+                for window in windows_of(parts) or ():
                     pattern.include(Axis(self.graph.ranks), window)
             self.held[value.name] = _Held(axis, pattern, value)
-            self.stored.add(value.name)
 
-    def _pattern_of(self, declaration: Declaration) -> Axis:
-        key = _ROUND.sub(".", declaration.value.name), declaration.span, declaration.type, declaration.shard
+    def _pattern_of(self, declaration: Declaration, axis: int) -> Axis:
+        key = _ROUND.sub(".", declaration.value.name), declaration.span, declaration.type, axis
         return self.patterns.get(key) or self.patterns.setdefault(key, Axis(self.graph.ranks))
 
     def visit(self, node: Node) -> None:
@@ -147,7 +149,7 @@ class _Planner:
     def _choose(self, node: Node, sharded: Mapping[int, _Held]) -> Channel | None:
         """The channel of a weight or of state, else that of the first operand that has one."""
         for place, held in sorted(sharded.items(), key=lambda item: item[1].value.name not in self.stored):
-            channel = channel_of(node, place, held.axis, self.readers)
+            channel = channel_of(node, place, held.axis, self._taken_apart)
             if channel is None:
                 continue
             if held.value.name in self.stored or needs_heads(node):
@@ -160,8 +162,14 @@ class _Planner:
                 continue
             if held.value.name in self.gathered and any(x.name not in self.graph.weights for x in to_cut):
                 continue  # a residual that is whole already stays so
+            if self.graph.shardings and not channel.summed and node.outputs[0].name not in self.graph.shardings:
+                continue  # and in a part of the model too
             return channel
         return None
+
+    def _taken_apart(self, value: Value, axis: int) -> bool:
+        known = self.graph.shardings.get(value.name)
+        return known[0] != axis if known else is_picked_from(value, axis, self.readers)
 
     def _divide(self, node: Node, channel: Channel) -> list[_Held | None]:
         values, axes = (*node.inputs, *node.outputs), (*channel.inputs, *channel.outputs)
@@ -204,10 +212,10 @@ class _Planner:
     def _why_not(self, node: Node, place: int, sharded: Mapping[int, _Held]) -> str:
         held = sharded[place]
         subject = f"'{held.value.state or held.value.name}' is {_layout(held)}"
-        if channel_of(node, place, held.axis, self.readers):
+        if channel_of(node, place, held.axis, self._taken_apart):
             others = (f"'{other.value.name}' is {_layout(other)}" for i, other in sharded.items() if i != place)
             return f"{node}: {subject}, which does not go with how {' and '.join(others)}"
-        able = [str(axis) for axis in range(held.value.rank) if channel_of(node, place, axis, self.readers)]
+        able = [str(axis) for axis in range(held.value.rank) if channel_of(node, place, axis, self._taken_apart)]
         way_out = f"it can carry axis {' or '.join(able)}" if able else "it needs that tensor whole"
         return f"{node}: {subject}, which {node.op.name} cannot carry; {way_out}"
 

@@ -47,12 +47,15 @@ class _Writer:
     def run(self) -> Graph:
         graph = self.graph
         weights, state = ({n: self._declare(d) for n, d in part.items()} for part in (graph.weights, graph.state))
-        nodes = [
-            made
-            for name, declaration in graph.declarations().items()
-            if name in self.plan.gathered
-            for made in self._gather(Node(name, ops.Identity(), (), (), span=declaration.span), declaration.value)
-        ]
+        nodes: list[Node] = []
+        for name, declaration in graph.declarations().items():
+            near = Node(name, ops.Identity(), (), (), span=declaration.span)
+            if name in graph.inputs and name in self.plan.shardings:  # what a part of a model borrows comes whole
+                b = Builder(near, self.taken)
+                self.slices[name] = self._operand(b, declaration.value, self.plan.shardings[name])
+                nodes += b.nodes
+            elif name in self.plan.gathered:
+                nodes += self._gather(near, declaration.value)
         for node in graph.nodes:
             nodes += self._divided(node, step) if (step := self.plan.steps.get(node)) else [node]
         outputs = {name: self.wholes.get(value.name, value) for name, value in graph.outputs.items()}

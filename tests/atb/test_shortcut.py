@@ -44,8 +44,21 @@ ADD = node("add", ["x", "w"], "h")
         ([ADD, node("tanh", "h")], {"from": "w{i // 2}"}, False),
         ([node("batch_norm", ["x", "w", "w", "w", "w"])], {}, False),
         ([node("identity", "x")], {}, False),
+        ([ADD, node("tanh", "h")], {"from": "w{i}"}, True),
+        ([ADD, node("softmax", "h", axis="1 if i == 4 else 0")], {}, False),
     ],
-    ids=["alike", "last differs", "first differs", "one differs", "uses i", "tied", "own tables", "no kernel"],
+    ids=[
+        "alike",
+        "last differs",
+        "first differs",
+        "one differs",
+        "uses i",
+        "tied",
+        "own tables",
+        "no kernel",
+        "i in from",
+        "i in an attribute",
+    ],
 )
 def test_rounds_that_differ_are_all_lowered(nodes, weight, expected):
     layer = {"inputs": {"x": [2, 4]}, "weights": {"w": {"shape": [4], **weight}}, "nodes": nodes, "outputs": ["y"]}

@@ -10,6 +10,8 @@ from support import SMALL, assert_verified, case, spec
 import graphc
 from graphc.compiler.parallel import on_ranks
 from graphc.compiler.parallel.plan import plan
+from graphc.verifier.part import part_of
+from graphc.verifier.ranks import divided
 
 BIASED = {**SMALL["llama_prefill"], "depth": 1, "qkv_bias": True, "o_bias": True, "mlp_bias": True, "qk_norm": True}
 ZOO = Path(__file__).with_name("zoo.yaml")
@@ -53,6 +55,21 @@ def test_other_graphs(verify_ranks, target, dtype, ranks):
 def test_a_part_is_cut_as_the_whole_model_is(verify_ranks, llama, plant):
     plant("manifest.json", '{"axis": 0, "parts": [96, 32, 32]}', '{"axis": 0, "parts": [160]}')
     assert verify_ranks("torch", llama, 2, nodes=["layers.0.qkv"]).first_bad_node == "layers.0.qkv"
+
+
+@pytest.mark.parametrize("name", [ZOO, "llama_decode"], ids=["zoo", "llama_decode"])
+def test_each_node_alone_is_divided_as_in_the_whole_model(name):
+    whole = divided(on_ranks(graphc.load(name, None if name is ZOO else {**SMALL[name], "depth": 1}), 2))
+    for node in whole.nodes:
+        own = divided(part_of(whole, [node]).graph).shardings
+        assert [own.get(y.name) for y in node.outputs] == [whole.shardings.get(y.name) for y in node.outputs], node
+
+
+@pytest.mark.parametrize("target", ["atb", case("torch", slow=True)])
+def test_a_part_with_no_weight_runs_on_slices(verify_ranks, llama, plant, target):
+    assert_verified(verify_ranks(target, llama, 2, nodes=["layers.0.attended"]))
+    plant("ranks.py", "size, own_rank(), COUNT", "size, 0, COUNT")
+    assert verify_ranks(target, llama, 2, nodes=["layers.0.attended"]).first_bad.ranks == (1,)
 
 
 @pytest.mark.parametrize(
@@ -145,12 +162,26 @@ def test_a_rank_that_fails_is_named_and_none_is_left(verify_ranks, plant, fault,
     assert psutil.Process().children(recursive=True) == before  # the worker alone
 
 
+@pytest.mark.slow
+def test_ranks_that_are_spawned(verify_on, plant):
+    """As on macOS. Here a worker spawns them once it has run a model itself."""
+    assert_verified(verify_on("torch", two_products()))
+    spawned = "'spawn_main' in str(__import__('psutil').Process().cmdline())"
+    plant("model.py", "    dist.all_reduce(total)", f"    assert {spawned}\n    dist.all_reduce(total)")
+    assert_verified(verify_on("torch", on_ranks(two_products(), 2)))
+    before = psutil.Process().children(recursive=True)
+    plant("model.py", "    return total", "    dist.get_rank() and __import__('os').abort()\n    return total")
+    assert "rank 1 died of signal 6" in verify_on("torch", on_ranks(two_products(), 2)).error
+    assert psutil.Process().children(recursive=True) == before
+
+
 def test_a_dump_keeps_the_copy_that_differs(command, plant, tmp_path):
     page = (Path(__file__).parents[2] / "docs/parallel.md").read_text()
     (tmp_path / "m.yaml").write_text(page.partition("```yaml\n")[2].partition("```")[0])
     plant("model.py", "    return total\n", "    return total * (1 + dist.get_rank() // 3)\n")
     command("run", "m.yaml", "-t", "torch", "--tensor-parallel", 4, "--dump", "-o", "dump.npz")
-    printed = command("verify", "m.yaml", "--against", "dump.npz", status=1)
+    printed = command("verify", "m.yaml", "--against", "dump.npz", "--repro", "r", status=1)
+    assert "1 node(s) still fail" in printed
     assert "'y' from linear 'y' with tokens=16: on rank 3 of 4" in printed and "not judged" not in printed
 
 
