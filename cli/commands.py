@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import json
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -197,6 +198,8 @@ def simulate(
     print("graphc: ATB is simulated on the CPU, as an Atlas A2. No Ascend device is used.", file=sys.stderr)
     if dump is None:
         raise typer.Exit(run_script(script, arguments or ()))
+    if (rank := os.environ.get("RANK", "0")) != "0":  # under torchrun, each would overwrite the others' file
+        dump = dump.with_name(f"{dump.stem}.rank{rank}{dump.suffix}")
     with recorded(dump.absolute()) as names:  # the program may change the current folder
         status = run_script(script, arguments or ())
     if names:

@@ -86,9 +86,10 @@ class Target:
         if divided := plan(whole) if graph.ranks > 1 else None:
             signature = with_shardings(signature, whole, divided)
             for_ranks["ranks.py"] = render(self.name, "ranks.py.j2", ranks=graph.ranks)
+        entry = {"tensors": self.tensors, "device": self.devices[0], "simulable": "npu" in self.devices}
         return {
             **self._source(whole, divided, options),
-            "run.py": render(self.name, "run.py.j2", tensors=self.tensors, device=self.devices[0], ranks=graph.ranks),
+            "run.py": render(self.name, "run.py.j2", ranks=graph.ranks, **entry),
             **for_ranks,
             "manifest.py": Path(manifest.__file__).read_text(encoding="utf-8"),
             manifest.FILE_NAME: json.dumps(signature),

@@ -191,6 +191,16 @@ def test_a_rank_reads_only_its_slices_of_the_parts_of_a_checkpoint(tmp_path, mon
         save_file(tensors, path)
         assert torch.equal(ranks.read_weights(tmp_path, {"w": described})["w"], expected)
 
+    # Of two checkpoints in one folder, it takes the one that graphc itself does, or none.
+    save_file({"w": -whole}, tmp_path / "z.safetensors")
+    save_file({"w": whole}, path)
+    with pytest.raises(ValueError, match=r"several files in .* hold 'w'"):
+        ranks.read_weights(tmp_path, {"w": entry})
+    path.rename(tmp_path / "model.safetensors")
+    assert torch.equal(ranks.read_weights(tmp_path, {"w": entry})["w"], expected)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "z.safetensors"}}))
+    assert torch.equal(ranks.read_weights(tmp_path, {"w": entry})["w"], -expected)
+
 
 def test_run_py_says_how_to_start_it(tmp_path, monkeypatch, capsys):
     folder = graphc.build(graphc.load("llama_decode", SMALL["llama_decode"]), "torch", tmp_path, tensor_parallel=2)

@@ -41,6 +41,7 @@ def test_its_result_verifies(tmp_path, target, output):
     report = graphc.verify(graph, against=tmp_path / output, **files)
     (result,) = report.to_dict()["results"]
     assert report.passed and report.to_dict()["tensor_parallel"] == 2 and not result["unmatched"]
+    assert result["simulated"] == (target == "atb")
     assert "layers.1.qkv" in [finding["tensor"] for finding in result["nodes"]]
     with pytest.raises(graphc.GraphcError, match="came from 2 ranks"):
         graphc.verify(graph, against=tmp_path / output, tensor_parallel=4, **files)
@@ -55,3 +56,13 @@ def test_a_rank_that_hangs_is_named_and_ended(tmp_path):
     assert first.returncode and "rank 1 died or hangs" in first.stderr
     assert second.returncode and "rank 1 was still running" in second.stderr
     assert not (tmp_path / "out.npz").exists()
+
+
+@pytest.mark.slow
+def test_a_rank_that_never_joins_is_named(tmp_path):
+    graphc.build(graphc.load("llama_decode", SMALL["llama_decode"]), "torch", tmp_path, sample=True, tensor_parallel=2)
+    (tmp_path / "inputs.safetensors").rename(tmp_path / "inputs0.safetensors")
+    program = 'exec "$0" run.py inputs$RANK.safetensors out.npz --timeout 5'
+    first, second = on_two_hosts(tmp_path, "--no-python", "sh", "-c", program, sys.executable)
+    assert second.returncode and "cannot read inputs1.safetensors" in second.stderr
+    assert first.returncode and "rank 1 died or hangs" in first.stderr
