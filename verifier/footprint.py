@@ -30,8 +30,8 @@ class Need:
     """In bytes, on top of what the process holds before the run."""
 
     memory: int
-    mapped: int
-    """Files that are mapped at that time. Only a limit on the address space counts them."""
+    address_space: int
+    """In the one process that takes most, with the files that it maps, and beyond what importing torch takes."""
     disk: int
     why: str
 
@@ -42,7 +42,7 @@ def judging(graph: Graph, sizes: Mapping[str, int], *, yardstick: bool = True) -
     streamed, last = blocks.streamable(graph), last_reads(graph.nodes)
     outputs = {value.name for value in graph.outputs.values()}
     live: dict[str, int] = {}
-    waiting, most = 0, Need(0, 0, 0, "")
+    waiting, most, most_mapped, why = 0, 0, 0, ""
 
     def count(value: Value) -> int:
         return int(dims.substitute(value.type.numel, sizes))
@@ -57,14 +57,16 @@ def judging(graph: Graph, sizes: Mapping[str, int], *, yardstick: bool = True) -
                 work += count(value) * _widened_bytes(node, position)
                 mapped += value.type.nbytes(sizes)
                 work += value.type.nbytes(sizes) if value.name in graph.weights and value.name not in streamed else 0
-        if waiting + work > most.memory:
-            most = Need(waiting + work, max(mapped, most.mapped), 0, f"the golden needs that at {node}")
+        if waiting + work > most:
+            most, why = waiting + work, f"the golden needs that at {node}"
+        most_mapped = max(most_mapped, waiting + work + mapped)
         for value in node.inputs:
             waiting -= live.pop(value.name, 0) if last[value.name] is node else 0
         for value in (value for value in written if value.name in last):
             live[value.name] = count(value) * (8 + 4 * draws if draws else value.dtype.itemsize)
             waiting += live[value.name]
-    return Need(most.memory + _bytes_of(graph, "inputs", sizes), most.mapped, 0, most.why)
+    inputs = _bytes_of(graph, "inputs", sizes)
+    return Need(most + inputs, most_mapped + inputs, 0, why)
 
 
 def running(graph: Graph, sizes: Mapping[str, int], device: str, exposed: Collection[str]) -> Need:
@@ -76,15 +78,17 @@ def running(graph: Graph, sizes: Mapping[str, int], device: str, exposed: Collec
 def verifying(graph: Graph, sizes: Mapping[str, int], device: str) -> Need:
     """The worker and the judge take turns."""
     exposed = max(sum(window.names.values()) for window in exposure.windows(graph, sizes))
-    worker = _worker(graph, sizes, device, exposed)
-    return max(worker, replace(judging(graph, sizes), disk=worker.disk), key=lambda need: need.memory)
+    worker, judge = _worker(graph, sizes, device, exposed), judging(graph, sizes)
+    larger = max(worker, judge, key=lambda need: need.memory)
+    return replace(larger, address_space=max(worker.address_space, judge.address_space), disk=worker.disk)
 
 
 def _worker(graph: Graph, sizes: Mapping[str, int], device: str, results: int) -> Need:
     weights, state, inputs = (_bytes_of(graph, kind, sizes) for kind in ("weights", "state", "inputs"))
     held = weights + state if device == "cpu" else 0
     why = f"a target holds {size_text(held)} of weights and state, and {size_text(results)} of results"
-    return Need(_WORKER_BYTES + held + inputs + results, 0, weights + 2 * state + inputs + results, why)
+    one_rank = held // graph.ranks + inputs + results
+    return Need(_WORKER_BYTES + held + inputs + results, one_rank, weights + 2 * state + inputs + results, why)
 
 
 def ways_to_verify(graph: Graph, *, runs_target: bool) -> list[str]:
@@ -105,7 +109,7 @@ def require_fit(need: Need, sizes: Mapping[str, int], ways: Sequence[str]) -> No
     in_memory = need.disk if need.disk and room.scratch_is_memory() else 0
     for size, kind, left, why, more in (
         (need.memory, "memory", room.memory(), need.why, []),
-        (need.memory + need.mapped, "address space", room.address_space(), need.why, []),
+        (need.address_space, "address space", room.address_space(), need.why, []),
         (need.disk, "scratch disk", need.disk and room.scratch(), "a target reads its weights there", [elsewhere]),
         (in_memory, "memory", room.memory(), "the scratch folder is itself in memory", [elsewhere]),
     ):

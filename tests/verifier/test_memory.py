@@ -2,6 +2,7 @@
 
 import gc
 import resource
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -202,6 +203,17 @@ def test_the_memory_left_follows_the_machine_and_either_kind_of_cgroup(tmp_path,
     monkeypatch.setattr(room, "PROC", tmp_path / "proc")
     monkeypatch.setattr(room, "CGROUPS", tmp_path / "cgroup")
     assert room.memory().size == left * GIB
+
+
+def test_a_limit_for_each_process_is_not_charged_with_torch_again_nor_with_other_ranks(machine, monkeypatch):
+    machine(100 * GIB, 100 * GIB)
+    monkeypatch.setattr(room, "address_space", lambda: Room(150 << 20, "under `ulimit -d`"))
+    weights = {"w": {"shape": [8192, 8192], "shard": 0}}
+    graph = graphc.load(spec([{"op": "linear", "in": ["x", "w"], "out": "y"}], inputs={"x": [8192]}, weights=weights))
+    footprint.require_fit(footprint.verifying(PREFILL, PREFILL.dims, "cpu"), {}, [])
+    footprint.require_fit(footprint.running(replace(graph, ranks=2), {}, "cpu", []), {}, [])
+    with pytest.raises(graphc.GraphcError, match="256 MiB of address space"):
+        footprint.require_fit(footprint.running(graph, {}, "cpu", []), {}, [])
 
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="it needs Linux")
