@@ -30,12 +30,16 @@ ENDLESS = 2**31 - 1
 _FOLDED_AT_ONCE = 64
 
 
+class ForeignDTypeError(GraphcError):
+    """The framework has the dtype, and a spec does not."""
+
+
 def dtype_named(name: object) -> DType:
     """The dtype that numpy, torch or TensorFlow calls so."""
     try:
         return DType(str(name).removeprefix("torch."))
     except ValueError:
-        raise GraphcError(f"a spec has no dtype {str(name).removeprefix('torch.')}") from None
+        raise ForeignDTypeError(f"a spec has no dtype {str(name).removeprefix('torch.')}") from None
 
 
 class Draft:

@@ -11,8 +11,8 @@ import onnx
 from onnx import TensorProto
 
 from ...dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, DType
-from ...errors import GraphcError
 from ...ops.base import Array
+from ..draft import ForeignDTypeError
 
 DTYPES: dict[int, DType] = {
     TensorProto.FLOAT16: F16,
@@ -34,7 +34,7 @@ class DamagedError(Exception):
 def dtype_of(code: int) -> DType:
     if code not in DTYPES:
         name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
-        raise GraphcError(f"a spec has no dtype {name}")
+        raise ForeignDTypeError(f"a spec has no dtype {name}")
     return DTYPES[code]
 
 

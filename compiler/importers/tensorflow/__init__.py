@@ -13,7 +13,7 @@ from ...dtypes import BF16
 from ...errors import GraphcError, UnsupportedError, listing
 from .. import finishing, walk
 from ..base import Imported, Original, Request
-from ..draft import Draft
+from ..draft import Draft, ForeignDTypeError
 from . import elementwise, idioms, session
 from .call import RULES, Call
 from .ends import PLACEHOLDERS, Inputs, find_outputs, where_to_cut
@@ -50,9 +50,7 @@ def read(source: Path, request: Request) -> Imported:
     for port in ports:
         try:
             tensors[port] = inputs.declare(port)
-        except GraphcError as error:
-            if not error.message.startswith("a spec has no dtype"):
-                raise
+        except ForeignDTypeError as error:
             if port in graph.given:  # else it is listed with the rest that must be cut off
                 raise GraphcError(f"'{port}' cannot be an input: {error.message}") from None
     translation.run(outputs)
