@@ -14,8 +14,7 @@ from ..compiler.dtypes import F32
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph, Node, TensorType, Value
 from ..compiler.ops.mistakes import Mistake
-from ..golden.cache import Cache
-from ..golden.interpreter import Held, dense, prepare
+from ..golden.interpreter import Held, prepare
 from . import replay
 from .advice import has_half_precision
 from .audit_report import Audit, Fault
@@ -139,9 +138,7 @@ def _planted(node: Node, operands: Sequence[Held], trial: Trial, mistake: Mistak
 
 
 def _rounded(node: Node, results: Sequence[Held]) -> dict[str, Held]:
-    return {
-        v.name: r if isinstance(r, Cache) else dense(r, v.dtype) for v, r in zip(node.outputs, results, strict=True)
-    }
+    return {value.name: result for value, result in zip(node.outputs, replay.rounded(node, results), strict=True)}
 
 
 def _seen_at_node(data: Data, trial: Trial, faults: Sequence[Fault], settings: Settings) -> Iterator[Fault]:

@@ -51,8 +51,10 @@ def apply(
     if mistake and needs_whole_matrix(node, mistake):
         operands = [operands[0], blocks.whole(operands[1]).to(precision), *operands[2:]]
     results = evaluate(node, prepare(node, operands, precision), sizes, precision, mistake.compute if mistake else None)
-    if exact:
-        return results
+    return results if exact else rounded(node, results)
+
+
+def rounded(node: Node, results: Sequence[Held]) -> list[Held]:
     return [
         r if isinstance(r, Cache) else dense(r, value.dtype) for r, value in zip(results, node.outputs, strict=True)
     ]

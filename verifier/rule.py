@@ -37,6 +37,9 @@ class Tolerance:
                 raise GraphcError(f"{name} must be finite and not negative, and is {number}")
         return None if rtol is None and atol is None else cls(rtol or 0.0, atol or 0.0)
 
+    def limit(self, truth: Tensor) -> Tensor:
+        return self.atol + self.rtol * truth.abs()
+
 
 def judge(expected: Expectation, actual: Held, tolerance: Tolerance | None) -> Finding:
     node, truth = expected.node, expected.track.truth
@@ -153,7 +156,7 @@ def _judge_floats(
     if (squares := signal**2 * (signal**2 + 2 * along + error_norm**2)) > 0:
         finding = replace(finding, cosine=min(1.0, (signal**2 + along) / math.sqrt(squares)))
     if tolerance is not None:
-        wrong = error > (each := tolerance.atol + tolerance.rtol * truth.abs())
+        wrong = error > (each := tolerance.limit(truth))
         finding = replace(finding, allowed_error=norm(each) / signal if signal else None)
         limits = f"are outside rtol {tolerance.rtol:g} and atol {tolerance.atol:g}"
         return _mismatch(finding, wrong, truth, actual, limits) if wrong.any() else finding
@@ -195,7 +198,7 @@ def share_of_limit(expected: Expectation, actual: Tensor, tolerance: Tolerance |
     if not dtype.is_float or (expected.error is None and tolerance is None):
         return torch.where(_differ(truth.to(torch_dtype(dtype)), actual.to(torch_dtype(dtype))), math.inf, 0.0)
     if tolerance is not None:
-        limit = tolerance.atol + tolerance.rtol * truth.abs()
+        limit = tolerance.limit(truth)
     else:
         assert expected.error is not None
         limit = _each_yardstick(expected, expected.error) * (PEAK * WORST_LIMIT)

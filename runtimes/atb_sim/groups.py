@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from .descriptors import Descriptor
 from .errors import NotSimulatedError, require, require_unchecked
 
 BACKENDS = ("hccl", "lccl", "lcoc")
@@ -26,7 +27,7 @@ class Group:
         """Every rank's tensor, in the order of the ranks."""
         if self.size == 1:
             return [tensor]
-        call = f"{operation} of {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+        call = f"{operation} of {Descriptor.of(tensor)}"
         calls = [bytes(text.tolist()).decode().strip() for text in self._gather(_bytes_of(call))]
         found = "; ".join(f"rank {rank} is at {text}" for rank, text in enumerate(calls))
         require_unchecked(len(set(calls)) == 1, f"every rank must make the same collective call: {found}")
@@ -56,7 +57,7 @@ _GROUPS: dict[str, Group] = {}
 def init_process_group(backend: str, world_size: int, rank: int, rank_table_file: str, /) -> None:
     _check_types(backend=(backend, str), world_size=(world_size, int), rank=(rank, int), file=(rank_table_file, str))
     require_unchecked(not _WORLD.size, "init_process_group is called once in a process")
-    require_unchecked(backend in BACKENDS, f"the backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
+    _check_backend(backend)
     connect(rank, world_size)
     _WORLD.size, _WORLD.rank = world_size, rank
 
@@ -78,7 +79,7 @@ def connect(rank: int, size: int) -> None:
 def new_group(rank_ids: Sequence[int], rank: int, backend: str, buffer_size: int, /) -> str:
     _check_types(rank_ids=(rank_ids, Sequence), rank=(rank, int), backend=(backend, str), size=(buffer_size, int))
     require(_WORLD.size, "init_process_group must be called before new_group")
-    require_unchecked(backend in BACKENDS, f"the backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
+    _check_backend(backend)
     require_unchecked(
         len(set(rank_ids)) == len(rank_ids) and set(rank_ids) <= set(range(_WORLD.size)),
         f"a group lists distinct ranks below {_WORLD.size}; got {list(rank_ids)}",
@@ -105,6 +106,10 @@ def get_backend(group: str, /) -> str:
 
 def is_process_group_initialized() -> bool:
     return bool(_WORLD.size)
+
+
+def _check_backend(backend: str) -> None:
+    require_unchecked(backend in BACKENDS, f"the backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
 
 
 def _check_types(**arguments: tuple[object, type]) -> None:

@@ -16,6 +16,7 @@ from ...ir import Frame, Graph, Node, Value
 from ...ops import Reshape
 from ..outline import Call, Function, outline
 from .ops import Kernel, copy_of
+from .wiring import names_in, views_in
 
 MAX_TENSORS = 256
 MAX_NODES = 1024
@@ -70,10 +71,10 @@ def _dissolve(graph: Graph, calls: set[str]) -> Graph:
 
 
 def _staged(graph: Graph) -> Iterator[Node]:
-    views = {node.outputs[0].name: node for node in graph.nodes if isinstance(node.op, Reshape)}
+    views = views_in(graph)
     taken = {frame.name for node in graph.nodes for frame in node.scope[:1]}
     names = (name for number in itertools.count(1) if (name := f"stage_{number}") not in taken)
-    used = {*graph.declarations(), *graph.constants(), *(value.name for value in graph.computed())}
+    used = names_in(graph)
     placed: set[str] = set()
     for nested, group in itertools.groupby(graph.nodes, lambda node: bool(node.scope)):
         if nested:

@@ -31,6 +31,14 @@ def wire(graph: Graph) -> Wired:
     return _Wiring(_merge_alike(graph)).run()
 
 
+def names_in(graph: Graph) -> set[str]:
+    return {*graph.declarations(), *graph.constants(), *(value.name for value in graph.computed())}
+
+
+def views_in(graph: Graph) -> dict[str, Node]:
+    return {node.outputs[0].name: node for node in graph.nodes if isinstance(node.op, Reshape)}
+
+
 def _merge_alike(graph: Graph) -> Graph:
     made: dict[object, tuple[Value, ...]] = {}
 
@@ -54,7 +62,7 @@ def _name_shared_tables(graph: Graph) -> Graph:
     for node in graph.nodes:
         for value in node.inputs:
             readers.setdefault(value.name, set()).add(node.scope)
-    taken = {*graph.declarations(), *graph.constants(), *(value.name for value in graph.computed())}
+    taken = names_in(graph)
     renamed = {}
     for node in graph.nodes:
         (value, *_), op = node.outputs, node.op
@@ -70,7 +78,7 @@ def _name_shared_tables(graph: Graph) -> Graph:
 class _Wiring:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.taken = {*graph.declarations(), *graph.constants(), *(value.name for value in graph.computed())}
+        self.taken = names_in(graph)
         self.nodes: list[Node] = []
         self.holders: dict[str, Value] = {}
         self.made_by: dict[str, Node] = {}
@@ -79,7 +87,7 @@ class _Wiring:
 
     def _carried_views(self) -> set[str]:
         """Views that cross into or out of a round of a repeat. Copying them lets every round be one class."""
-        views = {node.outputs[0].name: node for node in self.graph.nodes if isinstance(node.op, Reshape)}
+        views = views_in(self.graph)
         return {
             value.name
             for node in self.graph.nodes

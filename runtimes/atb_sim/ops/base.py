@@ -52,6 +52,12 @@ def require_rank(tensor: Descriptor, allowed: Sequence[int], role: str) -> None:
         raise AtbRefusalError(f"{role} must have rank {' or '.join(map(str, allowed))}; got {tensor}")
 
 
+def require_matching_caches(keys: Descriptor, values: Descriptor) -> None:
+    require(
+        keys.shape[:3] == values.shape[:3], f"the caches must agree on their first three axes; got {keys} and {values}"
+    )
+
+
 def wrapped_axis(axis: int, tensor: Descriptor, key: str) -> int:
     require(-tensor.rank <= axis < tensor.rank, f"{key} {axis} is not an axis of {tensor}")
     return axis % tensor.rank

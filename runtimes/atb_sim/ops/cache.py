@@ -4,7 +4,7 @@ import torch
 
 from ..descriptors import HALVES, I8, I32
 from ..errors import require, require_unchecked
-from .base import Descriptors, Op, Tensors, require_dtype, require_one_dtype, require_rank
+from .base import Descriptors, Op, Tensors, require_dtype, require_matching_caches, require_one_dtype, require_rank
 from .params import Params
 
 
@@ -31,10 +31,7 @@ class ReshapeAndCache(Op):
                 new.shape[1:] == cache.shape[2:],
                 f"{role} and {role}Cache must agree on head count and head size; got {new} and {cache}",
             )
-        require(
-            caches[0].shape[:3] == caches[-1].shape[:3],
-            f"the caches must agree on their first three axes; got {caches[0]} and {caches[-1]}",
-        )
+        require_matching_caches(caches[0], caches[-1])
         return caches
 
     def launch(self, inputs: Tensors, outputs: Tensors) -> None:

@@ -5,7 +5,16 @@ import torch
 from ..descriptors import F32, HALVES, I32, Descriptor
 from ..errors import require, require_unchecked
 from .attention import Bias, Heads, expect_plain_attention
-from .base import Descriptors, Op, Tensors, host_lengths, require_dtype, require_one_dtype, require_rank
+from .base import (
+    Descriptors,
+    Op,
+    Tensors,
+    host_lengths,
+    require_dtype,
+    require_matching_caches,
+    require_one_dtype,
+    require_rank,
+)
 from .params import Params
 
 
@@ -71,10 +80,7 @@ class PagedAttention(Op):
         require(
             q.shape[2] == key_cache.shape[3], f"q and keyCache must have the same head size; got {q} and {key_cache}"
         )
-        require(
-            key_cache.shape[:3] == value_cache.shape[:3],
-            f"the caches must agree on their first three axes; got {key_cache} and {value_cache}",
-        )
+        require_matching_caches(key_cache, value_cache)
 
     def _check_mask(self, mask: Descriptor, lengths: list[int], counts: list[int]) -> None:
         sequences, heads = len(lengths), self.heads.query
