@@ -45,6 +45,16 @@ def nested(value: object) -> str:
     return number(value)
 
 
+def call(function: str, *arguments: object, **options: object) -> str:
+    """Options that are None are left out."""
+    named = (f"{key}={value}" for key, value in options.items() if value is not None)
+    return f"{function}({', '.join([*map(str, arguments), *named])})"
+
+
+def range_source(rounds: range) -> str:
+    return call("range", rounds.start, rounds.stop) if rounds.start else call("range", rounds.stop)
+
+
 def wrapped(head: str, items: Iterable[str], tail: str, indent: int = 8) -> list[str]:
     """`head`, the items and `tail` on one line if they fit at that indent, else with the items on lines between."""
     items = list(items)
@@ -56,6 +66,10 @@ def wrapped(head: str, items: Iterable[str], tail: str, indent: int = 8) -> list
             lines.append("")
         lines[-1] += f"{item}, "
     return [head, *indented(line.rstrip() for line in lines), tail]
+
+
+def returned(results: list[str], indent: int = 8) -> list[str]:
+    return wrapped("return (", results, ")", indent) if len(results) > 4 else ["return " + ", ".join(results)]
 
 
 def indented(lines: Iterable[str]) -> list[str]:

@@ -17,7 +17,7 @@ from ..ops import Op, Reshape, Slice
 from ..ops.internal import Assign, Copy
 from ..ops.spatial import Pool2d
 from .outline import Call, Function, outline
-from .python import BUILTINS, Namer, indented, listed, number, quote, wrapped
+from .python import BUILTINS, Namer, call, indented, listed, number, quote, range_source, returned, wrapped
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,6 @@ class Definition:
     name: str
     parameters: list[str]
     lines: list[str]
-
-
-def call(function: str, *arguments: object, **options: object) -> str:
-    """Options that are None are left out."""
-    named = (f"{key}={value}" for key, value in options.items() if value is not None)
-    return f"{function}({', '.join([*map(str, arguments), *named])})"
 
 
 def trailing_padding(op: Pool2d) -> tuple[int, ...]:
@@ -111,7 +105,7 @@ class _Body:
         lines = self._steps()
         results = [self._read(value) for value in self.function.outputs]
         if results:
-            lines += wrapped("return (", results, ")", 4) if len(results) > 4 else ["return " + ", ".join(results)]
+            lines += returned(results, 4)
         return Definition(self.tracer.function_names[self.function], parameters, lines or ["pass"])
 
     def top(self, graph: Graph) -> Definition:
@@ -162,11 +156,9 @@ class _Body:
         if step.rounds is None or len(step.rounds) == 1:
             lines = wrapped(head, [call("g.inside", quote(step.name), *step.rounds or ()), *arguments], ")", 4)
         else:
-            lines = [f"{results[output]} = {arguments[position]}" for position, output in step.carried]
-            for position, output in step.carried:
-                arguments[position] = results[output]
-            index, (start, stop) = self.names.fresh("i"), (step.rounds.start, step.rounds.stop)
-            lines.append(f"for {index} in range({f'{start}, ' if start else ''}{stop}):")
+            lines, arguments = step.threaded(arguments, results)
+            index = self.names.fresh("i")
+            lines.append(f"for {index} in {range_source(step.rounds)}:")
             lines += indented(wrapped(head, [call("g.inside", quote(step.name), index), *arguments], ")"))
         for result, ours, theirs in zip(results, step.outputs, step.function.outputs, strict=True):
             if ours.name != step.prefixes()[-1] + theirs.name:

@@ -10,7 +10,7 @@ from ... import dims
 from ...dims import Shape
 from ...ir import Node
 from ..outline import Call, Function
-from ..python import Namer, indented, listed, quote, wrapped
+from ..python import Namer, indented, listed, quote, range_source, wrapped
 from .ops import Kernel, size_source
 
 _ATTRIBUTES = (
@@ -62,7 +62,7 @@ class GraphClass:
                     lines.append(f"names += {callee.name}.owned({quote(step.name)})")
                 else:
                     lines += [
-                        f"for i in {_range(step.rounds)}:",
+                        f"for i in {range_source(step.rounds)}:",
                         f"    names += {callee.name}.owned({quote(step.name)}, i)",
                     ]
         if not lines and not function.owned:
@@ -116,7 +116,7 @@ class GraphClass:
         return [
             f"{attribute} = []",
             f"previous = {listed(starts)}",
-            f"for i in {_range(step.rounds)}:",
+            f"for i in {range_source(step.rounds)}:",
             *indented(
                 [
                     f"{attribute}.append({made})",
@@ -132,10 +132,6 @@ class GraphClass:
 def graph_name(name: str) -> str:
     """ATB allows 128 ASCII letters, digits and underscores."""
     return re.sub(r"[^A-Za-z0-9_]", "_", name)[:100]
-
-
-def _range(rounds: range) -> str:
-    return f"range({rounds.start}, {rounds.stop})" if rounds.start else f"range({rounds.stop})"
 
 
 def _reshaped(source: Shape, target: Shape) -> str:

@@ -9,8 +9,8 @@ from ...ops.internal import MatmulAdd
 from ...ops.norms import TrailingNorm
 from ...ops.reductions import Reduction
 from ...ops.spatial import Pool2d
-from ..python import listed, nested, number, quote
-from ..tracing import Context, Rule, call, trailing_padding
+from ..python import call, listed, nested, number, quote
+from ..tracing import Context, Rule, trailing_padding
 from .attention import FusedAttention, RotaryEmbedding, ScatterRows
 
 OLDEST_OPSET = 17

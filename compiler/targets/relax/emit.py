@@ -9,7 +9,7 @@ from ... import dims
 from ...ir import Graph, Node, Value
 from .. import outline
 from ..base import Files, Options, constants_file, render
-from ..python import BUILTINS, Namer, indented, number, quote, wrapped
+from ..python import BUILTINS, Namer, indented, number, quote, range_source, returned, wrapped
 from .rules import RULES, Call, Context, kernel
 
 _GLOBALS = ("kernels", "m", "prefix", "define", "export", "load", "load_file", "Path", "HERE")
@@ -72,7 +72,7 @@ class _Function:
                 f"m.output({quote(name)}, {result})" for name, result in zip(graph.outputs, results, strict=True)
             )
         elif results:
-            self.lines += wrapped("return (", results, ")", 4) if len(results) > 4 else ["return " + ", ".join(results)]
+            self.lines += returned(results, 4)
 
     def _declare_inputs(self, graph: Graph) -> None:
         """Relax reads a dim off an axis that is exactly that dim. Any other is worked out from an axis's size."""
@@ -128,14 +128,11 @@ class _Function:
         head = (", ".join(results) + " = " if results else "") + f"{self.callees[step.function]}("
         if step.rounds is None or len(step.rounds) == 1:
             return wrapped(head, ["m", self._full_name(quote(step.prefixes()[0])), *arguments], ")", 4)
-        starts = {results[output]: arguments[position] for position, output in step.carried}
-        for position, output in step.carried:
-            arguments[position] = results[output]
+        starts, arguments = step.threaded(arguments, results)
         round_ = self.names.fresh("i")
         prefix = self._full_name(f'{quote(f"{step.name}.")} + f"{{{round_}}}."')
-        first = f"{step.rounds.start}, " if step.rounds.start else ""
         return [
-            *(f"{result} = {start}" for result, start in starts.items()),
-            f"for {round_} in range({first}{step.rounds.stop}):",
+            *starts,
+            f"for {round_} in {range_source(step.rounds)}:",
             *indented(wrapped(head, ["m", prefix, *arguments], ")")),
         ]

@@ -10,8 +10,8 @@ from ...dtypes import BF16
 from ...ir import Graph, Node, Value
 from ..base import Files, Options, constants_file, render
 from ..outline import Call, Function, outline
-from ..python import WIDTH, Namer, indented, quote, wrapped
-from .rules import RULES, Context, call, const
+from ..python import WIDTH, Namer, call, indented, quote, range_source, returned, wrapped
+from .rules import RULES, Context, const
 
 _GLOBALS = (
     *("np", "relay", "bfloat16", "executor", "exporter", "Scope", "scope", "main", "module", "load", "export"),
@@ -72,7 +72,7 @@ class _Definition:
         if graph is not None:
             self.lines += wrapped("return {", map("{}: {}".format, map(quote, graph.outputs), results), "}", 4)
         elif results:
-            self.lines += wrapped("return (", results, ")", 4) if len(results) > 4 else ["return " + ", ".join(results)]
+            self.lines += returned(results, 4)
         parameters = ["scope", *(() if graph else inputs), *map(self.names.dim, self.dims)]
         self.head = wrapped(f"def {self.name}(", parameters, "):", 0)
 
@@ -100,14 +100,11 @@ class _Definition:
         head = (", ".join(results) + " = " if results else "") + f"{callee.name}("
         if step.rounds is None or len(step.rounds) == 1:
             return wrapped(head, [call("scope.inside", quote(step.name), *(step.rounds or ())), *arguments], ")", 4)
-        starts = {results[output]: arguments[position] for position, output in step.carried}
-        for position, output in step.carried:
-            arguments[position] = results[output]
+        starts, arguments = step.threaded(arguments, results)
         index = self.names.fresh("index")
-        rounds = call("range", *([step.rounds.start] if step.rounds.start else []), step.rounds.stop)
         return [
-            *(f"{result} = {start}" for result, start in starts.items()),
-            f"for {index} in {rounds}:",
+            *starts,
+            f"for {index} in {range_source(step.rounds)}:",
             *indented(wrapped(head, [call("scope.inside", quote(step.name), index), *arguments], ")")),
         ]
 

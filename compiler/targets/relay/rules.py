@@ -13,7 +13,7 @@ from ...ops.internal import Assign, Copy
 from ...ops.reductions import Reduction
 from ...ops.resampling import CUBIC
 from ...ops.spatial import Pool2d
-from ..python import Namer, listed, nested, number, quote
+from ..python import Namer, call, listed, nested, number, quote
 
 
 @dataclass
@@ -47,12 +47,6 @@ class Context:
 
 
 Rule = Callable[..., str]
-
-
-def call(function: str, *arguments: object, **options: object) -> str:
-    """Options that are None are left out."""
-    named = (f"{key}={value}" for key, value in options.items() if value is not None)
-    return f"{function}({', '.join([*map(str, arguments), *named])})"
 
 
 def const(value: Scalar, dtype: DType) -> str:

@@ -7,8 +7,8 @@ from ...dtypes import BF16, BOOL, F16, DType
 from ...ops.internal import MatmulAdd
 from ...ops.reductions import Reduction
 from ...ops.spatial import Pool2d
-from ..python import listed, nested, number, quote
-from ..tracing import Context, Rule, call, trailing_padding
+from ..python import call, listed, nested, number, quote
+from ..tracing import Context, Rule, trailing_padding
 
 BROADCAST_RANK = 5
 """Over more axes, TensorFlow's kernels may refuse to broadcast."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ...ops import Op
 from ...parallel.ops import AllGather, AllReduce, OwnSlice, Places
-from ..python import listed
-from .rules import DEVICE, Rule, call
+from ..python import call, listed
+from .rules import DEVICE, Rule
 
 RULES: dict[type[Op], Rule] = {
     AllReduce: lambda c, op, x: c.helper("all_reduce", x),

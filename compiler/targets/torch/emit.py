@@ -10,9 +10,9 @@ from ...ir import Graph, Node, Value
 from ...usage import Usage, analyse
 from ..base import Files, Options, constants_file, render
 from ..outline import Call, Function, outline
-from ..python import BUILTINS, Namer, class_name, indented, listed, number, quote, wrapped
+from ..python import BUILTINS, Namer, call, class_name, indented, listed, number, quote, returned, wrapped
 from . import collectives, rules
-from .rules import DEVICE, Context, call, dtype
+from .rules import DEVICE, Context, dtype
 
 RULES = {**rules.RULES, **collectives.RULES}
 _OF_RANKS = ("functools", "dist", "ranks", "all_reduce", "all_gather", "places")
@@ -89,7 +89,7 @@ class _Module:
         if graph is not None:
             self.forward += wrapped("return {", map("{}: {}".format, map(quote, graph.outputs), results), "}")
         elif results:
-            self.forward += wrapped("return (", results, ")") if len(results) > 4 else ["return " + ", ".join(results)]
+            self.forward += returned(results)
         if self._uses_device:
             self.setup.append('self.register_buffer("anchor", torch.empty(0), persistent=False)  # tells the device')
 
@@ -172,14 +172,12 @@ class _Module:
         assign = ", ".join(results) + " = " if results else ""
         if step.rounds is None or len(step.rounds) == 1:
             return wrapped(f"{assign}{child}{'' if step.rounds is None else listed(step.rounds)}(", arguments, ")")
-        starts = {results[output]: arguments[position] for position, output in step.carried}
-        for position, output in step.carried:
-            arguments[position] = results[output]
+        starts, arguments = step.threaded(arguments, results)
         layer = self.names.fresh("layer")
         whole = sum(isinstance(other, Call) and other.name == step.name for other in self.function.body) == 1
         rounds = "" if whole and not step.rounds.start else f"[{step.rounds.start}:{step.rounds.stop}]"
         return [
-            *(f"{result} = {start}" for result, start in starts.items()),
+            *starts,
             f"for {layer} in {child}{rounds}:",
             *indented(wrapped(f"{assign}{layer}(", arguments, ")", 12)),
         ]

@@ -12,7 +12,7 @@ from ...ir import Node
 from ...ops.internal import Assign, Copy, MatmulAdd
 from ...ops.reductions import Reduction
 from ...ops.spatial import Pool2d
-from ..python import Namer, listed, nested, number, quote
+from ..python import Namer, call, listed, nested, number, quote
 
 DEVICE = "self.anchor.device"
 
@@ -40,12 +40,6 @@ class Context:
 
 
 Rule = Callable[..., str]
-
-
-def call(function: str, *arguments: object, **options: object) -> str:
-    """Options that are None are left out."""
-    named = (f"{key}={value}" for key, value in options.items() if value is not None)
-    return f"{function}({', '.join([*map(str, arguments), *named])})"
 
 
 def dtype(type: DType) -> str:
