@@ -19,14 +19,16 @@ def run(seeds, targets, check, folder, shrink_seconds, scale=1):
     """Gives a record for each seed, once it is in the folder's log."""
     folder.mkdir(parents=True, exist_ok=True)
     for seed in seeds:
-        record = {"seed": seed, "scale": scale, **_record(case_of(seed, scale), targets, check)}
+        case = case_of(seed, scale)
+        record = {"seed": seed, "scale": scale, **_record(case, targets, check)}
         with (folder / LOG).open("a", encoding="utf-8") as log:
             print(json.dumps(record), file=log)
         for target, verdict in record["verdicts"].items():
             if verdict.status == "failed":
                 path = folder / f"{target}_{seed}.yaml"
                 smallest = shrunk(seed, scale, partial(_fails_alike, check, target, verdict), shrink_seconds)
-                cases.save(path, smallest, target, verdict.reason)
+                reason = verdict.reason if smallest == case else check(smallest, target).reason
+                cases.save(path, smallest, target, reason or verdict.reason)
                 print(f"{path}: {verdict.reason}", flush=True)
         yield record
 
