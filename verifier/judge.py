@@ -24,12 +24,14 @@ from .ranks import copies_of, disagree_before, judge_on_ranks
 from .report import Finding
 from .rule import Tolerance
 from .trials import Data, Trial
-from .yardstick import Expectation, Reference, Track
+from .yardstick import MOST_DRAWS, Expectation, Reference, Track
 
 Tick = Callable[[], None]
 """Called after each node."""
 MOST_EXPLAINED = 8
 """A cause is sought for this many failures in each round."""
+NEAR_MISS = 30
+"""Up to this many yardsticks, a failure end to end may be the luck of too few draws."""
 
 
 class EndToEnd:
@@ -37,7 +39,9 @@ class EndToEnd:
 
     def __init__(self, data: Data, trial: Trial, tick: Tick, *, once: bool = False) -> None:
         """With `once`, the golden runs during the one call of `judge`, and no layer's state is kept after its turn."""
-        reference = Reference(data.graph, data.operands(trial), trial.sizes)
+        self._reference = partial(Reference, data.graph, data.operands(trial), trial.sizes)
+        reference = self._reference()
+        self._once, self._draw_count = once, reference.draw_count
         self._graph, self._order = data.graph, node_order(data.graph)
         self.trial, self.peaks = trial, reference.peaks
         self._label, self._names = data.label_of(trial), list(data.graph.results())
@@ -45,7 +49,23 @@ class EndToEnd:
         self._expected = expected if once else list(expected)
 
     def judge(self, tensors: Mapping[str, Held], tolerance: Tolerance | None) -> list[Finding]:
-        """A finding for each output and state tensor that is among the tensors."""
+        """A finding for each output and state tensor that is among the tensors.
+
+        A large graph gets few draws. Where one sensitive token carries most of the error, they say little about the
+        next run, so the yardstick of a near miss is measured again, with as many as a small graph gets.
+        """
+        findings = self._findings(tensors, tolerance)
+        misses = [finding.rms_yardsticks for finding in findings if finding.status == "failed"]
+        near = misses and all(miss is not None and miss < NEAR_MISS for miss in misses)
+        if not near or tolerance is not None or self._draw_count >= MOST_DRAWS:
+            return findings
+        reference = self._reference()
+        reference.draw_count = self._draw_count = MOST_DRAWS
+        expected = _expected_results(reference, lambda: None)
+        self._expected = expected if self._once else list(expected)
+        return self._findings(tensors, tolerance)
+
+    def _findings(self, tensors: Mapping[str, Held], tolerance: Tolerance | None) -> list[Finding]:
         found = {}
         for name, expected in self._expected:
             if name in tensors:

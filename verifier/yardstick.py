@@ -26,6 +26,7 @@ from .replay import precision_of
 
 MARGIN = 6
 """A decision may go either way when its operands are within this many yardsticks of the boundary."""
+MOST_DRAWS = 8
 _NOISE_POOL = 1 << 22
 
 
@@ -187,7 +188,7 @@ def _draw_count(graph: Graph, sizes: Mapping[str, int]) -> int:
     work = graph.parameter_count() + sum(dims.substitute(v.type.numel, sizes) for v in graph.computed() if not v.state)
     smallest = min(dims.substitute(value.type.numel, sizes) for value in graph.results().values())
     decides = any(node.op.decides for node in graph.nodes)
-    return 8 if work < 3e6 else 5 if smallest < 1000 else 3 if work < 3e7 or decides else 1
+    return MOST_DRAWS if work < 3e6 else 5 if smallest < 1000 else 3 if work < 3e7 or decides else 1
 
 
 def _local_error(truth: Tensor, spread: Tensor | None, dtype: DType) -> Tensor:

@@ -77,7 +77,7 @@ def test_the_page_runs(page, command, tmp_path, monkeypatch):
         for line, shown in session(kind, text) if kind in ("sh", "console") else ():
             program, *arguments = shlex.split(line, comments=True)
             status = int((re.search(r"# exits (\d)", line) or [0, 0])[1])
-            if program == "graphc" and arguments[0] != "simulate":
+            if program == "graphc" and arguments[0] not in ("simulate", "build"):  # those need a process
                 printed = command(*arguments, status=status)
             else:
                 done = subprocess.run(line, shell=True, capture_output=True, text=True, check=False)

@@ -77,3 +77,22 @@ def test_two_large_scores_may_round_towards_each_other():
     assert y[0, 0, 0, 0] == 1.5
     nodes = [{"op": "sdpa", "in": ["q", "k", "v"], "out": "y", "scale": 1}]
     assert result_of(nodes, {"q": q, "k": k, "v": v}, {"y": y})["passed"]
+
+
+@pytest.mark.parametrize(("error", "passed"), [(0, True), (0.01, False)])
+def test_one_lucky_draw_does_not_fail_a_large_graph(error, passed):
+    """The whole output carries the error of one number, and the unread weight makes the graph a large one."""
+    nodes = [
+        {"op": "linear", "in": ["x", "w", "b"], "out": "h"},
+        {"op": "cast", "in": "h", "out": "wide", "to": "float32"},
+        {"op": "sum", "in": "wide", "out": "total"},
+        {"op": "expand", "in": "total", "out": "y", "shape": [1000]},
+    ]
+    sections = {"inputs": {"x": [16], "w": [64, 16], "b": [64]}, "weights": {"unread": [6000, 6000]}}
+    graph = graphc.load(spec(nodes, dtype="float16", **sections))
+    for seed in range(12):
+        generator = torch.Generator().manual_seed(seed)
+        x, w, b = (torch.rand(shape, generator=generator).half() for shape in sections["inputs"].values())
+        total = ((w.float() @ x.float()).half() + b).float().sum() * (1 + error)
+        report = graphc.verify(graph, inputs={"x": x, "w": w, "b": b}, against={"y": total.expand(1000)})
+        assert [finding.status == "passed" for finding in report.results[0].end_to_end] == [passed]
