@@ -11,6 +11,8 @@ from ...dtypes import BF16, F16, F32, F64, I32, DType, Scalar
 from ...errors import UnsupportedError
 from ...ir import Graph, Node, TensorType, Value
 from ...ops import Cast, Flatten, Identity, Op, Reshape
+from ...ops.internal import Copy
+from ...passes.state import overwritten
 from ..base import Pass
 from ..python import number
 from .ops import MAX_RANK, Host, Kernel, params_source, shape_source
@@ -109,6 +111,19 @@ def lower_with(rules: Mapping[type[Op], Rule]) -> Pass:
         def builder(node: Node, taken: set[str]) -> Lowering:
             return Lowering(node, taken, graph, rules, writers)
 
-        return rewrite(graph, lambda b, node: b.add(node), builder)
+        of_state: set[str] = set()
+
+        def apart_from_state(b: Builder, node: Node) -> Values:
+            """A rule with nothing to do gives its operand. Unless the op is a view, that must outlast a write."""
+            results = b.add(node)
+            for view in (each for each in b.nodes if isinstance(each.op, Reshape)):
+                if view.inputs[0].state or view.inputs[0].name in of_state:
+                    of_state.add(view.outputs[0].name)
+            if node.op.view or overwritten(node):
+                of_state.update(old.name for old, x in zip(node.outputs, results, strict=True) if x.name in of_state)
+                return results
+            return [b(Copy(), x) if x.state or x.name in of_state else x for x in results]
+
+        return rewrite(graph, apart_from_state, builder)
 
     return lower

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ... import ops
-from ...dtypes import BF16, BOOL, F16, DType
+from ...dtypes import BF16, BOOL, F16, I8, DType
 from ...ops.internal import MatmulAdd
 from ...ops.reductions import Reduction
 from ...ops.spatial import Pool2d
@@ -114,6 +114,12 @@ def lower_arange(c: Context, op: ops.Arange) -> str:
     return call("ops.arange", c.names.size(op.count), dtype(op.dtype), start=start, step=op.step)
 
 
+def lower_cumsum(c: Context, op: ops.Cumsum, x: str) -> str:
+    if c.node.inputs[0].dtype is I8:  # XLA has no kernel for it
+        return f"tf.cast(tf.cumsum(tf.cast({x}, tf.int32), axis={op.axis}), tf.int8)"
+    return rounded_once(c, "tf.cumsum", x, axis=op.axis)
+
+
 def lower_expand(c: Context, op: ops.Expand, x: str) -> str:
     if len(op.shape) <= BROADCAST_RANK:
         return call("tf.broadcast_to", x, c.names.shape(op.shape))
@@ -183,7 +189,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Softmax: lambda c, op, x: rounded_once(c, "tf.nn.softmax", x, axis=op.axis),
     ops.LogSoftmax: lambda c, op, x: rounded_once(c, "tf.nn.log_softmax", x, axis=op.axis),
     **dict.fromkeys((ops.Argmax, ops.Argmin), lambda c, op, x: call(f"tf.{op.name}", x, op.axis)),
-    ops.Cumsum: lambda c, op, x: rounded_once(c, "tf.cumsum", x, axis=op.axis),
+    ops.Cumsum: lower_cumsum,
     ops.Min: reduction("tf.reduce_min"),
     ops.Sum: reduction("tf.reduce_sum"),
     ops.Mean: reduction("tf.reduce_mean"),
