@@ -20,7 +20,7 @@ COUNTER = spec(
 def test_the_public_names():
     assert sorted(dir(graphc)) == [
         *["Graph", "GraphcError", "Model", "Report", "TargetError", "UnsupportedError", "__version__"],
-        *["build", "compile", "load", "verify"],
+        *["build", "compile", "import_model", "load", "verify"],
     ]
     assert issubclass(graphc.UnsupportedError, graphc.GraphcError) and issubclass(
         graphc.TargetError, graphc.GraphcError

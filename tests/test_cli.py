@@ -84,7 +84,9 @@ def test_simulate_passes_arguments_and_the_exit_status_on(cli, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["verify", "mlp", "-t", "torch", "-p", f"batch={10**13}"], "not enough memory for a tensor of"),
+        (["verify", "mlp", "-t", "torch", "-p", f"batch={10**13}"], "a tensor may have 2 ** 48 elements"),
+        (["verify", "mlp", "-t", "torch", "-p", f"batch={10**11}"], "this run needs about"),
+        (["build", "mlp", "-t", "torch", "--sample", "-p", f"batch={10**11}"], "not enough memory for a tensor of"),
         (["verify", "mlp", "--json", "."], "is a directory"),
         (["audit", "mlp", "--json", "."], ". is a directory"),
         (["bench", "mlp", "--csv", f"{__file__}/table.csv"], "is not a directory"),

@@ -35,7 +35,7 @@ def packed(prompts):
     return {"input_ids": ids, "position_ids": positions, "seq_len": [*map(len, prompts)], "slots": [*range(len(ids))]}
 
 
-@pytest.mark.parametrize("target", [case(name, slow=name not in ("torch", "atb")) for name in NAMES])
+@pytest.mark.parametrize("target", [case(name, slow=name != "atb") for name in NAMES])
 def test_logits_and_greedy_tokens(original, target):
     prompts, expected, greedy = original
     dtype = "float16" if target == "atb" else "float32"

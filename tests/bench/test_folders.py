@@ -26,6 +26,7 @@ INPUTS = 'i,name,shape,dtype\n0,x:0,"[None,3]",float32\n1,a:0,[None],int32\n2,b:
 INPUTS += "3,words:0,[None],string\n4,gain:0,[],float32\n"
 
 
+@pytest.mark.slow
 def test_a_graph_of_any_origin_on_its_dataset_and_on_random_inputs(bench, tmp_path):
     (folder := tmp_path / "model_1" / "dataset").mkdir(parents=True)
     subprocess.run([sys.executable, "-c", FREEZE], cwd=folder.parent, check=True, capture_output=True)

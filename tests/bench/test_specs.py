@@ -42,6 +42,7 @@ def test_lenet_on_both_tvm_targets_beside_torch(bench):
     assert all(0 < r["ratio_low"] <= r["ratio"] <= r["ratio_high"] for r in results[1:])
 
 
+@pytest.mark.slow
 def test_matmul_plus_add_beside_linear_forward_and_backward(bench):
     _, results = bench(*MLP, "-t", "torch", "--no-fuse", "--mode", "backward")
     assert [result["label"] for result in results] == ["torch", "torch unfused"]

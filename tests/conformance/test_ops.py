@@ -13,6 +13,7 @@ import graphc
 from graphc.compiler.targets import NAMES, Options, get_target
 
 TVM = ("relay", "relax")
+IN_ONE_DTYPE = (*SLOW_TO_COMPILE, "onnx")
 
 
 def combinations():
@@ -22,7 +23,7 @@ def combinations():
         for index, name in enumerate(CASES):
             taken = [dtype for dtype in DTYPES if f"{name} {dtype}" not in refused]
             for dtype in DTYPES:
-                later = target in SLOW_TO_COMPILE and dtype in taken and dtype != taken[index % len(taken)]
+                later = target in IN_ONE_DTYPE and dtype in taken and dtype != taken[index % len(taken)]
                 later |= target in TVM and dtype in taken and target != TVM[index % 2]
                 yield case(target, name, dtype, slow=later)
 
