@@ -6,6 +6,7 @@ from ..tracing import count_from_the_end
 from .emit import emit, exported
 from .layout import channels_last
 from .lowering import beyond_its_rule, expand_batch_norm, expand_operands, store_weights_by_column
+from .ranks import within_five_axes
 from .rules import RULES
 
 TARGET = Target(
@@ -18,6 +19,7 @@ TARGET = Target(
         channels_last,
         store_weights_by_column,
         decompose_for("tensorflow", RULES),
+        within_five_axes,
         expand_operands,
         write_state_in_place,
         count_from_the_end,
