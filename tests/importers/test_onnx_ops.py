@@ -88,6 +88,15 @@ def test_what_the_node_tests_leave_out(opset, inputs, nodes):
     checked(model_of(f"({inputs}) => (y) <float limit = {{1.0}}> {{ {nodes} }}", opset, **WEIGHTS))
 
 
+@pytest.mark.parametrize("coordinates", ["half_pixel", "half_pixel_symmetric", "asymmetric"])
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize("option", ["antialias = 0", "antialias = 1", "antialias = 1, exclude_outside = 1"])
+def test_resizing_by_uneven_scales_keeps_the_weights_of_the_original(coordinates, mode, option):
+    attributes = f'mode = "{mode}", coordinate_transformation_mode = "{coordinates}", {option}'
+    nodes = f'scales = Constant<value_floats = [1.0, 1.0, 0.73, 1.37]>() y = Resize<{attributes}>(x, "", scales)'
+    checked(model_of(f"(float[1, 2, 100, 90] x) => (y) {{ {nodes} }}", 19))
+
+
 def test_the_embedding_and_the_lengths_of_an_optimised_bert():
     graph = """(int32[n, s] ids, int32[n, s] kinds, int32[n, s] mask) => (y) {
         e, lengths = com.microsoft.EmbedLayerNormalization<epsilon = 1e-5>(ids, kinds, words, places, types, g, h, mask)

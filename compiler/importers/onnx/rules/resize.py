@@ -67,21 +67,28 @@ class _Method:
         """Where in the input each element of the output lies. Runtimes take it in float32, which settles ties."""
         steps, half = np.arange(new, dtype=np.float32), np.float32(0.5)
         centres = (steps + half) / scale - half
+        offset = old * half * (np.float32(1) - np.float32(new) / (scale * np.float32(old)))
         choices = {
             "half_pixel": centres,
-            "half_pixel_symmetric": centres + (old - new / scale) / 2,
+            "half_pixel_symmetric": offset + (steps.astype(np.float64) + 0.5) / scale - 0.5,
             "pytorch_half_pixel": centres * (new > 1),
             "align_corners": steps * (old - 1) / max(new - 1, 1),
             "asymmetric": steps / scale,
             "tf_half_pixel_for_nn": (steps + half) / scale,
         }
-        return choose("coordinate_transformation_mode", self.coordinates, choices).astype(np.float64)
+        return choose("coordinate_transformation_mode", self.coordinates, choices).astype(np.float32)
 
-    def weights(self, distance: Array) -> Array:
+    def weights(self, taps: Array, places: Array, squeeze: np.float32) -> Array:
+        """In float32 and in the order that runtimes take, since their rounding here outweighs that of the sum."""
+        distance = np.abs((taps - (places + 0.5) + 0.5) * squeeze if self.antialias else taps - places)
         if self.mode == "linear":
             return np.maximum(1 - distance, 0)
-        near = ((self.cubic + 2) * distance - self.cubic - 3) * distance**2 + 1
-        far = self.cubic * (distance - 1) * (distance - 2) ** 2
+        slope = self.cubic
+        near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
+        if self.antialias:
+            far = (((distance - 5) * distance + 8) * distance - 4) * slope
+        else:
+            far = ((slope * distance - 5 * slope) * distance + 8 * slope) * distance - 4 * slope
         return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
@@ -92,13 +99,15 @@ def _along(d: OnnxDraft, x: Value, each: _Axis, method: _Method) -> Value:
     if method.mode == "nearest":
         nearest = choose("nearest_mode", method.rounding, _ROUNDINGS)(places)
         return d(gather, x, d.constant(nearest.clip(0, old - 1), I64))
-    squeeze = min(float(scale), 1) if method.antialias else 1.0
+    squeeze = np.float32(min(scale, 1) if method.antialias else 1)
     reach = math.ceil((1 if method.mode == "linear" else 2) / squeeze)
-    taps = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1)
-    weights = method.weights(np.abs(taps - places[:, None]) * squeeze)
+    taps = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1, dtype=np.float32)
+    weights = method.weights(taps, places[:, None], squeeze).astype(np.float64)
     if method.exclude_outside:
         weights *= (taps >= 0) & (taps < old)
-    weights = (weights / weights.sum(1, keepdims=True)).reshape(*taps.shape, *[1] * (x.rank - 1 - each.axis))
+    if method.exclude_outside or method.antialias:
+        weights /= weights.sum(1, keepdims=True)
+    weights = weights.reshape(*taps.shape, *[1] * (x.rank - 1 - each.axis))
     require(x.dtype.is_float, f"interpolating {x.dtype} is not implemented")
     picked = d(gather, x, d.constant(taps.clip(0, old - 1), I64))
     return d(ops.Sum(axes=(each.axis + 1,)), d(ops.Mul(), picked, d.constant(weights, x.dtype)))
