@@ -154,6 +154,37 @@ def test_local_functions_and_those_of_the_library():
     )
 
 
+def function(text, opset=18, more=""):
+    return f'<domain: "local", {more} opset_import: ["": {opset}, "local": 1]> {text} '
+
+
+LEAK = function("Leak <slope: float = 0.5> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }")
+PASSED_ON = function("Outer <given> (a) => (b) { b = local.Leak<slope: float = @given>(a) }")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "functions", "expected"),
+    [
+        ("a = local.Leak(x) y = local.Leak<slope = 0.25>(a)", LEAK, -1),
+        ("a = local.Outer(x) y = local.Outer<given = 0.25>(a)", LEAK + PASSED_ON, -1),
+        (
+            "y = local.Leak:twice(x)",
+            LEAK + function("Leak (a) => (b) { c = local.Leak(a) b = Add(c, a) }", 18, 'overload: "twice",'),
+            -12,
+        ),
+        ("y = local.F(x)", function("F (a) => (b) { c = Neg(a) b = Relu(c) }"), 8),
+        ("a = com.microsoft.Gelu(c__1) y = local.F(x, a)", function("F (a, b) => (c) { c = Add(a, b) }", 17), 8),
+        ("y = local.F(x, c__1)", function("F (a, b) => (c) { d = ReduceMax<axes = [0]>(b) c = Add(a, d) }", 17), 8),
+    ],
+    ids=["default", "passed-on", "overload", "name", "older", "converted"],
+)
+def test_a_call_means_what_its_function_says(nodes, functions, expected):
+    """The check runs the inlined model, so it would not see a fault here."""
+    model = model_of(f"(float[1] x) => (float[1] y) <float[1] c__1 = {{16.0}}> {{ {nodes} }}", functions=functions)
+    graph, weights = graphc.import_model(model)
+    assert graphc.compile(graph, "torch", weights)(x=torch.tensor([-8.0]))["y"].item() == expected
+
+
 def test_a_branch_is_taken_only_if_its_condition_is_known():
     def branching(shape):
         return model_of(f"""(float[{shape}] x) => (float[{shape}] y) <int64 one = {{1}}> {{

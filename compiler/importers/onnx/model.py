@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError, Message
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from ...errors import GraphcError, UnsupportedError, listing, suggest
 from ..base import Request
@@ -41,8 +43,9 @@ class Model:
         bare = helper.make_graph(in_order(graph.node), "main", inputs, graph.output, value_info=graph.value_info)
         self.light = ModelProto(ir_version=whole.ir_version, opset_import=whole.opset_import, graph=bare)
         if whole.functions:
-            self.light.functions.extend(whole.functions)
-            self.light = _inlined(self.light)
+            # The inliner must know the initializers, to keep clear of their names and to convert what reads them.
+            self.light.graph.input.extend(map(_declared, graph.initializer))
+            self.light = _inlined(self.light, whole.functions)
         self.opsets = opsets_of(self.light.opset_import)
         if (opset := self.opsets.get("", 0)) > (newest := min(NEWEST_OPSET, onnx.defs.onnx_opset_version())):
             raise UnsupportedError(f"the model has opset {opset}, and the newest that can be imported here is {newest}")
@@ -102,8 +105,7 @@ class Model:
             graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
         except _LIBRARY_ERRORS:
             graph = model.graph
-        stored = [helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in graph.initializer]
-        return {each.name: each for each in (*graph.value_info, *graph.input, *stored)}
+        return {each.name: each for each in (*graph.value_info, *graph.input, *map(_declared, graph.initializer))}
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -112,6 +114,14 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 def domain_of(written: str) -> str:
     return "" if written == "ai.onnx" else written
+
+
+@cache
+def schema_of(op: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op, min(opset, 2**31 - 1), domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -144,6 +154,23 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
 
 def place_of(node: NodeProto) -> str:
     return node.name or next(filter(None, node.output), node.op_type)
+
+
+def bind(nodes: Iterable[NodeProto], attributes: Mapping[str, AttributeProto], omitted: Collection[str] = ()) -> None:
+    """Fill a body in with the attributes of its call."""
+    for node in list(_nested(nodes)):
+        node.input[:] = ["" if name in omitted else name for name in node.input]
+        for attribute in list(node.attribute):
+            if attribute.ref_attr_name in attributes:
+                name = attribute.name
+                attribute.CopyFrom(attributes[attribute.ref_attr_name])
+                attribute.name = name
+            elif attribute.ref_attr_name:
+                node.attribute.remove(attribute)
+
+
+def _declared(tensor: TensorProto) -> ValueInfoProto:
+    return helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
 
 
 def _parse(path: Path) -> ModelProto:
@@ -183,21 +210,54 @@ def _tensors_within(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
         yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
 
 
-def _inlined(model: ModelProto) -> ModelProto:
-    calls = {
-        (function.domain, function.name): [(node.domain, node.op_type) for node in _nested(function.node)]
-        for function in model.functions
-    }
+def _inlined(model: ModelProto, functions: Sequence[FunctionProto]) -> ModelProto:
+    defined = {(each.domain, each.name, each.overload): each for each in functions}
+    calls = {key: list(map(_callee, _nested(function.node))) for key, function in defined.items()}
     try:
         TopologicalSorter(calls).prepare()
     except CycleError as error:
         raise DamagedError(f"the function {error.args[1][0][1]} calls itself") from None
     imported = opsets_of(model.opset_import)
-    for each in (each for function in model.functions for each in function.opset_import):
+    for each in (each for function in functions for each in function.opset_import):
         if domain_of(each.domain) not in imported:
             imported[domain_of(each.domain)] = each.version
             model.opset_import.append(each)
+    for function in _specialised(model.graph.node, defined):
+        for each in function.opset_import:  # to convert a body, the inliner needs types that it may not find
+            if _means_the_same(function, domain := domain_of(each.domain), each.version, imported[domain]):
+                each.version = imported[domain]
+        model.functions.append(function)
     try:
         return onnx.inliner.inline_local_functions(model, convert_version=True)
     except _LIBRARY_ERRORS as error:
         raise DamagedError(f"its functions cannot be inlined: {error}") from None
+
+
+def _callee(node: NodeProto) -> tuple[str, str, str]:
+    return node.domain, node.op_type, node.overload
+
+
+def _specialised(
+    nodes: Iterable[NodeProto], defined: Mapping[tuple[str, str, str], FunctionProto]
+) -> list[FunctionProto]:
+    """Points each call at an overload that holds its attributes, as the inliner drops a function's defaults."""
+    made: dict[tuple[object, ...], FunctionProto] = {}
+    pending = list(_nested(nodes))
+    while pending:
+        node = pending.pop()
+        if (function := defined.get(_callee(node))) is None:
+            continue
+        key = *_callee(node), *(each.SerializeToString() for each in node.attribute)
+        if key not in made:
+            made[key] = own = copy.deepcopy(function)
+            own.overload = f"call_{len(made)}"
+            bind(own.node, {each.name: each for each in (*function.attribute_proto, *node.attribute)})
+            pending += _nested(own.node)
+        node.overload = made[key].overload
+    return list(made.values())
+
+
+def _means_the_same(function: FunctionProto, domain: str, *opsets: int) -> bool:
+    ops = {node.op_type for node in _nested(function.node) if domain_of(node.domain) == domain}
+    schemas = ([schema_of(op, opset, domain) for opset in opsets] for op in ops)
+    return all(len({schema and schema.since_version for schema in each}) == 1 for each in schemas)

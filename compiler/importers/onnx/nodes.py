@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import onnx
@@ -18,7 +18,7 @@ from ...ir import Value
 from .. import walk
 from ..spelling import shortest
 from .draft import OnnxDraft
-from .model import domain_of, in_order, opsets_of, place_of, reads, subgraphs
+from .model import bind, domain_of, in_order, opsets_of, place_of, reads, schema_of
 from .rules import RULES
 from .rules.table import Rule, UseBodyError
 from .tensors import CODES
@@ -46,7 +46,7 @@ class Scope:
 
     def step(self, node: NodeProto, path: str) -> walk.Step:
         domain = domain_of(node.domain)
-        schema = _schema(node.op_type, self.opsets.get(domain, 0), domain)
+        schema = schema_of(node.op_type, self.opsets.get(domain, 0), domain)
         known = (domain, node.op_type) in RULES or (schema is not None and _has_body(schema))
         convert = partial(self._convert, node, schema) if known else None
         kind = f"{domain}.{node.op_type}" if domain else node.op_type
@@ -126,7 +126,7 @@ class Scope:
         body = _body(node, schema, opset, operands)
         given = {name: operand for name, operand in zip(body.input, operands, strict=False) if operand is not None}
         defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
-        _bind(body.node, defaults | {each.name: each for each in node.attribute}, set(body.input) - set(given))
+        bind(body.node, defaults | {each.name: each for each in node.attribute}, set(body.input) - set(given))
         inner = Scope(self.draft, {**self.opsets, **opsets_of(body.opset_import)}, given)
         wanted = [formal for formal, name in zip(body.output, node.output, strict=False) if name]
         results = iter(inner._run_inside([], body.node, wanted, self.draft.path))
@@ -139,14 +139,6 @@ class Scope:
             return self.run([*steps, *(self.step(node, path) for node in in_order(nodes))], wanted)
         except UnsupportedError as error:
             raise GraphcError("inside it, " + "; ".join(map(str.strip, error.message.splitlines()[1:]))) from None
-
-
-@cache
-def _schema(op: str, opset: int, domain: str) -> OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op, min(opset, 2**31 - 1), domain)
-    except (onnx.defs.SchemaError, TypeError):
-        return None
 
 
 def _has_body(schema: Any) -> bool:
@@ -209,18 +201,3 @@ def _body(node: NodeProto, schema: Any, opset: int, operands: list[Any]) -> Func
     if not body.node:
         raise GraphcError("the onnx package cannot expand it for these operands")
     return body
-
-
-def _bind(nodes: Sequence[NodeProto], attributes: Mapping[str, AttributeProto], omitted: set[str]) -> None:
-    """Fill a body in with the attributes of its call."""
-    for node in nodes:
-        node.input[:] = ["" if name in omitted else name for name in node.input]
-        for graph in subgraphs(node):
-            _bind(graph.node, attributes, omitted)
-        for attribute in list(node.attribute):
-            if attribute.ref_attr_name in attributes:
-                name = attribute.name
-                attribute.CopyFrom(attributes[attribute.ref_attr_name])
-                attribute.name = name
-            elif attribute.ref_attr_name:
-                node.attribute.remove(attribute)
