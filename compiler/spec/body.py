@@ -12,7 +12,7 @@ from .. import dims
 from ..errors import GraphcError, suggest
 from ..ir import Declaration, Frame, Guard, Node, TensorType, Value
 from .declarations import declare
-from .limits import MAX_ELEMENTS, MAX_RANK, MAX_TEXT, Expansion
+from .limits import MAX_ELEMENTS, MAX_TEXT, Expansion, excess_of_rank
 from .schema import GraphForm, SpecForm
 from .scope import Scope
 from .source import Key, Source
@@ -161,8 +161,8 @@ class Body:
 
     def require_elements(self, type: TensorType, subject: str, key: Key) -> None:
         """A tensor is neither empty nor too large for any machine."""
-        if type.rank > MAX_RANK:
-            raise self.source.error(f"{subject}: a tensor may have {MAX_RANK} axes, and this has {type.rank}", key)
+        if message := excess_of_rank(type.rank):
+            raise self.source.error(f"{subject}: {message}", key)
         with self.arithmetic(subject, key):
             for size in type.shape:
                 if dims.bounds(size)[0] < 1:

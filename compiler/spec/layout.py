@@ -8,6 +8,9 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
+from .typos import false_syntax
 
 _PARAMS_IN_A_LINE = 6
 
@@ -17,8 +20,20 @@ def as_yaml(spec: Mapping[str, Any]) -> str:
     yaml.width = 1 << 20
     yaml.indent(sequence=4, offset=2)
     yaml.representer.ignore_aliases = lambda data: True
-    yaml.dump(_laid_out(spec), text)
+    yaml.dump(_laid_out(_quoted(spec)), text)
     return text.getvalue()
+
+
+def _quoted(value: Any) -> Any:
+    """With quotes on each text that ruamel.yaml would write in a way that the loader refuses or misreads."""
+    if isinstance(value, Mapping):
+        return {_quoted(key): _quoted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_quoted(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    unsafe = value.startswith((":", "?")) or value.count("(") > value.count(")") or not value.isprintable()
+    return DoubleQuotedScalarString(value) if unsafe or false_syntax(value) else value
 
 
 def _laid_out(graph: Mapping[str, Any]) -> dict[str, Any]:

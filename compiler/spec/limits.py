@@ -30,6 +30,10 @@ def excess_of_file(depth: int, items: int, characters: int) -> str | None:
     return None
 
 
+def excess_of_rank(rank: int) -> str | None:
+    return f"a tensor may have {MAX_RANK} axes, and this has {rank:,}" if rank > MAX_RANK else None
+
+
 @dataclass
 class Expansion:
     """What a graph comes to once its calls are expanded."""

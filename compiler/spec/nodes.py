@@ -13,7 +13,7 @@ from ..ir import Node, Value, literal
 from ..ops import OPS, Op
 from ..ops.base import OperandError
 from .body import Body, Cell, current
-from .limits import MAX_RANK
+from .limits import excess_of_rank
 from .schema import NodeForm, explain
 from .source import Key
 
@@ -43,8 +43,8 @@ def _attributes(body: Body, kind: type[Op], form: NodeForm, key: Key) -> Op:
             raise body.source.error(f"{kind.name} has no attribute '{name}'{hint}", (*key, name), name=True)
     if not form.out:
         raise body.source.error("the key 'out' is missing", key)
-    if isinstance(shape := given.get("shape"), list) and len(shape) > MAX_RANK:
-        raise body.source.error(f"a tensor may have {MAX_RANK} axes, and this has {len(shape)}", (*key, "shape"))
+    if isinstance(shape := given.get("shape"), list) and (message := excess_of_rank(len(shape))):
+        raise body.source.error(message, (*key, "shape"))
     if "parts" in kind.internal:
         given["parts"] = len(form.out)
     try:

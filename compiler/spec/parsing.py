@@ -35,7 +35,17 @@ class _Mark(NamedTuple):
     column: int
 
 
+class _LocalTag(MarkedYAMLError):
+    pass
+
+
 class _Scanner(Scanner):
+    def fetch_tag(self) -> None:
+        """YAML reads `! flag` as `flag`, with a tag that says nothing."""
+        if self.reader.peek(1) not in "!<":
+            raise _LocalTag(problem_mark=self.reader.get_mark())
+        super().fetch_tag()
+
     def fetch_flow_collection_start(self, *arguments: Any, **options: Any) -> None:
         """Its time grows with the square of the depth, so it stops at the limit."""
         if self.flow_level > MAX_DEPTH:
@@ -63,7 +73,8 @@ def _least_items(text: str) -> int:
     if len(text) <= MAX_ITEMS:
         return 0
     bare = re.sub(rf"{_QUOTED}|#.*", "", text)
-    return sum(map(bare.count, (",", "[", "{", ": ", ":\n"))) + len(re.findall(r"(?m)^ *-\s", bare))
+    pairs, dashes = sum(map(bare.count, (": ", ":\t", ":\n"))), len(re.findall(r"(?m)^ *-\s", bare))
+    return pairs + dashes + max(pairs, sum(map(bare.count, ",[{")))  # a pair is two items
 
 
 def _measure(file: Lines, node: Any, depth: int, known: dict[int, tuple[int, int, int]]) -> tuple[int, int, int]:
@@ -89,6 +100,9 @@ def _yaml_tree(file: Lines, yaml: YAML) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             root = yaml.compose(text)
+    except _LocalTag as error:
+        span = file.span_at(error.problem_mark.line, error.problem_mark.column)
+        raise GraphcError("! starts a YAML tag, and a spec defines none; to negate, write not", span) from None
     except MarkedYAMLError as error:
         raise _yaml_error(file, error) from None
     except (YAMLError, ValueError, AssertionError, OverflowError) as error:

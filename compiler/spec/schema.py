@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 
 from ..errors import GraphcError, suggest
 from ..expressions import describe
+from .limits import excess_of_rank
 from .source import Key, Source
 
 MAX_NAME_LENGTH = 200
@@ -49,6 +50,19 @@ def _operands(value: object) -> object:
     return [_expression(item) for item in (value if isinstance(value, list) else [value])]
 
 
+def _declared(value: object) -> object:
+    if not isinstance(value, list | dict):
+        raise ValueError(f"expected a shape such as [2, 3], or a mapping with one, found {describe(value)}")
+    return {"shape": value} if isinstance(value, list) else value
+
+
+def _shape(value: object) -> object:
+    """Before its items are looked at, since it may be a tensor's data, pasted in by mistake."""
+    if isinstance(value, list) and (message := excess_of_rank(len(value))):
+        raise ValueError(message)
+    return value
+
+
 def _json(*types: str) -> WithJsonSchema:
     return WithJsonSchema({"type": list(types)})
 
@@ -59,7 +73,7 @@ Names = Annotated[list[Name], BeforeValidator(lambda v: v if isinstance(v, list)
 Expression = Annotated[bool | int | float | str, PlainValidator(_expression), _json("number", "boolean", "string")]
 Param = Annotated[Any, PlainValidator(_param), _json("number", "boolean", "string", "object")]
 Section = Annotated[dict[Name, T], BeforeValidator(lambda value: {} if value is None else value)]
-Declared = Annotated[T, BeforeValidator(lambda value: {"shape": value} if isinstance(value, list) else value)]
+Declared = Annotated[T, BeforeValidator(_declared)]
 
 
 class _Form(BaseModel):
@@ -69,7 +83,7 @@ class _Form(BaseModel):
 class TensorForm(_Form):
     """A tensor. A bare list is short for its shape."""
 
-    shape: list[Expression]
+    shape: Annotated[list[Expression], BeforeValidator(_shape)]
     dtype: Name = "default"
     when: Expression = True
     init: dict[str, Any] | None = Field(None, description=f"How sample data is made: {', '.join(INIT_KINDS)}")
@@ -137,7 +151,11 @@ def check_form(source: Source) -> SpecForm:
         raise explain(error, source, (), None, "key") from None
 
 
-_EXPECTED = {"list_type": "a list", "tuple_type": "a list", "dict_type": "a mapping", "model_type": "a mapping"}
+_EXPECTED = {
+    **dict.fromkeys(("list_type", "tuple_type"), "a list"),
+    **dict.fromkeys(("dict_type", "model_type"), "a mapping"),
+    "string_type": "a text",
+}
 
 
 def explain(error: ValidationError, source: Source, key: Key, known: Iterable[str] | None, noun: str) -> GraphcError:

@@ -17,12 +17,14 @@ from ..errors import GraphcError, Span
 from ..expressions import MAX_INTEGER_BITS, MAX_LENGTH
 from .limits import MAX_BYTES, excess_of_file
 from .parsing import TAG, parse
-from .typos import miscut, odd_character
+from .typos import false_syntax, miscut, odd_character
 
 Key = tuple[str | int, ...]
 """The way from the top of a spec to one value."""
 
 _TOO_LONG = f"a whole number may have {MAX_INTEGER_BITS} bits"
+_LONGEST_MESSAGE = 4000
+_MODEL_SUFFIXES = (".onnx", ".pb", ".pt2")
 
 
 @dataclass(eq=False)
@@ -45,7 +47,8 @@ class Source:
             return Span(self.label + "".join(f"[{part!r}]" for part in key))
         while key not in self.nodes:
             key, name = key[:-1], False
-        node = self.nodes[key][0 if name else 1]
+        # The parser places a value that was left out at whatever comes next.
+        node = self.nodes[key][0 if name or self.nodes[key][1].value == "" else 1]
         start, end = node.start_mark, node.end_mark
         return self.span_at(start.line, start.column, end.column - start.column if end.line == start.line else None)
 
@@ -55,6 +58,8 @@ class Source:
 
     def error(self, message: str, key: Key, *, name: bool = False) -> GraphcError:
         span = self.span(key, name=name)
+        if len(message) > _LONGEST_MESSAGE:
+            message = f"{message[:200]} ... {message[-200:]}"
         return GraphcError(message + odd_character(span.text), span)
 
     @contextlib.contextmanager
@@ -102,8 +107,7 @@ def read(path: Path) -> Source:
         raise GraphcError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if len(content) > MAX_BYTES:
         raise GraphcError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a spec; large values go in weights")
-    text = _decode(content, str(path)).replace("\r\n", "\n").replace("\r", "\n")
-    source = Source(str(path), path=path, lines=text.split("\n"))
+    source = Source(str(path), path=path, lines=_lines(_decode(content, path)))
     root, constructor = parse(source, is_json=path.suffix.lower() == ".json")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -111,13 +115,19 @@ def read(path: Path) -> Source:
     return source
 
 
-def _decode(content: bytes, label: str) -> str:
+def _lines(text: str) -> list[str]:
+    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def _decode(content: bytes, path: Path) -> str:
     encoding = json.detect_encoding(content)  # YAML tells UTF-8, UTF-16 and UTF-32 apart as JSON does
     try:
         return content.decode(encoding)
     except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode(encoding, "replace").split("\n")
-        span = Span(label, len(before), len(before[-1]) + 1, text=before[-1] + "?")
+        if path.suffix.lower() in _MODEL_SUFFIXES:
+            raise GraphcError(f"{path} is a model, and not a spec; `graphc import` makes one of it") from None
+        before = _lines(error.object[: error.start].decode(encoding, "replace"))
+        span = Span(str(path), len(before), len(before[-1]) + 1, text=before[-1] + "?")
         cause = "UTF-8 text (it may be GBK or Latin-1)" if "8" in encoding else f"whole {encoding.upper()} text"
         raise GraphcError(f"this is not {cause}; save the file as UTF-8", span) from None
 
@@ -132,6 +142,8 @@ class _Converter:
     def convert(self, name: Any, node: Any, key: Key) -> Any:
         self._source.nodes[key] = name, node
         if isinstance(node, ScalarNode):
+            if key[-1:] != ("description",):
+                self._check_punctuation(node)
             return self._scalar(node)
         if isinstance(node, MappingNode):
             return {text: self.convert(*pair, (*key, text)) for text, pair in self._entries(node).items()}
@@ -155,12 +167,15 @@ class _Converter:
         if node.flow_style:
             self._check_commas([part for pair in node.value for part in pair])
         own: dict[str, tuple[Any, Any]] = {}
-        others: list[Any] = []
+        others: list[Any] | None = None
         for name, value in node.value:
             if not isinstance(name, ScalarNode):
                 raise self._error("a key must be a name; quote text that starts with { or [", name)
+            self._check_punctuation(name)
             if str(name.tag) == TAG + "merge":
-                others += [value] if isinstance(value, MappingNode | ScalarNode) else value.value
+                if others is not None:  # readers of YAML differ on which of the two wins
+                    raise self._error("duplicate key '<<'; to merge several, write <<: [*first, *second]", name)
+                others = [value] if isinstance(value, MappingNode | ScalarNode) else value.value
             elif (text := _text(name.value)) in own:
                 raise self._error(f"duplicate key '{text}', first on line {own[text][0].start_mark.line + 1}", name)
             elif ":" in text and not name.style and value.value == "":
@@ -168,11 +183,15 @@ class _Converter:
             else:
                 own[text] = name, value
         merged: dict[str, tuple[Any, Any]] = {}
-        for other in reversed(others):
+        for other in reversed(others or ()):
             if not isinstance(other, MappingNode):
                 raise self._error("<< merges a mapping, or a list of mappings", other)
             merged.update(self._entries(other))
         return merged | own
+
+    def _check_punctuation(self, node: Any) -> None:
+        if not node.style and (message := false_syntax(node.value)):
+            raise self._error(message, node)
 
     def _check_commas(self, nodes: list[Any]) -> None:
         unquoted = [node for node in nodes if isinstance(node, ScalarNode) and node.value and not node.style]

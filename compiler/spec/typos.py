@@ -15,7 +15,10 @@ _SYNTAX = {
     r"^---": "a spec is one document, so leave out this ---",
     r"""\bfrom: \[?[^\s"',]*\{""": "quote text that holds { or }",
 }
-_SWALLOWED_KEY = re.compile(r"\uff0c\s*\w+\s*[:\uff1a]")
+_FALSE_SYNTAX = re.compile(
+    "[\uff02\uff03\uff07\uff0c\uff0e\uff1a\uff3b\uff3d\uff5b\uff5d\u3001\u3002\u3010\u3011\u2018\u2019\u201c\u201d]"
+)
+"""What an input method or a word processor makes of quotes, commas, colons, dots, brackets and #."""
 
 
 def odd_character(line: str) -> str:
@@ -26,9 +29,18 @@ def odd_character(line: str) -> str:
         if character != "\u3000" and not character.isprintable():
             return f" (the line holds the invisible U+{ord(character):04X}; retype it)"
         if "\uff01" <= character <= "\uff5e" or character in f"\u3000{_LOOKALIKES}":
-            kind = "full-width" if unicodedata.east_asian_width(character) in "FW" else "typographic"
-            return f" (the line holds the {kind} '{character}'; type it in ASCII)"
+            return f" (the line holds {_named(character)}; type it in ASCII)"
     return ""
+
+
+def false_syntax(unquoted: str) -> str | None:
+    """Why the text may not be what was meant: it holds punctuation that YAML does not take for any."""
+    found = _FALSE_SYNTAX.search(unquoted)
+    return found and f"{_named(found[0])} would be part of the text; type it in ASCII, or quote the text"
+
+
+def _named(character: str) -> str:
+    return f"the {'full-width' if unicodedata.east_asian_width(character) in 'FW' else 'typographic'} '{character}'"
 
 
 def syntax_hint(line: str) -> str:
@@ -38,10 +50,8 @@ def syntax_hint(line: str) -> str:
 
 
 def miscut(texts: Sequence[str]) -> tuple[int, str] | None:
-    """Of the unquoted texts in one [...] or {...}, the first that a comma ends wrongly or fails to end, and why."""
+    """Of the unquoted texts in one [...] or {...}, the first that a comma ends wrongly, and why."""
     for index, text in enumerate(texts):
-        if _SWALLOWED_KEY.search(text[:_LONGEST]):
-            return index, "a full-width '\uff0c' does not end a value; type it in ASCII, or quote the text"
         if text.count("(") > text.count(")") and re.search(r"\b(min|max|log)\s*\(", text):
             for following in texts[index + 1 : index + 100]:
                 text += f", {following}"

@@ -7,6 +7,7 @@ import pytest
 import graphc
 from graphc.compiler.errors import Span
 from graphc.compiler.spec import source
+from graphc.compiler.spec.layout import as_yaml
 
 CLEAN = """\
 graphc: 1
@@ -66,6 +67,8 @@ SAME = [
     ("dtype: float16}", "dtype: torch.float16}"),
     ("batch: 2", "batch:\t2\t# tabs\n\t"),
     ("a comment", "a comment\u2028dtype: int8"),
+    ("name: small ", f"description: {CHINESE}\nname: small "),
+    ("[batch, hidden]", "!!python/tuple [batch, hidden]"),
     ("graphc: 1", "%YAML 1.2\n---\ngraphc: 1"),
     ("[batch, hidden]", "[batch, 'max(heads, hidden)']"),
     ("[batch, hidden]", "\n    - batch\n    - max(heads, hidden)"),
@@ -111,6 +114,17 @@ REFUSED = [
     ("dtype: float16}", "from: layers.{heads}.gain}", "quote text that holds {"),
     ("heads: 4", "heads: yes", "true or false"),
     ("graphc: 1", "```yaml\ngraphc: 1", "leave out the ```"),
+    ('"fc.weight"', "\u201cfc.weight\u201d", "typographic '\u201c'"),
+    ('"fc.weight"', "[q.weight\uff0ck.weight]", "full-width '\uff0c'"),
+    ('"fc.weight"', "fc\u3002weight", "full-width '\u3002'"),
+    ("small  #", "small  \uff03", "full-width '\uff03'"),
+    ("heads: 4", "heads: 4, kind: {text: \u2018gated\u2019}", "typographic '\u2018'"),
+    ("  - op: linear", "  - when: ! heads\n    op: linear", "to negate, write not"),
+    ("eps: 0.0001", "when: !(heads > 2)", "to negate, write not"),
+    ("gain: {", "gain: {<<: {dtype: int8}, <<: {dtype: half}, ", "duplicate key '<<'"),
+    ("    out: h", "    when:\n    out: h", "when: expected a number, a name or an expression, found nothing"),
+    ("name: small", "description:\nname: small", "expected a text, found nothing"),
+    ("[batch, hidden]", "(batch, hidden)", "expected a shape such as [2, 3]"),
     ("weights:", "---\nweights:", "one document"),
 ]
 
@@ -124,8 +138,24 @@ def test_what_could_be_misread_is_refused_with_its_line(tmp_path, old, new, caus
     assert cause in raised.value.message and raised.value.span.line == CLEAN[: CLEAN.index(old)].count("\n") + 1
 
 
-def test_gbk_is_named(tmp_path):
-    (tmp_path / "m.yaml").write_text(CLEAN.replace("a comment", CHINESE), encoding="gbk")
+def test_a_model_given_for_a_spec_is_sent_to_import(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(b"\x08\x08\x12\x07pytorch\xff")
+    with pytest.raises(graphc.GraphcError, match="graphc import"):
+        graphc.load(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(
+    "text", [CHINESE, "\u201ca\u201d", ":a", "? a", "max(a", "! a", "<<", "1e5", "a\x85b", "a\u2028b", "a'\t'", "a\n"]
+)
+def test_a_spec_that_graphc_writes_reads_back_whatever_its_texts(tmp_path, text):
+    written = {"name": text, "inputs": {text: [1]}, "nodes": [{"in": [text, "b)"], "params": {text: {"text": text}}}]}
+    (tmp_path / "m.yaml").write_text(as_yaml(written), encoding="utf-8")
+    assert source.read(tmp_path / "m.yaml").data == written
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_gbk_is_named(tmp_path, end):
+    (tmp_path / "m.yaml").write_text(CLEAN.replace("a comment", CHINESE), encoding="gbk", newline=end)
     with pytest.raises(graphc.GraphcError, match=r"m\.yaml:2:\d+: this is not UTF-8 text \(it may be GBK"):
         graphc.load(tmp_path / "m.yaml")
 
