@@ -173,6 +173,13 @@ def test_a_position_past_the_window_is_an_error(tmp_path):
         model({**prompt([1]), "position_ids": [2048]})
 
 
+def test_large_rope_tables_are_noted(tmp_path):
+    make(tmp_path, "qwen3")
+    assert "rope" not in str(read(tmp_path).notes)
+    edit(tmp_path, max_position_embeddings=10**6)
+    assert "tables take 256 MB" in read(tmp_path).notes[-1]
+
+
 def test_buffers_and_a_copy_of_the_tied_head_are_left_out(tmp_path):
     make(tmp_path, "llama3")
     weights = load_file(tmp_path / "model.safetensors")
@@ -180,6 +187,22 @@ def test_buffers_and_a_copy_of_the_tied_head_are_left_out(tmp_path):
     (tmp_path / "model.safetensors").unlink()
     save_file(weights | extra, tmp_path / "model.safetensors")
     assert set(read(tmp_path).weights) == set(weights)
+
+
+def test_a_tied_table_may_be_stored_as_the_head(tmp_path):
+    model = make(tmp_path, "llama3")
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    (tmp_path / "model.safetensors").unlink()
+    save_file(weights, tmp_path / "model.safetensors")
+    assert max(errors(read(tmp_path), model)) < 2e-5
+
+
+def test_settings_that_leave_the_arithmetic_alone_pass_the_check(tmp_path, command):
+    make(tmp_path / "model", "qwen2")
+    running = {"attn_implementation": "flash_attention_2", "return_dict": False, "pad_token_id": SIZES["vocab_size"]}
+    edit(tmp_path / "model", **running, sliding_window=0, max_new_tokens=9, bad_words_ids=[[1]])
+    assert command("import", "model", "-o", "m.yaml").count("matches the original in") == 2
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("llama3", "float32"), ("qwen3", "bfloat16")])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from .library import Library
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 """Older checkpoints hold these. The library computes them afresh too."""
+_ROPE_BYTES, _MANY_MEGABYTES = 8, 100  # a cosine and a sine in float32
 
 
 def read(source: Path, request: Request) -> Imported:
@@ -34,7 +35,11 @@ def read(source: Path, request: Request) -> Imported:
     prefill["dtype"] = decode["dtype"] = config.dtype or str(weights[_EMBEDDING].dtype).removeprefix("torch.")
 
     notes = [f"The caches hold {blocks * block_size} tokens in all; the param `blocks` makes them larger."]
-    if isinstance(window := config.params["window"], int) and window < config.params["max_positions"]:
+    positions, window = config.params["max_positions"], config.params["window"]
+    rows = min(positions, window) if isinstance(window, int) else positions
+    if (megabytes := rows * config.params["head_dim"] * _ROPE_BYTES // 10**6) >= _MANY_MEGABYTES:
+        notes.append(f"The rope's tables take {megabytes:,} MB; the param `max_positions` makes them smaller.")
+    if rows < positions:
         notes.append(f"Attention does not slide, so a position past the model's window of {window} tokens is an error.")
     library = Library(folder, config, weights)
     companion = Imported(decode, weights, library.decode(blocks, block_size), notes)
@@ -59,10 +64,13 @@ def _shipped(name: str) -> dict[str, Any]:
 
 def _used(checkpoint: Mapping[str, Any], graph: Graph, folder: Path) -> Mapping[str, Any]:
     wanted = [key for weight in graph.weights.values() for key in weight.sources]
-    if missing := [key for key in wanted if key not in checkpoint]:
+    places = {key: key for key in wanted}
+    if _HEAD not in places and _EMBEDDING not in checkpoint and _HEAD in checkpoint:
+        places[_EMBEDDING] = _HEAD  # of two tied tensors, a checkpoint may keep either
+    if missing := [key for key, place in places.items() if place not in checkpoint]:
         raise GraphcError(f"the checkpoint of {folder} lacks what its config.json calls for: {listing(missing)}")
-    used = _Chosen(checkpoint, wanted)
-    unused = [key for key in checkpoint if key not in used and not key.endswith(_BUFFERS)]
+    taken = set(places.values())
+    unused = [key for key in checkpoint if key not in taken and not key.endswith(_BUFFERS)]
     if _HEAD in unused:
         head, table = checkpoint[_HEAD], checkpoint[_EMBEDDING]
         if head.shape != table.shape or not (head == table).all():
@@ -72,14 +80,14 @@ def _used(checkpoint: Mapping[str, Any], graph: Graph, folder: Path) -> Mapping[
         raise UnsupportedError(
             f"the checkpoint of {folder} holds what its config.json has no use for: {listing(unused)}"
         )
-    return used
+    return _Chosen(checkpoint, places)
 
 
 class _Chosen(Mapping[str, Any]):
     """Some tensors of a checkpoint, still read on demand."""
 
-    def __init__(self, checkpoint: Mapping[str, Any], keys: Sequence[str]) -> None:
-        self._checkpoint, self._keys = checkpoint, {key: key for key in keys}
+    def __init__(self, checkpoint: Mapping[str, Any], places: Mapping[str, str]) -> None:
+        self._checkpoint, self._keys = checkpoint, places
 
     def __getitem__(self, key: str) -> Any:
         return self._checkpoint[self._keys[key]]

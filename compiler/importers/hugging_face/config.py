@@ -53,20 +53,25 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "pruned_heads": ({},),
 }
 """The values that mean what the specs compute, for a key that the family does not read."""
+RUN_OPTIONS = {
+    *("use_cache", "cache_implementation", "attn_implementation", "_attn_implementation", "is_decoder"),
+    *("_attn_implementation_autoset", "return_dict", "output_attentions", "output_hidden_states", "torchscript"),
+    *("chunk_size_feed_forward", "use_bfloat16", "tf_legacy_loss"),
+}
+"""How the library runs the model. The check goes by the library's own defaults."""
 _HARMLESS = {
     *("_name_or_path", "_commit_hash", "transformers_version", "transformers.js_config", "is_llama_config"),
     *("unsloth_version", "unsloth_fixed", "id2label", "label2id", "num_labels", "problem_type", "tokenizer_class"),
+    *RUN_OPTIONS,
     # How it was trained
     *("initializer_range", "attention_dropout", "pretraining_tp", "gradient_checkpointing", "max_sequence_length"),
-    # How the library runs it
-    *("use_cache", "cache_implementation", "attn_implementation", "_attn_implementation_autoset", "is_decoder"),
-    *("return_dict", "output_attentions", "output_hidden_states", "chunk_size_feed_forward", "torchscript"),
-    *("use_bfloat16", "tf_legacy_loss"),
+    *("finetuning_task", "task_specific_params"),
     # How tokens are chosen from the logits
     *("do_sample", "temperature", "top_k", "top_p", "typical_p", "max_length", "min_length", "num_beams"),
     *("num_beam_groups", "diversity_penalty", "repetition_penalty", "length_penalty", "no_repeat_ngram_size"),
     *("encoder_no_repeat_ngram_size", "num_return_sequences", "early_stopping", "output_scores"),
     *("return_dict_in_generate", "remove_invalid_values", "suppress_tokens", "begin_suppress_tokens"),
+    *("max_new_tokens", "min_new_tokens", "min_p", "bad_words_ids", "exponential_decay_length_penalty", "prefix"),
 }
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
@@ -205,11 +210,12 @@ def _rope(settings: _Settings, max_positions: int) -> dict[str, Any]:
 
 def _window(settings: _Settings, params: dict[str, Any], cached_tokens: int) -> int | str:
     """Attention does not slide. That is exact until a sequence fills the window, and there the specs stop it."""
-    window = settings.number("sliding_window", math.inf, whole=True)
     first, kinds = settings.take("max_window_layers"), settings.take("layer_types")
     if "use_sliding_window" in settings.defaults:
         slides = "sliding_attention" in str(kinds) if kinds else not isinstance(first, int) or first < params["depth"]
-        window = window if settings.flag("use_sliding_window") and slides else math.inf
+        if not (settings.flag("use_sliding_window") and slides):
+            settings.left["sliding_window"] = None
+    window = settings.number("sliding_window", math.inf, whole=True)
     known = ("full_attention", "sliding_attention") if window < math.inf else ("full_attention",)
     if kinds is not None and not (isinstance(kinds, list) and all(kind in known for kind in kinds)):
         settings.refuse("layer_types", kinds, "is not implemented; only full_attention is")

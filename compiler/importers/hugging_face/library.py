@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from ...errors import GraphcError
 from ..base import Original
-from .config import FAMILIES, Config
+from .config import FAMILIES, RUN_OPTIONS, Config
 
 _FRAMEWORK = "transformers"
 _LENGTHS = (19, 6)
@@ -69,7 +70,9 @@ class Library:
             raise GraphcError("checking against the original needs its library: pip install transformers") from None
         kind = getattr(transformers, FAMILIES[self.config.model_type].architecture)
         state = {key: torch.as_tensor(self.weights[key]).float() for key in self.weights}
-        config = kind.config_class.from_json_file(self.folder / "config.json")
+        given = json.loads((self.folder / "config.json").read_bytes())
+        # Only training reads the padding token, and the library refuses one that is past the vocabulary.
+        config = kind.config_class(**{key: given[key] for key in given.keys() - {*RUN_OPTIONS, "pad_token_id"}})
         logging: Any = transformers.logging
         shows_bars = logging.is_progress_bar_enabled()
         logging.disable_progress_bar()
