@@ -116,6 +116,11 @@ def test_a_cut_behind_an_op_that_tensorflow_lacks(tmp_path, command):
     assert list(imported[0].weights) == ["table"]
 
 
+def test_a_constant_that_a_function_returns_is_an_output(tmp_path):
+    graph_def = keras_models.freeze(lambda x: (x + 1, tf.constant(TABLE)), tf.TensorSpec([None, 4], name="x"))
+    assert_matches(import_graph(tmp_path, graph_def), {"x": TABLE[:2]}, [TABLE[:2] + 1, TABLE])
+
+
 def test_a_cut_inside_an_idiom_is_respected(tmp_path):
     with tf.Graph().as_default() as graph:
         x = v1.placeholder(tf.float32, [None], name="x")
@@ -130,6 +135,46 @@ def test_example_inputs_give_the_shape_and_the_sample_sizes(tmp_path):
     imported = import_graph(tmp_path, graph.as_graph_def(), example_inputs={"a:0": TABLE, "b": TABLE[0]})
     assert imported[0].dims == {"batch": 10}
     assert_matches(imported, {"a": TABLE[:3], "b": TABLE[4]}, [TABLE[:3] + TABLE[4]])
+
+
+@pytest.mark.parametrize(("shapes", "shape"), [({}, "batch, ids_length"), ({"mask": "b,n"}, "b, n")])
+def test_unknown_sizes_that_must_agree_become_one_dim(tmp_path, shapes, shape):
+    with tf.Graph().as_default() as graph:
+        ids, mask = v1.placeholder(tf.int64, [None, None], "ids"), v1.placeholder(tf.float32, [None, None], "mask")
+        gain = v1.placeholder(tf.float32, [None, None, None], "gain")
+        tf.multiply(tf.gather(TABLE, ids) * mask[..., None], gain, "y")
+    imported = import_graph(tmp_path, graph.as_graph_def(), shapes=shapes)
+    assert str(imported[0].inputs["gain"].type) == f"float32[{shape}, 4]"
+    ids, mask, gain = np.array([[1, 9, 4]]), TABLE[:1, :3], TABLE[None, 3:6]
+    assert_matches(imported, {"ids": ids, "mask": mask, "gain": gain}, [TABLE[ids] * mask[..., None] * gain])
+
+
+def with_branches(training):
+    """As TensorFlow 1 writes them: only a control edge holds a constant in its branch."""
+    v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default() as graph:
+            x, phase = v1.placeholder(tf.float32, [None, 4], "x"), v1.placeholder_with_default(training, [], "phase")
+            y = tf.cond(phase, lambda: x * 2, lambda: tf.cond(phase, lambda: tf.nn.dropout(x, 0.5), lambda: x))
+            tf.multiply(y, tf.cond(phase, lambda: tf.constant(5.0), lambda: tf.constant(7.0)), "y")
+    finally:
+        v1.enable_control_flow_v2()
+    return graph.as_graph_def()
+
+
+@pytest.mark.parametrize(("training", "factor"), [(False, 7), (True, 10)])
+def test_a_branch_on_a_constant_is_taken(tmp_path, command, training, factor):
+    assert_matches(import_graph(tmp_path, with_branches(training)), {"x": TABLE}, [TABLE * factor])
+    assert "matches the original" in command("import", "graph.pb", "-o", "m.yaml")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"shapes": {"phase": ""}}, "A branch is imported only"), ({"to_tensors": "cond/mul"}, "never computes cond/mul")],
+)
+def test_any_other_branch_is_refused(tmp_path, options, message):
+    with pytest.raises(graphc.GraphcError, match=message):
+        import_graph(tmp_path, with_branches(False), **options)
 
 
 @pytest.mark.parametrize(

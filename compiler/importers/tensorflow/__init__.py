@@ -15,8 +15,9 @@ from .. import finishing, walk
 from ..base import Imported, Original, Request
 from ..draft import Draft, ForeignDTypeError
 from . import elementwise, idioms, session
+from .branches import decide_branches
 from .call import RULES, Call
-from .ends import PLACEHOLDERS, Inputs, find_outputs, where_to_cut
+from .ends import PLACEHOLDERS, AgreeingDraft, AgreementError, Inputs, find_outputs, where_to_cut
 from .graph import FREEZE, Graph, Node, Port, library, read_graph_def
 from .matching import Matcher
 from .names import Names
@@ -30,11 +31,14 @@ _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 
 def read(source: Path, request: Request) -> Imported:
     request.allow_only("a TensorFlow graph", "example_inputs", "input_forms", "from_tensors", "to_tensors")
-    graph, draft = Graph(read_graph_def(source)), Draft(source.stem)
+    graph, notes = Graph(read_graph_def(source)), list[str]()
     cuts = list(dict.fromkeys(map(graph.find, request.from_tensors)))
     optional = [port for port in map(graph.find, request.input_forms) if _is_optional(graph, port)]
     graph.given = {*cuts, *optional}
-    outputs = find_outputs(graph, source, request, draft.notes)
+    decide_branches(graph)
+    outputs = find_outputs(graph, source, request, notes)
+    if skipped := [repr(port) for port in outputs if port in graph.skipped]:
+        raise GraphcError(f"the graph never computes {listing(skipped)}: its condition takes the other branch")
     graph.nodes = {name: undo_space_to_batch(graph, node) for name, node in graph.nodes.items()}
     nodes = graph.leading_to(outputs)
     _refuse_variables(source, nodes)
@@ -44,20 +48,23 @@ def read(source: Path, request: Request) -> Imported:
         raise GraphcError(f"the outputs do not depend on {listing(idle)}, which --from-tensors names")
     ports = [Port(name) for name, node in graph.outer.items() if node.op in PLACEHOLDERS and Port(name) in readers]
     ports = list(dict.fromkeys([*cuts, *ports, *(port for port in optional if port in readers)]))
-    inputs = Inputs(draft, graph, ports, request)
-    translation = _Translation(draft, graph, nodes, readers)
-    tensors = translation.tensors
-    for port in ports:
+    agreed: dict[str, str | int] = {}
+    while True:
+        draft = AgreeingDraft(source.stem, agreed)
+        inputs, translation = Inputs(draft, graph, ports, request), _Translation(draft, graph, nodes, readers)
+        translation.declare(inputs, ports)
         try:
-            tensors[port] = inputs.declare(port)
-        except ForeignDTypeError as error:
-            if port in graph.given:  # else it is listed with the rest that must be cut off
-                raise GraphcError(f"'{port}' cannot be an input: {error.message}") from None
-    translation.run(outputs)
+            translation.run(outputs)
+            break
+        except AgreementError as found:
+            agreed[found.label] = found.other
+    if equations := [f"{label} = {other}" for label, other in agreed.items()]:
+        notes.append(f"The model's nodes need {', '.join(equations)}, so the spec says so.")
+    tensors = translation.tensors
     for port in outputs:
         draft.path = ""
         draft.output(repr(port), tensors[graph.source(port)].plain)
-    draft.notes += _left_out(graph, [] if cuts else ports)
+    draft.notes += notes + _left_out(graph, [] if cuts else ports)
 
     run = functools.partial(session.run, graph, {port: tensors[port].dtype for port in ports}, outputs)
     examples = {repr(port): example for port, example in inputs.examples.items()}
@@ -93,6 +100,14 @@ class _Translation:
         self.names = Names(nodes)
         self.tensors: dict[Port, Tensor] = {}
         self.refused: set[str] = set()
+
+    def declare(self, inputs: Inputs, ports: Sequence[Port]) -> None:
+        for port in ports:
+            try:
+                self.tensors[port] = inputs.declare(port)
+            except ForeignDTypeError as error:
+                if port in self.graph.given:  # else it is listed with the rest that must be cut off
+                    raise GraphcError(f"'{port}' cannot be an input: {error.message}") from None
 
     def run(self, outputs: Sequence[Port]) -> None:
         written: dict[str, int] = {}

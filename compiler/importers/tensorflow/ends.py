@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,8 +13,10 @@ import numpy as np
 
 from ...dims import Size
 from ...errors import GraphcError, listing
+from ...ir import Value
 from ..base import InputForm, Request
-from ..draft import Draft, dtype_named
+from ..draft import dtype_named
+from ..fitting import FittingDraft
 from .call import dtype_of
 from .graph import Graph, Node, Port
 from .session import inferred
@@ -22,6 +25,8 @@ from .tensors import Stored, Tensor, held
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _NEVER_OUTPUTS = (*PLACEHOLDERS, "Const", "NoOp", "Assert", "PlaceholderWithDefault", "HashTableV2", "PrintV2")
 _SETTING_UP = ("Assign", "Save", "Restore", "InitializeTable", "LookupTableImport", "VarIsInitialized")
+_RETURNED = re.compile(r"Identity(_\d+)?")
+"""What tf.function calls its results."""
 _SAMPLE_BATCH, _SAMPLE_SIDE, _SAMPLE_LENGTH = 2, 64, 16
 
 
@@ -37,18 +42,55 @@ def find_outputs(graph: Graph, path: Path, request: Request, notes: list[str]) -
     last = [graph.nodes[name] for name in graph.outer if name not in read]
     last = [node for node in last if node.op not in _NEVER_OUTPUTS and not node.op.startswith(_SETTING_UP)]
     ports = [Port(node.name, index) for node in last for index in range(node.output_count)]
+    ports = [port for port in ports if port not in graph.skipped]
     # Freezing leaves behind the reads of variables that only training used.
-    ports = [port for port in ports if (node := graph.producer(graph.source(port))) is None or node.op != "Const"]
+    ports = [port for port in ports if _RETURNED.fullmatch(port.node) or not _is_constant(graph, port)]
     if not ports:
         raise GraphcError(f"{path} has no tensor that looks like an output; name some with --to-tensors")
     return ports
 
 
+def _is_constant(graph: Graph, port: Port) -> bool:
+    return (node := graph.producer(graph.source(port))) is not None and node.op == "Const"
+
+
+class AgreementError(Exception):
+    """A node needs an unknown size to equal another, so the draft is out of date."""
+
+    def __init__(self, label: str, other: str | int) -> None:
+        self.label, self.other = label, other
+
+
+class AgreeingDraft(FittingDraft):
+    """A graph does not say which of its unknown sizes are equal, as the lengths of ids and of their mask are."""
+
+    def __init__(self, name: str, agreed: Mapping[str, str | int]) -> None:
+        super().__init__(name)
+        self.agreed = agreed
+        """What earlier drafts found some of those sizes to be: another one's label, or a number."""
+        self.labels_of_dims: dict[Size, str] = {}
+        self.unnamed: list[Size] = []
+        """The dims that --input does not name, in the order of the inputs."""
+        self.measured: dict[Size, int] = {}
+        """Their sizes in the example inputs."""
+
+    def fit(self, x: Value, axis: int, size: Size) -> Value:
+        pair = (x.shape[axis], size)
+        samples = {each if isinstance(each, int) else self.measured.get(each) for each in pair} - {None}
+        if pair[0] != pair[1] and len(samples) < 2 and (free := [dim for dim in self.unnamed if dim in pair]):
+            other = pair[pair[0] == free[-1]]
+            if isinstance(other, int) or other in self.labels_of_dims:
+                label = self.labels_of_dims[free[-1]]
+                raise AgreementError(label, other if isinstance(other, int) else self.labels_of_dims[other])
+        return super().fit(x, axis, size)
+
+
 class Inputs:
     """Declares inputs. An unknown size becomes a free dim, and the leading ones are all `batch`."""
 
-    def __init__(self, draft: Draft, graph: Graph, ports: Sequence[Port], request: Request) -> None:
+    def __init__(self, draft: AgreeingDraft, graph: Graph, ports: Sequence[Port], request: Request) -> None:
         self.draft, self.graph, self.request, self.alone = draft, graph, request, len(ports) == 1
+        self._samples: dict[str, int] = {}
         self.forms = {graph.find(name): form for name, form in request.input_forms.items()}
         named = {repr(port): port for port in ports}
         examples = request.examples_by_name(list(named)) or {}
@@ -78,14 +120,26 @@ class Inputs:
     def _size(self, port: Port, form: InputForm | None, shape: Sequence[Any], axis: int, sample: int | None) -> Size:
         if isinstance(label := shape[axis], int):
             return label
+        draft, unnamed = self.draft, label is None
         usual = _SAMPLE_BATCH if axis == 0 else _SAMPLE_SIDE if len(shape) == 4 else _SAMPLE_LENGTH
-        if label is None and axis == 0 and sample in (None, self.draft.dims.get("batch", sample)):
+        if label is None and axis == 0 and sample in (None, self._samples.get("batch", sample)):
             label = "batch"
         elif label is None:
             words = {1: "height", 2: "width"} if len(shape) == 4 else {1: "length"}
             word = words.get(axis, f"size_{axis}")
             label = word if self.alone else f"{port}_{word}"
-        return self.draft.dim(label, sample or self.request.sample_sizes.get(label, usual))
+        chosen = self._samples.setdefault(label, sample or self.request.sample_sizes.get(label, usual))
+        while label in draft.agreed:
+            label = draft.agreed[label]
+        if isinstance(label, int):
+            return label
+        dim = draft.dim(label, sample or self.request.sample_sizes.get(label, chosen))
+        draft.labels_of_dims[dim] = label
+        if unnamed and not any(label in each.shape for each in self.forms.values()) and dim not in draft.unnamed:
+            draft.unnamed.append(dim)
+        if sample:
+            draft.measured[dim] = sample
+        return dim
 
 
 def _shape(example: Any) -> tuple[int, ...]:
@@ -126,6 +180,8 @@ def where_to_cut(
     options += _option("--to-tensors", ends, graph)
     loops = any(node.op in ("NextIteration", "While", "StatelessWhile") for node in nodes)
     advice = "A loop is not imported; a recurrent layer of Keras has none with unroll=True.\n" * loops
+    if not loops and any(node.op in ("Merge", "If", "StatelessIf") for node in nodes):
+        advice += "A branch is imported only as Switch and Merge, on a constant or on a placeholder's default.\n"
     advice += "Cut them off with --from-tensors and --to-tensors"
     return f"{advice}, for instance:\n  {' '.join(options)}" if options else f"{advice}."
 

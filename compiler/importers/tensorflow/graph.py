@@ -89,6 +89,10 @@ class Graph:
         """The nodes outside any function. Only their tensors can be fed and fetched."""
         self.given: set[Port] = set()
         """The tensors that are inputs, whatever computes them."""
+        self.skipped: set[Port] = set()
+        """The tensors of the branches that a constant condition does not take."""
+        self.pivots: set[str] = set()
+        """The nodes whose control edges hold another node in a branch of such a condition."""
         self._functions = {function.signature.name: function for function in graph_def.library.function}
         self._add(graph_def.node, "", Port.parse, 0)
 

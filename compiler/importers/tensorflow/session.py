@@ -26,12 +26,13 @@ def _imported(graph: Graph, wanted: Iterable[Port], fed: Mapping[Port, DType]) -
             node = part.node.add()
             node.CopyFrom(graph.outer[port.node])
             ports = [Port.parse(text) for text in node.input if not text.startswith("^")]
-            node.input[:] = [names.get(each, repr(each)) for each in ports]
+            pivots = [text for text in node.input if text.startswith("^") and text[1:] in graph.pivots]
+            node.input[:] = [*(names.get(each, repr(each)) for each in ports), *pivots]
             node.ClearField("device")
             for hint in ("_class", "_output_shapes") if fed else ("_class",):
                 if hint in node.attr:
                     del node.attr[hint]
-            pending += ports
+            pending += [*ports, *(Port(text[1:]) for text in pivots)]
     with tf.Graph().as_default() as whole:
         tf.import_graph_def(part, name="")
     return whole, names
