@@ -128,6 +128,26 @@ def indices(x):
     yield tf.broadcast_to(V, tf.shape(x))
 
 
+def roundings(x):
+    whole = tf.cast(x * 9, tf.int32)
+    yield from (tf.round(x * 3) // 0.1, tf.reduce_mean(whole, [0, 2]), tf.reduce_mean(whole, -1, True))
+    yield from (tf.range(0.0, stop, step) + x[0, 0, 0, 0] for stop, step in ((0.3, 0.1), (1.0, 0.1), (-0.3, -0.1)))
+    quotients = tf.round(carried(x)) / tf.round(x[..., ::-1])
+    yield from (math.is_inf(quotients), math.is_finite(quotients), math.multiply_no_nan(quotients, tf.round(x / 2)))
+    yield from (tf.reduce_logsumexp(x, [1, 2]), tf.tan(tf.tanh(x)), tf.argmax(x > 0, 1))
+
+
+def rearrangements(x):
+    y, ids = carried(x), tf.cast(tf.abs(x) * 9, tf.int32)
+    for stride, rate, padding in ((3, 1, "VALID"), (1, 2, "VALID"), (2, 1, "SAME"), (3, 2, "SAME")):
+        yield tf.image.extract_patches(y, [1, 3, 2, 1], [1, stride, 2, 1], [1, 1, rate, 1], padding)
+    yield from (tf.roll(y, [2, -11, 3], [1, 2, -1]), tf.eye(tf.shape(x)[0]), tf.linalg.diag(y, padding_value=2))
+    yield from (tf.gather(y, ids[:, 0] % 7, batch_dims=1), tf.gather(y, ids[:, 0, 0] % 8, axis=2, batch_dims=1))
+    yield from (tf.gather(y, ids[:, 0, 0, 0] % 7, batch_dims=1), tf.gather(y, ids % 3, batch_dims=-1))
+    yield nn.max_pool2d(x - 9, 3, 2, [[0, 0], [1, 2], [0, 1], [0, 0]])
+    yield tf.broadcast_dynamic_shape(tf.shape(x[:, :1]), [5, 1, 3])
+
+
 def calls(x):
     inner = tf.function(lambda a, b: (tf.split(a, 3, 3)[2], a * b))
     yield from tf.function(lambda a: inner(a + 1, a)[::-1])(x)
@@ -136,7 +156,9 @@ def calls(x):
 GROUPS = [windows, convolutions, transposed_convolutions, slices, moves, reductions, arithmetic, products, images]
 
 
-@pytest.mark.parametrize("group", [*GROUPS, indices, calls], ids=lambda group: group.__name__)
+@pytest.mark.parametrize(
+    "group", [*GROUPS, indices, roundings, rearrangements, calls], ids=lambda group: group.__name__
+)
 def test_ops(tmp_path, group):
     def function(x):
         return list(group(x))
@@ -184,6 +206,24 @@ def test_free_height_and_width(tmp_path):
     assert list(imported[0].dims) == ["batch", "height", "width"]
     for x in (floats(1, 7, 10, 3), floats(2, 6, 5, 3)):
         assert_matches(imported, {"x": x}, [function(tf.constant(x))])
+
+
+def test_repeated_integers_are_no_resize(tmp_path):
+    def function(x):
+        return tf.repeat(tf.repeat(tf.cast(x * 9, tf.int32), 2, 1), 3, 2)
+
+    x = floats(2, 3, 4, 2)
+    assert_matches(import_graph(tmp_path, trace(function, 2, 3, 4, 2)), {"x": x}, [function(x)])
+
+
+def test_a_skip_connection_on_free_sizes_is_checked_on_each_call(tmp_path):
+    def function(x):
+        return tf.concat([x, tf.image.resize(y := nn.max_pool2d(x, 2, 2, "VALID"), tf.shape(y)[1:3] * 2)], 3)
+
+    imported, x = import_graph(tmp_path, trace(function, None, None, None, 3)), floats(2, 4, 6, 3)
+    assert_matches(imported, {"x": x}, [function(x)])
+    with pytest.raises(graphc.GraphcError, match="height"):
+        assert_matches(imported, {"x": floats(2, 5, 6, 3)}, [])
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,6 @@ _ONE_OP: dict[str, ops.Op] = {
     "Rint": ops.Round(),
     "Relu6": ops.Clip(min=0, max=6),
     "RealDiv": ops.Div(),
-    "FloorDiv": ops.Div(rounding="floor"),
     "TruncateDiv": ops.Div(rounding="trunc"),
     "FloorMod": ops.Mod(rounding="floor"),
     "TruncateMod": ops.Mod(rounding="trunc"),
@@ -54,6 +54,10 @@ _COMPOSED: dict[str, Rule] = {
     "ClipByValue": lambda c, x, low, high: c.each(ops.Maximum(), c.each(ops.Minimum(), x, high), low),
     "AddN": lambda c, *terms: functools.reduce(functools.partial(c.each, ops.Add()), terms),
     "IsNan": lambda c, x: c.each(ops.NotEqual(), x, x),
+    "IsInf": lambda c, x: c.each(ops.Equal(), c.each(ops.Abs(), x), math.inf),
+    "IsFinite": lambda c, x: c.each(ops.Less(), c.each(ops.Abs(), x), math.inf),
+    "MulNoNan": lambda c, a, b: c.each(ops.Where(), c.each(ops.Equal(), b, 0), 0, c.each(ops.Mul(), a, b)),
+    "Tan": lambda c, x: c.each(ops.Div(), c.each(ops.Sin(), x), c.each(ops.Cos(), x)),
     "SelectV2": lambda c, cond, a, b: c.each(ops.Where(), cond, a, b),
 }
 RULES.update(dict.fromkeys(_ONE_OP, _one_op) | _COMPOSED)
@@ -62,6 +66,14 @@ RULES.update(dict.fromkeys(_ONE_OP, _one_op) | _COMPOSED)
 def _apart_from_zero(c: Call, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     is_zero = c.each(ops.Equal(), b, 0)
     return c.each(ops.Where(), is_zero, 0, a), c.each(ops.Where(), is_zero, 1, b)
+
+
+@rule("FloorDiv")
+def _floor_div(c: Call, a: Tensor, b: Tensor) -> Tensor:
+    """TensorFlow takes the floor of the rounded quotient: its `1 // 0.1` is 10, where that of `div` is 9."""
+    if a.dtype.is_float:
+        return c.each(ops.Floor(), c.each(ops.Div(), a, b))
+    return c.each(ops.Div(rounding="floor"), a, b)
 
 
 @rule("Equal", "NotEqual")
@@ -116,9 +128,14 @@ def _reduced(c: Call, x: Tensor, axes: list[int], keep: bool, op: Callable[..., 
 
 @rule("Sum", "Mean", "Max", "Min", "All", "Any")
 def _reduction(c: Call, x: Tensor, axes: Tensor) -> Tensor:
-    kind: Any = getattr(ops, {"All": "Min", "Any": "Max"}.get(c.node.op, c.node.op))
+    whole_mean = c.node.op == "Mean" and x.dtype.is_integer
+    kind: Any = ops.Sum if whole_mean else getattr(ops, {"All": "Min", "Any": "Max"}.get(c.node.op, c.node.op))
     numbers, keep = c.each(ops.Cast(to=I32), x) if x.dtype is BOOL else x, c["keep_dims"]
-    result = _reduced(c, numbers, c.ints(axes, "the axes"), keep, lambda held: kind(axes=held, keepdims=keep))
+    along = c.ints(axes, "the axes")
+    result = _reduced(c, numbers, along, keep, lambda held: kind(axes=held, keepdims=keep))
+    if whole_mean:
+        count = dims.product(x.sizes({x.axis(axis) for axis in along}))
+        return c.each(ops.Div(rounding="trunc"), result, c.constant(count, x.dtype))
     return c.each(ops.Greater(), result, 0) if x.dtype is BOOL else result
 
 
@@ -133,6 +150,7 @@ def _prod(c: Call, x: Tensor, axes: Tensor) -> Tensor:
 @rule("ArgMax", "ArgMin")
 def _position(c: Call, x: Tensor, axis: Tensor) -> Tensor:
     kind = ops.Argmax if c.node.op == "ArgMax" else ops.Argmin
+    x = c.each(ops.Cast(to=I32), x) if x.dtype is BOOL else x
     result = _reduced(c, x, [c.one(axis, "the axis")], False, lambda held: kind(axis=held[0]))
     return result if (to := c.dtype("output_type")) is result.dtype else c.each(ops.Cast(to=to), result)
 

@@ -110,7 +110,7 @@ def _repeated(pattern: Pattern, name: str) -> Pattern:
 
 def _upsampled(m: _Match) -> Tensor | None:
     """Keras repeats the rows, and then the columns."""
-    if m["x"].rank != 4:
+    if m["x"].rank != 4 or not m["x"].dtype.is_float:
         return None
     (n, h, w, depth), down, across = m["x"].shape, m["rows tiled"].shape[2], m["columns tiled"].shape[-2]
     shapes = {"rows apart": (n, h, 1, w, depth), "rows tiled": (n, h, down, w, depth)}

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from typing import Any
 
 import numpy as np
 
 from ... import dims, ops
 from ...dims import Shape, Size
-from ...dtypes import BOOL, I64
+from ...dtypes import BOOL, F32, I64
 from ...errors import GraphcError
 from .call import RULES, Call, Rule, rule
 from .tensors import Tensor, common_order, reshape
@@ -47,6 +49,15 @@ def _unsqueezed(x: Tensor, axis: int) -> Tensor:
 
 def _without(x: Tensor, axes: set[int]) -> Tensor:
     return x.reshaped(*(size for axis, size in enumerate(x.shape) if axis not in axes))
+
+
+@rule("BroadcastArgs")
+def _broadcast_shape(c: Call, first: Tensor, second: Tensor) -> Tensor:
+    a, b = (c.sizes(shape, "the shape") for shape in (first, second))
+    pairs = list(itertools.zip_longest(a[::-1], b[::-1], fillvalue=1))[::-1]
+    if any(one != other and 1 not in (one, other) for one, other in pairs):
+        raise GraphcError(f"shapes {a} and {b} do not broadcast")
+    return c.constant(np.array([other if one == 1 else one for one, other in pairs], object), first.dtype)
 
 
 @rule("Squeeze")
@@ -93,6 +104,16 @@ def _slice(c: Call, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
 @rule("ReverseV2")
 def _reverse(c: Call, x: Tensor, axes: Tensor) -> Tensor:
     return _sliced(c, x, dict.fromkeys(c.ints(axes, "the axes"), (None, None, -1)))
+
+
+@rule("Roll")
+def _roll(c: Call, x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
+    for shift, axis in zip(c.ints(shifts, "the shift"), c.ints(axes, "the axes"), strict=True):
+        if not isinstance(size := x.shape[x.axis(axis)], int):
+            raise GraphcError(f"it rolls an axis of {size}; give the input a fixed size with --input NAME=SHAPE")
+        if cut := -shift % size:
+            x = _joined(c, (_sliced(c, x, {axis: (cut, None, 1)}), _sliced(c, x, {axis: (None, cut, 1)})), axis)
+    return x
 
 
 @rule("StridedSlice")
@@ -147,6 +168,11 @@ def _tile(c: Call, x: Tensor, multiples: Tensor) -> Tensor:
 @rule("Range")
 def _range(c: Call, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     first, stop, step = (c.sizes(each, "the bounds of a range")[0] for each in (start, limit, delta))
+    if start.dtype is F32 and step and not dims.symbols(first, stop, step):
+        # TensorFlow counts in float32, where 0.3 / 0.1 is 3 and not a little more.
+        count = float(np.ceil((np.float32(stop) - np.float32(first)) / np.float32(step)))
+        if math.isfinite(count) and count != math.ceil((stop - first) / step):
+            stop = first + (count - 0.5) * step
     return c.held(c.draft(ops.Arange(start=first, stop=stop, step=step, dtype=start.dtype)))
 
 
@@ -158,11 +184,17 @@ def gathered(c: Call, table: Tensor, indices: Tensor, axis: int) -> Tensor:
 @rule("GatherV2")
 def _gather(c: Call, table: Tensor, indices: Tensor, axis: Tensor) -> Tensor:
     along = table.axis(c.one(axis, "the axis"))
-    if c.choice("batch_dims", 0, *[along] * (indices.rank == along + 1)) == 0:
+    shared = c.choice("batch_dims", *range(-indices.rank, indices.rank + 1))
+    shared += indices.rank * (shared < 0)
+    if shared == 0:
         return gathered(c, table, indices, along)
-    rest = table.shape[along + 1 :]
-    spread = c.draft.expand(indices.reshaped(*indices.shape, *[1] * len(rest)).plain, *indices.shape, *rest)
-    return c.held(c.draft(ops.TakeAlong(axis=along), table.plain, spread))
+    if shared > along:
+        raise GraphcError(f"batch_dims={shared} must not be above the axis, {along}")
+    front, picks, rest = table.shape[:along], indices.shape[shared:], table.shape[along + 1 :]
+    count = dims.product(picks)
+    flat = indices.reshaped(*indices.shape[:shared], *[1] * (along - shared), count, *[1] * len(rest))
+    taken = c.draft(ops.TakeAlong(axis=along), table.plain, c.draft.expand(flat.plain, *front, count, *rest))
+    return c.held(taken).reshaped(*front, *picks, *rest)
 
 
 @rule("OneHot")
@@ -183,6 +215,16 @@ def _band(c: Call, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
             keep = (ops.LogicalAnd(), inside, value) if x.dtype is BOOL else (ops.Where(), inside, value, 0)
             value = c.draft(*keep)
     return c.held(value)
+
+
+@rule("MatrixDiagV3")
+def _diagonal_matrix(c: Call, x: Tensor, offset: Tensor, rows: Tensor, columns: Tensor, fill: Tensor) -> Tensor:
+    c.ignore("align")  # of the diagonals beside the main one
+    size, sides = x.shape[x.axis(-1)], [*c.sizes(rows, "the size"), *c.sizes(columns, "the size")]
+    if any(c.ints(offset, "the diagonal")) or any(side not in (-1, size) for side in sides):
+        raise GraphcError("only the main diagonal of a square matrix is implemented")
+    places = c.held(c.draft(ops.Arange(stop=size, dtype=I64)))
+    return c.each(ops.Where(), c.each(ops.Equal(), _unsqueezed(places, 1), places), _unsqueezed(x, -1), fill)
 
 
 @rule("DepthToSpace", "SpaceToDepth")

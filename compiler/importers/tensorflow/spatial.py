@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -151,8 +152,11 @@ def _transposed(c: Call, shape: Tensor, kernel: Tensor, x: Tensor) -> Tensor:
 @rule("MaxPool", "AvgPool")
 def _pool(c: Call, x: Tensor) -> Tensor:
     """A spec pads both ends alike. SAME's odd element comes from `ceil_mode`, or from one window too many."""
-    order, same = _order(c), c.choice("padding", "VALID", "SAME") == "SAME"
+    order, is_max = _order(c), c.node.op == "MaxPool"
+    same = c.choice("padding", "VALID", "SAME", *["EXPLICIT"] * is_max) == "SAME"
     kernel, stride, image = _pair(c, "ksize", order), _pair(c, "strides", order), x.laid(order)
+    if c["padding"] == "EXPLICIT":
+        image = c.draft(ops.Pad(pads=((0, 0), (0, 0), *_pads(c, order)), value=-math.inf), image)
     padding, surplus, ceil_mode = [], [], False
     for axis, size, span, step in zip((2, 3), image.shape[2:], kernel, stride, strict=True):
         before, after = (0, 0) if not same else (0, 1) if span == 2 and dims.symbols(size) else _same(size, span, step)
@@ -161,11 +165,25 @@ def _pool(c: Call, x: Tensor) -> Tensor:
         ceil_mode |= step > 1 and before < after
     options: dict[str, Any] = {"kernel": kernel, "padding": padding, "ceil_mode": ceil_mode}
     options["stride"] = None if stride == kernel else stride
-    is_max = c.node.op == "MaxPool"
     y = c.draft(ops.MaxPool2d(**options) if is_max else ops.AvgPool2d(**options, count_include_pad=not same), image)
     for axis in surplus:
         y = c.draft.slice(y, axis, 1)
     return c.held(y, order)
+
+
+@rule("ExtractImagePatches")
+def _patches(c: Call, x: Tensor) -> Tensor:
+    """One gather makes windows of the columns, and another of the rows."""
+    kernel, stride, gaps = (_pair(c, name, NCHW) for name in ("ksizes", "strides", "rates"))
+    draft, spans, image = c.draft, _spans(kernel, gaps), x.plain
+    if any(map(any, pads := _pads(c, NCHW, x.shape[1:3], spans, stride))):
+        image = draft(ops.Pad(pads=((0, 0), *pads, (0, 0))), image)
+    for side in (1, 0):
+        starts = draft(ops.Arange(stop=image.shape[side + 1] - spans[side] + 1, step=stride[side]))
+        places = draft(ops.Add(), draft.unsqueeze(starts, 1), draft(ops.Arange(stop=spans[side], step=gaps[side])))
+        image = draft(ops.Gather(axis=side + 1), image, places)
+    n, rows, _, columns, _, depth = image.shape
+    return c.held(image).transposed(0, 1, 3, 2, 4, 5).reshaped(n, rows, columns, kernel[0] * kernel[1] * depth)
 
 
 @rule("ResizeBilinear", "ResizeNearestNeighbor")
