@@ -7,8 +7,8 @@ import errno
 import json
 import os
 import pickle
-import shutil
 import tarfile
+import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,9 +22,11 @@ from torch import Tensor
 
 from ..compiler.errors import GraphcError, listing
 from . import safetensors_format
+from .file_complaints import complaint
 from .hub import located
 from .lazy import Lazy, merged
 from .safetensors_format import METADATA, Layout, Reader
+from .whole_file import whole_file
 
 TensorSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -33,18 +35,25 @@ BEFORE = "[before]"
 _SIMULATED = {"graphc.device": "simulated"}
 _RANKS = "graphc.ranks"
 WRITABLE = (".safetensors", ".npz")
-_PICKLED = (".pt", ".pth", ".bin", ".ckpt")
+_PICKLED = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar")
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
+_CHECKPOINTS = (
+    *("*.safetensors.index.json", "model.safetensors", "*.safetensors"),
+    *("*.bin.index.json", "*model.bin", "*model-*-of-*.bin"),
+)
+"""What a folder is searched for, in order."""
 _NPZ_READ_AT_ONCE = 32 << 20
 """A larger archive stays open, and each array is read when it is asked for."""
 
 
 def read_tensors(source: TensorSource) -> Mapping[str, Any]:
-    """The tensors of a file, a checkpoint folder or `hf:OWNER/MODEL`. A mapping is taken as it is."""
+    """The tensors of a file, a checkpoint folder or `hf:OWNER/MODEL`, or of a mapping."""
     if isinstance(source, Mapping):
-        return source
+        return _unwrapped(source, "the mapping") if isinstance(source, dict) else source
     if not isinstance(source, str | os.PathLike):
         raise GraphcError(f"tensors come from a path or a mapping of names, and not from a {type(source).__name__}")
+    if not os.fspath(source):  # Path would take it for the current folder
+        raise GraphcError("the name of a tensor file is empty")
     path = located(source)
     if not os.path.exists(path):
         raise GraphcError(f"there is no file {path}")
@@ -60,26 +69,12 @@ def _reading(path: Path) -> Iterator[None]:
     except Exception as error:  # zip, zlib, pickle, numpy and torch each fail on a damaged file in ways of their own
         if isinstance(error, OSError) and error.errno == errno.ENOMEM:
             raise MemoryError from None
-        raise GraphcError(_complaint(path, error)) from None
+        raise GraphcError(complaint(path, _format(path), error)) from None
 
 
-def _complaint(path: Path, error: Exception) -> str:
-    try:
-        with path.open("rb") as file:
-            start = file.read(40)
-    except OSError as refusal:
-        return f"cannot read {path}: {refusal.strerror}"
-    if start.startswith(b"version https://git-lfs"):
-        return f"{path} is only a Git LFS pointer; `git lfs pull` fetches the file"
-    if isinstance(error, pickle.UnpicklingError):
-        return f"{path} holds more than plain tensors, or is damaged; save a state dict instead"
-    if "allow_pickle" in str(error):
-        return f"{path} holds Python objects, which graphc does not unpickle; save each array under a name of its own"
-    if isinstance(error, json.JSONDecodeError):
-        rest = error.doc[error.pos :].strip()
-        found = f"it has {rest.splitlines()[0][:20]!r}" if rest else "it ends, and may be cut short"
-        return f"{path}:{error.lineno}:{error.colno}: this is not valid JSON: {error.msg.lower()}, where {found}"
-    return f"cannot read {path}, which may be damaged or cut short: {error}"
+def _format(path: Path) -> str:
+    """The usual suffix of the format that the file's name stands for."""
+    return ".pt" if path.name.lower().endswith(_PICKLED) else path.suffix.lower()
 
 
 def _lazy(path: Path, names: Iterable[str], read: Callable[[str], Any]) -> Lazy:
@@ -91,7 +86,7 @@ def _lazy(path: Path, names: Iterable[str], read: Callable[[str], Any]) -> Lazy:
 
 
 def _read_file(path: Path) -> Mapping[str, Any]:
-    suffix = path.suffix.lower()
+    suffix = _format(path)
     with _reading(path):
         if suffix == ".safetensors":
             reader = Reader(path)
@@ -102,20 +97,39 @@ def _read_file(path: Path) -> Mapping[str, Any]:
             content = json.loads(path.read_bytes(), object_pairs_hook=partial(_without_repeats, path))
             if isinstance(content, dict) and isinstance(content.get("weight_map"), dict):
                 return _read_shards(path, content["weight_map"])
-        elif suffix in _PICKLED:
+        elif suffix == ".pt":
             content = _unpickle(path)
         else:
             raise GraphcError(f"{path} is not a tensor file: graphc reads .safetensors, .npz, .pt, .pth and .json")
-    for wrapper in _WRAPPERS:
-        if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
-            content = content[wrapper]
     if not isinstance(content, dict):
         raise GraphcError(f"{path} must map names to tensors, and holds a {type(content).__name__}")
+    return _unwrapped(content, str(path))
+
+
+def _unwrapped(content: dict[Any, Any], label: str) -> Mapping[str, Any]:
+    """A training checkpoint holds the state dict under a usual key, or else as its only mapping of tensors."""
+
+    def are_tensors(values: Iterable[Any]) -> set[bool]:
+        return {isinstance(value, Tensor | np.ndarray) for value in values}
+
+    for _ in _WRAPPERS:  # bounded, since a dict may hold itself
+        inner = [key for key in _WRAPPERS if isinstance(content.get(key), dict)][:1]
+        if not inner and True not in are_tensors(content.values()):
+            inner = [
+                k for k, held in content.items() if isinstance(held, dict) and are_tensors(held.values()) == {True}
+            ]
+        if len(inner) > 1:
+            raise GraphcError(f"{label} holds several state dicts ({listing(map(str, inner))}); give one alone")
+        if not inner:
+            break
+        content = content[inner[0]]
     return {str(name): value for name, value in content.items()}
 
 
 def _read_npz(path: Path) -> Mapping[str, Any]:
     with zipfile.ZipFile(path) as archive:
+        if archive.namelist() and not any(name.endswith(".npy") for name in archive.namelist()):
+            raise ValueError("it is a zip file with no array in it")
         size = sum(entry.file_size for entry in archive.infolist())
     arrays = np.load(path, allow_pickle=False)
     if size > _NPZ_READ_AT_ONCE:
@@ -131,7 +145,9 @@ def _unpickle(path: Path) -> Any:
         with contextlib.suppress(tarfile.TarError), tarfile.open(path, "r:") as archive:
             if archive.next() is not None:
                 raise pickle.UnpicklingError
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they come before a failure, and advise an unsafe way to load
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
 
 
 def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -160,8 +176,9 @@ def _leaves_its_folder(name: str) -> bool:
 
 
 def _read_folder(folder: Path) -> Mapping[str, Any]:
-    for pattern in ("*.safetensors.index.json", "model.safetensors", "*.safetensors", "*.bin.index.json", "*model.bin"):
-        if paths := sorted(folder.glob(pattern)):
+    for pattern in _CHECKPOINTS:
+        # macOS leaves a hidden `._NAME` beside each file that it copies to another system.
+        if paths := sorted(path for path in folder.glob(pattern) if not path.name.startswith(".")):
             parts = [_read_file(path) for path in paths]
             if len(whole := merged(*parts)) < sum(map(len, parts)):
                 raise GraphcError(f"several files in {folder} hold the same tensors; name the one to read")
@@ -217,32 +234,11 @@ def write_tensors(
             other = WRITABLE[not zipped]
             raise GraphcError(f"cannot write {path}: no tensor in it may be called {name!r}; write a {other} file")
     marks = (_SIMULATED if simulated else {}) | ({_RANKS: str(ranks)} if ranks > 1 else {})
-    with _replacing(path) as file:
+    with whole_file(path) as file:
         if zipped:
             _write_npz(file, pairs, marks)
         else:
             safetensors_format.write(file, pairs, layout, marks)
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A link is followed, and the old file's permissions are kept."""
-    real = Path(os.path.realpath(path))
-    draft = real.with_name(f".graphc-{os.urandom(6).hex()}.partial")
-    try:
-        real.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("xb") as file:
-            yield file
-            if real.is_file():  # the new file must be on the disk before the old one is gone
-                shutil.copymode(real, draft)
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(draft, real)
-    except OSError as error:
-        raise GraphcError(f"cannot write {path}: {error.strerror or error}") from None
-    finally:
-        if os.path.lexists(draft):
-            draft.unlink()
 
 
 def _write_npz(file: BinaryIO, tensors: Iterable[tuple[str, Tensor]], marks: Mapping[str, str]) -> None:

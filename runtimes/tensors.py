@@ -16,8 +16,8 @@ from ..compiler.errors import GraphcError
 def as_tensor(given: Any, what: str) -> Tensor:
     """A torch tensor from a tensor, an array or nested lists. It shares the storage where it can."""
     if isinstance(given, Tensor):
-        if given.is_meta or given.is_quantized or given.layout != torch.strided:
-            kind = "meta" if given.is_meta else "quantized" if given.is_quantized else "sparse"
+        if given.is_meta or given.is_quantized or given.is_nested or given.layout != torch.strided:
+            kind = next((kind for kind in ("meta", "quantized", "nested") if getattr(given, f"is_{kind}")), "sparse")
             raise GraphcError(f"{what} is a {kind} tensor, and graphc takes only dense ones with plain values")
         if name_of(given.dtype) not in ("uint16", "uint32", "uint64"):  # torch has few kernels for these
             return given.detach()
@@ -37,7 +37,7 @@ def as_tensor(given: Any, what: str) -> Tensor:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about read-only arrays, which graphc does not write to
             return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise GraphcError(f"{what} is not an array of numbers: {error}") from None
 
 

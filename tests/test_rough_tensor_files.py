@@ -1,10 +1,12 @@
 """Tensor files as people save them, and damaged ones, through every way in."""
 
+import argparse
 import errno
 import io
 import json
 import os
 import runpy
+import subprocess
 import sys
 import tarfile
 from pathlib import Path
@@ -61,6 +63,14 @@ def sharded(folder, index, suffix, save):
     (folder / index).write_text(json.dumps({"weight_map": {name: f"{name}{suffix}" for name in WEIGHTS}}))
 
 
+def without_an_index(folder, suffix, save):
+    folder.mkdir()
+    for number, (name, tensor) in enumerate(WEIGHTS.items(), 1):
+        save({name: tensor}, folder / f"model-{number:05}-of-00003{suffix}")
+        (folder / f"._model-{number:05}-of-00003{suffix}").write_bytes(b"\0\5\x16\7")
+
+
+TRAINING = {"epoch": 3, "optimizer": {"state": {0: {"step": torch.ones(())}}, "param_groups": []}}
 SAVED = {
     "plain.safetensors": lambda path: save_file(WEIGHTS, path),
     "bfloat16.safetensors": lambda path: save_file(each(torch.Tensor.bfloat16), path),
@@ -70,11 +80,16 @@ SAVED = {
     "big-endian.npz": lambda path: np.savez_compressed(path, **each(lambda t: t.numpy().astype(">f8"))),
     "wrapped.ckpt": lambda path: torch.save({"epoch": 3, "state_dict": WEIGHTS}, path),
     "parallel.pth": lambda path: torch.save({"state_dict": prefixed("module.")}, path),
+    "best.pth.tar": lambda path: torch.save({**TRAINING, "state_dict": prefixed("module.")}, path),
+    "twice wrapped.pt": lambda path: torch.save({"model": {"state_dict": WEIGHTS}}, path),
+    "own key.pt": lambda path: torch.save({**TRAINING, "net": WEIGHTS}, path),
     "compiled.safetensors": lambda path: save_file(prefixed("_orig_mod.module."), path),
     "old format.bin": lambda path: torch.save(WEIGHTS, path, _use_new_zipfile_serialization=False),
     "notepad.JSON": lambda path: path.write_text(json.dumps(each(torch.Tensor.tolist)), encoding="utf-16"),
     "shards": lambda path: sharded(path, "model.safetensors.index.json", ".safetensors", save_file),
     "pickled shards": lambda path: sharded(path, "pytorch_model.bin.index.json", ".bin", torch.save),
+    "copied on a Mac": lambda path: without_an_index(path, ".safetensors", save_file),
+    "pickled shards alone": lambda path: without_an_index(path, ".bin", torch.save),
 }
 
 
@@ -130,6 +145,21 @@ def refusal(request, command, run_py, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", SAVED)
 def test_weights_as_people_save_them_give_the_same_values(tmp_path, name):
     assert graphc.compile(GRAPH, "torch", saved(tmp_path, name))(INPUTS)["y"].tolist() == Y
+
+
+def test_a_checkpoint_that_is_already_loaded_is_unwrapped_as_its_file_is():
+    assert graphc.compile(GRAPH, "torch", {**TRAINING, "state_dict": prefixed("module.")})(INPUTS)["y"].tolist() == Y
+    endless = {}
+    endless["model"] = endless
+    for weights, complaint in [
+        ({"student": WEIGHTS, "teacher": WEIGHTS}, r"several state dicts \(student, teacher\)"),
+        (dict(enumerate(WEIGHTS.values())), "'table' is missing"),
+        (endless, "'table' is missing"),
+        ({**WEIGHTS, "bias": list(torch.ones(2, requires_grad=True))}, "'bias' is not an array"),
+        ("", "is empty"),
+    ]:
+        with pytest.raises(GraphcError, match=complaint):
+            graphc.compile(GRAPH, "torch", weights)
 
 
 def test_a_dump_with_prefixed_weights_is_judged_on_them():
@@ -250,6 +280,8 @@ def test_a_mapped_tensor_is_the_librarys_and_keeps_no_file_open(tmp_path):
     ("name", "text", "complaint"),
     [
         ("w.safetensors", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("w.bin", "<!DOCTYPE html>", "a web page"),
+        ("w.pt", "", "w.pt is empty"),
         ("x.json", '{"ids": [1], "ids": [2]}', "gives 'ids' more than once"),
         ("x.json", '{"ids": [1,\n2,]}', r"x.json:2:[23]: this is not valid JSON"),
     ],
@@ -258,6 +290,25 @@ def test_a_file_that_is_something_else_says_what(tmp_path, name, text, complaint
     (tmp_path / name).write_text(text)
     with pytest.raises(GraphcError, match=complaint):
         read_tensors(tmp_path / name)
+
+
+@pytest.mark.parametrize("saved_as", ["plain.safetensors", "fortran.npz", "strided.pt"])
+def test_a_file_under_another_formats_name_is_told_apart_from_a_damaged_one(tmp_path, saved_as):
+    path = saved(tmp_path, saved_as)
+    for suffix in {".safetensors", ".npz", ".pt"} - {real := path.suffix}:
+        path = path.rename(path.with_suffix(suffix))
+        with pytest.raises(GraphcError, match=f"is a {real} file under another name"):
+            read_tensors(path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_refused_pickle_says_what_was_in_the_way(tmp_path):
+    torch.save({"args": argparse.Namespace(), "state_dict": WEIGHTS}, path := tmp_path / "w.pt")
+    with pytest.raises(GraphcError, match=r"such as argparse\.Namespace"):
+        read_tensors(path)
+    torch.save(WEIGHTS, path, pickle_protocol=4)
+    with pytest.raises(GraphcError, match="has a pickle protocol"):
+        read_tensors(path)
 
 
 class Touch:
@@ -346,6 +397,28 @@ def test_a_write_that_is_stopped_leaves_the_old_file(tmp_path, name, stop):
     with pytest.raises(GraphcError if isinstance(stop, OSError) else KeyboardInterrupt):
         write_tensors(path, Lazy({"a": lambda: torch.ones(9), "b": fail}), layout)
     assert path.read_bytes() == old and os.listdir(tmp_path) == [name]
+
+
+HALF_WRITTEN = """
+import pathlib, sys
+from graphc.runtimes.whole_file import whole_file
+with whole_file(pathlib.Path(sys.argv[1])) as file:
+    file.write(b"half")
+    file.flush()
+    print(flush=True)
+    input()
+"""
+
+
+def test_a_write_removes_the_draft_of_a_killed_process_and_not_of_a_living_one(tmp_path):
+    command, pipe = [sys.executable, "-c", HALF_WRITTEN, tmp_path / "theirs.npz"], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as other:
+        other.stdout.readline()
+        write_tensors(tmp_path / "t.npz", WEIGHTS)
+        assert len(os.listdir(tmp_path)) == 2
+        other.kill()
+    write_tensors(tmp_path / "t.npz", WEIGHTS)
+    assert os.listdir(tmp_path) == ["t.npz"]
 
 
 def test_a_written_file_keeps_its_link_and_its_permissions(tmp_path):
