@@ -33,7 +33,10 @@ def main() -> None:
     for ending in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         if signal.getsignal(ending) is not signal.SIG_IGN:  # as under nohup
             signal.signal(ending, lambda number, _: sys.exit(128 + number))  # so that scratch files are removed
-    execute(sys.argv[1:])
+    try:
+        execute(sys.argv[1:])
+    except KeyboardInterrupt:  # before a command has begun; typer gives the same status after that
+        sys.exit(128 + signal.SIGINT)
 
 
 def execute(arguments: list[str]) -> None:
@@ -56,5 +59,8 @@ def execute(arguments: list[str]) -> None:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and "No usable temporary" not in str(error):
             raise
-        print(f"error: cannot write {error.filename or 'a temporary file'}: {error.strerror}", file=sys.stderr)
+        print(
+            f"error: cannot write {error.filename or 'the output or a temporary file'}: {error.strerror}",
+            file=sys.stderr,
+        )
         sys.exit(GraphcError.exit_status)

@@ -31,7 +31,7 @@ from .options import (
     Timeout,
     Weights,
     Xla,
-    check_reports,
+    check_outputs,
     load_graph,
     sizes_in,
     target_options,
@@ -101,7 +101,8 @@ def bench(
     _warn(mode == "train", "in training a block is an epoch", rounds=rounds != 4, block=block != 0.15)
     _warn(mode != "train", "it goes with --mode train", steps=steps != 10)
     _warn(mode == "train" and inputs is not None, "an epoch is the whole of --inputs", steps=steps != 10)
-    check_reports(json_file, csv_file, html)
+    check_outputs(json_file, csv_file, html, read=(*specs, weights, inputs))
+    check_outputs(save, read=(inputs,))  # training may go on from its own last result
     for spec in () if folders else specs:  # a mistake in one shows before anything slow is imported
         if spec.endswith(".pb"):
             raise GraphcError(f"to time {spec}, give its folder, with model.pb and the two CSV files")

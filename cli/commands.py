@@ -38,6 +38,7 @@ from .options import (
     Timeout,
     Weights,
     Xla,
+    check_outputs,
     load_graph,
     sizes_in,
     target_options,
@@ -63,6 +64,7 @@ def check(
     from .summary import division, summary
 
     graph = load_graph(spec, params, dtype, tensor_parallel)
+    check_outputs(html, read=(spec, weights, inputs))
     print(summary(graph))
     if graph.ranks > 1:
         print(division(graph))
@@ -70,11 +72,11 @@ def check(
         from ..verifier.page import page
 
         write_text(html, page(graph, None))
-    if weights or inputs:
+    if weights is not None or inputs is not None:
         from ..runtimes.tensor_files import read_tensors
         from ..verifier.trials import Data
 
-        found = [read_tensors(source) if source else None for source in (weights, inputs)]
+        found = [None if source is None else read_tensors(source) for source in (weights, inputs)]
         Data(graph, found[0], found[1], seed, random_state=False)
         print(f"{' and '.join(filter(None, (weights, inputs)))}: ok")
     for target in targets or ():
@@ -156,6 +158,7 @@ def run(
 ) -> None:
     """Run a spec once, and write its outputs and state."""
     graph = load_graph(spec, params, dtype, tensor_parallel)
+    check_outputs(output, read=(spec, weights, inputs))
 
     from ..verifier.record import GOLDEN, record
     from ..verifier.settings import Settings

@@ -10,7 +10,7 @@ import typer
 
 from ..compiler.errors import GraphcError, TargetError
 from .app import app
-from .options import Seed, check_reports
+from .options import Seed, check_outputs
 
 _Tensors = list[str] | None
 
@@ -44,7 +44,7 @@ def import_model(
     from .verdict import show
 
     path = _import.spec_path(output, weights, source, inputs)
-    check_reports(path)
+    check_outputs(path)
     cuts = ([name.strip() for each in given or () for name in each.split(",")] for given in (from_tensors, to_tensors))
     imported = _import.translated(source, inputs, _shapes(shapes or []), weights, *cuts)
     specs, beside = _import.save(imported, path), _import.weights_path(path)

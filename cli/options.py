@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from .._build import as_graph, load
-from ..compiler.atomic import write_text
+from ..compiler.atomic import is_stream, write_text
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph
 
@@ -43,9 +44,14 @@ Atol = Annotated[float | None, typer.Option("--atol", help="With --rtol, replace
 Html = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write a page that works offline.")]
 
 
-def check_reports(*paths: Path | None) -> None:
-    """Before a long run, refuse a path that its result could not be written to."""
+def check_outputs(*paths: Path | None, read: Iterable[str | Path | None] = ()) -> None:
+    """Before a long run, refuse a path that its result could not be written to, or only at the cost of another file."""
+    uses = {os.path.realpath(path): "reads it" for path in filter(None, read) if os.path.isfile(path)}
     for path in filter(None, paths):
+        if use := uses.get(real := os.path.realpath(path)):
+            raise GraphcError(f"cannot write {path}: this command {use}; choose another name")
+        if not is_stream(path):
+            uses[real] = "writes something else there"
         nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
         if nearest.is_dir() == (nearest == path):
             raise GraphcError(f"cannot write {path}: {nearest} is {'a' if nearest == path else 'not a'} directory")

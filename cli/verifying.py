@@ -32,7 +32,7 @@ from .options import (
     Timeout,
     Weights,
     Xla,
-    check_reports,
+    check_outputs,
     load_graph,
     target_options,
     write_json,
@@ -97,7 +97,7 @@ def verify(
 ) -> None:
     """Compare targets with the golden, end to end and node by node. By default, every installed target."""
     graph, rules = load_graph(spec, params, dtype, tensor_parallel), [_renaming(text) for text in rename or ()]
-    check_reports(json_file, junit_file, html)
+    check_outputs(json_file, junit_file, html, read=(spec, weights, inputs, against))
 
     from ..verifier import verify as verifier
     from ..verifier.junit import junit
@@ -147,7 +147,7 @@ def audit(
     graph = load_graph(spec, params, dtype)
     if device != "cpu":
         raise GraphcError("the audit runs the golden alone, on the CPU")
-    check_reports(json_file)
+    check_outputs(json_file, read=(spec, weights, inputs))
 
     from ..verifier import audit as auditor
     from ..verifier.settings import Settings

@@ -51,7 +51,7 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
 def write_text(path: Path, text: str) -> None:
     """Write the whole file or leave the old one. A link is followed, and a pipe or a device is just written to."""
     content = text.encode(errors="backslashreplace")
-    if os.path.exists(path) and (not os.path.isfile(path) or path.parent in _STREAMS):
+    if is_stream(path):
         try:
             path.write_bytes(content)
         except OSError as error:
@@ -59,6 +59,11 @@ def write_text(path: Path, text: str) -> None:
         return
     with replacing(Path(os.path.realpath(path)) if os.path.islink(path) else path) as (draft,):
         draft.write_bytes(content)
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is there, and is not a file that another could replace."""
+    return os.path.exists(path) and (not os.path.isfile(path) or path.parent in _STREAMS)
 
 
 @dataclass(frozen=True)

@@ -90,8 +90,33 @@ def test_simulate_passes_arguments_and_the_exit_status_on(cli, tmp_path):
         (["verify", "mlp", "--json", "."], "is a directory"),
         (["audit", "mlp", "--json", "."], ". is a directory"),
         (["bench", "mlp", "--csv", f"{__file__}/table.csv"], "is not a directory"),
+        (["run", "mlp", "-t", "torch", "-o", f"{__file__}/out.npz"], "is not a directory"),
+        (["bench", "mlp", "--mode", "train", "--save", f"{__file__}/w.npz"], "is not a directory"),
+        (["verify", "mlp", "--json", "report", "--html", "./report"], "writes something else there"),
+        (["check", "mlp", "--weights", ""], "the name of a tensor file is empty"),
         (["bench", "model_1/model.pb"], "give its folder"),
     ],
 )
 def test_what_cannot_work_is_refused_in_one_line(command, arguments, cause):
     assert cause in command(*arguments, status=2)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "check m.json --html m.json",
+        "verify m.json --json m.json",
+        "verify m.json --against t.npz --junit link.npz",
+        "audit m.json --json ./m.json",
+        "bench m.json --json m.json",
+        "run m.json -t golden --weights t.npz -o t.npz",
+        "run m.json -t golden --inputs link.npz -o t.npz",
+    ],
+)
+def test_a_command_does_not_overwrite_what_it_reads(command, tmp_path, arguments):
+    files = {"m.json": '{"graphc": 1, "inputs": {"x": [1]}, "nodes": [], "outputs": ["x"]}', "t.npz": "mine"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "link.npz").symlink_to("t.npz")
+    assert "this command reads it" in command(*arguments.split(), status=2)
+    assert {name: (tmp_path / name).read_text() for name in files} == files

@@ -65,6 +65,12 @@ def test_a_signal_while_the_files_are_written_leaves_the_old_ones(forked, builds
     assert tree(out) == old and not (tmp_path / "build").exists()
 
 
+def test_ctrl_c_while_the_commands_are_imported_shows_no_traceback(forked):
+    first = "import builtins\ndef stop(*_): builtins.__import__ = real; raise KeyboardInterrupt\n"
+    first += "real, builtins.__import__ = builtins.__import__, stop"
+    assert forked("check mlp", first=first) == [(130, "")]
+
+
 def test_a_failure_at_any_move_is_taken_back(forked, builds):
     out, old, new = builds
     for move in range(1, MOVES + 1):
