@@ -216,6 +216,14 @@ def test_repeated_integers_are_no_resize(tmp_path):
     assert_matches(import_graph(tmp_path, trace(function, 2, 3, 4, 2)), {"x": x}, [function(x)])
 
 
+@pytest.mark.parametrize("function", [math.log1p, math.expm1])
+def test_results_near_zero_keep_their_digits(tmp_path, function):
+    x = np.float32([1e-30, -1e-9, 3e-6, 0, -0.5, 30])
+    graph, weights = import_graph(tmp_path, trace(function, 6))
+    (y,) = graphc.compile(graph, "torch", weights)(x=x).values()
+    np.testing.assert_allclose(y, function(x), rtol=1e-6)
+
+
 def test_a_skip_connection_on_free_sizes_is_checked_on_each_call(tmp_path):
     def function(x):
         return tf.concat([x, tf.image.resize(y := nn.max_pool2d(x, 2, 2, "VALID"), tf.shape(y)[1:3] * 2)], 3)

@@ -12,6 +12,7 @@ import numpy as np
 from ... import dims, ops
 from ...dtypes import BOOL, F32, F64, I32
 from ...errors import GraphcError
+from .. import near_zero
 from .call import RULES, Call, Rule, rule
 from .products import with_bias
 from .tensors import Tensor
@@ -43,8 +44,8 @@ _COMPOSED: dict[str, Rule] = {
     "Square": _square,
     "SquaredDifference": lambda c, a, b: _square(c, c.each(ops.Sub(), a, b)),
     "Reciprocal": lambda c, x: c.each(ops.Div(), 1, x),
-    "Log1p": lambda c, x: c.each(ops.Log(), c.each(ops.Add(), x, 1)),
-    "Expm1": lambda c, x: c.each(ops.Sub(), c.each(ops.Exp(), x), 1),
+    "Log1p": lambda c, x: near_zero.log1p(c.each, x),
+    "Expm1": lambda c, x: near_zero.expm1(c.each, x),
     "Erfc": lambda c, x: c.each(ops.Sub(), 1, c.each(ops.Erf(), x)),
     "Softsign": lambda c, x: c.each(ops.Div(), x, c.each(ops.Add(), c.each(ops.Abs(), x), 1)),
     "Selu": lambda c, x: c.each(ops.Mul(), c.each(ops.Elu(alpha=_SELU_ALPHA), x), _SELU_SCALE),

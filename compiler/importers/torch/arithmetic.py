@@ -15,6 +15,7 @@ from ...dtypes import BOOL, F16, F32, I64, DType
 from ...errors import GraphcError
 from ...ir import Value
 from ...ops import OPS, Op
+from .. import near_zero
 from ..draft import dtype_named
 from .table import CONVERTERS, Call, converts, only
 
@@ -147,18 +148,12 @@ def _log_to_base(c: Call, x: Value) -> Value:
 
 @converts("log1p")
 def _log1p(c: Call, x: Value) -> Value:
-    """The quotient makes up for what was lost in `1 + x`."""
-    total = _binary(ops.Add(), c, x, 1)
-    kept = c.d(ops.Sub(), total, 1)
-    corrected = c.d(ops.Mul(), c.d(ops.Log(), total), c.d(ops.Div(), c.tensor(x), kept))
-    as_it_is = c.d(ops.LogicalOr(), c.d(ops.Equal(), kept, 0), c.d(ops.Equal(), kept, math.inf))
-    return c.d(ops.Where(), as_it_is, c.tensor(x), corrected)
+    return near_zero.log1p(c.d, c.tensor(x))
 
 
 @converts("expm1")
 def _expm1(c: Call, x: Value) -> Value:
-    half = c.d(ops.Tanh(), _binary(ops.Div(), c, x, 2))
-    return c.d(ops.Mul(), half, c.d(ops.Add(), _unary(ops.Exp(), c, x), 1))
+    return near_zero.expm1(c.d, c.tensor(x))
 
 
 @converts("sinh")
