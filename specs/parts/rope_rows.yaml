@@ -16,8 +16,9 @@ params:
   blended: scaling == 'llama3' or scaling == 'yarn'
   turns: trained_positions / 6.283185307179586   # of the frequency 1
   # yarn blends by the index of a frequency, and llama3 by its turns.
-  ramp_start: min(ceil(head_dim * log(turns / slow_turns, theta) / 2), head_dim - 1) if scaling == 'yarn' else slow_turns
+  slow_end: min(ceil(head_dim * log(turns / slow_turns, theta) / 2), head_dim - 1) if scaling == 'yarn' else slow_turns
   ramp_end: max(floor(head_dim * log(turns / fast_turns, theta) / 2), 0) if scaling == 'yarn' else fast_turns
+  ramp_start: slow_end + 0.001 if slow_end == ramp_end else slow_end   # a ramp of no width is a step
 dims: {tokens: 16}
 inputs:
   position_ids: {shape: [tokens], dtype: int64}

@@ -23,6 +23,7 @@ MODELS = {
     "llama3": ("llama", {"rope_parameters": {**LLAMA3, "rope_theta": 500.0}, "tie_word_embeddings": True}),
     "mistral": ("mistral", {"head_dim": 32}),
     "qwen2": ("qwen2", {"rope_parameters": YARN, "tie_word_embeddings": True}),
+    "yarn_as_a_step": ("qwen2", {"rope_parameters": {**YARN, "original_max_position_embeddings": 6}}),
     "qwen3": ("qwen3", {"head_dim": 32, "attention_bias": True, "rms_norm_eps": 0.01}),
 }
 
