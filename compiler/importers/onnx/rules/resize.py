@@ -68,7 +68,7 @@ class _Method:
         steps, half = np.arange(new, dtype=np.float32), np.float32(0.5)
         centres = (steps + half) / scale - half
         offset = old * half * (np.float32(1) - np.float32(new) / (scale * np.float32(old)))
-        choices = {
+        choices: dict[str, Array] = {
             "half_pixel": centres,
             "half_pixel_symmetric": offset + (steps.astype(np.float64) + 0.5) / scale - 0.5,
             "pytorch_half_pixel": centres * (new > 1),
@@ -99,7 +99,7 @@ def _along(d: OnnxDraft, x: Value, each: _Axis, method: _Method) -> Value:
     if method.mode == "nearest":
         nearest = choose("nearest_mode", method.rounding, _ROUNDINGS)(places)
         return d(gather, x, d.constant(nearest.clip(0, old - 1), I64))
-    squeeze = np.float32(min(scale, 1) if method.antialias else 1)
+    squeeze = np.float32(min(float(scale), 1) if method.antialias else 1)
     reach = math.ceil((1 if method.mode == "linear" else 2) / squeeze)
     taps = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1, dtype=np.float32)
     weights = method.weights(taps, places[:, None], squeeze).astype(np.float64)
