@@ -12,7 +12,7 @@ from typing import Any
 from .. import dims
 from ..dtypes import parse_dtype
 from ..errors import GraphcError, suggest
-from ..expressions import as_number, as_size, evaluate
+from ..expressions import as_number, as_size, describe, evaluate
 from ..ir import Graph
 from . import source as sources
 from .body import Body, Model, current
@@ -99,6 +99,8 @@ def _locate(spec: object) -> Path:
 
 
 def _overrides(file: SpecForm, params: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(params, Mapping):
+        raise GraphcError(f'params map names to values, as in {{"batch": 8}}, and this is {describe(params)}')
     overrides = {}
     for name, given in sorted(params.items(), key=lambda pair: str(pair[0])):
         if name not in file.params and name not in file.dims:

@@ -46,7 +46,7 @@ def _version(value: object) -> int:
 
 def _operands(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _name(item) for key, item in value.items()}
+        return {_name(key): _name(item) for key, item in value.items()}
     return [_expression(item) for item in (value if isinstance(value, list) else [value])]
 
 

@@ -185,6 +185,15 @@ def test_a_mistake_in_json_is_placed(tmp_path, text, cause):
         graphc.load(tmp_path / "m.json")
 
 
+def test_python_values_of_the_wrong_kind_are_refused(clean):
+    with pytest.raises(graphc.GraphcError, match="params map names to values"):
+        graphc.load(clean, "float16")
+    data = source.read(clean).data
+    data["nodes"].append({"call": "g", "in": {(1,): "x"}, "when": False})
+    with pytest.raises(graphc.GraphcError, match="expected a name"):
+        graphc.load(data)
+
+
 def test_the_marks_stand_under_the_place_after_wide_characters():
     span = Span("m.yaml", 1, 5, 2, "\u6a21\u578b: ab")
     assert span.excerpt().splitlines()[1] == "      | " + " " * 6 + "^^"
