@@ -12,11 +12,12 @@ from . import (
     recurrent,
     reductions,
     resize,
+    scatters,
     spatial,
 )
 from .table import RULES
 
 __all__ = [
     "RULES", "attention", "control", "elementwise", "fused", "indexing", "movement", "norms", "products", "recurrent",
-    "reductions", "resize", "spatial",
+    "reductions", "resize", "scatters", "spatial",
 ]  # fmt: skip

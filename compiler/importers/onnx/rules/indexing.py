@@ -1,6 +1,8 @@
-"""Ops that pick or place elements by their positions."""
+"""Ops that pick elements by their positions."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,7 +10,7 @@ from .... import dims, ops
 from ....dims import Dim, Size
 from ....dtypes import I64
 from ....ir import Value
-from ....ops.base import Array, fixed, normal_axis
+from ....ops.base import fixed, normal_axis
 from ...rules.indices import ramp
 from ..draft import OnnxDraft
 from .movement import cut, moved
@@ -61,11 +63,7 @@ def gather_nd(d: OnnxDraft, x: Value, indices: Value, *, batch_dims: int = 0) ->
     require(count and depth <= x.rank and batch_dims < indices.rank, f"{indices.type} does not index {x.type}")
     for axis in range(batch_dims):
         x = d.fit(x, axis, indices.shape[axis])
-    joining = d.made_by(indices, ops.Concat)
-    if joining and joining.op.axis == indices.rank - 1 and len(joining.inputs) == count:
-        columns = joining.inputs
-    else:
-        columns = cut(d, indices, indices.rank - 1, [1] * count)
+    columns = columns_of(d, indices, count)
     if depth == 1:
         return gather(d, x, d.reshape(columns[0], *outer))
     batch = dims.product(x.shape[:batch_dims])
@@ -77,35 +75,11 @@ def gather_nd(d: OnnxDraft, x: Value, indices: Value, *, batch_dims: int = 0) ->
     return gather(d, d.reshape(x, dims.product(x.shape[:depth]), *x.shape[depth:]), row)
 
 
-def _known_indices(d: OnnxDraft, x: Value, indices: Value, reduction: str) -> tuple[Array, list[int]]:
-    require(reduction == "none", f"reduction {reduction} is not implemented")
-    shape = [fixed(size, "data", "a size of the data") for size in x.shape]
-    return np.array(d.ints(indices, "indices"), np.int64).reshape(dims.concrete(indices.shape, {})), shape
-
-
-def _scattered(d: OnnxDraft, x: Value, updates: Value, places: tuple[Array, ...], shape: list[int]) -> Value:
-    """Fixed places make a scatter a gather, from the old rows followed by the new ones."""
-    outer, row = shape[: len(places)], shape[len(places) :]
-    sources = np.arange(int(np.prod(outer))).reshape(outer)
-    sources[places] = sources.size + np.arange(places[0].size).reshape(places[0].shape)
-    rows = d(ops.Concat(), d.reshape(x, sources.size, *row), d.reshape(updates, places[0].size, *row))
-    return gather(d, rows, d.constant(sources, I64))
-
-
-@rule("ScatterND", 11, 18)
-def scatter_nd(d: OnnxDraft, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    known, shape = _known_indices(d, x, indices, reduction)
-    return _scattered(d, x, updates, tuple(np.moveaxis(known, -1, 0)), shape)
-
-
-@rule("ScatterElements", 11, 18)
-def scatter_elements(
-    d: OnnxDraft, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
-) -> Value:
-    known, shape = _known_indices(d, x, indices, reduction)
-    places = list(np.indices(known.shape))
-    places[axis] = known
-    return _scattered(d, x, updates, tuple(places), shape)
+def columns_of(d: OnnxDraft, indices: Value, count: int) -> Sequence[Value]:
+    joining = d.made_by(indices, ops.Concat)
+    if joining and joining.op.axis == indices.rank - 1 and len(joining.inputs) == count:
+        return list(joining.inputs)
+    return cut(d, indices, indices.rank - 1, [1] * count)
 
 
 @rule("OneHot", 11, 28)
