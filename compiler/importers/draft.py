@@ -194,6 +194,10 @@ class Draft:
         """It depends on no weight, and on the inputs only through their sizes."""
         return value.is_constant or value.name in self._fixed
 
+    def bounds(self, size: Size) -> tuple[float, float]:
+        """Limits that the size stays within wherever the model runs."""
+        return dims.bounds(size)
+
     def known(self, value: Value) -> Array | None:
         """The elements, if they do not depend on the inputs' own. An array of objects holds sizes in free dims."""
         pending = [value]
@@ -227,7 +231,7 @@ class Draft:
         return x if x.dtype is dtype else self(Cast(to=dtype), x)
 
     def reshape(self, x: Value, *shape: Size) -> Value:
-        if 0 in x.shape:
+        if 0 in x.shape and (0 in shape or -1 in shape):
             return self._empty(x.type.with_shape(*(0 if size == -1 else size for size in shape)))
         return x if x.shape == shape else self(Reshape(shape=shape), x)
 
@@ -311,6 +315,6 @@ class Draft:
         if isinstance(op := node.op, Arange) and op.free_dims() and isinstance(op.count, int):
             return [np.array([op.start + index * op.step for index in range(op.count)], object)]  # type: ignore[operator]
         if any(array.dtype == object for array in operands):
-            return None if op.free_dims() else sizes.evaluate(op, operands)
+            return None if op.free_dims() else sizes.evaluate(op, operands, self.bounds)
         arrays = evaluate_node(node, operands)
         return arrays and [stored(array, value.dtype) for array, value in zip(arrays, node.outputs, strict=True)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from .. import dims
 from ..dims import Dim, Size
 from ..ops import Op
 from ..ops.base import Array
+
+_Bounds = Callable[[Size], tuple[float, float]]
 
 
 class _UndecidedError(Exception):
@@ -26,12 +29,13 @@ def compact(array: Array) -> Array:
     return np.array(array.tolist()).reshape(array.shape)
 
 
-def evaluate(op: Op, operands: Sequence[Array]) -> list[Array] | None:
+def evaluate(op: Op, operands: Sequence[Array], bounds: _Bounds) -> list[Array] | None:
     """The op's results, or None if they cannot be written as sizes."""
     name = op.name + (f" {op.rounding}" if hasattr(op, "rounding") else "")
+    function = partial(_BY_BOUNDS[name], bounds) if name in _BY_BOUNDS else _ELEMENTWISE.get(name)
     try:
-        if name in _ELEMENTWISE:
-            return [compact(np.frompyfunc(_ELEMENTWISE[name], len(operands), 1)(*map(_whole, operands)))]
+        if function is not None:
+            return [compact(np.frompyfunc(function, len(operands), 1)(*map(_whole, operands)))]
     except (_UndecidedError, ZeroDivisionError):
         return None
     x, this = operands[0], op.__dict__
@@ -56,9 +60,9 @@ def _whole(array: Array) -> Array:
     return np.array([item if isinstance(item, Dim) else int(item) for item in items], object).reshape(array.shape)
 
 
-def _comparing(holds: Callable[[Any, Any], bool]) -> Callable[[Size, Size], bool]:
-    def compare(a: Size, b: Size) -> bool:
-        low, high = dims.bounds(a - b)
+def _comparing(holds: Callable[[Any, Any], bool]) -> Callable[[_Bounds, Size, Size], bool]:
+    def compare(bounds: _Bounds, a: Size, b: Size) -> bool:
+        low, high = bounds(a - b)
         answers = {holds(difference, 0) for difference in (low, high, min(max(0, low), high))}
         if len(answers) > 1:
             raise _UndecidedError
@@ -67,13 +71,17 @@ def _comparing(holds: Callable[[Any, Any], bool]) -> Callable[[Size, Size], bool
     return compare
 
 
-def _of_naturals(function: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Size]:
-    def apply(a: Size, b: Size) -> Size:
-        if min(dims.bounds(a)[0], dims.bounds(b)[0]) < 0:
-            raise _UndecidedError
-        return function(a, b)
+def truncated(bounds: _Bounds, a: Size, b: Size) -> Size:
+    """`a / b` toward zero, for a positive `b`."""
+    if b == 1 or bounds(a)[0] >= 0:
+        return a // b
+    return dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b
 
-    return apply
+
+def _toward_zero(bounds: _Bounds, a: Size, b: Size) -> Size:
+    if bounds(b)[0] < 0:
+        raise _UndecidedError
+    return truncated(bounds, a, b)
 
 
 def _exactly(a: Size, b: Size) -> Size:
@@ -91,9 +99,11 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "minimum": dims.minimum,
     "div none": _exactly,
     "div floor": operator.floordiv,
-    "div trunc": _of_naturals(operator.floordiv),
     "mod floor": operator.mod,
-    "mod trunc": _of_naturals(operator.mod),
+}
+_BY_BOUNDS: dict[str, Callable[[_Bounds, Size, Size], Any]] = {
+    "div trunc": _toward_zero,
+    "mod trunc": lambda bounds, a, b: a - b * _toward_zero(bounds, a, b),
     "equal": _comparing(operator.eq),
     "not_equal": _comparing(operator.ne),
     "less": _comparing(operator.lt),

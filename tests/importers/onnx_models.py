@@ -3,6 +3,7 @@
 import warnings
 
 import torch
+from importers.checking import Function
 from torch import nn
 
 
@@ -76,10 +77,13 @@ _LAYERS = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, 
 _IMAGE = "pixel_values", (3, 32, 32)
 _WHISPER = {"d_model": 16, "encoder_layers": 3, "encoder_attention_heads": 2, "encoder_ffn_dim": 24}
 _WHISPER |= {"decoder_layers": 0, "num_mel_bins": 8, "max_source_positions": 10}
+_BART = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 24}
+_BART |= {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 24}
 MODELS = {
     "gpt2": lambda: _text("GPT2", n_embd=16, n_layer=3, n_head=2, n_positions=64, bos_token_id=1, eos_token_id=2),
     "distilbert": lambda: _text("DistilBert", dim=16, n_layers=3, n_heads=2, hidden_dim=24, max_position_embeddings=64),
     "llama": lambda: _text("Llama", **_LAYERS, num_key_value_heads=1),
+    "bart": lambda: _text("Bart", **_BART),
     "vit": lambda: _dense("ViT", *_IMAGE, **_LAYERS, image_size=32, patch_size=8),
     "convnext": lambda: _dense("ConvNext", *_IMAGE, num_stages=2, hidden_sizes=[8, 16], depths=[1, 3]),
     "mobilenet": lambda: _dense("MobileNetV2", *_IMAGE, depth_multiplier=0.1, initializer_range=0.3),
@@ -96,13 +100,16 @@ def export(name, path, *, dynamo):
     with torch.no_grad():
         for weight in model.parameters():  # exporters merge equal weights, such as those of fresh norms
             weight += 0.1 * torch.randn_like(weight)
-    example = inputs(2, 7)
+    write(model, inputs(2, 7), axes, path, dynamo=dynamo)
+    return model, inputs
+
+
+def write(model, example, axes, path, *, dynamo):
     free = {"dynamic_axes": dict.fromkeys(example, axes), "opset_version": 17}
     if dynamo:
         shapes = (axes,) * len(example)
-        free = {"dynamic_shapes": (shapes,) if isinstance(model, Only) else shapes, "verbose": False}
+        free = {"dynamic_shapes": (shapes,) if isinstance(model, Only | Function) else shapes, "verbose": False}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         names = {"input_names": list(example), "output_names": ["y"]}
         torch.onnx.export(model.eval(), tuple(example.values()), path, dynamo=dynamo, **names, **free)
-    return model, inputs

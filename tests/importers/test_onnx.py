@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from importers.onnx_graphs import checked, model_of, ops_of, refusal, shapes_of
@@ -55,6 +56,11 @@ def test_missing_and_truncated_external_data(external):
     external.with_name("net.data").unlink()
     assert "net.data, which is missing" in refusal(external)
     assert "import the model by its path" in refusal(onnx.load(external, load_external_data=False))
+
+
+def test_a_location_that_no_file_can_have(external):
+    relocate(external, "n" * 5000)
+    assert "which is missing" in refusal(external)
 
 
 @pytest.mark.parametrize("way", ["parent", "absolute", "link"])
@@ -127,6 +133,14 @@ def test_a_damaged_file_never_crashes(tmp_path):
         ("s = Cast<to = 7>(x) y = Reshape(x, s)", 18, "the shape must be known at import"),
         ("a = Cast<to = 2>(x) y = Cast<to = 1>(a)", 18, "no dtype uint8"),
         ("y = MaxPool<kernel_shape = [2]>(x)", 18, "does not fit"),
+        ("q = SequenceConstruct(x) y = Relu(q)", 18, "is given a sequence"),
+        ("q = SequenceConstruct(x) y = SequenceAt(q, q)", 18, "is given a sequence"),
+        ("q = SequenceConstruct(x) r = SequenceInsert(q, q) y = ConcatFromSequence<axis = 0>(r)", 18, "a sequence"),
+        ("q = SequenceConstruct(x) n = Size(x) r = SequenceInsert(q, x, n) y = SequenceAt(r, n)", 18, "out of range"),
+        ("n = Size(x) none = Shape(n) f = Cast<to = 1>(none) y = Clip(x, f)", 18, "Clip (1 node, at y)"),
+        ("i = Constant<value = int64[2, 1] {1, 2}>() y = ScatterND(x, i, x)", 18, "out of range"),
+        ("i = Constant<value = int64[1, 1] {1}>() y = ScatterND(x, i, x)", 18, "updates must be [1]"),
+        ("i = Cast<to = 7>(x) y = ScatterElements(x, i, x)", 18, "indices must be known at import"),
     ],
 )
 def test_a_bad_node_is_refused_with_its_cause(nodes, opset, cause):
@@ -210,6 +224,33 @@ def test_a_loop_of_known_length_and_sequences():
     )
 
 
+def test_a_body_that_would_end_a_loop_without_a_condition():
+    graph = """(float[2] x) => (y) <int64 count = {3}, int64 one = {1}> { y = Loop(count, "", x)
+        <body = step (int64 i, bool on, float[2] a) => (more, b) { more = Less(i, one) b = Add(a, x) }> }"""
+    assert "runtimes disagree" in refusal(model_of(graph))
+    assert ops_of(checked(model_of(graph.replace("one = {1}", "one = {2}")))) == ["add"] * 3
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "step"),
+    [(1, 9, 2**63 - 1), (-1, -9, -(2**63)), (2, 2**63 - 1, -1), (-5, -9, -1), (-(2**63), -(2**63), -1)],
+)
+@pytest.mark.parametrize("size", ["4", "n"])
+def test_a_slice_with_bounds_or_a_step_beyond_its_axis(start, end, step, size):
+    model = model_of(f'(float[{size}] x) => (y) {{ a = Slice(x, start, end, "", step) y = Concat<axis = 0>(a, x) }}')
+    for name, number in {"start": start, "end": end, "step": step}.items():
+        model.graph.initializer.append(numpy_helper.from_array(np.array([number]), name))
+    x, (graph, weights) = torch.arange(4.0), graphc.import_model(model)
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x.numpy()})
+    assert graphc.compile(graph, "torch", weights)(x=x)["y"].tolist() == expected.tolist()
+
+
+def test_a_sequence_without_a_step_ends_in_zeros():
+    graph = """(float[3, 2, 2] x) => (y, h, c) <int32[2] lengths = {0, 2}> {
+        y, h, c = LSTM<hidden_size = 3>(x, w, r, "", lengths, first, first) }"""
+    checked(model_of(graph, w=(1, 12, 2), r=(1, 12, 3), first=(1, 2, 3)))
+
+
 def test_names_are_kept():
     model = model_of("(float[n, 4] x) => (float[n, 4] y, float[n, 4] x) { y = Relu(x) }")
     model.graph.input[0].name = model.graph.node[0].input[0] = model.graph.output[1].name = "input.1"
@@ -260,6 +301,13 @@ def test_examples_give_the_sample_sizes_and_show_what_broadcasts():
 def test_sample_sizes_are_large_enough_for_every_node():
     model = model_of("(float[n, 1, s] x) => (y) { y = MaxPool<kernel_shape = [200]>(x) }")
     assert checked(model).spec["dims"] == {"n": 2, "s": 224}
+    leading = model_of("(float[n] x) => (a, b, c) { a, b, c = Split<num_outputs = 3>(x) }")
+    assert checked(leading).spec["dims"] == {"n": 8}
+
+
+def test_a_note_tells_what_became_of_a_dim_without_a_name():
+    model = model_of("(float[?, ?] x, float[?, 4] z) => (y) { a = MatMul(x, w) y = Add(a, z) }", w=(5, 4))
+    assert checked(model).notes == ["The model's nodes need x_1 = 5, so the spec says so."]
 
 
 def test_shapes_fix_and_free_dims():
@@ -280,6 +328,21 @@ def test_sizes_that_pass_through_floats():
         end = Cast<to = 7>(c) y = Slice(x, zero, end) }""")
     )
     assert graphc.compile(imported.spec, "torch")(x=torch.arange(5.0))["y"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("y = Div(less, two)", [-2, -1, 0, 1]),
+        ("y = Mod<fmod = 1>(less, two)", [0, -1, -1, 1]),
+        ("f = Cast<to = 1>(less) h = Mul(f, half) y = Cast<to = 7>(h)", [-2, -1, 0, 1]),
+    ],
+)
+def test_a_size_that_may_be_negative_is_divided_toward_zero(nodes, expected):
+    model = model_of(f"""(float[n] x) => (y, z) <int64 one = {{1}}, int64 two = {{2}}, int64 five = {{5}},
+        float half = {{0.5}}> {{ size = Size(x) less = Sub(size, five) {nodes} z = Range(y, five, one) }}""")
+    compiled = graphc.compile(graphc.import_model(model)[0], "torch")
+    assert [compiled(x=torch.zeros(size))["z"][0].item() for size in (1, 2, 4, 8)] == expected
 
 
 def test_a_graph_is_cut_for_the_spec_and_for_the_original():

@@ -2,9 +2,11 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
-from importers.onnx_models import MODELS, export
+from importers.checking import Function
+from importers.onnx_models import MODELS, export, write
 from support import SMALL, assert_verified, case, sampled
 
 import graphc
@@ -19,6 +21,7 @@ RECOGNISED = {
     "mobilenet": {"conv2d": 52},
     "unet": {"group_norm": 2, "resize": 2, "conv_transpose2d": 1, "reshape": 0},
     "tagger": {},
+    "bart": {"softmax": 0},
 }
 BY_DEFAULT = {("distilbert", False), ("unet", False), ("tagger", False)}
 STATELESS = [name for name in SMALL if not graphc.load(name, SMALL[name]).state]
@@ -48,6 +51,49 @@ def test_an_exported_model_matches_its_module_at_other_sizes(name, dynamo, tmp_p
     for inputs in (make_inputs(1, 4), make_inputs(3, 9)):
         with torch.no_grad():
             torch.testing.assert_close(model(inputs)["y"], module(*inputs.values()), rtol=1e-4, atol=1e-4)
+
+
+def assert_same_at_other_sizes(function, path, sizes, *, dynamo=False):
+    """The function takes one tensor, whose axes are all free."""
+    module = Function(lambda _, x: function(x))
+    write(module, {"x": torch.randn(5, 6, 7)}, {0: "a", 1: "b", 2: "c"}, path, dynamo=dynamo)
+    graph, weights = graphc.import_model(path)
+    model = graphc.compile(graph, "torch", weights)
+    for x in map(torch.randn, sizes):
+        torch.testing.assert_close(model(x=x)["y"], function(x))
+    return graph
+
+
+@pytest.mark.parametrize("dynamo", [False, case(True, slow=True)])
+@pytest.mark.parametrize(
+    "places",
+    [
+        np.s_[:, 1:],
+        np.s_[:, 0],
+        np.s_[..., -1],
+        np.s_[..., :2],
+        np.s_[:, -2:],
+        np.s_[..., 1::2],
+        np.s_[1:, -2, :-1:3],
+    ],
+    ids=str,
+)
+def test_an_assignment_to_slices_of_free_axes(places, dynamo, tmp_path):
+    def assign(x):
+        y = x.clone()
+        y[places] = x[places].sin()
+        return y
+
+    assert_same_at_other_sizes(assign, tmp_path / "net.onnx", [(2, 2, 2), (3, 5, 8), (4, 4, 9)], dynamo=dynamo)
+
+
+def test_the_size_of_a_tensor_is_not_negative(tmp_path):
+    def halves(x):
+        x = torch.nn.functional.avg_pool1d(x, 5, 1)
+        return x.mean(2, keepdim=True).expand_as(x)[..., x.shape[2] // 2 :]
+
+    graph = assert_same_at_other_sizes(halves, tmp_path / "net.onnx", [(1, 1, 5), (3, 2, 8)])
+    assert str(graph.nodes[-1].outputs[0].shape[2]) == "c - c // 2 - 2"
 
 
 @pytest.mark.parametrize("opset", [17, 23])

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from onnx import TensorProto
 
-from ... import ops
-from ...dims import Size
+from ... import dims, ops
+from ...dims import Dim, Size
+from ...dtypes import I64
 from ...errors import GraphcError
 from ...ir import Value
 from ..draft import SMALL
@@ -28,6 +30,27 @@ class OnnxDraft(FittingDraft):
         """The opset in which the node's op last changed."""
         self.results: Sequence[str] = ()
         """The names of the node's outputs. One that is left out is empty."""
+        self._extents: set[Dim] = set()
+
+    def measured(self, sizes: Sequence[Size]) -> Value:
+        """Sizes of a tensor, as a value. They are not negative, which `height - 4` does not show by itself."""
+        self._extents.update(size for size in sizes if isinstance(size, Dim) and dims.bounds(size)[0] < 0)
+        return self.constant(np.array(sizes, object), I64)
+
+    def bounds(self, size: Size) -> tuple[float, float]:
+        return self._least(size), -self._least(-size)
+
+    def _least(self, size: Size) -> float:
+        least = dims.bounds(size)[0]
+        if least >= 0 or isinstance(size, int):
+            return least
+        for extent in self._extents:
+            least = max(least, dims.bounds(size - extent)[0])
+            for rest in (0, 1):  # to compare a size with -1 is to look at one more than it
+                factor = dims.exact_quotient(size - rest, extent)
+                if least < rest and factor is not None and self._least(factor) >= 0:
+                    least = rest
+        return least
 
     def wants(self, output: int) -> bool:
         return any(self.results[output : output + 1])

@@ -6,6 +6,7 @@ to agree, one dim is written in terms of the others, and the translation starts 
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -46,6 +47,7 @@ class Inputs:
         self._namer, self._tensors = Draft(""), {*declared, *outputs}
         self._named: dict[str, Size] = {}
         """What has become of each dim that has a name in the model or in --input."""
+        self._unnamed: dict[str, Size] = {}
         self._asked: set[str] = set()
         self._samples: dict[str, int] = {}
         for name, info in declared.items():
@@ -60,6 +62,7 @@ class Inputs:
 
     def notes(self) -> list[str]:
         changed = [f"{name} = {size}" for name, size in self._named.items() if size != dims.symbol(name)]
+        changed += [f"{name} = {size}" for name, size in self._unnamed.items() if dims.symbols(size) != (str(size),)]
         return [f"The model's nodes need {', '.join(changed)}, so the spec says so."] if changed else []
 
     def sample(self, size: Size) -> int | None:
@@ -83,6 +86,7 @@ class Inputs:
                     continue
             self.shapes = {key: tuple(dims.substitute(s, values) for s in shape) for key, shape in self.shapes.items()}
             self._named = {key: dims.substitute(old, values) for key, old in self._named.items()}
+            self._unnamed = {key: dims.substitute(old, values) for key, old in self._unnamed.items()}
             raise NarrowedError
 
     def steady(self, size: Size) -> None:
@@ -96,10 +100,10 @@ class Inputs:
         pixels = set(dims.symbols(*(size for shape in self.shapes.values() if len(shape) > 3 for size in shape[2:])))
         open_dims = [name for name in draft.dims if name not in self._samples]
         limits = {limit for node in draft.nodes for limit in _limits(node)} if open_dims else set()
-        for usual in _SAMPLES:
+        for grown, usual in itertools.product((inner, set(open_dims)), _SAMPLES):  # a leading dim is mostly a batch
             for name in open_dims:
                 size = max(usual, 32) if name in pixels and usual == _SAMPLES[0] else usual
-                draft.dims[name] = max(size // _divided(name)[1], min(usual, 2)) if name in inner else min(usual, 2)
+                draft.dims[name] = max(size // _divided(name)[1], min(usual, 2)) if name in grown else min(usual, 2)
             values = ((dims.substitute(size, draft.dims), exact) for size, exact in limits)
             if all(value == 0 if exact else value >= 0 for value, exact in values):
                 return
@@ -158,7 +162,9 @@ class Inputs:
             return int(stated)
         if _UNNAMED.fullmatch(stated):
             first = not axis and "batch" not in self._namer.dims
-            return self._namer.dim("batch" if first else f"{tensor}_{axis}", 1)
+            dim = self._namer.dim("batch" if first else f"{tensor}_{axis}", 1)
+            self._unnamed[str(dim)] = dim
+            return dim
         if product := re.fullmatch(r"([1-9]\d*) ?\* ?([A-Za-z_]\w*)", stated):
             return int(product[1]) * self._size(product[2], tensor, axis)
         dim = self._namer.dim(f"{stated}_size" if stated in self._tensors else stated, 1)

@@ -72,8 +72,6 @@ class Scope:
         return self._expand(node, schema, opset, operands)
 
     def _apply(self, rule: Rule, node: NodeProto, version: int, operands: list[Any]) -> Sequence[Any]:
-        if not rule.takes_lists and any(isinstance(operand, list) for operand in operands):
-            raise GraphcError("it takes tensors, and is given a sequence")
         exact = any(isinstance(operand, Value) and operand.dtype is F64 for operand in operands)
         attributes = {each.name: self._attribute(each, exact) for each in node.attribute}
         if unknown := attributes.keys() - rule.attributes:
@@ -84,6 +82,7 @@ class Scope:
             raise GraphcError(
                 f"with {len(operands)} inputs and these attributes it is not implemented: {error}"
             ) from None
+        _check_sequences(bound)
         if rule.foreign:
             _check_by_signature(bound)
         self.draft.version, self.draft.results = version, node.output
@@ -161,6 +160,14 @@ def _check(node: NodeProto, schema: OpSchema) -> None:
         formal = schema.inputs[min(position, len(schema.inputs) - 1)]
         if not name and formal.option != OpSchema.FormalParameterOption.Optional:
             raise GraphcError(f"it lacks the input {formal.name}")
+
+
+def _check_sequences(bound: inspect.BoundArguments) -> None:
+    for name, given in bound.arguments.items():
+        formal = bound.signature.parameters[name]
+        operands = () if formal.kind is formal.KEYWORD_ONLY else given if isinstance(given, tuple) else (given,)
+        if formal.annotation != "Any" and any(isinstance(operand, list) for operand in operands):
+            raise GraphcError("it takes a tensor, and is given a sequence")
 
 
 def _check_by_signature(bound: inspect.BoundArguments) -> None:

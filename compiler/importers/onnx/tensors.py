@@ -86,7 +86,7 @@ class Store:
         folders = (self._path.parent.resolve(), self._path.resolve().parent)
         if Path(location).is_absolute() or ".." in Path(location).parts or not any(map(file.is_relative_to, folders)):
             raise DamagedError(f"the data of '{name}' is at {location}, which is outside the model's folder")
-        if not file.is_file():
+        if not os.path.isfile(file):
             raise DamagedError(f"the data of '{name}' is in {self._path.parent / location}, which is missing")
         try:
             return np.asarray(np.memmap(file, np.uint8, "c")) if file.stat().st_size else np.zeros(0, np.uint8)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
@@ -13,6 +14,7 @@ from ....dims import Dim, Size
 from ....dtypes import F32, I64
 from ....ir import Value
 from ....ops.base import fixed, normal_axis
+from ...draft import ENDLESS
 from ..draft import OnnxDraft
 from ..tensors import dtype_of
 from .table import Ints, choose, require, rule
@@ -37,8 +39,8 @@ def joined(d: OnnxDraft, parts: Sequence[Value], axis: int) -> Value:
     return parts[0] if len(parts) == 1 else d(ops.Concat(axis=axis), *parts)
 
 
-@rule("Identity", 1, 25, takes_lists=True)
-def identity(d: OnnxDraft, x: Value) -> Value:
+@rule("Identity", 1, 25)
+def identity(d: OnnxDraft, x: Any) -> Any:
     return x
 
 
@@ -67,12 +69,12 @@ def constant_of_shape(d: OnnxDraft, shape: Value, *, value: TensorProto | None =
 
 @rule("Shape", 1, 25)
 def shape_of(d: OnnxDraft, x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return d.constant(np.array(x.shape[start:end], object), I64)
+    return d.measured(x.shape[start:end])
 
 
 @rule("Size", 1, 25)
 def size_of(d: OnnxDraft, x: Value) -> Value:
-    return d.constant(np.array(x.type.numel, object), I64)
+    return d.reshape(d.measured([x.type.numel]))
 
 
 @rule("Range", 11, 27)
@@ -171,8 +173,11 @@ def slice_(
         axes, starts, ends, listed(d, strides, None, "steps") or [1] * len(axes), strict=True
     ):
         size = x.shape[normal_axis(axis, x.type)]
-        if step < 0 and isinstance(start, int) and isinstance(size, int):
-            start = max(start, -size)  # ONNX starts at the first element, where Python takes none
+        step = max(min(step, ENDLESS), -ENDLESS)  # a larger one takes the same element, and overflows a stride
+        if step < 0 and end in (2**31 - 1, 2**63 - 1):
+            end = -ENDLESS  # to onnxruntime these mean no end, in either direction
+        if step < 0 and isinstance(start, int) and start < -1:  # before the front, Python would take no element
+            start = dims.maximum(start + size, 0) if start > -ENDLESS else 0
         if step > 0 and isinstance(size, Dim) and isinstance(end, int) and -(2**31) < end < 0:
             end += size  # were that negative the result would be empty, so it need not be clamped
         beyond = isinstance(end, Dim) and dims.bounds(end - size)[0] >= 0 and step > 0

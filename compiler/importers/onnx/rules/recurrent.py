@@ -89,6 +89,8 @@ def _unroll(
             shown = d(ops.Where(), live, shown, 0)
             new = [d(ops.Where(), live, *pair) for pair in zip(new, state, strict=True)]
         state, steps[time] = new, d.unsqueeze(shown, 0)
+    if lengths is not None:  # as in onnxruntime, a sequence without a step does not keep its first state
+        state = [d(ops.Where(), d(ops.Greater(), d.unsqueeze(lengths, 1), 0), each, 0) for each in state]
     return [joined(d, steps, 0), *state]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from .... import dims, ops
 from ....ir import Value
 from ....ops.base import Array
+from ...sizes import truncated
 from ..draft import OnnxDraft
 
 _FINEST = 1024
@@ -24,8 +25,8 @@ def rounded(d: OnnxDraft, x: Value, direction: str) -> Array | None:
     if (found := _fraction(d, x, _DEEPEST)) is None:
         return None
     sizes, by = found[0].ravel().tolist(), found[1]
-    if direction == "trunc" and by > 1 and any(dims.bounds(size)[0] < 0 for size in sizes):
-        return None
+    if direction == "trunc":
+        return np.array([truncated(d.bounds, size, by) for size in sizes], object).reshape(x.shape)
     return np.array([(size + (by - 1) * (direction == "ceil")) // by for size in sizes], object).reshape(x.shape)
 
 

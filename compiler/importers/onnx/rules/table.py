@@ -1,7 +1,8 @@
 """The table of rules.
 
 A rule takes the draft, then the node's inputs, then its attributes by keyword, and returns a value or a tuple of them.
-So its signature says what it implements: a node with any other attribute is refused.
+So its signature says what it implements: a node with any other attribute is refused. Only an input that it
+declares as `Any` may be a sequence.
 """
 
 from __future__ import annotations
@@ -30,21 +31,20 @@ class Rule:
     attributes: frozenset[str]
     foreign: bool
     """onnxruntime has the op, as version 1, where the onnx library has no schema for it."""
-    takes_lists: bool
 
 
 RULES: dict[tuple[str, str], Rule] = {}
 
 
 def rule(
-    op: str, first: int, last: int, *, domain: str = "", foreign: bool = False, takes_lists: bool = False
+    op: str, first: int, last: int, *, domain: str = "", foreign: bool = False
 ) -> Callable[[_Function], _Function]:
     """`first` and `last` are the oldest and newest version of the op whose meaning the rule was written for."""
 
     def enter(function: _Function) -> _Function:
         parameters = inspect.signature(function).parameters.values()
         attributes = frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
-        RULES[domain, op] = Rule(function, range(first, last + 1), attributes, foreign or bool(domain), takes_lists)
+        RULES[domain, op] = Rule(function, range(first, last + 1), attributes, foreign or bool(domain))
         return function
 
     return enter
