@@ -61,7 +61,7 @@ def build(
     `tensor_parallel` is the number of ranks to divide the spec's `shard` marks among.
     What was exported is reported to the logger `graphc`, at the level INFO.
     """
-    graph, lowering = as_graph(graph, tensor_parallel), get_target(target)
+    graph, lowering, device = as_graph(graph, tensor_parallel), get_target(target), str(device)
     exposed = matching(graph, [expose] if isinstance(expose, str) else expose)
     files = lowering.generate(graph, Options(device, fuse, exposed, options or {}))
     if datasets and target != "tensorflow":

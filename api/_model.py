@@ -20,7 +20,7 @@ from .compiler.targets import Options, get_target
 from .compiler.targets.base import Files
 from .golden.sample import Sampler
 from .runtimes.hub import located
-from .runtimes.lazy import merged
+from .runtimes.lazy import copied, merged
 from .runtimes.parallel import require_devices
 from .runtimes.parallel.session import Pool, RankSession
 from .runtimes.session import Session
@@ -92,6 +92,7 @@ def compile(
     With `tensor_parallel`, it runs on that many ranks: processes that end with the model, or with the last that shares
     them. By default it has as many as `share`.
     """
+    device = str(device)  # it may be a torch.device
     graph = as_graph(graph, share.tensor_parallel if share is not None and tensor_parallel is None else tensor_parallel)
     files = get_target(target).generate(graph, Options(device, fuse, settings=options or {}))
     runtime = require_devices(target, device, graph.ranks)
@@ -106,11 +107,13 @@ def compile(
         their_state = _common(graph.state, share._graph.state)
         source = share._source if source is None else source
     own = {name: weight for name, weight in graph.weights.items() if name not in their_weights}
-    found = Sampler(graph, seed) if source is None else Checkpoint(graph, source, own)
+    found: Mapping[str, Tensor] = Sampler(graph, seed) if source is None else Checkpoint(graph, source, own)
     if graph.ranks > 1:
         shared = None if share is None else (cast(RankSession, share._session), their_weights, list(their_state))
         return Model(graph, _on_ranks(files, device, graph.ranks, own, found, weights, shared), device, source)
 
+    if source is not None and not isinstance(weights, dict):
+        found = copied(found)
     shared_weights, state = {}, {}
     if share is not None and isinstance(share._session, Session):
         shared_weights = {name: share._session.weights[theirs] for name, theirs in their_weights.items()}

@@ -51,7 +51,7 @@ def verify(
         weights,
         inputs,
         seed,
-        device,
+        str(device),
         fuse,
         options,
         timeout,

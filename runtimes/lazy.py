@@ -31,6 +31,11 @@ def merged(*sources: Mapping[str, Any]) -> Lazy:
     return Lazy({name: partial(source.__getitem__, name) for source in sources for name in source})
 
 
+def copied(source: Mapping[str, Any]) -> Lazy:
+    """Tensors that may be mapped from a file, as copies that no later change to the file can reach."""
+    return Lazy({name: partial(lambda name: source[name].clone(), name) for name in source})
+
+
 def picked(source: Mapping[str, Any], keys: Mapping[str, str]) -> Lazy:
     """Some tensors of the source. `keys` has, for each name here, the key there."""
     return Lazy({name: partial(source.__getitem__, key) for name, key in keys.items()})

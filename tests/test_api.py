@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import SMALL, golden, sampled, spec
 
 import graphc
@@ -38,6 +39,25 @@ def test_state_lasts_is_writable_and_can_be_shared(target):
     other(x=[1, 1])
     assert model.state["total"].tolist() == other.state["total"].tolist() == [101, 210]
     assert model.simulated is (target == "atb") and ("simulated" in repr(model)) is model.simulated
+
+
+@pytest.mark.parametrize("name", ["w.pt", "w.safetensors"])
+def test_a_model_keeps_its_weights_when_their_file_is_overwritten(tmp_path, name):
+    graph = spec(
+        [{"op": "linear", "in": ["x", "w"], "out": "y"}], ["y"], inputs={"x": [1, 4]}, weights={"w": [2**18, 4]}
+    )
+    path = tmp_path / name
+    (torch.save if name == "w.pt" else save_file)({"w": torch.ones(2**18, 4)}, path)
+    model = graphc.compile(graph, "torch", path, torch.device("cpu"))
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert (model(x=torch.ones(1, 4))["y"] == 4).all()
+
+
+@pytest.mark.parametrize("step", [2**63 - 1, 1 - 2**63])
+def test_a_slice_may_step_beyond_any_axis(step):
+    graph = spec([{"op": "slice", "in": "x", "out": "y", "step": step}], ["y"], inputs={"x": [3, 2]})
+    assert graphc.compile(graph, "torch")(x=[[1, 2], [3, 4], [5, 6]])["y"].tolist() == [[1, 2] if step > 0 else [5, 6]]
 
 
 @pytest.mark.parametrize("target", ["torch", "atb"])

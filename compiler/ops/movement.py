@@ -232,7 +232,8 @@ class Slice(Movement):
 
         start, stop = (first, last) if self.step > 0 else (last, first)
         start, stop = place(self.start, start, is_start=True), place(self.stop, stop, is_start=False)
-        return self.but(axis=axis, start=start, stop=stop, resolved=True)
+        step = max(-(2**40), min(self.step, 2**40))  # no axis is that long, and a larger one overflows a stride
+        return self.but(axis=axis, start=start, stop=stop, step=step, resolved=True)
 
     def infer(self, x: TensorType) -> TensorType:
         start, stop = self.span

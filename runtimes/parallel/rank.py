@@ -109,7 +109,8 @@ class Rank:
     def load(self, folder: str, source: str | None, keys: Mapping[str, Any], shared: Any) -> None:
         """`keys` says where in the source each weight is. `shared` has a model, and what to take from it."""
         manifest, stored = self._connect(folder), {} if source is None else read_tensors(source)
-        weights = {name: self._read(name, manifest.weights[name], stored, *place) for name, place in keys.items()}
+        # Copies, since the model may outlast the file as it is.
+        weights = {name: self._read(name, manifest.weights[name], stored, *at).clone() for name, at in keys.items()}
         state = {}
         if shared is not None:
             other = self._models[shared["model"]]
