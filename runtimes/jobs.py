@@ -65,13 +65,17 @@ def _listen(descriptor: int, jobs: queue.Queue[str]) -> None:
     os._exit(0)
 
 
+def finish(folder: str, device: str) -> None:
+    get_runtime(Manifest.read(Path(folder)).data["target"]).finish(Path(folder), device)
+
+
 def run(folder: str, device: str, weights: str, runs: list[Any]) -> None:
     """Finish and load the artifact. Each run reads its inputs and state from files, and writes outputs and state.
 
     A run's files may also replace weights.
     """
+    finish(folder, device)
     manifest = Manifest.read(Path(folder))
-    get_runtime(manifest.data["target"]).finish(Path(folder), device)
     session, had_own = None, False
     for sources, destination in runs:
         given = merged(*map(read_tensors, sources))

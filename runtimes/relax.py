@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import importlib.metadata
+import math
 import os
 import shutil
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..compiler.errors import GraphcError, TargetError
 from .base import Run, Runtime, import_artifact
+from .worker import Worker
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,6 +40,11 @@ def _missing_tools() -> str | None:
     ):
         return "TVM links its library with a C compiler, and there is none; install gcc or clang"
     return None
+
+
+def _require_tools() -> None:
+    if reason := _missing_tools():
+        raise TargetError(f"relax cannot compile here: {reason}")
 
 
 def _import_model(folder: Path) -> ModuleType:
@@ -78,12 +85,20 @@ class RelaxRuntime(Runtime):
 
     def finish(self, folder: Path, device: str) -> None:
         """Compiling needs no GPU, even for one."""
-        if reason := _missing_tools():
-            raise TargetError(f"relax cannot compile here: {reason}")
+        _require_tools()
         try:
             _import_model(folder).export(device)
         except Exception as error:
             raise TargetError(f"TVM failed to compile the model: {type(error).__name__}: {error}") from error
+
+    def export(self, folder: Path, device: str) -> None:
+        """In a process of its own, since LLVM ends the one that it is in when it cannot write a file."""
+        _require_tools()
+        with Worker({"TVM_LOG_DEBUG": "0"}) as worker:
+            try:
+                worker.ask("jobs:finish", math.inf, folder, device)
+            except TargetError as error:
+                raise TargetError(f"relax wrote no library: {error.message}") from None
 
     def place(self, tensor: Tensor, device: str) -> Tensor:
         return tensor.to(device)

@@ -101,6 +101,12 @@ def test_a_full_disk_leaves_the_old_build_and_the_old_report(forked, builds, tmp
     assert sorted(path.name for path in tmp_path.iterdir()) == ["fresh", "out", "page.html"]
 
 
+def test_a_full_disk_under_llvm_is_reported_and_leaves_nothing(forked, tmp_path):
+    ((status, said),) = forked("build mlp -p hidden=4 -t relax -o out", FSIZE=20_000)
+    assert status == 3 and "relax wrote no library" in said and "File too large" in said
+    assert not list(tmp_path.iterdir())
+
+
 def test_builds_into_one_folder_take_turns(forked, builds):
     out, old, new = builds
     slowly = AT_A_MOVE.format(when="> 0", action="__import__('time').sleep(0.02)")

@@ -78,7 +78,13 @@ def _library_name(folder: Path, machine: Machine) -> str:
 
 @contextmanager
 def _without_notices() -> Iterator[None]:
-    """TVM 0.27 logs "Scope Saving" from C++ for each allocation that it exports. Anything else is passed on."""
+    """TVM 0.27 logs "Scope Saving" from C++ for each allocation that it exports. Anything else is passed on.
+
+    What LLVM says as it ends the process is lost, so with TVM_LOG_DEBUG set to anything, nothing is held back.
+    """
+    if "TVM_LOG_DEBUG" in os.environ:
+        yield
+        return
     sys.stderr.flush()
     original = os.dup(2)
     with tempfile.TemporaryFile() as capture:
