@@ -20,9 +20,9 @@ def main() -> None:
     if sys.platform == "linux":  # with huge pages, torch's large temporaries cost far fewer page faults
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if sys.argv[1:2] in (["verify"], ["audit"]):
-        from .memory import keep_freed_memory
+        from .memory import tune_allocator
 
-        keep_freed_memory()
+        tune_allocator(sys.argv[1:])
     logger = logging.getLogger("graphc")
     news, warnings = logging.StreamHandler(sys.stdout), logging.StreamHandler(sys.stderr)
     news.addFilter(lambda record: record.levelno < logging.WARNING)

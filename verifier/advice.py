@@ -141,7 +141,8 @@ def _stretches(nodes: Sequence[Node], sizes: Mapping[str, int], memory: int) -> 
             if last[value.name] is node:
                 waiting.pop(value.name, None)
         for value in node.outputs:
-            size = 0 if isinstance(node.op, CacheWrite) else 2 * value.type.nbytes(sizes)
+            # A written cache is not widened, but holds on to the whole of what it was before.
+            size = value.type.nbytes(sizes) * (1 if isinstance(node.op, CacheWrite) else 2)
             total += size
             if value.name in last:
                 waiting[value.name] = size

@@ -86,29 +86,38 @@ def test_gradients_pass_through_blocks(verify_on, shrink):
     assert_verified(verify_on("torch", graphc.load("mlp", SMALL["mlp"], "float16"), grad=True))
 
 
+def most_held(depth):
+    """The bytes of the tensors that are alive as the judge reads the last layer's weights."""
+    graph = graphc.load("llama_prefill", {**SMALL["llama_prefill"], "depth": depth, "blocks": 400})
+    dump, most = {name: tensor.numpy() for name, tensor in golden(graph).items()}, []
+
+    def read(name):
+        if name in (f"layers.{depth - 1}.down_w", "final_norm"):
+            tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+            sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+            most.append(sum(sizes.values()))
+        return torch.tensor(dump[name])
+
+    gc.collect()
+    gc.freeze()  # what other tests left is then not listed
+    try:
+        assert graphc.verify(graph, against=Lazy({name: lambda name=name: read(name) for name in dump})).passed
+    finally:
+        gc.unfreeze()
+    return max(most)
+
+
 def test_what_the_judge_holds_does_not_grow_with_depth(shrink):
-    def most_held(depth):
-        graph = graphc.load("llama_prefill", {**SMALL["llama_prefill"], "depth": depth, "blocks": 400})
-        dump, most = {name: tensor.numpy() for name, tensor in golden(graph).items()}, []
-
-        def read(name):
-            if name in (f"layers.{depth - 1}.down_w", "final_norm"):
-                tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
-                sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
-                most.append(sum(sizes.values()))
-            return torch.tensor(dump[name])
-
-        gc.collect()
-        gc.freeze()  # what other tests left is then not listed
-        try:
-            assert graphc.verify(graph, against=Lazy({name: lambda name=name: read(name) for name in dump})).passed
-        finally:
-            gc.unfreeze()
-        return max(most)
-
     shrink()
     most_held(1)  # this makes the pool of noise, which stays
     assert most_held(5) < 1.2 * most_held(1)
+
+
+def test_written_caches_count_against_the_memory_for_advice(shrink, monkeypatch):
+    shrink()
+    monkeypatch.setattr(given, "ADVICE_BYTES", 2_000_000)  # room for every activation, but for few caches
+    most_held(1)
+    assert most_held(8) < most_held(1) + given.ADVICE_BYTES
 
 
 def test_the_goldens_dump_holds_every_tensor_and_the_state_that_it_started_from(command, tmp_path):
