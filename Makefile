@@ -35,7 +35,7 @@ OLDEST_PYTHON ?= python3.10
 test-oldest:
 	$(OLDEST_PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet --no-compile torch==2.1.2 'numpy<2' pytest --editable .
-	.venv-oldest/bin/pytest --quiet tests/conformance/test_ops.py tests/test_shipped_specs.py -k '[atb-'
+	.venv-oldest/bin/pytest --quiet tests/conformance/test_ops.py tests/specs/test_shipped_specs.py -k '[atb-'
 
 bench: .venv/.dev .venv-relay
 	$(BIN)/python benchmarks/compile_and_verify.py
@@ -74,7 +74,7 @@ $(BIN)/python:
 # Relay left TVM in 0.20, so it cannot share .venv with the TVM of the relax target.
 .venv-relay: .venv-relay/.ready
 
-.venv-relay/.ready: tests/relay/requirements.txt
+.venv-relay/.ready: tests/compiler/targets/relay/requirements.txt
 	$(PYTHON) -m venv .venv-relay
 	.venv-relay/bin/python -m pip install --quiet --no-compile --requirement $<
 	touch $@

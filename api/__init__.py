@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ._model import Model, compile
     from ._verify import verify
     from .compiler.ir import Graph
-    from .verifier.report import Report
+    from .verifier.report.verification import Report
 
 __all__ = [
     "Graph",

@@ -16,10 +16,10 @@ from .compiler.passes.expose import matching
 from .compiler.spec import loader
 from .compiler.spec.loader import SpecLike
 from .compiler.targets import Options, get_target
-from .runtimes.base import get_runtime
+from .runtimes.backends.base import get_runtime
 
 if TYPE_CHECKING:
-    from .runtimes.tensor_files import TensorSource
+    from .runtimes.files.tensor_files import TensorSource
 
 _log = logging.getLogger("graphc")
 
@@ -87,17 +87,17 @@ def build(
 
 def _write_weights(graph: Graph, folder: Path, weights: TensorSource | None, seed: int) -> None:
     from .golden.sample import Sampler
-    from .runtimes.tensor_files import read_tensors
-    from .verifier.binding import Checkpoint
-    from .verifier.trials import save_declared
+    from .runtimes.files.tensor_files import read_tensors
+    from .verifier.data.binding import Checkpoint
+    from .verifier.data.variants import save_declared
 
     found = Sampler(graph, seed) if weights is None else Checkpoint(graph, read_tensors(weights))
     save_declared(folder / "weights.safetensors", found, graph.weights)
 
 
 def _write_inputs(graph: Graph, folder: Path, inputs: TensorSource | None, seed: int) -> None:
-    from .runtimes.tensor_files import read_tensors, write_tensors
-    from .verifier.trials import Data
+    from .runtimes.files.tensor_files import read_tensors, write_tensors
+    from .verifier.data.variants import Data
 
     given = None if inputs is None else read_tensors(inputs)
     data = Data(graph, None, given, seed, random_state=False)

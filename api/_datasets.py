@@ -16,8 +16,8 @@ from .compiler.ir import Graph
 from .compiler.passes.expose import expose
 from .golden import interpreter
 from .golden.sample import Sampler
-from .runtimes.tensor_files import read_tensors
-from .verifier.trials import Data
+from .runtimes.files.tensor_files import read_tensors
+from .verifier.data.variants import Data
 
 
 def write_datasets(graph: Graph, folder: Path, batch_sizes: Sequence[int], seed: int, exposed: Sequence[str]) -> None:

@@ -17,14 +17,14 @@ from .compiler.atomic import replacing
 from .compiler.dtypes import BF16, parse_dtype
 from .compiler.errors import GraphcError, UnsupportedError
 from .compiler.importers.base import Imported, InputForm, Request
-from .compiler.importers.text import spec_text
+from .compiler.importers.to_spec.text import spec_text
 from .compiler.ir import Graph
 from .compiler.spec import loader
 from .compiler.spec.callees import SPEC_SUFFIXES
-from .runtimes.hub import download
-from .runtimes.lazy import Lazy
-from .runtimes.safetensors_format import METADATA, Reader, write
-from .runtimes.tensor_files import TensorSource, read_tensors
+from .runtimes.files.hub import download
+from .runtimes.files.lazy import Lazy
+from .runtimes.files.safetensors_format import METADATA, Reader, write
+from .runtimes.files.tensor_files import TensorSource, read_tensors
 from .runtimes.tensors import as_tensor
 
 _IMPORTED = {"graphc.imported": "true"}

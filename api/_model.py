@@ -19,14 +19,14 @@ from .compiler.spec.loader import SpecLike
 from .compiler.targets import Options, get_target
 from .compiler.targets.base import Files
 from .golden.sample import Sampler
-from .runtimes.hub import located
-from .runtimes.lazy import copied, merged
-from .runtimes.parallel import require_devices
-from .runtimes.parallel.session import Pool, RankSession
+from .runtimes.files.hub import located
+from .runtimes.files.lazy import copied, merged
+from .runtimes.files.tensor_files import TensorSource, read_tensors
+from .runtimes.ranks import require_devices
+from .runtimes.ranks.session import Pool, RankSession
 from .runtimes.session import Session
-from .runtimes.tensor_files import TensorSource, read_tensors
-from .verifier.binding import Checkpoint
-from .verifier.trials import save_declared
+from .verifier.data.binding import Checkpoint
+from .verifier.data.variants import save_declared
 
 
 class Model:

@@ -8,10 +8,10 @@ from typing import Any
 from ._build import as_graph
 from .compiler.ir import Graph
 from .compiler.spec.loader import SpecLike
-from .runtimes.tensor_files import TensorSource
-from .runtimes.worker import DEFAULT_TIMEOUT
+from .runtimes.files.tensor_files import TensorSource
+from .runtimes.process.worker import DEFAULT_TIMEOUT
 from .verifier import verify as verifier
-from .verifier.report import Report
+from .verifier.report.verification import Report
 from .verifier.settings import Settings
 
 

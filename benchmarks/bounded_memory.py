@@ -15,12 +15,13 @@ import torch
 
 import graphc
 from graphc.compiler.dims import concrete
+from graphc.golden import replay
 from graphc.golden.interpreter import dense, torch_dtype
 from graphc.golden.sample import Sampler
-from graphc.runtimes.bench.timing import machine
-from graphc.runtimes.tensor_files import read_tensors, write_tensors
-from graphc.verifier import footprint, replay
-from graphc.verifier.trials import Data
+from graphc.runtimes.files.tensor_files import read_tensors, write_tensors
+from graphc.verifier.bench.worker.timing import machine
+from graphc.verifier.data.variants import Data
+from graphc.verifier.execute import footprint
 
 WIDE = {"hidden": 4096, "heads": 32, "kv_heads": 8, "intermediate": 8192, "vocab": 128256, "batch": 1}
 TINY = {"hidden": 64, "heads": 2, "kv_heads": 1, "intermediate": 64, "vocab": 64, "batch": 1, "depth": 1, "tokens": 4}

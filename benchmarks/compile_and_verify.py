@@ -12,7 +12,7 @@ from functools import partial
 import psutil
 
 import graphc
-from graphc.runtimes.bench.timing import Timing, interleaved, machine
+from graphc.verifier.bench.worker.timing import Timing, interleaved, machine
 
 GRAPHC = [sys.executable, "-m", "graphc"]
 EAGER = """

@@ -19,7 +19,7 @@ import torch
 from cpu_peers import limits
 from cpu_peers.workloads import WORKLOADS, Decode
 
-from graphc.runtimes.bench.timing import Timing, interleaved, machine, seconds
+from graphc.verifier.bench.worker.timing import Timing, interleaved, machine, seconds
 
 PEERS = ("eager", "inductor", "onnxruntime", "xla")
 AGREEMENT = 1e-4

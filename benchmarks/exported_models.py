@@ -23,8 +23,8 @@ import torch
 from safetensors.numpy import load_file
 
 import graphc
-from graphc.runtimes.base import import_artifact
-from graphc.runtimes.bench.timing import interleaved, machine
+from graphc.runtimes.backends.base import import_artifact
+from graphc.verifier.bench.worker.timing import interleaved, machine
 
 LIMIT = 1.05
 MODELS = {"lenet5": {}, "mlp": {}, "simple_cnn": {}, "ranker": {"batch": 512}, "llama_layer": {"blocks": 32}}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from compile_and_verify import GRAPHC, run, show
 
-from graphc.runtimes.bench.timing import interleaved, machine
+from graphc.verifier.bench.worker.timing import interleaved, machine
 
 LLAMA_70B = {
     "depth": 80,

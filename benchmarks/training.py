@@ -13,10 +13,10 @@ from cpu_peers.torch_models import SimpleCnn
 from torch import nn
 
 import graphc
-from graphc.runtimes.bench.timing import interleaved, machine
-from graphc.runtimes.tensor_files import read_tensors
+from graphc.runtimes.files.tensor_files import read_tensors
 from graphc.runtimes.training import trainable
 from graphc.verifier.bench.batches import sampled_batches
+from graphc.verifier.bench.worker.timing import interleaved, machine
 
 STEPS, RATE = 30, 1e-3
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..compiler.errors import listing
-from ..verifier.audit_report import Audit, Fault
+from ..verifier.report.audit import Audit, Fault
 
 _WHY = {False: "nothing that was tried exposes it", True: "over so few terms, honest rounding hides it"}
 

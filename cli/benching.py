@@ -15,7 +15,7 @@ from ..compiler.atomic import write_text
 from ..compiler.errors import GraphcError, TargetError, suggest
 from ..compiler.ir import Graph
 from ..compiler.spec.loader import shipped_specs
-from ..runtimes.worker import DEFAULT_TIMEOUT
+from ..runtimes.process.worker import DEFAULT_TIMEOUT
 from .app import app
 from .options import (
     Atol,
@@ -79,7 +79,7 @@ def bench(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Verify contenders and time them side by side. By default, every installed target that is not simulated."""
-    from ..runtimes.bench import timing
+    from ..verifier.bench.worker import timing
 
     load_before, swept = timing.load(), None if sweep is None else read_sweep(sweep)
     # A folder that shares a shipped spec's name is meant only if it holds a model.

@@ -18,9 +18,9 @@ from ..compiler.atomic import write_text
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph
 from ..compiler.targets import NAMES, Options, get_target, settings_of
-from ..compiler.targets.python import Namer
-from ..runtimes.base import get_runtime
-from ..runtimes.worker import DEFAULT_TIMEOUT
+from ..compiler.targets.codegen.python import Namer
+from ..runtimes.backends.base import get_runtime
+from ..runtimes.process.worker import DEFAULT_TIMEOUT
 from .app import app
 from .options import (
     Device,
@@ -69,12 +69,12 @@ def check(
     if graph.ranks > 1:
         print(division(graph))
     if html is not None:
-        from ..verifier.page import page
+        from ..verifier.report.page import page
 
         write_text(html, page(graph, None))
     if weights is not None or inputs is not None:
-        from ..runtimes.tensor_files import read_tensors
-        from ..verifier.trials import Data
+        from ..runtimes.files.tensor_files import read_tensors
+        from ..verifier.data.variants import Data
 
         found = [None if source is None else read_tensors(source) for source in (weights, inputs)]
         Data(graph, found[0], found[1], seed, random_state=False)
@@ -160,7 +160,7 @@ def run(
     graph = load_graph(spec, params, dtype, tensor_parallel)
     check_outputs(output, read=(spec, weights, inputs))
 
-    from ..verifier.record import GOLDEN, record
+    from ..verifier.execute.record import GOLDEN, record
     from ..verifier.settings import Settings
     from .progress import showing_progress
 

@@ -39,7 +39,7 @@ def import_model(
     """Turn an existing model into a spec, and check the spec against it."""
     from .. import _import
     from ..compiler.spec.loader import load
-    from ..runtimes.tensor_files import read_tensors
+    from ..runtimes.files.tensor_files import read_tensors
     from ..verifier.original import check_original
     from .verdict import show
 

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from .. import specs
 from ..compiler.errors import Span, listing
-from ..verifier.report import Advice, Finding, Report, Result
+from ..verifier.report.verification import Advice, Finding, Report, Result
 
 _COLOURS = {"passed": "green", "failed": "bold red", "inconclusive": "yellow", "crashed": "bold red"}
 _FINDINGS_SHOWN = 3

@@ -12,7 +12,7 @@ from ..compiler.atomic import write_text
 from ..compiler.errors import GraphcError, TargetError
 from ..compiler.spec.callees import SPEC_SUFFIXES
 from ..compiler.spec.loader import shipped_specs
-from ..runtimes.worker import DEFAULT_TIMEOUT
+from ..runtimes.process.worker import DEFAULT_TIMEOUT
 from .app import app
 from .options import (
     Atol,
@@ -39,7 +39,7 @@ from .options import (
 )
 
 if TYPE_CHECKING:
-    from ..verifier.report import Report
+    from ..verifier.report.verification import Report
     from ..verifier.settings import Settings
 
 Trials = Annotated[int, typer.Option("--trials", metavar="N", help="Run this many seeds.")]
@@ -100,8 +100,8 @@ def verify(
     check_outputs(json_file, junit_file, html, read=(spec, weights, inputs, against))
 
     from ..verifier import verify as verifier
-    from ..verifier.junit import junit
-    from ..verifier.page import page
+    from ..verifier.report.junit import junit
+    from ..verifier.report.page import page
     from ..verifier.settings import Settings
     from .progress import showing_progress
     from .verdict import show
@@ -149,7 +149,7 @@ def audit(
         raise GraphcError("the audit runs the golden alone, on the CPU")
     check_outputs(json_file, read=(spec, weights, inputs))
 
-    from ..verifier import audit as auditor
+    from ..verifier.diagnose import audit as auditor
     from ..verifier.settings import Settings
     from .audit_table import audit_text
     from .progress import showing_progress
@@ -180,7 +180,7 @@ def _renaming(text: str) -> tuple[str, str]:
 def _write_repros(report: Report, settings: Settings, folder: Path) -> None:
     from dataclasses import replace
 
-    from ..verifier.repro import write_repro
+    from ..verifier.diagnose.repro import write_repro
     from .progress import showing_progress
 
     failed = [result for result in report.results if result.failing is not None]

@@ -8,8 +8,8 @@ from dataclasses import replace
 from .dims import Size
 from .dtypes import DType, Scalar
 from .ir import Graph, Node, Value, literal
-from .ops.base import Op
-from .ops.elementwise import Cast
+from .ops.contract.op import Op
+from .ops.elementwise.arithmetic import Cast
 from .ops.movement import Reshape, Slice, Transpose
 
 Values = Value | Sequence[Value]

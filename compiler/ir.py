@@ -16,7 +16,7 @@ from .dtypes import DType, Scalar
 from .errors import Span
 
 if TYPE_CHECKING:
-    from .ops.base import Op
+    from .ops.contract.op import Op
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from typing import Any
 from . import dims
 from .ir import Graph, TensorType
 from .manifest import FORMAT
-from .ops.roles import BlockTable, ContextLengths, Index, Lengths, Slots
+from .ops.contract.roles import BlockTable, ContextLengths, Index, Lengths, Slots
 from .usage import Use, analyse
 from .version import VERSION
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from . import dims
 from .ir import Graph, Node, Value
 from .ops import Cast, Expand, Flatten, Identity, Reshape, Transpose
-from .ops.roles import Angles, Around, Between, Factor, Index, Level, Mask, Repeats, Role
+from .ops.contract.roles import Angles, Around, Between, Factor, Index, Level, Mask, Repeats, Role
 
 _KEEPS_EVERY_ELEMENT = (Identity, Reshape, Flatten, Transpose, Cast, Expand)
 _MAX_ORIGINS = 16

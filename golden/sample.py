@@ -13,7 +13,18 @@ from ..compiler import dims
 from ..compiler.dtypes import BOOL
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Declaration, Graph, Init
-from ..compiler.ops.roles import Angles, Between, BlockTable, ContextLengths, Index, Lengths, Mask, Repeats, Role, Slots
+from ..compiler.ops.contract.roles import (
+    Angles,
+    Between,
+    BlockTable,
+    ContextLengths,
+    Index,
+    Lengths,
+    Mask,
+    Repeats,
+    Role,
+    Slots,
+)
 from ..compiler.usage import Usage, analyse
 from . import blocks
 from .interpreter import torch_dtype

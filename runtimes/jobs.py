@@ -17,10 +17,10 @@ from typing import Any
 
 from ..compiler.errors import GraphcError
 from ..compiler.manifest import FILE_NAME, Manifest
-from .base import get_runtime
-from .lazy import merged
+from .backends.base import get_runtime
+from .files.lazy import merged
+from .files.tensor_files import read_tensors, write_tensors
 from .session import Session
-from .tensor_files import read_tensors, write_tensors
 from .training import trainable
 
 MODULES_USED: set[str] = set()
@@ -39,7 +39,7 @@ def serve() -> None:
         try:
             module, _, name = job["name"].rpartition(":")
             MODULES_USED.add(module)
-            function = getattr(importlib.import_module(f".{module}", __package__) if module else held, name)
+            function = getattr(importlib.import_module(f"graphc.{module}") if module else held, name)
             result = function(*job["arguments"], **job["named"])
             if isinstance(function, type):
                 held, result = result, None

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from . import atb_sim
-from .lazy import Lazy
-from .tensor_files import BEFORE, check_writable, write_tensors
+from .files.lazy import Lazy
+from .files.tensor_files import BEFORE, check_writable, write_tensors
 
 
 @contextlib.contextmanager

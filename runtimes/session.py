@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..compiler.errors import GraphcError, suggest
 from ..compiler.manifest import Manifest, SignatureError
-from .base import require_runtime
+from .backends.base import require_runtime
 from .tensors import conform, dtype_of
 
 

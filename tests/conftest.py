@@ -9,7 +9,7 @@ import pytest
 
 from graphc.cli import execute
 from graphc.compiler.targets.base import Target
-from graphc.runtimes.worker import Worker
+from graphc.runtimes.process.worker import Worker
 from graphc.verifier.settings import Settings
 from graphc.verifier.verify import verify_targets
 

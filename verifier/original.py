@@ -9,11 +9,11 @@ from ..compiler.errors import GraphcError, listing
 from ..compiler.importers.base import Original
 from ..compiler.ir import Graph
 from ..runtimes.tensors import as_tensor
-from .judge import EndToEnd
-from .report import Report, Result
-from .rounds import add_rounds
+from .data.harder_variants import add_rounds
+from .data.variants import Data, Trial
+from .judge.tensors import EndToEnd
+from .report.verification import Report, Result
 from .settings import Settings
-from .trials import Data, Trial
 
 
 def check_original(graph: Graph, weights: Mapping[str, Any], original: Original, seed: int) -> Report:

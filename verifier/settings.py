@@ -9,13 +9,13 @@ from typing import Any
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph, Node
 from ..compiler.targets import Options
-from ..runtimes.tensor_files import TensorSource, read_tensors
-from ..runtimes.worker import DEFAULT_TIMEOUT
-from .binding import given_sizes
+from ..runtimes.files.tensor_files import TensorSource, read_tensors
+from ..runtimes.process.worker import DEFAULT_TIMEOUT
+from .data.binding import given_sizes
+from .data.harder_variants import add_rounds
+from .data.variants import Data
+from .judge.criterion import RMS_LIMIT, WORST_LIMIT, Tolerance
 from .progress import Progress, silent
-from .rounds import add_rounds
-from .rule import RMS_LIMIT, WORST_LIMIT, Tolerance
-from .trials import Data
 
 
 @dataclass(frozen=True)

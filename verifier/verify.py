@@ -14,24 +14,24 @@ from ..compiler.ir import Graph
 from ..compiler.manifest import FILE_NAME, Manifest
 from ..compiler.targets import NAMES, get_target, settings_of
 from ..compiler.targets.base import Files
-from ..runtimes.base import get_runtime
-from ..runtimes.parallel import require_devices
-from ..runtimes.tensor_files import TensorSource
+from ..runtimes.backends.base import get_runtime
+from ..runtimes.files.tensor_files import TensorSource
+from ..runtimes.process.worker import Worker
+from ..runtimes.ranks import require_devices
 from ..runtimes.training import require_trainable
-from ..runtimes.worker import Worker
-from . import footprint
-from .exposure import windows
-from .given import verify_given
-from .gradients import differentiated, judge_gradients, kinks, probes
-from .judge import EndToEnd, NodeByNode, node_order
-from .part import chosen_nodes, part_of, with_sources
-from .preamble import describe, new_report
+from .against import verify_given
+from .data.part import chosen_nodes, part_of, with_sources
+from .data.variants import Data, Trial
+from .diagnose.header import describe, new_report
+from .execute import footprint
+from .execute.expose_batches import windows
+from .execute.runner import scratch_runner
+from .judge.gradients import differentiated, judge_gradients, kinks, probes
+from .judge.ranks import divided
+from .judge.tensors import EndToEnd, NodeByNode, node_order
 from .progress import ticker
-from .ranks import divided
-from .report import Finding, Report, Result
-from .runner import scratch_runner
+from .report.verification import Finding, Report, Result
 from .settings import Settings
-from .trials import Data, Trial
 
 Tensors = Mapping[str, Any]
 Run = Callable[..., contextlib.AbstractContextManager[list[Tensors]]]

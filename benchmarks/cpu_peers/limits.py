@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from graphc.runtimes.bench.timing import seconds
+from graphc.verifier.bench.worker.timing import seconds
 
 SOURCE = """
 #if defined(__AVX512F__)

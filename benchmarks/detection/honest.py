@@ -11,7 +11,7 @@ import sys
 from models import DTYPES, MODELS, load
 
 import graphc
-from graphc.runtimes.worker import Worker
+from graphc.runtimes.process.worker import Worker
 from graphc.verifier.settings import Settings
 from graphc.verifier.verify import verify_targets
 

@@ -19,10 +19,10 @@ from models import DEPTH, DTYPES, load
 import graphc
 from graphc.compiler.targets.base import Target
 from graphc.golden import interpreter
-from graphc.runtimes.worker import Worker
-from graphc.verifier import audit
+from graphc.runtimes.process.worker import Worker
+from graphc.verifier.data.variants import Data
+from graphc.verifier.diagnose import audit
 from graphc.verifier.settings import Settings
-from graphc.verifier.trials import Data
 from graphc.verifier.verify import verify_targets
 
 GENERATE = Target.generate

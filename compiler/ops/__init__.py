@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from .activations import Elu, Gelu, Hardsigmoid, Hardswish, LeakyRelu, Silu, Softplus
-from .attention import Attention, Sdpa
-from .base import Op
-from .borders import Pad
-from .convolutions import Conv1d, ConvTranspose2d
+from .contract.op import Op
 from .creation import Arange, Constant
-from .elementwise import Add, Cast, Clip, Div, Maximum, Minimum, Mul, Pow, Sub, Where
-from .indexing import Gather, TakeAlong
-from .logic import (
+from .elementwise.activations import Elu, Gelu, Hardsigmoid, Hardswish, LeakyRelu, Silu, Softplus
+from .elementwise.arithmetic import Add, Cast, Clip, Div, Maximum, Minimum, Mul, Pow, Sub, Where
+from .elementwise.logic import (
     Equal,
     Greater,
     GreaterEqual,
@@ -22,16 +18,20 @@ from .logic import (
     LogicalXor,
     NotEqual,
 )
+from .elementwise.steps import Ceil, Floor, Mod, Round, Sign
+from .elementwise.unary import Abs, Cos, Erf, Exp, Log, Neg, Relu, Rsqrt, Sigmoid, Sin, Sqrt, Tanh
+from .indexing import Gather, TakeAlong
 from .movement import Concat, Expand, Flatten, Identity, Reshape, Slice, Split, Transpose
 from .norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
-from .paged import CacheWrite, PagedAttention
 from .products import Linear, Matmul
 from .reductions import Argmax, Argmin, Cumsum, LogSoftmax, Max, Mean, Min, Softmax, Sum
-from .resampling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, Resize
-from .rope import Rope
-from .spatial import AvgPool2d, Conv2d, MaxPool2d
-from .steps import Ceil, Floor, Mod, Round, Sign
-from .unary import Abs, Cos, Erf, Exp, Log, Neg, Relu, Rsqrt, Sigmoid, Sin, Sqrt, Tanh
+from .spatial.borders import Pad
+from .spatial.convolutions import Conv1d, ConvTranspose2d
+from .spatial.resampling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, Resize
+from .spatial.windows import AvgPool2d, Conv2d, MaxPool2d
+from .transformer.attention import Attention, Sdpa
+from .transformer.paged import CacheWrite, PagedAttention
+from .transformer.rope import Rope
 
 __all__ = [
     "OPS", "Abs", "AdaptiveAvgPool2d", "AdaptiveMaxPool2d", "Add", "Arange", "Argmax", "Argmin", "Attention",

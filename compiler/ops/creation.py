@@ -9,9 +9,9 @@ from pydantic import Field
 from ..dims import Dim, Size
 from ..dtypes import BOOL, I64
 from ..ir import TensorType
-from .attributes import Dtype, Nested, Number, NumberOrSize, map_nested, nested_shape
-from .base import Array, Numpy, Op, Tensor, Torch, expect
-from .cases import Case, Rejects
+from .contract.attributes import Dtype, Nested, Number, NumberOrSize, map_nested, nested_shape
+from .contract.cases import Case, Rejects
+from .contract.op import Array, Numpy, Op, Tensor, Torch, expect
 
 
 class Constant(Op):

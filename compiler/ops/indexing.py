@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from ..ir import Guard, TensorType
-from .attributes import Int
-from .base import Array, Numpy, Op, Tensor, Torch, at_least, expect, expect_index, normal_axis
-from .cases import Case, Rejects
-from .mistakes import Mistake
+from .contract.attributes import Int
+from .contract.cases import Case, Rejects
+from .contract.mistakes import Mistake
+from .contract.op import Array, Numpy, Op, Tensor, Torch, at_least, expect, expect_index, normal_axis
+from .contract.roles import Index, Role
 from .movement import Movement
-from .roles import Index, Role
 
 
 class Lookup(Movement):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..ir import TensorType
-from .base import Op
+from .contract.op import Op
 from .products import Matmul
 
 

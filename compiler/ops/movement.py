@@ -9,21 +9,10 @@ from typing import TYPE_CHECKING, ClassVar
 from .. import dims
 from ..dims import Dim
 from ..ir import Guard, TensorType, Value
-from .attributes import Bound, Count, Int, Ints, Size
-from .base import (
-    Array,
-    Numpy,
-    Op,
-    Tensor,
-    Torch,
-    at_least,
-    equal_sizes,
-    expect,
-    expect_one_dtype,
-    normal_axis,
-)
-from .cases import Case, Rejects
-from .mistakes import Mistake
+from .contract.attributes import Bound, Count, Int, Ints, Size
+from .contract.cases import Case, Rejects
+from .contract.mistakes import Mistake
+from .contract.op import Array, Numpy, Op, Tensor, Torch, at_least, equal_sizes, expect, expect_one_dtype, normal_axis
 
 if TYPE_CHECKING:
     from ..builder import Builder

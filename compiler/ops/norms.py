@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, ClassVar
 from .. import dims
 from ..dtypes import F16
 from ..ir import TensorType, Value
-from .attributes import Count, Epsilon
-from .base import Noise, Op, Tensor, Torch, expect, expect_float, expect_shape
-from .cases import Case, Rejects
-from .elementwise import Add, Mul, Sub
-from .mistakes import Mistake, overflowed
+from .contract.attributes import Count, Epsilon
+from .contract.cases import Case, Rejects
+from .contract.mistakes import Mistake, overflowed
+from .contract.op import Noise, Op, Tensor, Torch, expect, expect_float, expect_shape
+from .contract.roles import BIAS, GAIN, VARIANCE, Role
+from .elementwise.arithmetic import Add, Mul, Sub
+from .elementwise.unary import Rsqrt
 from .reductions import Mean
-from .roles import BIAS, GAIN, VARIANCE, Role
-from .unary import Rsqrt
 
 if TYPE_CHECKING:
     from ..builder import Builder

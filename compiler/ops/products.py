@@ -7,11 +7,23 @@ from typing import TYPE_CHECKING
 
 from ..dtypes import BF16, F16, F32, DType
 from ..ir import TensorType, Value
-from .base import Array, Noise, Numpy, Op, Tensor, Torch, broadcast, expect, expect_float, expect_layout, expect_shape
-from .cases import Case, Rejects
-from .elementwise import Add
-from .mistakes import Mistake
-from .roles import BIAS, Factor, Role
+from .contract.cases import Case, Rejects
+from .contract.mistakes import Mistake
+from .contract.op import (
+    Array,
+    Noise,
+    Numpy,
+    Op,
+    Tensor,
+    Torch,
+    broadcast,
+    expect,
+    expect_float,
+    expect_layout,
+    expect_shape,
+)
+from .contract.roles import BIAS, Factor, Role
+from .elementwise.arithmetic import Add
 
 if TYPE_CHECKING:
     from ..builder import Builder

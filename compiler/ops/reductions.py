@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, ClassVar
 
 from ..dtypes import BOOL, I64
 from ..ir import TensorType, Value
-from .attributes import Flag, Int, Ints
-from .base import Array, Noise, Numpy, Op, Tensor, Torch, expect, expect_float, normal_axis
-from .borders import Pad
-from .cases import Case, Rejects
+from .contract.attributes import Flag, Int, Ints
+from .contract.cases import Case, Rejects
+from .contract.mistakes import Mistake, overflowed
+from .contract.op import Array, Noise, Numpy, Op, Tensor, Torch, expect, expect_float, normal_axis
 from .creation import Arange
-from .elementwise import Add, Div, Sub, Where
-from .logic import Greater
-from .mistakes import Mistake, overflowed
-from .unary import Exp, Log, Neg
+from .elementwise.arithmetic import Add, Div, Sub, Where
+from .elementwise.logic import Greater
+from .elementwise.unary import Exp, Log, Neg
+from .spatial.borders import Pad
 
 if TYPE_CHECKING:
     from ..builder import Builder

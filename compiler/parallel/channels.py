@@ -10,10 +10,10 @@ from .. import dims, ops
 from ..dims import Shape, Size
 from ..dtypes import BOOL
 from ..ir import Node, Value
-from ..ops.elementwise import Binary
+from ..ops.elementwise.arithmetic import Binary
+from ..ops.elementwise.unary import Unary
 from ..ops.reductions import AlongAxis, Reduction
-from ..ops.unary import Unary
-from .cuts import Window, windows_of
+from .fused_parts import Window, windows_of
 
 Axes = tuple[int | None, ...]
 TakenApart = Callable[[Value, int], bool]

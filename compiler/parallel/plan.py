@@ -11,7 +11,7 @@ from .. import ops
 from ..errors import GraphcError
 from ..ir import Declaration, Graph, Node, Value
 from .channels import Channel, channel_of, is_picked_from, needs_heads
-from .cuts import ALL, Axis, Extent, windows_of
+from .fused_parts import ALL, Axis, Extent, windows_of
 
 _ROUND = re.compile(r"\.\d+\.")
 

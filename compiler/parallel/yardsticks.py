@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..ir import Graph, Node, TensorType
 from ..manifest import slices_of
-from ..ops.base import Noise, Op, Tensor, Torch, expect
-from ..ops.mistakes import Mistake
+from ..ops.contract.mistakes import Mistake
+from ..ops.contract.op import Noise, Op, Tensor, Torch, expect
 
 if TYPE_CHECKING:
     from .plan import Step

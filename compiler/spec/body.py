@@ -15,7 +15,7 @@ from .declarations import declare
 from .limits import MAX_ELEMENTS, MAX_TEXT, Expansion, excess_of_rank
 from .schema import GraphForm, SpecForm
 from .scope import Scope
-from .source import Key, Source
+from .text.source import Key, Source
 
 
 @dataclass

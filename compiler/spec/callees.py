@@ -13,12 +13,12 @@ from pydantic import BaseModel
 from ..errors import GraphcError, suggest
 from ..expressions import as_number, evaluate
 from ..ops import OPS
-from . import source as sources
 from .body import Body
 from .limits import MAX_CALL_DEPTH, MAX_REPEAT
 from .schema import GraphForm, NodeForm, SpecForm, check_form
 from .scope import Scope
-from .source import Key, Source
+from .text import source as sources
+from .text.source import Key, Source
 
 SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 

@@ -7,14 +7,14 @@ from ..errors import GraphcError, suggest
 from ..expressions import as_size, evaluate
 from ..ir import Frame, TensorType, Value
 from ..ops import Identity
-from ..ops.base import equal_sizes
+from ..ops.contract.op import equal_sizes
 from .body import Binding, Body, Cell, current
 from .callees import Callee, callee_scope, count_rounds, find_callee, length_of_round
 from .declarations import declared_type
 from .nodes import add_node, read_op, unused_name
 from .schema import GraphForm, NodeForm, keys_of
 from .scope import Scope
-from .source import Key
+from .text.source import Key
 
 
 def read_body(body: Body) -> list[Value | Cell]:

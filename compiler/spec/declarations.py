@@ -10,11 +10,11 @@ from ..dtypes import BOOL, parse_dtype
 from ..errors import GraphcError, suggest
 from ..expressions import as_number, describe, evaluate
 from ..ir import Declaration, Init, TensorType, Value
-from ..ops.attributes import nested_shape
-from ..ops.base import normal_axis
+from ..ops.contract.attributes import nested_shape
+from ..ops.contract.op import normal_axis
 from .schema import INIT_KINDS, StateForm, TensorForm, WeightForm
 from .scope import Scope
-from .source import Key
+from .text.source import Key
 
 
 def shape_key(scope: Scope, key: Key, axis: int) -> Key:

@@ -14,12 +14,12 @@ from ..dtypes import parse_dtype
 from ..errors import GraphcError, suggest
 from ..expressions import as_number, as_size, describe, evaluate
 from ..ir import Graph
-from . import source as sources
 from .body import Body, Model, current
 from .calls import read_body
-from .census import check_expansion
+from .expansion_check import check_expansion
 from .schema import SpecForm, check_form
 from .scope import Scope
+from .text import source as sources
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any]
 

@@ -11,11 +11,11 @@ from ..errors import GraphcError, suggest
 from ..expressions import as_number, evaluate
 from ..ir import Node, Value, literal
 from ..ops import OPS, Op
-from ..ops.base import OperandError
+from ..ops.contract.op import OperandError
 from .body import Body, Cell, current
 from .limits import excess_of_rank
 from .schema import NodeForm, explain
-from .source import Key
+from .text.source import Key
 
 
 def read_op(body: Body, form: NodeForm, key: Key) -> None:

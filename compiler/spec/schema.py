@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 from ..errors import GraphcError, suggest
 from ..expressions import describe
 from .limits import excess_of_rank
-from .source import Key, Source
+from .text.source import Key, Source
 
 MAX_NAME_LENGTH = 200
 INIT_KINDS = ("uniform", "normal", "integers", "lengths", "padding_mask", "values")

@@ -14,7 +14,7 @@ from ..errors import GraphcError, suggest
 from ..expressions import RESERVED, Result, as_number, as_size, evaluate
 from .limits import MAX_DIMS, MAX_TEXT
 from .schema import GraphForm
-from .source import Key, Source
+from .text.source import Key, Source
 
 _HINTS = {
     "i": "; i is the round of a repeat",

@@ -21,8 +21,8 @@ from ..parallel.rewrite import rank_graph, with_shardings
 from ..passes import drop_dead_nodes, fold_constants, tie_weights
 from ..passes.expose import expose
 from ..signature import describe
-from .python import quote
-from .shortcut import RoundsDifferError, Shortcut, shortcut
+from .codegen.python import quote
+from .layer_skipping import RoundsDifferError, Shortcut, shortcut
 
 Pass = Callable[[Graph], Graph]
 Files = dict[str, str | bytes]

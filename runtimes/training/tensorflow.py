@@ -14,8 +14,8 @@ from safetensors.numpy import load_file
 from torch import Tensor
 
 from ...compiler.manifest import Manifest
-from ..base import import_artifact
-from ..exporting import to_arrays
+from ..backends.base import import_artifact
+from ..backends.exporting import to_arrays
 from ..tensors import as_tensor
 from . import ADAM_EPSILON, LABELS, Trainable, gradient_name
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...compiler.manifest import Manifest
-from ..base import import_artifact
+from ..backends.base import import_artifact
 from . import ADAM_EPSILON, LABELS, Trainable, gradient_name
 
 

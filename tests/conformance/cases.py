@@ -6,7 +6,7 @@ from pathlib import Path
 from conformance.traps import TRAPS
 
 from graphc.compiler.ops import OPS
-from graphc.compiler.ops.cases import Rejects
+from graphc.compiler.ops.contract.cases import Rejects
 
 DTYPES = ("float32", "float16", "bfloat16")
 CASES = {

@@ -21,8 +21,8 @@ with atheris.instrument_imports(include=["graphc"]):
     from graphc.compiler import dims
     from graphc.compiler.expressions import evaluate
     from graphc.compiler.ops import OPS
-    from graphc.compiler.spec import source
     from graphc.compiler.spec.loader import shipped_specs
+    from graphc.compiler.spec.text import source
 
 import mutations
 

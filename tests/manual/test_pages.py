@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from language import op_page
+from manual import op_page
 from support import assert_verified, golden, spec
 from typer.main import get_command
 
@@ -21,7 +21,7 @@ def test_the_page_of_ops_is_current():
 
 
 def test_the_example_of_a_new_op_works_on_a_target_that_never_heard_of_it(monkeypatch):
-    names = {**vars(ops), **vars(ops.base), **vars(ops.cases)}
+    names = {**vars(ops), **vars(ops.contract.op), **vars(ops.contract.cases)}
     source = re.search("```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)[1]
     exec(f"from __future__ import annotations\n{source}", names)
     monkeypatch.setitem(ops.OPS, "softsign", names["Softsign"])

@@ -9,7 +9,7 @@ from random_graphs import campaign, tally
 from random_graphs.isolation import Checker
 
 from graphc.compiler.targets import NAMES
-from graphc.runtimes.base import get_runtime
+from graphc.runtimes.backends.base import get_runtime
 
 
 def main(arguments=None):

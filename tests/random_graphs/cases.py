@@ -3,8 +3,8 @@
 import json
 from typing import NamedTuple
 
-from graphc.compiler.spec import source
-from graphc.compiler.spec.layout import as_yaml
+from graphc.compiler.spec.text import source
+from graphc.compiler.spec.text.layout import as_yaml
 from graphc.compiler.targets import Options
 
 

@@ -18,10 +18,10 @@ from graphc.compiler.ops import Add, Cast, Cumsum, Mul, Pow, Sub, Sum
 from graphc.compiler.targets import get_target
 from graphc.golden import interpreter
 from graphc.golden.sample import Sampler
-from graphc.runtimes.base import get_runtime
+from graphc.runtimes.backends.base import get_runtime
 from graphc.runtimes.session import Session
-from graphc.verifier.judge import EndToEnd
-from graphc.verifier.trials import Data
+from graphc.verifier.data.variants import Data
+from graphc.verifier.judge.tensors import EndToEnd
 
 
 class _OutOfDomainError(Exception):

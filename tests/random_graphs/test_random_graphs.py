@@ -26,7 +26,7 @@ SEEDS = {
     "relay": range(20, 40),
 }
 """About as much time for each target."""
-FOUND = sorted(Path(__file__).with_name("found").glob("*.yaml"))
+FOUND = sorted(Path(__file__).with_name("found").glob("*/*.yaml"))
 
 
 def test_every_op_has_a_recipe():
@@ -51,6 +51,6 @@ def test_target_gives_the_goldens_values_or_refuses(target):
     assert counts["passed"] >= len(verdicts) * (0.4 if target == "atb" else 0.85), counts
 
 
-@pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", FOUND, ids=lambda path: f"{path.parent.name}_{path.stem}")
 def test_fault_that_was_found_stays_fixed(path):
     assert check(*cases.read(path)) == ("passed", "")

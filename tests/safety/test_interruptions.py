@@ -16,8 +16,8 @@ import pytest
 import graphc
 from graphc.compiler.atomic import replacing, write_text
 from graphc.compiler.errors import TargetError
-from graphc.runtimes.base import get_runtime
-from graphc.runtimes.worker import Worker
+from graphc.runtimes.backends.base import get_runtime
+from graphc.runtimes.process.worker import Worker
 
 # Does something just before the process moves a file for the nth time.
 AT_A_MOVE = """
@@ -243,5 +243,5 @@ def test_a_killed_worker_is_an_error_and_leaves_no_scratch():
         (scratch / "half").touch()
         process.kill()
         with pytest.raises(TargetError, match="died of signal 9"):
-            worker.ask("bench.timing:load", 60)
+            worker.ask("verifier.bench.worker.timing:load", 60)
     assert has_ended(process) and not scratch.exists()

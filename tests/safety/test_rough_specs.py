@@ -6,8 +6,8 @@ import pytest
 
 import graphc
 from graphc.compiler.errors import Span
-from graphc.compiler.spec import source
-from graphc.compiler.spec.layout import as_yaml
+from graphc.compiler.spec.text import source
+from graphc.compiler.spec.text.layout import as_yaml
 
 CLEAN = """\
 graphc: 1

@@ -1,4 +1,4 @@
-"""Text from a spec never becomes code, a formula or a path. tests/verifier/test_reports.py holds that for markup."""
+"""Text from a spec never becomes code, a formula or a path. The tests of the reports hold that for markup."""
 
 import ast
 import csv
@@ -13,9 +13,9 @@ from support import assert_verified, case, spec
 import graphc
 from graphc.compiler.artifact import staged, write_files
 from graphc.compiler.targets import NAMES, Options, get_target
-from graphc.runtimes.bench.timing import Timing
 from graphc.verifier.bench.chart import chart
 from graphc.verifier.bench.report import Benchmark, Row
+from graphc.verifier.bench.worker.timing import Timing
 
 PRINTABLE = [
     '"; boom() #',

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from support import golden
 
 import graphc
-from graphc.verifier.renaming import renamed
+from graphc.verifier.data.renaming import renamed
 
 SPEC = """
 graphc: 1

@@ -17,7 +17,7 @@ from ...golden.interpreter import torch_dtype
 from ...golden.sample import Sampler
 from ...runtimes.tensors import as_tensor, conform
 from ...runtimes.training import LABELS, LOSSES
-from ..trials import Data
+from ..data.variants import Data
 
 Batch = dict[str, Tensor]
 

@@ -34,7 +34,7 @@ def chart(report: Benchmark) -> str:
     template: jinja2.Template = jinja2.Template((here / "chart.html.j2").read_text(encoding="utf-8"), autoescape=True)
     return template.render(
         report=report,
-        style=(here.parent / "page" / "page.css").read_text(encoding="utf-8"),
+        style=(here.parent / "report" / "page" / "page.css").read_text(encoding="utf-8"),
         heading=[*heading(report), *remarks(report)],
         table=table(report),
         series=series,

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from ...compiler.errors import GraphcError, listing
 from ...compiler.targets import get_target
-from ...runtimes.base import require_runtime
-from ...runtimes.bench.frozen import dataset_file
-from ...runtimes.bench.tables import read_table
-from ...runtimes.worker import Worker
+from ...runtimes.backends.base import require_runtime
+from ...runtimes.process.worker import Worker
 from ..settings import Settings
 from .race import Entry
 from .report import Row
+from .worker.frozen import dataset_file
+from .worker.tables import read_table
 
 USUAL_SIZES = [2**power for power in range(12)]
 
@@ -55,7 +55,7 @@ class Folder(Entry):
         self.rows = [Row(label, str(folder), "tensorflow", device, {"batch": size}, size) for size in sizes]
 
     def start(self, worker: Worker, timeout: float, *, first: bool) -> None:
-        worker.ask("bench.frozen:Frozen", timeout, self._folder, self._device)
+        worker.ask("verifier.bench.worker.frozen:Frozen", timeout, self._folder, self._device)
 
     def prepare(self, worker: Worker, index: int, timeout: float, *, first: bool) -> float:
         row, seed = self.rows[index], self._seeds[index]

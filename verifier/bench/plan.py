@@ -13,7 +13,7 @@ from pathlib import Path
 from ...compiler.errors import GraphcError, TargetError, UnsupportedError
 from ...compiler.ir import Graph
 from ...compiler.targets import NAMES, Options, settings_of
-from ...runtimes.tensor_files import check_writable
+from ...runtimes.files.tensor_files import check_writable
 from ..settings import Settings
 from . import folders
 from .race import Entry, Race

@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 from ...compiler.errors import GraphcError, TargetError
-from ...runtimes.bench import timing
-from ...runtimes.worker import Worker
+from ...runtimes.process.worker import Worker
 from ..progress import Progress
 from .report import Benchmark, Row, Step
+from .worker import timing
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -98,7 +98,7 @@ class Race:
         first = not number
         for entry, worker in workers.items():  # so that none is still importing while another builds
             with _crash_of(entry.rows):
-                worker.ask("bench.timing:usable_cores", self.timeout)
+                worker.ask("verifier.bench.worker.timing:usable_cores", self.timeout)
         for entry, worker in workers.items():
             self.progress(f"{entry.rows[0].label}: building", 0, None)
             with _crash_of(entry.rows):

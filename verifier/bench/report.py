@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...compiler.version import VERSION
-from ...runtimes.bench.timing import Estimate, Timing
-from ..report import plain
+from ..report.verification import plain
+from .worker.timing import Estimate, Timing
 
 
 @dataclass(frozen=True)

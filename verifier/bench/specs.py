@@ -16,23 +16,23 @@ from ...compiler.errors import GraphcError, suggest
 from ...compiler.ir import Graph, Node
 from ...compiler.targets import Options, get_target
 from ...compiler.targets.base import Files
-from ...compiler.targets.python import Namer
-from ...runtimes.base import require_runtime
-from ...runtimes.bench import timing
-from ...runtimes.lazy import merged
-from ...runtimes.tensor_files import read_tensors, write_tensors
+from ...compiler.targets.codegen.python import Namer
+from ...runtimes.backends.base import require_runtime
+from ...runtimes.files.lazy import merged
+from ...runtimes.files.tensor_files import read_tensors, write_tensors
+from ...runtimes.process.worker import Worker
 from ...runtimes.training import LABELS, require_trainable
-from ...runtimes.worker import Worker
-from ..gradients import differentiated, statistics
-from ..judge import EndToEnd
-from ..report import Finding
-from ..runner import Runner
+from ..data.variants import Data
+from ..execute.runner import Runner
+from ..judge.gradients import differentiated, statistics
+from ..judge.tensors import EndToEnd
+from ..report.verification import Finding
 from ..settings import Settings
-from ..trials import Data
 from ..verify import verify_gradients, verify_targets
 from .batches import choose_loss, given_batches, sampled_batches
 from .race import Entry
 from .report import Row, Step
+from .worker import timing
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class Build(Entry):
         if training := self._workload.training:
             options |= {"loss": training.loss, "rate": training.rate, "frozen": statistics(self._workload.graph)}
         files = [self._workload.folder / f"{name}.safetensors" for name in ("weights", "state")]
-        kind = f"bench.artifacts:{self._mode.capitalize()}"
+        kind = f"verifier.bench.worker.artifacts:{self._mode.capitalize()}"
         worker.ask(kind, timeout, self._folder / "artifact", self._options.device, *files, **options)
 
     def prepare(self, worker: Worker, index: int, timeout: float, *, first: bool) -> float:

@@ -8,8 +8,8 @@ from typing import Any
 
 from ...errors import GraphcError, UnsupportedError, listing
 from ...ir import Graph
-from ...spec import source as sources
 from ...spec.loader import load, shipped_specs
+from ...spec.text import source as sources
 from ..base import Imported, Request
 from .config import read_config
 from .library import Library

@@ -7,8 +7,8 @@ from pathlib import Path
 from onnx import ModelProto
 
 from ...errors import GraphcError, UnsupportedError
-from .. import finishing
 from ..base import Imported, Original, Request
+from ..to_spec import finishing
 from .draft import OnnxDraft
 from .inputs import Inputs, NarrowedError
 from .model import Model

@@ -13,8 +13,8 @@ from ...dims import Dim, Size
 from ...dtypes import I64
 from ...errors import GraphcError
 from ...ir import Value
-from ..draft import SMALL
-from ..fitting import FittingDraft
+from ..translate.draft import SMALL
+from ..translate.fitting import FittingDraft
 from .inputs import Inputs
 from .tensors import Store
 

@@ -20,7 +20,7 @@ from ...dtypes import DType
 from ...errors import GraphcError, UnsupportedError, listing, suggest
 from ...ir import Node, Value
 from ..base import Request
-from ..draft import Draft, dtype_named
+from ..translate.draft import Draft, dtype_named
 from .tensors import dtype_of
 
 _UNNAMED = re.compile(r"|\?|None|-1|unk__\d+|.*_dynamic_axes_\d+")

@@ -15,12 +15,12 @@ from pydantic import ValidationError
 from ...dtypes import F64
 from ...errors import GraphcError, UnsupportedError
 from ...ir import Value
-from .. import walk
-from ..spelling import shortest
+from ..to_spec.spelling import shortest
+from ..translate.steps import Step, translate
+from .converters import RULES
+from .converters.table import Rule, UseBodyError
 from .draft import OnnxDraft
 from .model import bind, domain_of, in_order, opsets_of, place_of, reads, schema_of
-from .rules import RULES
-from .rules.table import Rule, UseBodyError
 from .tensors import CODES
 
 MISFIT = "its operands and attributes do not fit together"
@@ -33,24 +33,24 @@ class Scope:
         self.draft, self.opsets, self.values = draft, opsets, dict(values)
         self._read: set[str] = set()
 
-    def run(self, steps: Sequence[walk.Step], wanted: Sequence[str], way_out: str = "") -> list[Any]:
+    def run(self, steps: Sequence[Step], wanted: Sequence[str], way_out: str = "") -> list[Any]:
         self._read = {*wanted, *(str(name) for step in steps for name in step.reads)}
-        walk.translate(self.draft, steps, self.values, wanted, way_out)
+        translate(self.draft, steps, self.values, wanted, way_out)
         return [self.values[name] for name in wanted]
 
-    def initializer(self, tensor: TensorProto, label: str) -> walk.Step:
+    def initializer(self, tensor: TensorProto, label: str) -> Step:
         def convert() -> list[Value]:
             return [self.draft.tensor(tensor, label, initializer=True)]
 
-        return walk.Step("initializer", tensor.name, self.draft.path, (), (tensor.name,), convert)
+        return Step("initializer", tensor.name, self.draft.path, (), (tensor.name,), convert)
 
-    def step(self, node: NodeProto, path: str) -> walk.Step:
+    def step(self, node: NodeProto, path: str) -> Step:
         domain = domain_of(node.domain)
         schema = schema_of(node.op_type, self.opsets.get(domain, 0), domain)
         known = (domain, node.op_type) in RULES or (schema is not None and _has_body(schema))
         convert = partial(self._convert, node, schema) if known else None
         kind = f"{domain}.{node.op_type}" if domain else node.op_type
-        return walk.Step(kind, place_of(node), path, reads(node), list(node.output), convert)
+        return Step(kind, place_of(node), path, reads(node), list(node.output), convert)
 
     def _convert(self, node: NodeProto, schema: OpSchema | None) -> Sequence[Any]:
         domain = domain_of(node.domain)
@@ -131,9 +131,7 @@ class Scope:
         results = iter(inner._run_inside([], body.node, wanted, self.draft.path))
         return [next(results) if name else None for name in node.output[: len(body.output)]]
 
-    def _run_inside(
-        self, steps: list[walk.Step], nodes: Sequence[NodeProto], wanted: list[str], path: str
-    ) -> list[Any]:
+    def _run_inside(self, steps: list[Step], nodes: Sequence[NodeProto], wanted: list[str], path: str) -> list[Any]:
         try:
             return self.run([*steps, *(self.step(node, path) for node in in_order(nodes))], wanted)
         except UnsupportedError as error:

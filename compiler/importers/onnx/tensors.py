@@ -11,8 +11,8 @@ import onnx
 from onnx import TensorProto
 
 from ...dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, DType
-from ...ops.base import Array
-from ..draft import ForeignDTypeError
+from ...ops.contract.op import Array
+from ..translate.draft import ForeignDTypeError
 
 DTYPES: dict[int, DType] = {
     TensorProto.FLOAT16: F16,

@@ -11,9 +11,10 @@ import numpy as np
 
 from ...dtypes import BF16
 from ...errors import GraphcError, UnsupportedError, listing
-from .. import finishing, walk
 from ..base import Imported, Original, Request
-from ..draft import Draft, ForeignDTypeError
+from ..to_spec import finishing
+from ..translate.draft import Draft, ForeignDTypeError
+from ..translate.steps import Step, translate
 from . import elementwise, idioms, session
 from .branches import decide_branches
 from .call import RULES, Call
@@ -116,7 +117,7 @@ class _Translation:
         steps = [self._step(node, written[node.name]) for node in self.nodes]
         wanted = [self.graph.source(port) for port in outputs]
         try:
-            walk.translate(self.draft, steps, self.tensors, wanted)
+            translate(self.draft, steps, self.tensors, wanted)
         except UnsupportedError as error:
             advice = where_to_cut(self.graph, self.nodes, outputs, self.refused, self.tensors)
             raise UnsupportedError(f"{error.message}\n{advice}") from None
@@ -124,13 +125,13 @@ class _Translation:
             stuck = next(node.name for node in self.nodes if Port(node.name) not in self.tensors)
             raise GraphcError(f"'{stuck}' is computed from itself")
 
-    def _step(self, node: Node, count: int) -> walk.Step:
+    def _step(self, node: Node, count: int) -> Step:
         known = node.op in RULES or node.op in ("Const", *PLACEHOLDERS)
         if not known:
             self.refused.add(node.name)
         writes = [Port(node.name, index) for index in range(count)]
         convert = functools.partial(self._convert, node) if known else None
-        return walk.Step(node.op, node.name, self.names.path(node), self.graph.operands(node), writes, convert)
+        return Step(node.op, node.name, self.names.path(node), self.graph.operands(node), writes, convert)
 
     def _convert(self, node: Node) -> Sequence[Tensor]:
         ports = self.graph.operands(node)

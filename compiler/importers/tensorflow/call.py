@@ -9,8 +9,8 @@ from ...dtypes import DType, Scalar
 from ...errors import GraphcError
 from ...ir import Value
 from ...ops import Op
-from ..draft import Draft, dtype_named
-from ..spelling import shortest
+from ..to_spec.spelling import shortest
+from ..translate.draft import Draft, dtype_named
 from .graph import Node, definition, library
 from .tensors import Computed, Tensor, aligned, held
 

@@ -12,7 +12,7 @@ import numpy as np
 from ... import dims, ops
 from ...dtypes import BOOL, F32, F64, I32
 from ...errors import GraphcError
-from .. import near_zero
+from ..translate import near_zero
 from .call import RULES, Call, Rule, rule
 from .products import with_bias
 from .tensors import Tensor

@@ -15,8 +15,8 @@ from ...dims import Size
 from ...errors import GraphcError, listing
 from ...ir import Value
 from ..base import InputForm, Request
-from ..draft import dtype_named
-from ..fitting import FittingDraft
+from ..translate.draft import dtype_named
+from ..translate.fitting import FittingDraft
 from .call import dtype_of
 from .graph import Graph, Node, Port
 from .session import inferred

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ..spelling import shortest
+from ..to_spec.spelling import shortest
 from .graph import Graph, Port
 from .tensors import Tensor
 

@@ -7,7 +7,7 @@ import re
 from ... import dims, ops
 from ...errors import GraphcError
 from ...ir import Value
-from ..einsum import einsum
+from ..translate.einsum import einsum
 from .call import Call, rule
 from .tensors import Computed, Stored, Tensor, before_reshape, reshape
 

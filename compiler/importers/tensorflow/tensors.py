@@ -18,8 +18,8 @@ from ...dims import Shape, Size
 from ...dtypes import DType
 from ...errors import GraphcError
 from ...ir import TensorType, Value
-from ...ops.base import Array, normal_axis
-from ..draft import Draft
+from ...ops.contract.op import Array, normal_axis
+from ..translate.draft import Draft
 
 Order = tuple[int, ...]
 """TensorFlow's axes, in the order in which the spec holds them."""

@@ -9,7 +9,7 @@ import torch
 
 from ...errors import GraphcError
 from ..base import Imported, Request
-from ..finishing import conclude
+from ..to_spec.finishing import conclude
 from .exporting import exported, loaded, of_program
 from .modules import blamed, copied, from_file, with_weights
 from .program import drafted

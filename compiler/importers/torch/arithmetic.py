@@ -15,8 +15,8 @@ from ...dtypes import BOOL, F16, F32, I64, DType
 from ...errors import GraphcError
 from ...ir import Value
 from ...ops import OPS, Op
-from .. import near_zero
-from ..draft import dtype_named
+from ..translate import near_zero
+from ..translate.draft import dtype_named
 from .table import CONVERTERS, Call, converts, only
 
 _SAME_NAME = "abs neg exp log sqrt rsqrt sin cos erf tanh sigmoid relu silu sign hardsigmoid hardswish floor ceil round"

@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 
 from ...errors import GraphcError, listing, suggest
 from ..base import Original, Request
-from ..naming import Names
+from ..to_spec.naming import Names
 from .modules import blamed, for_inference
 
 _SAMPLE_SIZES = (2, 16, 24, 32)

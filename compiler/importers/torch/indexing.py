@@ -12,9 +12,9 @@ from ... import dims, ops
 from ...dims import Size
 from ...dtypes import BOOL, I64
 from ...ir import Value
-from ...ops.base import normal_axis
-from ..draft import ENDLESS, Draft
-from ..rules.indices import concrete, ramp
+from ...ops.contract.op import normal_axis
+from ..recognise.indices import concrete, ramp
+from ..translate.draft import ENDLESS, Draft
 from .table import Call, converts, fixed_sizes, only
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from ... import dims, ops
 from ...dims import Size
 from ...ir import Value
-from ...ops.base import normal_axis
+from ...ops.contract.op import normal_axis
 from .table import Call, converts, fixed_sizes, only
 
 

@@ -14,9 +14,9 @@ from torch import Tensor, fx
 from ...dims import Size
 from ...errors import GraphcError, UnsupportedError, listing
 from ...ir import Value
-from ..draft import Draft, dtype_named
-from ..fitting import FittingDraft
-from ..walk import Step, translate
+from ..translate.draft import Draft, dtype_named
+from ..translate.fitting import FittingDraft
+from ..translate.steps import Step, translate
 from . import arithmetic, indexing, layers, movement, reductions  # noqa: F401 - they fill the table
 from .assumptions import assumptions
 from .exporting import Traced, quietly

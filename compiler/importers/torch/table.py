@@ -14,7 +14,7 @@ from ...dims import Dim, Size
 from ...dtypes import I32, DType
 from ...errors import GraphcError
 from ...ir import Value
-from ..draft import Draft, dtype_named
+from ..translate.draft import Draft, dtype_named
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 CONVERTERS: dict[str, Callable[..., Any]] = {}

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from ...dtypes import BOOL, I8
 from ...ir import Graph, Value
 from ..base import Files, Options, constants_file, render
-from ..outline import Function
-from ..python import BUILTINS, Namer, class_name, dim_sources, number, quote
-from ..shortcut import Shortcut
+from ..codegen.outline import Function
+from ..codegen.python import BUILTINS, Namer, class_name, dim_sources, number, quote
+from ..layer_skipping import Shortcut
 from .graphs import GraphClass, graph_name
 from .ops import Host, Kernel, dim_source, shape_source
 from .partition import partition

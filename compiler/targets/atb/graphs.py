@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from ... import dims
 from ...dims import Shape
 from ...ir import Node
-from ..outline import Call, Function
-from ..python import Namer, indented, listed, quote, range_source, wrapped
+from ..codegen.outline import Call, Function
+from ..codegen.python import Namer, indented, listed, quote, range_source, wrapped
 from .ops import Kernel, size_source
 
 _ATTRIBUTES = (

@@ -14,7 +14,7 @@ from ...ops import Cast, Flatten, Identity, Op, Reshape
 from ...ops.internal import Copy
 from ...passes.state import overwritten
 from ..base import Pass
-from ..python import number
+from ..codegen.python import number
 from .ops import MAX_RANK, Host, Kernel, params_source, shape_source
 
 HALF = (F16, BF16)

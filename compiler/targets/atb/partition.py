@@ -14,7 +14,7 @@ from dataclasses import replace
 from ...builder import Builder
 from ...ir import Frame, Graph, Node, Value
 from ...ops import Reshape
-from ..outline import Call, Function, outline
+from ..codegen.outline import Call, Function, outline
 from .ops import Kernel, copy_of
 from .wiring import names_in, views_in
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from ...errors import GraphcError
 from ...ir import Graph
 from ..base import Files, Options, constants_file, render
-from ..tracing import Tracer
+from ..codegen.tracing import Tracer
 from .lowering import lower
 from .rules import NEWEST_OPSET, OLDEST_OPSET, RULES
 

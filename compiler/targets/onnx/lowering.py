@@ -11,10 +11,10 @@ from ...dims import Dim
 from ...dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, DType
 from ...errors import UnsupportedError
 from ...ir import Graph, Node, Value, literal
+from ...ops.elementwise.logic import Comparison
 from ...ops.internal import MatmulAdd
-from ...ops.logic import Comparison
 from ...passes import decompose_for, decompose_where, drop_dead_nodes, write_state_in_place
-from ..tracing import count_from_the_end
+from ..codegen.tracing import count_from_the_end
 from . import attention, integers
 from .rules import FUSED_OPSET, GELU_OPSET, RULES
 

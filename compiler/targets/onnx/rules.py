@@ -8,9 +8,9 @@ from ...dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, DType, Scalar
 from ...ops.internal import MatmulAdd
 from ...ops.norms import TrailingNorm
 from ...ops.reductions import Reduction
-from ...ops.spatial import Pool2d
-from ..python import call, listed, nested, number, quote
-from ..tracing import Context, Rule, trailing_padding
+from ...ops.spatial.windows import Pool2d
+from ..codegen.python import call, listed, nested, number, quote
+from ..codegen.tracing import Context, Rule, trailing_padding
 from .attention import FusedAttention, RotaryEmbedding, ScatterRows
 
 OLDEST_OPSET = 17

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ... import dims
 from ...ir import Graph, Node, Value
-from .. import outline
 from ..base import Files, Options, constants_file, render
-from ..python import BUILTINS, Namer, indented, number, quote, range_source, returned, wrapped
+from ..codegen import outline
+from ..codegen.python import BUILTINS, Namer, indented, number, quote, range_source, returned, wrapped
 from .rules import RULES, Call, Context, kernel
 
 _GLOBALS = ("kernels", "m", "prefix", "define", "export", "load", "load_file", "Path", "HERE")

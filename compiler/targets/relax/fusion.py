@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ... import ops
 from ...builder import Builder, Values, rewrite
 from ...ir import Graph, Node, Value
-from ...ops.spatial import Pool2d
+from ...ops.spatial.windows import Pool2d
 from ...passes.fuse import Flow
 
 ACTIVATIONS = (ops.Relu, ops.Sigmoid, ops.Silu, ops.Tanh, ops.Gelu, ops.Clip, ops.Hardsigmoid, ops.Hardswish)

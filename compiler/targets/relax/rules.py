@@ -10,8 +10,8 @@ from ... import ops
 from ...ir import Node
 from ...ops.internal import Assign, Copy
 from ...ops.reductions import Reduction
-from ...ops.spatial import Pool2d
-from ..python import Namer, listed, number, quote
+from ...ops.spatial.windows import Pool2d
+from ..codegen.python import Namer, listed, number, quote
 from .fusion import Fused, GatedLinear
 
 

@@ -9,8 +9,8 @@ from ...dims import symbols
 from ...dtypes import BF16
 from ...ir import Graph, Node, Value
 from ..base import Files, Options, constants_file, render
-from ..outline import Call, Function, outline
-from ..python import WIDTH, Namer, call, indented, quote, range_source, returned, wrapped
+from ..codegen.outline import Call, Function, outline
+from ..codegen.python import WIDTH, Namer, call, indented, quote, range_source, returned, wrapped
 from .rules import RULES, Context, const
 
 _GLOBALS = (

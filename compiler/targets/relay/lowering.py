@@ -6,7 +6,7 @@ from ... import dims, ops
 from ...builder import Builder, rewrite
 from ...dtypes import BF16, F16, F32, F64
 from ...ir import Graph, Node, Value, literal
-from ...ops.base import broadcast
+from ...ops.contract.op import broadcast
 
 _INEXACT_IN_HALF = (
     *(ops.Div, ops.Pow, ops.Exp, ops.Log, ops.Sqrt, ops.Rsqrt, ops.Sin, ops.Cos, ops.Erf, ops.Tanh, ops.Sigmoid),

@@ -11,9 +11,9 @@ from ...dtypes import BF16, BOOL, F16, F32, F64, DType, Scalar
 from ...ir import Node
 from ...ops.internal import Assign, Copy
 from ...ops.reductions import Reduction
-from ...ops.resampling import CUBIC
-from ...ops.spatial import Pool2d
-from ..python import Namer, call, listed, nested, number, quote
+from ...ops.spatial.resampling import CUBIC
+from ...ops.spatial.windows import Pool2d
+from ..codegen.python import Namer, call, listed, nested, number, quote
 
 
 @dataclass

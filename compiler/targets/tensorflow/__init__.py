@@ -2,7 +2,7 @@
 
 from ...passes import decompose_for, decompose_where, fuse_matmul_add, write_state_in_place
 from ..base import Target
-from ..tracing import count_from_the_end
+from ..codegen.tracing import count_from_the_end
 from .emit import emit, exported
 from .layout import channels_last
 from .lowering import beyond_its_rule, expand_batch_norm, expand_operands, store_weights_by_column

@@ -8,7 +8,7 @@ from ...errors import GraphcError
 from ...ir import Graph
 from ...manifest import Manifest
 from ..base import Files, Options, constants_file, render
-from ..tracing import Tracer
+from ..codegen.tracing import Tracer
 from .rules import RULES
 
 _GLOBALS = ("tf", "ops", "literal", "shape", "Path", "HERE", "XLA", "formats", "session", "export", "load")

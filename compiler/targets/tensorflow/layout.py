@@ -13,11 +13,11 @@ from ... import ops
 from ...builder import Builder, Values, rewrite
 from ...dims import Dim
 from ...ir import Graph, Node, TensorType, Value
-from ...ops.elementwise import Binary
+from ...ops.elementwise.arithmetic import Binary
+from ...ops.elementwise.unary import Unary
 from ...ops.internal import MatmulAdd
 from ...ops.reductions import Reduction
-from ...ops.spatial import Pool2d
-from ...ops.unary import Unary
+from ...ops.spatial.windows import Pool2d
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 TO_HWIO = (2, 3, 1, 0)

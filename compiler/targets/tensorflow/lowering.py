@@ -6,7 +6,7 @@ from ... import ops
 from ...builder import Builder, rewrite
 from ...dtypes import F64
 from ...ir import Graph, Node, Value
-from ...ops.elementwise import Binary
+from ...ops.elementwise.arithmetic import Binary
 from ...ops.internal import MatmulAdd
 from ...passes.fuse import Flow
 from .rules import BROADCAST_RANK

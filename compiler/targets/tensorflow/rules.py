@@ -6,9 +6,9 @@ from ... import ops
 from ...dtypes import BF16, BOOL, F16, I8, DType
 from ...ops.internal import MatmulAdd
 from ...ops.reductions import Reduction
-from ...ops.spatial import Pool2d
-from ..python import call, listed, nested, number, quote
-from ..tracing import Context, Rule, trailing_padding
+from ...ops.spatial.windows import Pool2d
+from ..codegen.python import call, listed, nested, number, quote
+from ..codegen.tracing import Context, Rule, trailing_padding
 
 BROADCAST_RANK = 5
 """Over more axes, TensorFlow's kernels may refuse to broadcast."""

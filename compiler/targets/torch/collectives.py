@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...ops import Op
 from ...parallel.ops import AllGather, AllReduce, OwnSlice, Places
-from ..python import call, listed
+from ..codegen.python import call, listed
 from .rules import DEVICE, Rule
 
 RULES: dict[type[Op], Rule] = {

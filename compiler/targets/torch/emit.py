@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from ...ir import Graph, Node, Value
 from ...usage import Usage, analyse
 from ..base import Files, Options, constants_file, render
-from ..outline import Call, Function, outline
-from ..python import BUILTINS, Namer, call, class_name, indented, listed, number, quote, returned, wrapped
+from ..codegen.outline import Call, Function, outline
+from ..codegen.python import BUILTINS, Namer, call, class_name, indented, listed, number, quote, returned, wrapped
 from . import collectives, rules
 from .rules import DEVICE, Context, dtype
 

@@ -11,8 +11,8 @@ from ...dtypes import F64, DType
 from ...ir import Node
 from ...ops.internal import Assign, Copy, MatmulAdd
 from ...ops.reductions import Reduction
-from ...ops.spatial import Pool2d
-from ..python import Namer, call, listed, nested, number, quote
+from ...ops.spatial.windows import Pool2d
+from ..codegen.python import Namer, call, listed, nested, number, quote
 
 DEVICE = "self.anchor.device"
 

@@ -4,19 +4,19 @@ from collections.abc import Callable
 
 from ..errors import AtbRefusalError, NotSimulatedError, warn
 from .activation import make_activation
+from .attention.cache import ReshapeAndCache
+from .attention.paged_attention import PagedAttention
+from .attention.rope import Rope
+from .attention.self_attention import SelfAttention
 from .base import Op
-from .cache import ReshapeAndCache
 from .collectives import AllGather, AllReduce, LinearParallel
 from .elewise import make_elewise
 from .linear import Linear
 from .movement import AsStrided, Concat, Repeat, Slice, Split, Transpose
 from .norm import RmsNorm, make_layer_norm
-from .paged_attention import PagedAttention
 from .params import Params
 from .reduction import Reduce, Softmax
-from .rope import Rope
 from .selection import Gather, Pad, Sort, Where, make_fill
-from .self_attention import SelfAttention
 
 __all__ = ["NOT_SIMULATED", "SIMULATED", "Op", "create_op"]
 

@@ -9,7 +9,7 @@ from ....dims import Dim, Size
 from ....dtypes import BOOL, F16, F64, I8, I32, I64
 from ....ir import TensorType, Value
 from ....ops.internal import Assign, Copy
-from ...python import nested
+from ...codegen.python import nested
 from ..lowering import FLOAT, HALF, Lowering, Rule
 from ..ops import copy_of, passed_shape, shape_source, size_source
 from .elementwise import elewise

@@ -8,8 +8,8 @@ from .... import ops
 from ....dims import Size
 from ....dtypes import F32, I32
 from ....ir import TensorType, Value
-from ....ops.spatial import Pool2d
-from ...python import quote
+from ....ops.spatial.windows import Pool2d
+from ...codegen.python import quote
 from ..lowering import FLOAT, HALF, Lowering, Rule
 from ..ops import shape_source, size_source
 from .movement import take

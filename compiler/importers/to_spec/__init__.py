@@ -1,0 +1,1 @@
+"""Turns a translated graph into a spec that a person would maintain."""

@@ -1,0 +1,66 @@
+"""Gives each constant a form that a spec can hold: a number in `in`, a `constant` node, or a stored tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ...dtypes import DType
+from ...ir import Node, Value
+from ...ops import Constant, Expand
+from ...ops.contract.op import Array
+from ..recognise.indices import concrete, uniform
+from ..translate.draft import SMALL, Draft
+
+_FEW_NODES = 3
+"""A larger constant is computed in the spec if it takes no more nodes than this, and else stored."""
+_MOST_STORED = 1 << 22
+
+
+def spelled_out(old: Draft, default: DType) -> Draft:
+    draft = old.emptied()
+    new: dict[str, Value] = {}
+
+    def written(value: Value, as_number: bool) -> Value:
+        if as_number and value.is_literal and not math.isnan(value.data):
+            return value
+        if value.name not in new:
+            array = concrete(old, value)
+            small = array is not None and array.size <= _MOST_STORED
+            worth_it = value.is_constant or (small and _cost(old, value) > _FEW_NODES)
+            new[value.name] = _form(draft, value, np.asarray(array), uniform(old, value)) if worth_it else value
+        return new[value.name]
+
+    for node in old.live_nodes():
+        draft.path = node.name
+        as_numbers = _numbers_allowed(node, default)
+        draft.add(replace(node, inputs=tuple(map(written, node.inputs, as_numbers))))
+    draft.path = ""
+    draft.outputs = {name: written(value, False) for name, value in old.outputs.items()}
+    return draft
+
+
+def _numbers_allowed(node: Node, default: DType) -> Sequence[bool]:
+    """A number takes the dtype of the first operand that is a tensor, and with none the default."""
+    skipped = 1 if node.op.name == "where" else 0  # its condition
+    typed = [value for value in node.inputs[skipped:] if not value.is_literal]
+    allowed = [False] * skipped + [node.op.takes_numbers] * (len(node.inputs) - skipped)
+    if node.inputs and not typed and node.inputs[skipped].dtype is not default:
+        allowed[skipped] = False
+    return allowed
+
+
+def _cost(draft: Draft, value: Value, most: int = _FEW_NODES + 1) -> int:
+    node = draft.producer(value)
+    return 0 if node is None or not most else 1 + sum(_cost(draft, operand, most - 1) for operand in node.inputs)
+
+
+def _form(draft: Draft, value: Value, array: Array, number: float | None) -> Value:
+    if number is not None and not math.isnan(number) and array.size > SMALL:
+        return draft.unfolded(Expand(shape=value.shape), draft.unfolded(Constant(value=number, dtype=value.dtype)))
+    if array.size <= SMALL and not (value.dtype.is_float and np.isnan(array).any()):
+        return draft.unfolded(Constant(value=array.tolist(), dtype=value.dtype))
+    return draft.weight(draft.labels.get(value.name, ""), array, value.dtype)

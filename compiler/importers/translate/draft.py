@@ -1,0 +1,320 @@
+"""A graph while an importer builds it. Shape arithmetic and small constants are folded as they are added."""
+
+from __future__ import annotations
+
+import copy
+import keyword
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ... import dims
+from ...dims import Dim, Size
+from ...dtypes import BOOL, I64, DType, Scalar
+from ...errors import GraphcError
+from ...expressions import RESERVED
+from ...ir import Node, TensorType, Value, leading_to, literal
+from ...ops import Arange, Cast, Concat, Expand, Op, Reshape, Slice, Transpose
+from ...ops.contract.op import Array, normal_axis
+from ...passes.fold import evaluate_node, stored
+from . import sizes
+
+SMALL = 16
+"""The most elements of a constant that a spec spells out."""
+ENDLESS = 2**31 - 1
+"""Exporters write the end of an axis as a bound of at least this."""
+_FOLDED_AT_ONCE = 64
+
+
+class ForeignDTypeError(GraphcError):
+    """The framework has the dtype, and a spec does not."""
+
+
+def dtype_named(name: object) -> DType:
+    """The dtype that numpy, torch or TensorFlow calls so."""
+    try:
+        return DType(str(name).removeprefix("torch."))
+    except ValueError:
+        raise ForeignDTypeError(f"a spec has no dtype {str(name).removeprefix('torch.')}") from None
+
+
+class Draft:
+    """Call it with an op and its operands to add a node. A node's `name` is the module path that it came from.
+
+    Tensors get their names in the spec last of all; until then only the declared ones have any that a person chose.
+    """
+
+    def __init__(self, name: str, *, checkpoint_keys: Iterable[str] | None = None) -> None:
+        self.name = name
+        self.keyed = checkpoint_keys is not None
+        """The labels of weights are keys in the model's own checkpoints, which the spec should read as they are."""
+        self.checkpoint_keys = frozenset(checkpoint_keys or ())
+        self.path = ""
+        """The dotted module path of the nodes that are added now, such as `encoder.layer.0.output.dense`."""
+        self.dims: dict[str, int] = {}
+        self.inputs: dict[str, Value] = {}
+        self.weights: dict[str, Value] = {}
+        self.labels: dict[str, str] = {}
+        """What the source calls a weight or a constant, by the name of its value."""
+        self.transposed: set[str] = set()
+        """The weights whose last two axes are the other way round under their label."""
+        self.readers: Counter[str] = Counter()
+        """While a draft is rewritten: how often each value is read."""
+        self.nodes: list[Node] = []
+        self.outputs: dict[str, Value] = {}
+        self.notes: list[str] = []
+        self._swapped: dict[str, Value] = {}
+        self._symbols: dict[str, Dim] = {}
+        self._producers: dict[str, Node] = {}
+        self._known: dict[str, Array | None] = {}
+        self._fixed: set[str] = set()
+        self._count = 0
+
+    def emptied(self) -> Draft:
+        """A draft with the same inputs and weights, and no nodes."""
+        other = copy.copy(self)
+        other.nodes, other.outputs, other.readers, other._producers, other._fixed = [], {}, Counter(), {}, set()
+        other._known = {name: self._known[name] for name in self.weights}
+        return other
+
+    def live_nodes(self) -> list[Node]:
+        return leading_to(self.nodes, (value.name for value in self.outputs.values()))
+
+    def note(self, text: str) -> None:
+        """Tell the user, once."""
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def dim(self, label: str, sample: int) -> Dim:
+        """The free dim that the source calls `label`, under a name that can stand in an expression."""
+        if label not in self._symbols:
+            name = re.sub(r"\W+", "_", label, flags=re.ASCII).strip("_")[:60] or "size"
+            name = f"size_{name}" if name[0].isdigit() else name
+            while keyword.iskeyword(name) or name in (*RESERVED, "i", *self.dims, *self.inputs):
+                name += "_"
+            self.dims[name], self._symbols[label] = sample, dims.symbol(name)
+        return self._symbols[label]
+
+    def input(self, name: str, dtype: DType, shape: Iterable[Size]) -> Value:
+        self.inputs[name] = value = self._value(TensorType(dtype, tuple(shape)))
+        if 0 in value.shape:
+            raise GraphcError(f"the input '{name}' is {value.type}, and a spec has no empty tensor")
+        return value
+
+    def weight(self, label: str, array: Array, dtype: DType | None = None) -> Value:
+        """A learned tensor, which is never folded. bfloat16 comes as float32 values, with `dtype` saying so."""
+        if not array.size:
+            return self.constant(array, dtype)
+        value = self._value(TensorType(dtype or dtype_named(array.dtype), array.shape))
+        self.weights[value.name], self.labels[value.name], self._known[value.name] = value, label, array
+        return value
+
+    def transposed_weight(self, matrix: Value) -> Value:
+        """Another weight, which is this one the other way round."""
+        if matrix.name not in self._swapped:
+            swapped = self.weight(self.labels[matrix.name], self.array(matrix).T, matrix.dtype)
+            self._swapped[matrix.name] = swapped
+            self.transposed.add(swapped.name)
+        return self._swapped[matrix.name]
+
+    def constant(self, data: Any, dtype: DType | None = None, label: str = "") -> Value:
+        """A number, a size, an array, or a list of numbers and sizes."""
+        array = sizes.compact(data)
+        dtype = dtype or (I64 if array.dtype == object else dtype_named(array.dtype))
+        if array.dtype == object:
+            return self._of_sizes(array, dtype)
+        array = stored(array, dtype)
+        if not array.shape:
+            return literal(array.item(), dtype)
+        value = replace(self._value(TensorType(dtype, array.shape)), data=array)
+        if label:
+            self.labels[value.name] = label
+        return value
+
+    def stored(self, label: str, array: Array, dtype: DType | None = None) -> Value:
+        """For a format that does not say which tensors are learned: floats are, unless there is only one."""
+        dtype = dtype or dtype_named(array.dtype)
+        learned = dtype.is_float and array.size > 1
+        return self.weight(label, array, dtype) if learned else self.constant(array, dtype, label)
+
+    def __call__(self, op: Op, *operands: Value | Scalar) -> Value:
+        (output,) = self.apply(op, *operands)
+        return output
+
+    def apply(self, op: Op, *operands: Value | Scalar) -> tuple[Value, ...]:
+        """Add a node. A number takes the dtype of the last tensor. Raises GraphcError if the op does not fit."""
+        tensors = [operand for operand in operands if isinstance(operand, Value)]
+        inputs = tuple(v if isinstance(v, Value) else literal(v, tensors[-1].dtype) for v in operands)
+        if isinstance(op, Concat):
+            inputs = tuple(value for value in inputs if 0 not in value.shape) or inputs[:1]
+        op, types = op.typed([value.type for value in inputs])
+        shapes = [[max(size, 0) if isinstance(size, int) else size for size in type.shape] for type in types]
+        if all(0 in shape for shape in shapes):
+            return tuple(self._empty(type.with_shape(*shape)) for type, shape in zip(types, shapes, strict=True))
+        if any(0 in shape for shape in (*shapes, *(value.shape for value in inputs))):
+            raise GraphcError("a spec has no empty tensor")
+        list(op.guards(*(value.type for value in inputs)))
+        node = Node(self.path, op, inputs, tuple(self._value(type) for type in types))
+        if all(map(self.is_fixed, inputs)):
+            small = all(isinstance(type.numel, int) and type.numel <= _FOLDED_AT_ONCE for type in types)
+            if small and (arrays := self._evaluate(node)) is not None:
+                return tuple(self.constant(array, type.dtype) for array, type in zip(arrays, types, strict=True))
+        return self.add(node)
+
+    def add(self, node: Node) -> tuple[Value, ...]:
+        """Add a typed node as it is."""
+        self.nodes.append(node)
+        self._producers.update((value.name, node) for value in node.outputs)
+        if all(map(self.is_fixed, node.inputs)):
+            self._fixed.update(value.name for value in node.outputs)
+        return node.outputs
+
+    def unfolded(self, op: Op, *inputs: Value) -> Value:
+        op, (type,) = op.typed([value.type for value in inputs])
+        return self.add(Node(self.path, op, inputs, (self._value(type),)))[0]
+
+    def output(self, name: str, value: Value) -> None:
+        if 0 in value.shape:
+            raise GraphcError(f"the output '{name}' is {value.type}, and a spec has no empty tensor")
+        self.outputs[name] = value
+
+    def producer(self, value: Value) -> Node | None:
+        return self._producers.get(value.name)
+
+    def made_by(self, value: Value, *kinds: type[Op]) -> Any:
+        """The node that writes the value, if its op is of one of these kinds."""
+        node = self.producer(value)
+        return node if node is not None and isinstance(node.op, kinds) else None
+
+    def is_fixed(self, value: Value) -> bool:
+        """It depends on no weight, and on the inputs only through their sizes."""
+        return value.is_constant or value.name in self._fixed
+
+    def bounds(self, size: Size) -> tuple[float, float]:
+        """Limits that the size stays within wherever the model runs."""
+        return dims.bounds(size)
+
+    def known(self, value: Value) -> Array | None:
+        """The elements, if they do not depend on the inputs' own. An array of objects holds sizes in free dims."""
+        pending = [value]
+        while pending:
+            node = self.producer(pending[-1])
+            if pending[-1].name in self._known or node is None:
+                pending.pop()
+            elif waiting := [v for v in node.inputs if v.name not in self._known and self.producer(v)]:
+                pending.append(waiting[0])
+            else:
+                arrays = self._evaluate(node) or [None] * len(node.outputs)
+                self._known.update(zip((output.name for output in node.outputs), arrays, strict=True))
+        return np.asarray(value.data) if value.is_constant else self._known.get(value.name)
+
+    def array(self, weight: Value) -> Array:
+        return self._known[weight.name]
+
+    def numbers(self, value: Value, what: str) -> list[Any]:
+        """The elements, flat, of an operand that a spec needs as an attribute. They may be sizes in free dims."""
+        if (array := self.known(value)) is None:
+            raise GraphcError(f"{what} must be known at import, and depends on the values of the inputs")
+        return list(array.ravel().tolist())
+
+    def ints(self, value: Value, what: str) -> list[int]:
+        numbers = self.numbers(value, what)
+        if any(isinstance(number, Dim) for number in numbers):
+            raise GraphcError(f"{what} must be fixed, and is {numbers}; give those dims a size with --input")
+        return [int(number) for number in numbers]
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return x if x.dtype is dtype else self(Cast(to=dtype), x)
+
+    def reshape(self, x: Value, *shape: Size) -> Value:
+        if 0 in x.shape and (0 in shape or -1 in shape):
+            return self._empty(x.type.with_shape(*(0 if size == -1 else size for size in shape)))
+        return x if x.shape == shape else self(Reshape(shape=shape), x)
+
+    def transpose(self, x: Value, *perm: int) -> Value:
+        return x if perm == tuple(range(x.rank)) else self(Transpose(perm=perm), x)
+
+    def swap(self, x: Value, first: int, second: int) -> Value:
+        perm = list(range(x.rank))
+        first, second = normal_axis(first, x.type), normal_axis(second, x.type)
+        perm[first], perm[second] = second, first
+        return self.transpose(x, *perm)
+
+    def unsqueeze(self, x: Value, *axes: int) -> Value:
+        """The axes count in the result."""
+        result = x.type.with_shape(*x.shape, *[1] * len(axes))
+        shape = list(x.shape)
+        for axis in sorted(normal_axis(axis, result) for axis in axes):
+            shape.insert(axis, 1)
+        return self.reshape(x, *shape)
+
+    def squeeze(self, x: Value, *axes: int) -> Value:
+        dropped = {normal_axis(axis, x.type) for axis in axes}
+        return self.reshape(x, *(size for axis, size in enumerate(x.shape) if axis not in dropped))
+
+    def expand(self, x: Value, *shape: Size) -> Value:
+        if 0 in shape:
+            return self._empty(x.type.with_shape(*shape))
+        return x if x.shape == shape else self(Expand(shape=shape), x)
+
+    def full(self, number: Scalar | Size, dtype: DType, *shape: Size) -> Value:
+        return self.expand(self.constant(number, dtype), *shape)
+
+    def slice(self, x: Value, axis: int, start: Size | None = None, stop: Size | None = None, step: int = 1) -> Value:
+        """As a Python slice."""
+
+        def bound(size: Size | None) -> Size | float | None:
+            return float("inf") * size if isinstance(size, int) and abs(size) >= ENDLESS else size
+
+        op = Slice(axis=axis, start=bound(start), stop=bound(stop), step=step)
+        return x if step == 1 and op.typed([x.type])[1] == (x.type,) else self(op, x)
+
+    def tile(self, x: Value, *repeats: Size) -> Value:
+        if len(repeats) != x.rank:
+            raise GraphcError(f"{list(repeats)} repeats do not fit the shape {list(x.shape)}")
+        pairs = list(zip(repeats, x.shape, strict=True))
+        if all(1 in pair for pair in pairs):
+            return self.expand(x, *(count * size for count, size in pairs))
+        narrow: list[Size] = []
+        wide: list[Size] = []
+        for count, size in pairs:
+            narrow += [size] if count == 1 else [1, size]
+            wide += [size] if count == 1 else [count, size]
+        tiled = self.expand(self.reshape(x, *narrow), *wide)
+        return self.reshape(tiled, *(count * size for count, size in pairs))
+
+    def _value(self, type: TensorType) -> Value:
+        self._count += 1
+        return Value(f"%{self._count}", type)
+
+    def _empty(self, type: TensorType) -> Value:
+        return replace(self._value(type), data=stored(np.zeros(dims.concrete(type.shape, self.dims)), type.dtype))
+
+    def _of_sizes(self, array: Array, dtype: DType) -> Value:
+        """Nodes that make the sizes a tensor. They are dead unless something computes with it at run time."""
+        node, kind = self.unfolded, I64 if dtype is BOOL else dtype
+        parts: Sequence[Value] = [
+            node(Arange(start=size, stop=size + 1, dtype=kind))
+            if isinstance(size, Dim)
+            else self.constant([size], kind)
+            for size in array.flat
+        ]
+        value = parts[0] if len(parts) == 1 else node(Concat(), *parts)
+        value = value if value.shape == array.shape else node(Reshape(shape=array.shape), value)
+        self._known[value.name] = array
+        return self.cast(value, dtype)
+
+    def _evaluate(self, node: Node) -> list[Array] | None:
+        operands = [array for value in node.inputs if (array := self.known(value)) is not None]
+        if len(operands) < len(node.inputs):
+            return None
+        if isinstance(op := node.op, Arange) and op.free_dims() and isinstance(op.count, int):
+            return [np.array([op.start + index * op.step for index in range(op.count)], object)]  # type: ignore[operator]
+        if any(array.dtype == object for array in operands):
+            return None if op.free_dims() else sizes.evaluate(op, operands, self.bounds)
+        arrays = evaluate_node(node, operands)
+        return arrays and [stored(array, value.dtype) for array, value in zip(arrays, node.outputs, strict=True)]

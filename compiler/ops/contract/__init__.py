@@ -1,0 +1,1 @@
+"""What an op is, and the parts that its definition is made of."""

@@ -1,0 +1,106 @@
+"""What an op expects of an operand. Roles shape the sample data, and the integer ones are checked at run time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...dims import Size
+
+
+class Role:
+    """The base of all roles."""
+
+
+@dataclass(frozen=True)
+class Around(Role):
+    """Floats of about this mean and spread."""
+
+    mean: float
+    deviation: float
+
+
+@dataclass(frozen=True)
+class Between(Role):
+    """Numbers in this range, outside which the op is undefined or dull."""
+
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Variance(Between):
+    """The square of an activation's size."""
+
+
+@dataclass(frozen=True)
+class Repeats(Role):
+    """A few whole values, so that elements are often equal."""
+
+
+@dataclass(frozen=True)
+class Factor(Role):
+    """One side of a sum of `terms` products."""
+
+    terms: Size
+
+
+@dataclass(frozen=True)
+class Level(Role):
+    """An activation that should have this RMS. The weight that makes it is scaled to suit."""
+
+    rms: float
+
+
+@dataclass(frozen=True)
+class Angles(Role):
+    """A rope table: the `function` (cos or sin) of each position's angles."""
+
+    function: str
+    style: str
+
+
+@dataclass(frozen=True)
+class Mask(Role):
+    """An attention mask, boolean or additive."""
+
+
+@dataclass(frozen=True)
+class Index(Role):
+    """Positions along an axis of this size."""
+
+    size: Size
+
+
+@dataclass(frozen=True)
+class Lengths(Role):
+    """Sequence lengths with this sum."""
+
+    total: Size
+
+
+@dataclass(frozen=True)
+class Slots(Role):
+    """Rows of a paged cache."""
+
+    blocks: Size
+    block_size: Size
+
+
+@dataclass(frozen=True)
+class BlockTable(Role):
+    """Blocks of a paged cache."""
+
+    blocks: Size
+
+
+@dataclass(frozen=True)
+class ContextLengths(Role):
+    """Lengths from 1 to this limit."""
+
+    limit: Size
+
+
+GAIN = Around(1.0, 0.25)
+BIAS = Around(0.0, 0.25)
+POSITIVE = Between(0.5, 2.0)
+VARIANCE = Variance(0.5, 2.0)

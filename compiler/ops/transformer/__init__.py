@@ -1,0 +1,1 @@
+"""Attention, rotary position embedding and the paged KV cache."""

@@ -1,0 +1,103 @@
+"""Rotary position embedding."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from ...dtypes import F32
+from ...ir import TensorType, Value
+from ..contract.attributes import Word
+from ..contract.cases import Case, Rejects
+from ..contract.mistakes import Mistake
+from ..contract.op import Noise, Op, Tensor, Torch, expect, expect_float, expect_layout, expect_shape, fixed
+from ..contract.roles import Angles, Role
+from ..elementwise.arithmetic import Add, Mul
+from ..elementwise.unary import Neg
+from ..movement import Concat, Split
+
+if TYPE_CHECKING:
+    from ...builder import Builder
+
+
+class Rope(Op):
+    """Each head of `q` and `k` (`[T, H * D]` or `[T, H, D]`) rotated by `cos` and `sin` (`[T, D]`, may be float32).
+
+    With `half`, a row of the tables holds the angles and then the same again; with `interleaved`, each twice running.
+    """
+
+    name, operands = "rope", ("q", "k", "cos", "sin")
+    style: Annotated[Literal["half", "interleaved"], Word] = "half"
+    cases = (
+        Case("[n, 64]", "[n, 32]", "[n, 16]", "[n, 16]", outputs=2),
+        Case("[n, 4, 16]", "[n, 2, 16]", "[n, 16]", "[n, 16]", style="interleaved", outputs=2),
+        Case("[n, 2, 32]", "[n, 64]", "float32[n, 32]", "float32[n, 32]", outputs=2),
+        Case("[n, 3, 6]", "[n, 2, 6]", "[n, 6]", "[n, 6]", outputs=2),
+        Case("[n, 8]", "[n, 4]", "[n, 4]", "[n, 4]", style="interleaved", outputs=2),
+        Rejects("[n, 32]", "[n, 32]", "[64, 16]", "[64, 16]", outputs=2, error="gather"),
+    )
+
+    def infer(self, q: TensorType, k: TensorType, cos: TensorType, sin: TensorType) -> tuple[TensorType, ...]:
+        expect_float(q=q, k=k)
+        expect_float(cos=cos, sin=sin)
+        expect(cos.dtype in (q.dtype, F32), "cos", f"cos and sin must be {q.dtype} or float32, and are {cos.dtype}")
+        rows, width = expect_layout("cos", cos, "T", "D")
+        expect(fixed(width, "cos", "the head size") % 2 == 0, "cos", f"the head size must be even, and is {width}")
+        expect_shape("sin", sin, cos.shape, "cos")
+        for name, x in (("q", q), ("k", k)):
+            heads = (x.rank == 2 and x.shape[1] % width == 0) or (x.rank == 3 and x.shape[2] == width)
+            expect(heads, name, f"{name} must be [T, H * {width}] or [T, H, {width}], and has shape {list(x.shape)}")
+            message = f"{name} has {x.shape[0]} tokens, but cos has {rows} rows; gather or slice the tables first"
+            expect(x.shape[0] == rows, "cos", message)
+        return q, k
+
+    def _terms(self, torch: Torch, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        heads = x.reshape(len(x), -1, cos.shape[1])
+        if self.style == "half":
+            first, second = heads.chunk(2, -1)
+            turned = torch.cat((-second, first), -1)
+        else:
+            turned = torch.stack((-heads[..., 1::2], heads[..., 0::2]), -1).flatten(-2)
+        return (heads * cos[:, None]).reshape(x.shape), (turned * sin[:, None]).reshape(x.shape)
+
+    def compute(self, torch: Torch, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return tuple(torch.add(*self._terms(torch, x, cos, sin)) for x in (q, k))
+
+    def spread(self, torch: Torch, noise: Noise, y: Tensor, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        # The tables and both products may be rounded.
+        return tuple(torch.hypot(*self._terms(torch, x, cos, sin)) * (1.4 * noise.store) for x in (q, k))
+
+    def decompose(self, b: Builder, q: Value, k: Value, cos: Value, sin: Value) -> list[Value]:
+        tokens, width = cos.shape
+        pairs, axis = ((2, width // 2), 2) if self.style == "half" else ((width // 2, 2), 3)
+        cos, sin = (b.reshape(b.cast(table, q.dtype.wide), tokens, 1, *pairs) for table in (cos, sin))
+        results = []
+        for x in (q, k):
+            heads = b.reshape(b.widen(x), tokens, -1, *pairs)
+            first, second = b.apply(Split(axis=axis, parts=2), heads)
+            turned = b(Concat(axis=axis), b(Neg(), second), first)
+            rotated = b(Add(), b(Mul(), heads, cos), b(Mul(), turned, sin))
+            results.append(b.cast(b.reshape(rotated, *x.shape), x.dtype))
+        return results
+
+    def roles(self, *_: TensorType) -> Mapping[int, Role]:
+        return {2: Angles("cos", self.style), 3: Angles("sin", self.style)}
+
+    def carried(self, output: int, count: int) -> Iterable[int]:
+        return (output,)
+
+    def mistakes(self, *_: TensorType) -> Iterator[Mistake]:
+        other = self.but(style="interleaved" if self.style == "half" else "half")
+
+        def with_its_tables(torch: Torch, q: Tensor, k: Tensor, *tables: Tensor) -> Tensor:
+            if self.style == "half":
+                return other.compute(torch, q, k, *(t.chunk(2, 1)[0].repeat_interleave(2, 1) for t in tables))
+            return other.compute(torch, q, k, *(t[:, ::2].repeat(1, 2) for t in tables))
+
+        yield Mistake("rope style", f"{other.style} rope instead of {self.style}", with_its_tables)
+        yield Mistake("rope style", f"{other.style} rope, on tables laid out for {self.style}", other.compute)
+        yield self.with_operands("rope sign", "rope with its sign flipped", lambda q, k, cos, sin: (q, k, cos, -sin))
+        yield self.with_operands("operands", "cos and sin swapped", lambda q, k, cos, sin: (q, k, sin, cos))
+        says = "each token rotated by the angles of the one before"
+        yield self.with_operands("positions", says, lambda q, k, cos, sin: (q, k, cos.roll(1, 0), sin.roll(1, 0)))
+        yield Mistake("skipped", "rope not applied", lambda torch, q, k, cos, sin: (q, k))

@@ -1,0 +1,1 @@
+"""What the targets share to write Python source."""

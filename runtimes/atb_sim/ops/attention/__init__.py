@@ -1,0 +1,1 @@
+"""ATB's attention kernels, with Rope and the paged KV cache."""

@@ -1,0 +1,1 @@
+"""One runtime for each target, in a module that has the target's name."""

@@ -1,0 +1,64 @@
+"""Runs an ATB artifact: on an Ascend device with `npu`, and on the simulator with `cpu`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...compiler.manifest import Manifest
+from .. import atb_sim
+from .base import Run, Runtime, import_artifact
+
+
+class AtbRuntime(Runtime):
+    def missing(self, device: str) -> str | None:
+        if self.simulated(device):
+            return None
+        if importlib.util.find_spec("torch_npu") is None:
+            return "there is no torch_npu; on an Ascend host, pip install torch_npu"
+        home = os.environ.get("ATB_SPEED_HOME_PATH")
+        if PathFinder.find_spec("_libatb_torch", [*sys.path, *([os.path.join(home, "lib")] if home else [])]) is None:
+            return "there is no _libatb_torch; install MindIE's ATB Models, whose set_env.sh sets ATB_SPEED_HOME_PATH"
+        try:
+            count = importlib.import_module("torch_npu").npu.device_count()
+        except (ImportError, OSError, RuntimeError) as error:
+            return f"torch_npu does not load ({error}); run the CANN toolkit's set_env.sh"
+        return None if int(device.partition(":")[2] or 0) < count else f"torch_npu sees {count} Ascend devices"
+
+    def simulated(self, device: str) -> bool:
+        return not device.startswith("npu")
+
+    def caveats(self, manifest: Manifest, device: str) -> list[str]:
+        note = "ATB was simulated on the CPU, by the rules of an Atlas A2. No Ascend device ran this."
+        return [note] if self.simulated(device) else []
+
+    def place(self, tensor: Tensor, device: str) -> Tensor:
+        return tensor if self.simulated(device) else tensor.to(device)
+
+    def load(self, folder: Path, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], device: str) -> Run:
+        if not self.simulated(device):
+            on_device: Run = import_artifact(folder).load(dict(weights), dict(state), device)
+            return on_device
+        with atb_sim.simulated():
+            run = import_artifact(folder).load(_on_simulator(weights), _on_simulator(state), "npu")
+
+        @torch.no_grad()
+        def simulate(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            with atb_sim.simulated():
+                return {name: atb_sim.as_host(tensor) for name, tensor in run(inputs).items()}
+
+        return simulate
+
+
+def _on_simulator(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: atb_sim.as_device(tensor) for name, tensor in tensors.items()}
+
+
+RUNTIME = AtbRuntime()

@@ -1,0 +1,124 @@
+"""Compiles a relax artifact to a shared library, and runs it on TVM's virtual machine."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import importlib.metadata
+import math
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from ...compiler.errors import GraphcError, TargetError
+from ..process.worker import Worker
+from .base import Run, Runtime, import_artifact
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+LIBRARY = "relax_kernels"
+SUPPORTED = "0.27"
+INSTALL = f"pip install 'apache-tvm=={SUPPORTED}.*'"
+
+_libraries: dict[tuple[bytes, ...], ModuleType] = {}
+
+
+@functools.cache
+def _missing_tools() -> str | None:
+    try:
+        version = importlib.metadata.version("apache-tvm")
+    except importlib.metadata.PackageNotFoundError:
+        return f"TVM is not installed; run: {INSTALL}"
+    if not version.startswith(f"{SUPPORTED}."):
+        return f"TVM is {version}, and the kernels are written for {SUPPORTED}; run: {INSTALL}"
+    if not any(
+        map(shutil.which, (os.environ.get("CXX") or os.environ.get("CC") or "c++", "g++", "gcc", "clang", "cc"))
+    ):
+        return "TVM links its library with a C compiler, and there is none; install gcc or clang"
+    return None
+
+
+def _require_tools() -> None:
+    if reason := _missing_tools():
+        raise TargetError(f"relax cannot compile here: {reason}")
+
+
+def _import_model(folder: Path) -> ModuleType:
+    """Importing the kernel library takes longer than compiling a small model, so artifacts whose copies of it are
+    the same byte for byte share one import.
+    """
+    sources = tuple(path.read_bytes() for path in sorted((folder / LIBRARY).glob("*.py")))
+    if sources not in _libraries:
+        _libraries[sources] = import_artifact(folder, LIBRARY)
+
+    def importer(name: str, *arguments: Any, **options: Any) -> ModuleType:
+        return _libraries[sources] if name == LIBRARY else __import__(name, *arguments, **options)
+
+    path, model = folder / "model.py", ModuleType("model")
+    vars(model).update(__file__=str(path), __builtins__={**vars(builtins), "__import__": importer})
+    exec(compile(path.read_bytes(), path, "exec"), vars(model))
+    return model
+
+
+def _blame_operand(error: Exception) -> None:
+    """The kernels check the indices and divisors that a graph computes. Each thread that fails adds to the message."""
+    _, found, message = str(error).partition("invalid operand: ")
+    if found:
+        raise GraphcError(message.splitlines()[0].partition("Task ")[0].strip()) from None
+
+
+class RelaxRuntime(Runtime):
+    def missing(self, device: str) -> str | None:
+        if (reason := _missing_tools()) or device.startswith("cpu"):
+            return reason
+        import torch
+        import tvm
+
+        index = int(device.partition(":")[2] or 0)
+        if index >= torch.cuda.device_count():
+            return f"torch {torch.__version__} sees {torch.cuda.device_count()} CUDA devices"
+        return None if tvm.cuda(index).exist else "TVM finds no CUDA driver"
+
+    def finish(self, folder: Path, device: str) -> None:
+        """Compiling needs no GPU, even for one."""
+        _require_tools()
+        try:
+            _import_model(folder).export(device)
+        except Exception as error:
+            raise TargetError(f"TVM failed to compile the model: {type(error).__name__}: {error}") from error
+
+    def export(self, folder: Path, device: str) -> None:
+        """In a process of its own, since LLVM ends the one that it is in when it cannot write a file."""
+        _require_tools()
+        with Worker({"TVM_LOG_DEBUG": "0"}) as worker:
+            try:
+                worker.ask("runtimes.jobs:finish", math.inf, folder, device)
+            except TargetError as error:
+                raise TargetError(f"relax wrote no library: {error.message}") from None
+
+    def place(self, tensor: Tensor, device: str) -> Tensor:
+        return tensor.to(device)
+
+    def load(self, folder: Path, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], device: str) -> Run:
+        try:
+            call = _import_model(folder).load(weights, dict(state), device).call_with_torch
+        except (ValueError, RuntimeError) as error:
+            _blame_operand(error)
+            raise
+
+        def run(inputs: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+            try:
+                outputs: Mapping[str, Tensor] = call(inputs)
+            except (ValueError, RuntimeError) as error:
+                _blame_operand(error)
+                raise
+            return outputs
+
+        return run
+
+
+RUNTIME = RelaxRuntime()

@@ -1,0 +1,250 @@
+"""Reads and writes files of named tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import pickle
+import tarfile
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...compiler.errors import GraphcError, listing
+from . import safetensors_format
+from .complaints import complaint
+from .hub import located
+from .lazy import Lazy, merged
+from .safetensors_format import METADATA, Layout, Reader
+from .whole_file import whole_file
+
+TensorSource = str | os.PathLike[str] | Mapping[str, Any]
+
+BEFORE = "[before]"
+"""In a dump, ends the name of the value that a tensor had before the run overwrote it."""
+_SIMULATED = {"graphc.device": "simulated"}
+_RANKS = "graphc.ranks"
+WRITABLE = (".safetensors", ".npz")
+_PICKLED = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar")
+_WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
+_CHECKPOINTS = (
+    *("*.safetensors.index.json", "model.safetensors", "*.safetensors"),
+    *("*.bin.index.json", "*model.bin", "*model-*-of-*.bin"),
+)
+"""What a folder is searched for, in order."""
+_NPZ_READ_AT_ONCE = 32 << 20
+"""A larger archive stays open, and each array is read when it is asked for."""
+
+
+def read_tensors(source: TensorSource) -> Mapping[str, Any]:
+    """The tensors of a file, a checkpoint folder or `hf:OWNER/MODEL`, or of a mapping."""
+    if isinstance(source, Mapping):
+        return _unwrapped(source, "the mapping") if isinstance(source, dict) else source
+    if not isinstance(source, str | os.PathLike):
+        raise GraphcError(f"tensors come from a path or a mapping of names, and not from a {type(source).__name__}")
+    if not os.fspath(source):  # Path would take it for the current folder
+        raise GraphcError("the name of a tensor file is empty")
+    path = located(source)
+    if not os.path.exists(path):
+        raise GraphcError(f"there is no file {path}")
+    return _read_folder(path) if path.is_dir() else _read_file(path)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (GraphcError, MemoryError):
+        raise
+    except Exception as error:  # zip, zlib, pickle, numpy and torch each fail on a damaged file in ways of their own
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            raise MemoryError from None
+        raise GraphcError(complaint(path, _format(path), error)) from None
+
+
+def _format(path: Path) -> str:
+    """The usual suffix of the format that the file's name stands for."""
+    return ".pt" if path.name.lower().endswith(_PICKLED) else path.suffix.lower()
+
+
+def _lazy(path: Path, names: Iterable[str], read: Callable[[str], Any]) -> Lazy:
+    def checked(name: str) -> Any:
+        with _reading(path):
+            return read(name)
+
+    return Lazy({name: partial(checked, name) for name in names})
+
+
+def _read_file(path: Path) -> Mapping[str, Any]:
+    suffix = _format(path)
+    with _reading(path):
+        if suffix == ".safetensors":
+            reader = Reader(path)
+            return _lazy(path, reader.entries, reader.tensor)
+        if suffix == ".npz":
+            return _read_npz(path)
+        if suffix == ".json":
+            content = json.loads(path.read_bytes(), object_pairs_hook=partial(_without_repeats, path))
+            if isinstance(content, dict) and isinstance(content.get("weight_map"), dict):
+                return _read_shards(path, content["weight_map"])
+        elif suffix == ".pt":
+            content = _unpickle(path)
+        else:
+            raise GraphcError(f"{path} is not a tensor file: graphc reads .safetensors, .npz, .pt, .pth and .json")
+    if not isinstance(content, dict):
+        raise GraphcError(f"{path} must map names to tensors, and holds a {type(content).__name__}")
+    return _unwrapped(content, str(path))
+
+
+def _unwrapped(content: dict[Any, Any], label: str) -> Mapping[str, Any]:
+    """A training checkpoint holds the state dict under a usual key, or else as its only mapping of tensors."""
+
+    def are_tensors(values: Iterable[Any]) -> set[bool]:
+        return {isinstance(value, Tensor | np.ndarray) for value in values}
+
+    for _ in _WRAPPERS:  # bounded, since a dict may hold itself
+        inner = [key for key in _WRAPPERS if isinstance(content.get(key), dict)][:1]
+        if not inner and True not in are_tensors(content.values()):
+            inner = [
+                k for k, held in content.items() if isinstance(held, dict) and are_tensors(held.values()) == {True}
+            ]
+        if len(inner) > 1:
+            raise GraphcError(f"{label} holds several state dicts ({listing(map(str, inner))}); give one alone")
+        if not inner:
+            break
+        content = content[inner[0]]
+    return {str(name): value for name, value in content.items()}
+
+
+def _read_npz(path: Path) -> Mapping[str, Any]:
+    with zipfile.ZipFile(path) as archive:
+        if archive.namelist() and not any(name.endswith(".npy") for name in archive.namelist()):
+            raise ValueError("it is a zip file with no array in it")
+        size = sum(entry.file_size for entry in archive.infolist())
+    arrays = np.load(path, allow_pickle=False)
+    if size > _NPZ_READ_AT_ONCE:
+        return _lazy(path, arrays.files, arrays.__getitem__)
+    with arrays:
+        return dict(arrays)
+
+
+def _unpickle(path: Path) -> Any:
+    zipped = zipfile.is_zipfile(path)
+    if not zipped:
+        # Before 2.6, torch unpickles anything in its oldest format, a tar file, whatever `weights_only` says.
+        with contextlib.suppress(tarfile.TarError), tarfile.open(path, "r:") as archive:
+            if archive.next() is not None:
+                raise pickle.UnpicklingError
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they come before a failure, and advise an unsafe way to load
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+
+
+def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+        raise GraphcError(f"{path} gives '{repeated[0]}' more than once")
+    return dict(pairs)
+
+
+def _read_shards(index: Path, places: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A shard may be a link, as in the Hub's cache, but its name must not lead out of the index's folder."""
+    for name, shard in places.items():
+        if not isinstance(shard, str) or _leaves_its_folder(shard) or shard.lower().endswith(".json"):
+            raise GraphcError(f"{index} puts '{name}' in {shard!r}, which is not a tensor file inside its folder")
+    names = sorted(set(places.values()))
+    if missing := [name for name in names if not os.path.isfile(index.parent / name)]:
+        raise GraphcError(f"{len(missing)} of the {len(names)} shards of {index} are missing: {listing(missing)}")
+    shards = {name: _read_file(index.parent / name) for name in names}
+    placed = {name: partial(shards[shard].__getitem__, name) for name, shard in places.items() if name in shards[shard]}
+    return merged(*shards.values(), Lazy(placed))
+
+
+def _leaves_its_folder(name: str) -> bool:
+    """On any system: Windows takes both kinds of slash."""
+    path = PureWindowsPath(name)
+    return bool(path.anchor) or ".." in path.parts or "\0" in name
+
+
+def _read_folder(folder: Path) -> Mapping[str, Any]:
+    for pattern in _CHECKPOINTS:
+        # macOS leaves a hidden `._NAME` beside each file that it copies to another system.
+        if paths := sorted(path for path in folder.glob(pattern) if not path.name.startswith(".")):
+            parts = [_read_file(path) for path in paths]
+            if len(whole := merged(*parts)) < sum(map(len, parts)):
+                raise GraphcError(f"several files in {folder} hold the same tensors; name the one to read")
+            return whole
+    raise GraphcError(f"{folder} holds no checkpoint: there is no .safetensors or pytorch_model.bin file in it")
+
+
+def is_simulated(source: TensorSource) -> bool:
+    """Whether a file that has been read was written from the ATB simulator."""
+    return _SIMULATED.items() <= _marks(source).items()
+
+
+def ranks_of(source: TensorSource) -> int:
+    """How many ranks a file that has been read came from."""
+    ranks = str(_marks(source).get(_RANKS, ""))
+    return int(ranks) if ranks.isdecimal() and len(ranks) < 9 else 1
+
+
+def _marks(source: TensorSource) -> Mapping[str, Any]:
+    suffix = "" if isinstance(source, Mapping) or not os.path.isfile(source) else Path(source).suffix.lower()
+    found: Any = Reader(Path(str(source))).metadata if suffix == ".safetensors" else None
+    if suffix == ".npz":
+        with zipfile.ZipFile(str(source)) as archive, contextlib.suppress(ValueError, RecursionError):
+            found = json.loads(archive.comment)
+    return found if isinstance(found, dict) else {}
+
+
+def check_writable(path: Path) -> None:
+    if path.suffix.lower() not in WRITABLE:
+        raise GraphcError(f"cannot write {path}: the name must end in {' or '.join(WRITABLE)}")
+
+
+def write_tensors(
+    path: Path,
+    tensors: Mapping[str, Tensor] | Iterator[tuple[str, Tensor]],
+    layout: Layout | None = None,
+    *,
+    simulated: bool = False,
+    ranks: int = 1,
+) -> None:
+    """Write the whole file or leave the old one. With the layout given, only one tensor is held at a time.
+
+    `simulated` and `ranks` mark the file, so that a verdict on it can go by them.
+    """
+    check_writable(path)
+    if layout is None:
+        tensors = dict(tensors)
+        layout = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+    pairs = ((name, tensors[name]) for name in layout) if isinstance(tensors, Mapping) else tensors
+    zipped = path.suffix.lower() == ".npz"
+    for name in layout:
+        if _leaves_its_folder(name) if zipped else name == METADATA:
+            other = WRITABLE[not zipped]
+            raise GraphcError(f"cannot write {path}: no tensor in it may be called {name!r}; write a {other} file")
+    marks = (_SIMULATED if simulated else {}) | ({_RANKS: str(ranks)} if ranks > 1 else {})
+    with whole_file(path) as file:
+        if zipped:
+            _write_npz(file, pairs, marks)
+        else:
+            safetensors_format.write(file, pairs, layout, marks)
+
+
+def _write_npz(file: BinaryIO, tensors: Iterable[tuple[str, Tensor]], marks: Mapping[str, str]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = json.dumps(marks).encode() if marks else b""
+        for name, tensor in tensors:
+            exact = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # numpy has no bfloat16
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, exact.numpy(force=True))

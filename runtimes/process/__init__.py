@@ -1,0 +1,1 @@
+"""Worker processes, and the memory and disk that a process may use."""

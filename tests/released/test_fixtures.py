@@ -1,0 +1,85 @@
+"""Specs and artifacts of earlier releases, which this one must open and run. Add to them, and never change one.
+
+The stored outputs are the golden's, and the torch and onnx targets agreed with them when they were stored.
+"""
+
+import ast
+import typing
+import zipfile
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import ROOT, golden
+
+import graphc
+from graphc.compiler import expressions
+from graphc.compiler.dtypes import DType
+from graphc.compiler.ops import OPS
+from graphc.compiler.spec import schema
+from graphc.compiler.spec.text import source
+from graphc.runtimes.session import Session
+
+FIXTURES = ROOT / "tests" / "fixtures"
+SPECS = sorted(FIXTURES.glob("version_*"))
+
+
+@pytest.mark.parametrize("folder", SPECS, ids=lambda folder: folder.name)
+def test_a_stored_spec_still_gives_its_stored_outputs(folder):
+    graph = graphc.load(folder / "model.yaml")
+    inputs, weights, expected = (load_file(folder / f"{name}.safetensors") for name in ("inputs", "weights", "outputs"))
+    model, truth = graphc.compile(graph, "torch", weights=weights), golden(graph, inputs, weights)
+    model.state.update({name: inputs[name] for name in graph.state if name in inputs})
+    actual = {**model(**{name: inputs[name] for name in graph.inputs}), **model.state}
+    assert actual.keys() == expected.keys()
+    for name, right in expected.items():
+        torch.testing.assert_close(truth[name].to(right.dtype), right, rtol=1e-9, atol=1e-12, msg=name)
+        torch.testing.assert_close(actual[name].to(right.dtype), right, rtol=1e-5, atol=1e-5, msg=name)
+
+
+def test_the_stored_specs_use_every_feature():
+    """For a new key, op, attribute or word, store another spec in a new folder."""
+    files = [source.read(path).data for folder in SPECS for path in folder.glob("*.yaml")]
+    called = [graph for file in files for graph in file.get("graphs", {}).values()]
+    nodes = [node for graph in files + called for node in graph["nodes"]]
+    inputs, weights, state = (
+        [each for graph in files + called for each in graph.get(section, {}).values() if isinstance(each, dict)]
+        for section in ("inputs", "weights", "state")
+    )
+    forms = {schema.SpecForm: files, schema.GraphForm: called, schema.NodeForm: nodes}
+    forms |= {schema.TensorForm: inputs, schema.WeightForm: weights, schema.StateForm: state}
+    for form, written in forms.items():
+        assert not set(schema.keys_of(form)).difference(*written), form
+    assert not set(schema.INIT_KINDS).difference(*(tensor.get("init", ()) for tensor in inputs))
+
+    graphs = [graphc.load(folder / "model.yaml") for folder in SPECS]
+    assert {value.dtype for graph in graphs for value in graph.computed()} == set(DType)
+    for name, op in OPS.items():
+        own = [node for node in nodes if node.get("op") == name]
+        assert own and not (op.model_fields.keys() - op.internal).difference(*own), name
+        resolved = [node.op for graph in graphs for node in graph.nodes if node.op.name == name]
+        for key, field in op.model_fields.items():
+            if typing.get_origin(field.annotation) is typing.Literal:
+                assert {getattr(each, key) for each in resolved} == set(typing.get_args(field.annotation)), (name, key)
+
+    parts = []
+    for text in (param for file in files for param in file["params"].values() if isinstance(param, str)):
+        parts += ast.walk(ast.parse(text))
+    assert {*expressions._OPERATORS, ast.And, ast.Or, ast.Not, ast.IfExp} <= {type(part) for part in parts}
+    assert set(expressions._FUNCTIONS) <= {part.id for part in parts if isinstance(part, ast.Name)}
+
+
+@pytest.mark.parametrize("target", ["torch", "atb", "onnx"])
+def test_a_stored_artifact_still_runs_and_can_be_rebuilt_in_place(tmp_path, target):
+    with zipfile.ZipFile(FIXTURES / "artifacts_1" / f"{target}.zip") as stored:
+        stored.extractall(tmp_path)
+    inputs, weights = (load_file(tmp_path / f"{name}.safetensors") for name in ("inputs", "weights"))
+    x, gain, w = (tensor.double() for tensor in (inputs["x"], weights["gain"], weights["w"]))
+    mixed, ramp = (x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * gain) @ w.T, torch.arange(16.0) % 8
+    session = Session(tmp_path, "cpu", weights, {})
+    for calls in (1, 2):
+        torch.testing.assert_close(session(inputs)["y"].double(), mixed + calls * ramp, rtol=1e-3, atol=4e-3)
+        assert session.state["total"].tolist() == (calls * ramp).tolist()
+
+    graphc.build(FIXTURES / "artifacts_1" / "model.yaml", "torch", tmp_path)
+    assert not (tmp_path / "weights.safetensors").exists()

@@ -1,0 +1,66 @@
+"""What several test files share."""
+
+from pathlib import Path
+
+import pytest
+
+from graphc.golden import interpreter
+from graphc.verifier.data.variants import Data
+
+ROOT = Path(__file__).resolve().parents[2]
+"""The checkout."""
+
+SLOW_TO_COMPILE = ("relay", "relax", "tensorflow")
+"""Targets whose compiler takes long. By default each of their cases runs in one dtype, taking them in turn."""
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_LLAMA = {"depth": 2, "hidden": 96, "heads": 6, "kv_heads": 2, "intermediate": 80, "vocab": 200, "max_positions": 128}
+_DEMO = {"heads": 2, "head_dim": 32, "max_positions": 64, "blocks": 4, "block_size": 16, "tokens": 24}
+SMALL = {
+    "llama_layer": _DEMO,
+    "llama_model": {**_DEMO, "depth": 3, "vocab": 100},
+    "llama_prefill": {**_LLAMA, "blocks": 24, "tokens": 20},
+    "llama_decode": {**_LLAMA, "blocks": 36},
+    "lenet5": {},
+    "mlp": {"batch": 40},
+    "simple_cnn": {"batch": 1},
+    "ranker": {},
+}
+"""Params that make each shipped spec quick to verify."""
+
+
+def spec(nodes, outputs=("y",), **sections):
+    return {"graphc": 1, "name": "test", **sections, "nodes": nodes, "outputs": list(outputs)}
+
+
+def sampled(graph):
+    """The graph's sample inputs and weights."""
+    data = Data(graph, None, None, 0, random_state=False)
+    return dict(data.trials[0].inputs), dict(data.weights)
+
+
+def golden(graph, inputs=None, weights=None):
+    """Every tensor of the graph by name, with the final state."""
+    data = Data(graph, weights or None, inputs or None, 0, random_state=False)
+    (trial,) = data.trials
+    tensors = dict(data.tensors(trial))
+    computed = interpreter.run(graph, tensors, trial.sizes)
+    tensors |= {value.name: interpreter.dense(held, value.dtype) for value, held in computed}
+    return tensors | {name: tensors[value.name] for name, value in graph.updates.items()}
+
+
+def case(*values, slow):
+    return pytest.param(*values, marks=[pytest.mark.slow] if slow else [])
+
+
+def explain(result):
+    """Why a Result did not pass, for an assertion's message."""
+    findings = [finding for finding in (*result.nodes, *result.end_to_end) if finding.status != "passed"]
+    return result.error or [(f.tensor, f.reason, f.at, f.actual, f.expected) for f in findings[:4]] or result.notes
+
+
+def assert_verified(result):
+    """It passed, with every node judged."""
+    assert result.passed, explain(result)
+    assert not result.unjudged, explain(result)

@@ -1,0 +1,182 @@
+"""Verifies tensors from elsewhere: a dump from a device's host, or from a hand-written program."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..compiler.dims import concrete
+from ..compiler.errors import GraphcError, listing
+from ..compiler.ir import Graph, Node, Value
+from ..compiler.parallel import on_ranks
+from ..golden.interpreter import torch_dtype
+from ..runtimes.files.lazy import Lazy, merged, picked
+from ..runtimes.files.tensor_files import BEFORE, TensorSource, is_simulated, ranks_of, read_tensors
+from ..runtimes.process.worker import DEFAULT_TIMEOUT
+from ..runtimes.tensors import as_tensor, conform, name_of
+from .data.binding import given_sizes, weight_keys
+from .data.part import Part, chosen_nodes, part_of, with_sources
+from .data.renaming import renamed
+from .data.variants import Data
+from .diagnose.header import describe, new_report
+from .execute import footprint
+from .judge.ranks import copies_of, divided
+from .judge.tensors import EndToEnd, NodeByNode
+from .progress import ticker
+from .report.verification import Report, Result
+from .settings import Settings
+
+Tensors = Mapping[str, Any]
+ADVICE_BYTES = 32 << 20
+"""For the activations that the advice on precision holds at once."""
+
+
+def verify_given(graph: Graph, against: TensorSource, settings: Settings, rename: Sequence[tuple[str, str]]) -> Report:
+    if settings.options.device != "cpu":
+        raise GraphcError("tensors that are given are judged on the CPU, so there is no device to choose")
+    if settings.data or settings.trials != 1 or settings.grad:
+        raise GraphcError("tensors that are given came from one run, so no other data or gradient can be tried")
+    flags = [*settings.options.settings, *["no-fuse"] * (not settings.options.fuse)]
+    flags += ["timeout"] * (settings.timeout != DEFAULT_TIMEOUT)
+    label = "tensors" if isinstance(against, Mapping) else str(against)
+    tensors = renamed(read_tensors(against), rename)
+    if (ranks := ranks_of(against)) not in (1, graph.ranks):
+        if graph.ranks > 1:
+            raise GraphcError(f"{label} came from {ranks} ranks, and --tensor-parallel says {graph.ranks}")
+        graph = on_ranks(graph, ranks)
+    report = verify_tensors(graph, tensors, label, settings)
+    report.results[0].simulated = is_simulated(against)
+    report.notes += [f"--{flag} has no effect: it goes with --target, and --against runs none." for flag in flags]
+    return report
+
+
+def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Settings) -> Report:
+    """Inputs and weights that the settings lack come from the tensors, else from the seed."""
+    whole = divided(whole)
+    keys, chosen = _keys(whole, tensors), chosen_nodes(whole, settings.nodes)
+    if not (any(v.name in keys for n in chosen for v in n.outputs) if chosen else keys):
+        found, subject = listing(tensors) or "none", f"that part of {whole.name}" if chosen else whole.name
+        raise GraphcError(f"{label} holds no tensor that {subject} computes; it has {found}; --rename maps names")
+    report, result = new_report(whole, settings, chosen), Result(label, None)
+    # The golden's own operands would differ from the run's by all the rounding before them, so it bridges those.
+    needed = chosen and with_sources(whole, chosen, lambda value: value.name in keys)
+    part = part_of(whole, needed, chosen) if needed else None
+    graph, inputs = part.graph if part else whole, _inputs_among(whole, tensors, settings.inputs)
+    sizes = given_sizes(whole, inputs)
+    footprint.require_fit(footprint.judging(graph, sizes), sizes, footprint.ways_to_verify(whole, runs_target=False))
+
+    weights = tensors if settings.weights is None and weight_keys(whole, tensors) else settings.weights
+    data = Data(whole, weights, inputs, settings.seed, random_state=False, only=needed)
+    _note_unmatched(whole, tensors, result)
+    tensors, reshaped = _in_the_graphs_shapes(whole, needed or whole.nodes, tensors, sizes)
+    if reshaped:
+        result.notes.append(f"Taken as views of the shapes that the graph has: {listing(reshaped)}.")
+    if part and chosen:
+        data, tensors = _of_the_part(part, data, tensors, keys, label)
+        if before := len(graph.nodes) - len(chosen):
+            result.notes.append(f"It lacks operands of the part, so the golden bridged {before} node(s) outside it.")
+    _judge(report, result, data, tensors, settings)
+    return replace(report, results=[result], ranks=whole.ranks)
+
+
+def _judge(report: Report, result: Result, data: Data, tensors: Tensors, settings: Settings) -> None:
+    graph, (trial,) = data.graph, data.trials
+    result.missing_outputs = [name for name in graph.outputs if name not in tensors]
+    tick = ticker(settings.progress, f"golden {trial.label}".strip(), len(graph.nodes))
+    expected = EndToEnd(data, trial, tick, once=True)
+    result.end_to_end = expected.judge(tensors, settings.tolerance)
+    describe(report, data, {trial: expected.peaks}, settings, ADVICE_BYTES)
+    nodes = NodeByNode(data, trial, settings.tolerance, settings.error_maps)
+    nodes.judge(graph.nodes, tensors, ticker(settings.progress, "judging node by node", len(graph.nodes)))
+    result.nodes, result.unjudged = nodes.findings, nodes.unjudged()
+
+    if result.status == "failed":
+        _note_narrower(graph, tensors, result)
+        result.failing = data, trial, Lazy({name: partial(_tensor, tensors, name) for name in tensors})
+    if absent := [name for name in graph.updates if name not in tensors]:
+        result.notes.insert(0, f"The state was not there to judge: {listing(absent)}.")
+    if not result.passed and (sampled := [kind for kind, made in data.sampled.items() if made]):
+        result.notes.append(f"The {' and '.join(sampled)} were sampled. If the tensors came from others, pass those.")
+
+
+def _tensor(tensors: Tensors, name: str) -> torch.Tensor:
+    return as_tensor(tensors[name], f"'{name}'")
+
+
+def _keys(graph: Graph, tensors: Tensors) -> dict[str, str]:
+    """The name among the tensors of each result and each computed tensor that is there."""
+    keys = {value.name: name for name, value in graph.results().items() if name in tensors}
+    return keys | {value.name: value.name for value in graph.computed() if value.name in tensors}
+
+
+def _of_the_part(
+    part: Part, whole: Data, tensors: Tensors, keys: Mapping[str, str], label: str
+) -> tuple[Data, Tensors]:
+    """The part's data, with the operands that the tensors hold, and the tensors with its state under its own names."""
+
+    def operand(value: Value) -> torch.Tensor:
+        key, shape = keys[value.name], list(concrete(value.shape, whole.trials[0].sizes))
+        found = conform(tensors[key], torch_dtype(value.dtype), f"'{key}' in {label}")
+        if found.numel() != math.prod(shape) or (found.ndim == len(shape) and list(found.shape) != shape):
+            raise GraphcError(f"the part reads '{key}' as {shape}, but in {label} it is {list(found.shape)}")
+        return found.reshape(shape)
+
+    data = part.data(whole, lambda _: Lazy({name: partial(operand, value) for name, value in part.borrowed.items()}))
+    own = {name: name for name in tensors if name not in part.graph.state}
+    own |= {name: keys[value.name] for name, value in part.graph.updates.items() if value.name in keys}
+    return data, picked(tensors, own)
+
+
+def _note_unmatched(graph: Graph, tensors: Tensors, result: Result) -> None:
+    known = {*graph.results(), *(value.name for value in graph.computed())}
+    known |= {key for name in known for key in copies_of(name, graph.ranks, tensors).values()}
+    known |= {name + suffix for name in graph.declarations() for suffix in ("", BEFORE)}
+    known |= weight_keys(graph, tensors)
+    result.unmatched = [name for name in tensors if name not in known]
+    if result.unmatched:
+        result.notes.append(f"Not in the graph, and so not judged: {listing(result.unmatched)}.")
+
+
+def _note_narrower(graph: Graph, tensors: Tensors, result: Result) -> None:
+    """A tensor that was stored in fewer bits than the spec says fails for that reason, whatever else is wrong."""
+    dtypes = {value.name: value.dtype for value in graph.computed() if value.dtype.is_float}
+    for findings in (result.nodes, result.end_to_end):
+        for index, finding in enumerate(findings):
+            if finding.status == "failed" and (dtype := dtypes.get(finding.tensor)) and finding.tensor in tensors:
+                own = _tensor(tensors, finding.tensor).dtype
+                if own.is_floating_point and torch.finfo(own).eps > 2 * dtype.roundoff:
+                    found = f"it is {name_of(own)} in the file and {dtype} in the spec"
+                    cause = f"{found}; if the program ran so, give --dtype"
+                    findings[index] = replace(finding, cause=cause)
+
+
+def _inputs_among(graph: Graph, tensors: Tensors, given: Tensors | None) -> Tensors | None:
+    """The inputs and the starting state: those given, and else those that the tensors hold."""
+    keys = {name: name for name in graph.inputs if name in tensors}
+    if all(name in graph.outputs for name in keys):
+        keys = {}
+    keys |= {name: name for name in graph.state if name in tensors and name not in graph.updates and keys}
+    keys |= {name: name + BEFORE for name in (*graph.inputs, *graph.state) if name + BEFORE in tensors}
+    return merged(picked(tensors, keys), given or {}) if keys else given
+
+
+def _in_the_graphs_shapes(
+    graph: Graph, nodes: Sequence[Node], tensors: Tensors, sizes: Mapping[str, int]
+) -> tuple[Tensors, list[str]]:
+    """A program may hold a tensor between nodes with axes merged or split. An output must have its own shape."""
+
+    def view(name: str, shape: tuple[int, ...]) -> Any:
+        return _tensor(tensors, name).reshape(shape)
+
+    views = {}
+    for value in (value for node in nodes for value in node.outputs):
+        if value.name in tensors and value.name not in graph.outputs:
+            own, shape = _tensor(tensors, value.name).shape, concrete(value.shape, sizes)
+            if len(own) != len(shape) and own.numel() == math.prod(shape):
+                views[value.name] = partial(view, value.name, shape)
+    return merged(tensors, Lazy(views)), list(views)

@@ -1,0 +1,167 @@
+"""Fits a user's tensors to a graph: finds each weight in a checkpoint, checks shapes, and rounds to the dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...compiler.dims import concrete
+from ...compiler.errors import GraphcError, suggest
+from ...compiler.ir import Declaration, Graph
+from ...compiler.manifest import Manifest, SignatureError
+from ...compiler.signature import describe
+from ...golden import blocks
+from ...golden.interpreter import torch_dtype
+from ...runtimes.files.lazy import Lazy
+from ...runtimes.files.tensor_files import BEFORE
+from ...runtimes.tensors import as_tensor, conform
+
+_WRAPPER_PREFIXES = ("", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module.")
+_MOST_DESCRIBED = 20
+"""Further weights that do not fit are only named."""
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """The graph's weights by full name, each read from the source when it is asked for.
+
+    Every missing or misshapen weight is reported at once, on construction.
+    """
+
+    def __init__(self, graph: Graph, source: Mapping[str, Any], only: Mapping[str, Declaration] | None = None) -> None:
+        self._weights = graph.weights if only is None else only
+        self._source = source
+        self._aliases: dict[str, list[str]] = {}
+        for name, weight in graph.weights.items():
+            self._aliases.setdefault(weight.tied_to or name, []).append(name)
+        if problems := {n: found for n, w in self._weights.items() if not w.tied_to and (found := self._problem(n))}:
+            raise GraphcError(self._refusal(graph, problems))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._weights
+
+    def __getitem__(self, name: str) -> Tensor:
+        weight = self._weights[self._weights[name].tied_to or name]
+        keys, transposed = self.place(weight.value.name)
+        if (transposed or len(keys) > 1) and blocks.elements(weight.value) > blocks.LARGE:
+            return blocks.joined(self.blocks(name), concrete(weight.type.shape, {}))
+        parts = [conform(self._source[key], torch_dtype(weight.type.dtype), f"the weight '{key}'") for key in keys]
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return (joined.mT if transposed else joined).contiguous()
+
+    def blocks(self, name: str) -> Iterator[Tensor]:
+        """A weight's rows, in order."""
+        weight = self._weights[self._weights[name].tied_to or name]
+        keys, transposed = self.place(weight.value.name)
+        dtype, step = torch_dtype(weight.type.dtype), blocks.rows_at_once(concrete(weight.type.shape, {}))
+        axis = int(transposed and weight.type.rank == 2)
+
+        def split(key: str) -> Iterator[Tensor]:
+            what = f"the weight '{key}'"
+            stored = as_tensor(self._source[key], what)
+            return (conform(block, dtype, what) for block in torch.split(stored, step, axis))
+
+        if axis:
+            return (torch.cat(columns).T for columns in zip(*map(split, keys), strict=True))
+        return (block.mT if transposed else block for key in keys for block in split(key))
+
+    def _key(self, name: str) -> str | None:
+        return _key(name, self._source)
+
+    def _own_keys(self, weight: Declaration) -> list[str]:
+        return [key for name in self._aliases[weight.value.name] if (key := self._key(name))]
+
+    def place(self, name: str) -> tuple[list[str], bool]:
+        """Where the weight is stored, and whether it is stored transposed."""
+        weight = self._weights[name]
+        own = self._own_keys(weight)[:1]
+        if own and (weight.sources != (weight.value.name,) or (weight.transpose and self._fits(own[0], weight))):
+            return own, False
+        return [self._key(key) or key for key in weight.sources or (weight.value.name,)], weight.transpose
+
+    def _fits(self, key: str, weight: Declaration) -> bool:
+        return tuple(as_tensor(self._source[key], f"the weight '{key}'").shape) == weight.type.shape
+
+    def _refusal(self, graph: Graph, problems: Mapping[str, str]) -> str:
+        """A near name is one that no other weight reads."""
+        used = {self._key(key) for name, weight in graph.weights.items() for key in (name, *weight.sources)}
+        spare, names, lines = [key for key in self._source if key not in used], list(problems), []
+        for name in names[:_MOST_DESCRIBED]:
+            missing = [key for key in self.place(name)[0] if key not in self._source]
+            lines.append(problems[name] + (suggest(missing[0], spare) if missing else ""))
+        if rest := names[_MOST_DESCRIBED:]:
+            lines.append(f"and {len(rest)} more: {', '.join(rest)}")
+        return "the weights do not fit the spec:\n  " + "\n  ".join(lines)
+
+    def _problem(self, name: str) -> str | None:
+        weight = self._weights[name]
+        keys, transposed = self.place(weight.value.name)
+        if missing := [key for key in keys if key not in self._source]:
+            looked = "" if missing == [name] else ": there is no " + " and no ".join(f"'{key}'" for key in missing)
+            return f"'{name}' is missing{looked}"
+        shapes = [list(as_tensor(self._source[key], f"the weight '{key}'").shape) for key in keys]
+        wanted = list(concrete(weight.type.shape, {}))
+        stored = [*wanted[:-2], *wanted[-2:][::-1]] if transposed else wanted
+        joins = all(shape and shape[1:] == stored[1:] for shape in shapes) and [sum(s[0] for s in shapes)] == stored[:1]
+        if shapes != [stored] and not joins:
+            found = " and ".join(f"'{key}' is {shape}" for key, shape in zip(keys, shapes, strict=True))
+            hint = "; is it transposed?" if len(stored) == 2 and shapes == [stored[::-1]] else ""
+            return f"'{name}' must be {stored}{' before its transpose' if transposed else ''}, but {found}{hint}"
+        own = self._own_keys(weight)
+        copies = [as_tensor(self._source[key], key) for key in own if len(own) > 1]
+        if any(not torch.equal(copies[0], other) for other in copies[1:]):
+            return f"{' and '.join(own)} share one `from`, and so one storage, but differ"
+        return None
+
+
+def _key(name: str, source: Mapping[str, Any]) -> str | None:
+    return next((prefix + name for prefix in _WRAPPER_PREFIXES if prefix + name in source), None)
+
+
+def weight_keys(graph: Graph, source: Mapping[str, Any]) -> set[str]:
+    """Where the source holds weights of the graph."""
+    names = [name for name in graph.weights if name not in graph.outputs]
+    names += [key for weight in graph.weights.values() for key in weight.sources]
+    return {key for name in names if (key := _key(name, source))}
+
+
+def bind_inputs(graph: Graph, source: Mapping[str, Any]) -> tuple[dict[str, Tensor], Mapping[str, Tensor]]:
+    """The inputs and the starting state that the source holds. A dump of the same graph may serve as the source."""
+    declared = {**graph.inputs, **graph.state}
+    is_dump = any(value.name in source for value in graph.computed())
+    for name in () if is_dump else source:
+        if name not in graph.declarations():
+            raise GraphcError(f"'{name}' is not an input of {graph.name}" + suggest(name, declared, list_up_to=12))
+    keys = {name: name + BEFORE if name + BEFORE in source else name for name in declared}
+    found = {name: partial(_conformed, source, key, declared[name]) for name, key in keys.items() if key in source}
+    if not found:
+        raise GraphcError(f"the inputs hold none of {', '.join(graph.inputs)}")
+    state = Lazy({name: found[name] for name in graph.state if name in found})
+    for name, tensor in state.items():
+        if tensor.shape != graph.state[name].type.shape:
+            raise GraphcError(f"the state '{name}' is {graph.state[name].type}, but is given as {list(tensor.shape)}")
+    return {name: found[name]() for name in graph.inputs if name in found}, state
+
+
+def given_sizes(graph: Graph, source: Mapping[str, Any] | None) -> Mapping[str, int]:
+    """The free dims of the inputs that the source holds. If they do not fit, binding them will say why."""
+    keys = {name: key for name in graph.inputs for key in (name, name + BEFORE) if key in (source or ())}
+    if source is None or not keys:
+        return graph.dims
+    try:
+        return Manifest(describe(graph)).sizes({n: as_tensor(source[key], f"'{n}'").shape for n, key in keys.items()})
+    except SignatureError:
+        return graph.dims
+
+
+def _conformed(source: Mapping[str, Any], key: str, declaration: Declaration) -> Tensor:
+    return conform(source[key], torch_dtype(declaration.type.dtype), f"'{declaration.value.name}'")

@@ -1,0 +1,177 @@
+"""The rounds of data beyond the first: other sizes, ragged sequences, and small and large magnitudes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...compiler.errors import GraphcError, suggest
+from ...compiler.ir import Graph
+from ...compiler.ops import CacheWrite, Gather, TakeAlong
+from ...compiler.ops.contract.roles import GAIN, Angles, Between, Factor, Level, Mask, Variance
+from ...compiler.ops.norms import Norm
+from ...compiler.usage import analyse
+from ...golden import replay
+from ...runtimes.files.lazy import Lazy, merged
+from .variants import Data, Trial
+
+KINDS = ("small", "large", "ragged", "odd")
+SMALL = 2.0**-7
+"""At this size a mean square is near a norm's eps, and still within float16's range."""
+LARGE = (2.0**8, 2.0**6, 2.0**4, 2.0**2)
+"""The first at which the golden stays within its dtypes is used. A square of 256 overflows float16."""
+_LARGEST_GAIN = 4.0
+_HEADROOM = 4
+
+
+def add_rounds(data: Data, asked: Sequence[str]) -> None:
+    """Add the default rounds, which change only what was sampled, and those that are asked for."""
+    kinds, graph = _expand(asked), data.graph
+    base = data.trials[0]
+    has_eps = any(isinstance(node.op, Norm) for node in graph.nodes)
+    if data.sampled["inputs"]:
+        if other := _first_that_fits(data, _other_sizes(graph.dims)):
+            data.trials.append(base := replace(other, node_by_node="odd" in kinds))
+        elif graph.dims:
+            data.notes.append("Only one size of the free dims was run: no other that was tried fits the graph.")
+    if "small" in kinds or (has_eps and data.sampled["inputs"]):
+        small = _scaled(data, base, "small", SMALL, given_too="small" in kinds)
+        data.trials += [replace(small, end_to_end="small" in kinds)] if small else []
+    if "large" in kinds:
+        data.trials += filter(None, [_large(data, base)])
+    if "ragged" in kinds and data.sampler.with_lengths():
+        sizes = [*_other_sizes(graph.dims), graph.dims]
+        data.trials += filter(None, [_first_that_fits(data, iter(sizes), "ragged")])
+    if "odd" in kinds and graph.dims:
+        for change in (lambda size: 1, lambda size: max(size, 16) + 1 | 1):
+            data.trials += filter(None, [_first_that_fits(data, _changed(graph.dims, [change]), "odd")])
+    for kind in kinds:
+        if "all" not in asked and not any(trial.kind == kind for trial in data.trials):
+            data.notes.append(f"There is no {kind} round: {_WHY_NOT[kind]}.")
+
+
+def probing_rounds(data: Data, sizes: Mapping[str, int]) -> list[Trial]:
+    """Every kind of value that a round has, all at these sizes."""
+    try:
+        edges = data.trial(data.sampler.inputs(sizes, negative=True))
+    except GraphcError:  # an `init` does not fit sizes that a file gave
+        return []
+    ragged = _first_that_fits(data, iter([sizes]), "ragged") if data.sampler.with_lengths() else None
+    return [edges, *filter(None, [ragged, _large(data, edges)])]
+
+
+def _large(data: Data, base: Trial) -> Trial | None:
+    candidates = (_scaled(data, base, "large", factor, given_too=True) for factor in LARGE)
+    return next((trial for trial in candidates if trial and _stays_in_range(data, trial)), None)
+
+
+_WHY_NOT = {
+    "small": "the graph has no tensor to scale",
+    "large": "the graph has no tensor to scale, or the golden overflows at 4 times the size",
+    "ragged": "no input holds the lengths of sequences",
+    "odd": "no other size of a free dim fits the graph",
+}
+
+
+def _expand(asked: Sequence[str]) -> list[str]:
+    for kind in asked:
+        if kind not in (*KINDS, "all"):
+            raise GraphcError(f"there is no '{kind}' data" + suggest(kind, (*KINDS, "all"), list_up_to=9))
+    return [kind for kind in KINDS if kind in asked or "all" in asked]
+
+
+def _first_that_fits(data: Data, candidates: Iterator[Mapping[str, int]], kind: str = "") -> Trial | None:
+    for sizes in candidates:
+        if all(guard.holds(sizes) for guard in data.graph.guards):
+            try:
+                inputs = data.sampler.inputs(sizes, negative=not kind, ragged=kind == "ragged")
+                return replace(data.trial(inputs), kind=kind)
+            except GraphcError:
+                continue
+    return None
+
+
+def _other_sizes(sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """Best first: a large dim becomes small and off the tile boundaries, and a small one a little larger."""
+    changes: list[Callable[[int], int]] = [
+        lambda size: size // 8 + 3 if size > 32 else size + 2,
+        lambda size: max(1, size // 2),
+        lambda size: 2 * size,
+        lambda size: size + 1,
+        lambda size: max(1, size - 1),
+    ]
+    return _changed(sizes, changes)
+
+
+def _changed(sizes: Mapping[str, int], changes: Sequence[Callable[[int], int]]) -> Iterator[dict[str, int]]:
+    """Every dim changed at once, and failing that one at a time."""
+    for names in (list(sizes), *([name] for name in sizes)):
+        for change in changes:
+            if any(change(sizes[name]) != sizes[name] for name in names):
+                yield {**sizes, **{name: change(sizes[name]) for name in names}}
+
+
+def _scaled(data: Data, base: Trial, kind: str, factor: float, *, given_too: bool) -> Trial | None:
+    graph = data.graph
+    factors = {
+        name: own
+        for name, own in _factors(graph, factor).items()
+        if given_too
+        or (graph.declarations()[name].init is None and (name not in graph.weights or data.sampled["weights"]))
+    }
+    if not factors:
+        return None
+
+    def times(name: str) -> Tensor:
+        source = base.inputs if name in graph.inputs else data.state if name in graph.state else data.weights
+        return source[name] * factors[name]
+
+    inputs = merged(base.inputs, Lazy({name: partial(times, name) for name in factors if name in graph.inputs}))
+    replaced = Lazy({name: partial(times, name) for name in factors if name not in graph.inputs})
+    return Trial(base.sizes, dict(inputs), kind, replaced)
+
+
+def _factors(graph: Graph, factor: float) -> dict[str, float]:
+    """What sets the size of the activations: inputs, state that is read, tables, gains and biases, but no matrix."""
+    usages, factors = analyse(graph), {}
+    tables = {node.inputs[0].name for node in graph.nodes if isinstance(node.op, Gather | TakeAlong)}
+    read = {v.state for node in graph.nodes if not isinstance(node.op, CacheWrite) for v in node.inputs}
+    for name, declaration in graph.declarations().items():
+        usage, fixed = usages[name], declaration.init and declaration.init.kind in ("values", "padding_mask")
+        if not declaration.type.dtype.is_float or declaration.tied_to or fixed or name in graph.state.keys() - read:
+            continue
+        if usage.has(Variance):
+            factors[name] = min(factor, _LARGEST_GAIN) ** 2
+        elif (
+            usage.has(Angles)
+            or usage.has(Mask)
+            or usage.has(Between)
+            or (name in graph.weights and usage.has(Factor) and name not in tables)
+        ):
+            continue
+        elif usage.has(Level) or any(use.role == GAIN for use in usage.uses):  # these enter products of two
+            factors[name] = min(factor, _LARGEST_GAIN)
+        else:
+            factors[name] = factor
+    return factors
+
+
+def _stays_in_range(data: Data, trial: Trial) -> bool:
+    """Whether every tensor of the golden has room below its dtype's largest value. A mask's -inf does not count."""
+    if any(tensor.isposinf().any() for tensor in merged(trial.inputs, trial.replaced).values()):
+        return False
+    try:
+        for node, _, results in replay.walk(data.graph.nodes, data.operands(trial), trial.sizes):
+            for value, result in zip(node.outputs, results, strict=True):
+                if isinstance(result, Tensor) and value.dtype.is_float:
+                    peak = result if node.op.exact else torch.abs(result)
+                    if not -math.inf <= float(peak.max()) <= value.dtype.largest / _HEADROOM:
+                        return False
+    except GraphcError:  # an index that was computed from the values is out of range
+        return False
+    return True

@@ -1,0 +1,185 @@
+"""Names the cause of a failure: the known mistake that gives the same values, or else the pattern of the wrong ones."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ...compiler.dtypes import DType
+from ...compiler.errors import GraphcError
+from ...compiler.ir import Node
+from ...compiler.ops.contract.mistakes import Mistake
+from ...compiler.ops.contract.op import ROUNDING
+from ...golden import blocks, replay
+from ...golden.cache import Cache
+from ...golden.interpreter import Held, torch_dtype
+from ...runtimes.process import system_limits
+from ..report.verification import Finding
+from .criterion import RMS_LIMIT, Tolerance, norm, share_of_limit
+from .patterns import pattern
+from .yardstick import Expectation, underflow
+
+WORK_LIMIT = 10**12
+"""For one failure. Over a span of more nodes than this pays for, no mistake is tried."""
+_BYTES_OF_A_WHOLE_MATRIX = 20
+"""For each element: a copy in float64, and as much again to spare."""
+_DIAL_DECADES = [step / 2 for step in range(-8, 9)]
+
+
+def explain(
+    finding: Finding,
+    expected: Expectation,
+    actual: Held,
+    span: Sequence[Node],
+    known: Mapping[str, Held],
+    sizes: Mapping[str, int],
+    tolerance: Tolerance | None,
+) -> Finding:
+    """The finding with its cause, if one fits. `known` holds what the span's nodes read from outside it."""
+    truth = expected.track.truth
+    if actual.shape != truth.shape:
+        return finding
+    if isinstance(truth, Cache) and isinstance(actual, Tensor):
+        actual = _as_writes(truth, actual)
+    trial = _Trial(expected, actual, span, known, sizes)
+    tried = [(node, mistake) for node in span for mistake in replay.mistakes_of(node, sizes) if _fits(node, mistake)]
+    if len(tried) * sum(replay.work(node, sizes) for node in span) > WORK_LIMIT and len(span) > 1:
+        tried = []
+    exact = [(node, mistake) for node, mistake in tried if not mistake.noise]
+    if found := trial.best(exact) or (tried and trial.best([trial.dialled(n) for n in span if n.op.dial])):
+        node, mistake = found
+        return replace(finding, cause=f"it equals {mistake.says}", cause_kind=mistake.kind, cause_node=node.name)
+    if isinstance(truth, Tensor) and isinstance(actual, Tensor):
+        wrong = share_of_limit(expected, actual, tolerance) > 1
+        if described := pattern(truth.double(), actual.double(), wrong, RMS_LIMIT * trial.yardstick):
+            return replace(finding, cause=described[1], cause_kind=described[0])
+    for node, mistake in tried:
+        if mistake.noise and trial.has_noise_of(node, mistake):
+            says = f"its errors are of the size and kind that {mistake.says} makes"
+            return replace(finding, cause=says, cause_kind=mistake.kind, cause_node=node.name)
+    return finding
+
+
+def _fits(node: Node, mistake: Mistake) -> bool:
+    """Naming a cause is not worth losing the verdict to a lack of memory."""
+    rooms = (system_limits.memory(), system_limits.address_space()) if replay.needs_whole_matrix(node, mistake) else ()
+    return all(left.size > _BYTES_OF_A_WHOLE_MATRIX * blocks.elements(node.inputs[1]) for left in rooms if left)
+
+
+def _as_writes(truth: Cache, actual: Tensor) -> Cache:
+    """A whole cache as the rows that changed in it, and those that should have."""
+    rows = actual.flatten(0, 1)
+    changed = (rows != truth.base.flatten(0, 1).to(rows.dtype)).flatten(1).any(1).index_fill_(0, truth.slots, True)
+    return Cache(truth.base).write(changed.nonzero()[:, 0], rows[changed])
+
+
+@dataclass
+class _Trial:
+    expected: Expectation
+    actual: Held
+    span: Sequence[Node]
+    known: Mapping[str, Held]
+    sizes: Mapping[str, int]
+
+    @property
+    def yardstick(self) -> float:
+        """The L2 norm of an honest kernel's error."""
+        error, dtype = self.expected.error, self.expected.value.dtype
+        return 0.0 if error is None else max(norm(error), underflow(dtype) * math.sqrt(error.numel()))
+
+    def run(self, at: Node, mistake: Mistake, shake: Callable[[Held, DType], Held] | None = None) -> Held | None:
+        """The judged tensor with the mistake planted, or None if the mistake does not apply to these operands."""
+        live: dict[str, Held] = {}
+        known = ChainMap(live, self.known)  # type: ignore[arg-type]
+        try:
+            for node in self.span:
+                operands = replay.operands_of(node, known)
+                if shake and not node.op.exact:
+                    operands = [
+                        x if blocks.is_blocked(node, position) else shake(x, node.inputs[position].dtype)
+                        for position, x in enumerate(operands)
+                    ]
+                results = replay.apply(node, operands, self.sizes, mistake if node is at else None, exact=True)
+                live.update(zip((value.name for value in node.outputs), results, strict=True))
+        except (GraphcError, RuntimeError):  # torch's complaint about a shape that the mistake changed
+            return None
+        result = live[self.expected.value.name]
+        return result if result.shape == self.actual.shape else None
+
+    def distance(self, result: Held | None, other: Held | None = None) -> float:
+        """From the actual values, in the L2 norm. NaN and infinity must be in the same places."""
+        if result is None:
+            return math.inf
+        a, b = replay.plain_pair(result, self.actual if other is None else other)
+        dtype = self.expected.value.dtype
+        if dtype.is_float and not torch.equal(finite := a.to(torch_dtype(dtype)).isfinite(), b.isfinite()):
+            return math.inf
+        return norm((a - b).where(finite, 0) if dtype.is_float else a - b)
+
+    def best(self, candidates: Sequence[tuple[Node, Mistake]]) -> tuple[Node, Mistake] | None:
+        """The nearest candidate, if it is as near as an honest kernel that made that mistake would be."""
+        distances = [self.distance(self.run(*candidate)) for candidate in candidates]
+        if not candidates or not 2 * (nearest := min(distances)) < self.distance(self.expected.track.truth):
+            return None
+        candidate = candidates[distances.index(nearest)]
+        result = self.run(*candidate)
+        assert result is not None
+        if nearest == 0 or self.expected.error is None:
+            return candidate if nearest == 0 else None
+        size = norm(replay.plain_pair(result, result)[0].nan_to_num(0, 0, 0))
+        sensitivity = self.distance(self.run(*candidate, _shaken), result)
+        honest = math.hypot(self.yardstick, size * ROUNDING * self.expected.value.dtype.roundoff)
+        return (
+            candidate
+            if nearest <= RMS_LIMIT * math.hypot(honest, sensitivity if sensitivity < math.inf else 0)
+            else None
+        )
+
+    def dialled(self, node: Node) -> tuple[Node, Mistake]:
+        """The value of the op's `dial` that comes nearest to the actual values."""
+        dial = str(node.op.dial)
+        own = getattr(node.op, dial)
+
+        def setting(decades: float) -> Mistake:
+            value = (own or 1e-6) * 10**decades
+            return node.op.with_attributes(dial, f"{dial} {value:.3g} instead of {own:.3g}", **{dial: value})
+
+        def error(decades: float) -> Tensor:
+            result = self.run(node, setting(decades))
+            return torch.tensor([math.inf]) if result is None else torch.sub(*replay.plain_pair(result, self.actual))
+
+        place = min(_DIAL_DECADES, key=lambda decades: norm(error(decades).nan_to_num(math.inf)))
+        for _ in range(5):  # Gauss-Newton
+            here = error(place)
+            slope = (error(place + 1e-3) - here) / 1e-3
+            place -= float(((slope * here).sum() / slope.square().sum()).nan_to_num(0).clamp(-0.5, 0.5))
+        return node, setting(place)
+
+    def has_noise_of(self, node: Node, mistake: Mistake) -> bool:
+        """Rounded partial sums err by about as much as this mistake does, everywhere, and more where sums are large."""
+        result, dtype = self.run(node, mistake), self.expected.value.dtype
+        if result is None or isinstance(self.actual, Cache):
+            return False
+        truth, actual = replay.plain_pair(self.expected.track.truth, self.actual)
+        error, predicted = (actual - truth).flatten(), self.distance(result, truth)
+        if not (
+            0.4 * predicted < norm(error) < 7 * predicted and error.abs().max() < 15 * error.square().mean().sqrt()
+        ):
+            return False
+        if not dtype.is_half and len(node.inputs) == 2 and node is self.span[-1]:
+            return torch.equal(actual.to(getattr(torch, str(mistake.noise))).double(), actual)
+        large = truth.abs().flatten() > truth.abs().median()
+        return norm(error[large]) > 1.15 * norm(error[~large])
+
+
+def _shaken(x: Held, dtype: DType) -> Held:
+    """With the error of one rounding, which shows how far the mistaken op would carry such errors."""
+    if isinstance(x, Cache) or not dtype.is_float:
+        return x
+    noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    return x * (1 + noise * (ROUNDING * dtype.roundoff))

@@ -1,0 +1,92 @@
+"""Judges the tensors of a run on several ranks, and says which ranks a failure is on.
+
+A sharded tensor comes put together. One that every rank has whole comes as rank 0 has it, and as `NAME[rank R]` for
+each rank whose copy differs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import replace
+
+import torch
+
+from ...compiler.errors import listing
+from ...compiler.ir import Graph, Node
+from ...compiler.manifest import slices_of
+from ...compiler.parallel.plan import plan
+from ...compiler.parallel.yardsticks import with_yardsticks
+from ...golden.cache import Cache
+from ...golden.interpreter import Held, dense
+from ..report.verification import Finding
+from .criterion import RMS_LIMIT, Tolerance, judge
+from .yardstick import Expectation
+
+
+def divided(graph: Graph) -> Graph:
+    """The graph as the judge needs it: with its shardings, and with yardsticks that allow for partial sums."""
+    if graph.ranks == 1:
+        return graph
+    found = plan(graph)
+    return replace(with_yardsticks(graph, found.steps), shardings=found.shardings)
+
+
+def copies_of(name: str, ranks: int, tensors: Container[str]) -> dict[int, str]:
+    """The names of the copies that differ from that of rank 0."""
+    return {rank: key for rank in range(1, ranks) if (key := f"{name}[rank {rank}]") in tensors}
+
+
+def disagree_before(nodes: Iterable[Node], ranks: int, tensors: Container[str]) -> bool:
+    """Whether the ranks gave these nodes different operands. The golden then follows rank 0 alone."""
+    return any(copies_of(value.name, ranks, tensors) for node in nodes for value in node.inputs)
+
+
+def judge_on_ranks(
+    graph: Graph,
+    expected: Expectation,
+    actual: Held,
+    copies: dict[int, Callable[[], Held]],
+    tolerance: Tolerance | None,
+    *,
+    only_first: bool = False,
+) -> tuple[Finding, Held]:
+    """The finding, and the tensor that it is about: the first wrong copy, if there is one."""
+    if graph.ranks == 1 or actual.shape != expected.track.truth.shape:
+        return judge(expected, actual, tolerance), actual
+    is_sharded = expected.value.name in graph.shardings
+    if only_first:
+        actual = _only(graph, expected, actual, 0) if is_sharded else actual
+        return _named(judge(expected, actual, tolerance), [0], graph.ranks), actual
+    first = judge(expected, actual, tolerance)
+    findings = {rank: judge(expected, read(), tolerance) for rank, read in copies.items()}
+    failed = [rank for rank in range(graph.ranks) if findings.get(rank, first).status == "failed"]
+    if failed and failed[0] in copies:
+        return _named(findings[failed[0]], failed, graph.ranks), copies[failed[0]]()
+    if failed and is_sharded and not copies:
+        failed = [r for r in failed if _is_wrong(judge(expected, _only(graph, expected, actual, r), tolerance), graph)]
+    return _named(first, failed or range(graph.ranks), graph.ranks), actual
+
+
+def _only(graph: Graph, expected: Expectation, actual: Held, rank: int) -> Held:
+    """The truth, but for the slice of that rank."""
+    truth, dtype = expected.track.truth, expected.value.dtype
+    if isinstance(truth, Cache) or isinstance(actual, Cache):
+        truth, actual = dense(truth, dtype), dense(actual, dtype)
+    axis, parts = graph.shardings[expected.value.name]
+    mixed = truth.to(torch.promote_types(truth.dtype, actual.dtype), copy=True)
+    for run in slices_of(parts, truth.shape[axis], rank, graph.ranks):
+        mixed.narrow(axis, run.start, len(run)).copy_(actual.narrow(axis, run.start, len(run)))
+    return mixed
+
+
+def _is_wrong(finding: Finding, graph: Graph) -> bool:
+    """Of a finding on one rank's slice among true ones, which thin out its RMS error."""
+    return finding.status == "failed" or (finding.rms_yardsticks or 0) * math.sqrt(graph.ranks) > RMS_LIMIT
+
+
+def _named(finding: Finding, ranks: Sequence[int], count: int) -> Finding:
+    if finding.status != "failed":
+        return finding
+    where = f"rank{'s' * (len(ranks) > 1)} {listing(map(str, ranks))} of {count}"
+    return replace(finding, ranks=tuple(ranks), reason=f"on {where}, {finding.reason}")

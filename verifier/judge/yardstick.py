@@ -1,0 +1,227 @@
+"""The truth for each tensor, and the error that an honest kernel may make in it.
+
+One node on known operands has an analytic yardstick: the op's `spread`, and one rounding. Across several nodes the
+yardstick is measured: a few *draws* run beside the float64 truth, with those errors injected at every node.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ...compiler import dims
+from ...compiler.dtypes import F16, DType
+from ...compiler.errors import GraphcError
+from ...compiler.ir import Graph, Node, Value
+from ...compiler.ops.contract.op import ROUNDING, Noise
+from ...golden import blocks
+from ...golden.cache import Cache
+from ...golden.interpreter import Held, evaluate, last_reads, literal_tensor, prepare, torch_dtype
+from ...golden.replay import precision_of
+
+MARGIN = 6
+"""A decision may go either way when its operands are within this many yardsticks of the boundary."""
+MOST_DRAWS = 8
+_NOISE_POOL = 1 << 22
+
+
+@dataclass(frozen=True)
+class Track:
+    """What is known of one value."""
+
+    truth: Held
+    draws: Sequence[Held] = ()
+    """Honest results. Empty where the value is known exactly."""
+    bridged: frozenset[str] = frozenset()
+    """The nodes between the last known tensors and this one."""
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What a tensor should be. For a cache, `error` covers the written rows."""
+
+    value: Value
+    node: Node | None
+    track: Track
+    error: Tensor | None = None
+    """The RMS error allowed in each element; None where it must be exact."""
+    operands: Sequence[Held] = ()
+    margins: Sequence[Tensor] = field(default=(), repr=False)
+    """With `operands`, kept for a node that decides."""
+
+
+class Reference:
+    """Steps through the nodes, holding only the values that a later node reads."""
+
+    def __init__(self, graph: Graph, tensors: Mapping[str, Tensor], sizes: Mapping[str, int]) -> None:
+        self.graph, self.tensors, self.sizes = graph, tensors, sizes
+        self.live: dict[str, Track] = {}
+        self.peaks: dict[str, float] = {}
+        """The largest finite magnitude of each tensor so far that a node rounds."""
+        self._last_reads = last_reads(graph.nodes)
+        self.draw_count = _draw_count(graph, sizes)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def track(self, value: Value) -> Track:
+        if value.name in self.live:
+            return self.live[value.name]
+        return Track(literal_tensor(value) if value.is_literal else self.tensors[value.name])
+
+    def know(self, name: str, tensor: Held) -> None:
+        """From here on, take this as the exact value."""
+        if name in self._last_reads:
+            self.live[name] = Track(tensor)
+
+    def step(self, node: Node, judged: Sequence[bool], known_after: Sequence[bool]) -> Iterator[Expectation]:
+        """Compute the node, and give the expectation of each output that is `judged`."""
+        tracks = [self.track(value) for value in node.inputs]
+        for value in node.inputs:
+            if self._last_reads[value.name] is node:
+                self.live.pop(value.name, None)
+        operands = prepare(node, [track.truth for track in tracks], torch.float64)
+        truths = evaluate(node, operands, self.sizes, torch.float64)
+        uncertain = any(track.draws for track in tracks)
+        bridged = frozenset({node.name}).union(*(track.bridged for track in tracks))
+        spreads = self._spreads(node, operands, truths)
+        draws = self._redo(node, tracks, truths) if uncertain else [truths] * self.draw_count
+        margins = self._flip_close_calls(node, tracks, operands, truths, draws)
+
+        for position, (value, truth, spread) in enumerate(zip(node.outputs, truths, spreads, strict=True)):
+            own = [draw[position] for draw in draws] if uncertain or not node.op.exact else []
+            error = None
+            if isinstance(truth, Tensor) and value.dtype.is_float and not node.op.exact:
+                self.peaks[value.name] = _peak(truth)
+                carried_on = uncertain or not known_after[position]
+                own = [self._honest(draw, spread, value.dtype, index) for index, draw in enumerate(own) if carried_on]
+                error = _local_error(truth, spread, value.dtype) if judged[position] else None
+            elif not uncertain:
+                own = []
+            track = Track(truth, own, bridged)
+            if value.name in self._last_reads:
+                self.live[value.name] = track
+            if judged[position]:
+                if uncertain and value.dtype.is_float:
+                    measured = measured_error(track)
+                    error = measured if error is None else torch.maximum(measured, error)
+                shown = track if uncertain else replace(track, draws=())
+                yield Expectation(value, node, shown, error, operands if margins else (), margins)
+
+    def _spreads(self, node: Node, operands: Sequence[Held], truths: Sequence[Held]) -> Sequence[Tensor | None]:
+        dtype, spread = node.outputs[0].dtype, None
+        if dtype.is_float and not node.op.exact:
+            noise = Noise(ROUNDING * dtype.roundoff, ROUNDING * dtype.wide.roundoff)
+            own = node.op.at(self.sizes).spread
+            spread = blocks.apply(node, operands, lambda torch, *rest: own(torch, noise, *rest), truths[0])
+        spreads = spread if isinstance(spread, tuple) else [spread] * len(truths)
+        precision = torch_dtype(dtype.wide)
+        return [None if s is None else s.to(precision).nan_to_num_(0, 0, 0) for s in spreads]
+
+    def _redo(self, node: Node, tracks: Sequence[Track], truths: list[Held]) -> list[list[Held]]:
+        """The node's outputs from each draw of its operands."""
+        precision = precision_of(node)
+        known = prepare(node, [track.draws[0] if track.draws else track.truth for track in tracks], precision)
+        draws = []
+        for index in range(self.draw_count):
+            given = [track.draws[index] if track.draws else k for track, k in zip(tracks, known, strict=True)]
+            try:
+                draws.append(evaluate(node, prepare(node, given, precision), self.sizes, precision))
+            except GraphcError:  # a flipped decision made an index that is out of range
+                draws.append(truths)
+        return draws
+
+    def _flip_close_calls(
+        self, node: Node, tracks: Sequence[Track], operands: Sequence[Held], truths: list[Held], draws: list[list[Held]]
+    ) -> list[Tensor]:
+        """Make the last draw decide every close call the other way, and return the operands' margins."""
+        if not node.op.decides or not node.inputs[0].dtype.is_float:
+            return []
+        tracks = [  # such an op reads the whole of a cache, and not only the rows that were written
+            Track(x, [draw.dense(torch.float64) if isinstance(draw, Cache) else draw for draw in t.draws])
+            if isinstance(t.truth, Cache)
+            else t
+            for t, x in zip(tracks, operands, strict=True)
+        ]
+        margins = [MARGIN * smoothed(measured_error(t)) if t.draws else torch.zeros(()) for t in tracks]
+        draws[-1] = [node.op.close_call(torch, truths[0], margins, *operands)]
+        return margins
+
+    def _honest(self, result: Held, spread: Tensor | None, dtype: DType, index: int) -> Tensor:
+        """A result as an honest kernel might give it. The first draw rounds as is; the others, as if by chance."""
+        assert isinstance(result, Tensor)
+        stored, precision = torch_dtype(dtype), torch_dtype(dtype.wide)
+        if index:
+            chance = (result.abs() * (ROUNDING * dtype.roundoff)).where(result.to(stored) != result, 0)
+            spread = (chance if spread is None else torch.hypot(chance, spread)).nan_to_num_(0, 0, 0)
+        if spread is not None:
+            wide = result if dtype.is_half else result.double()
+            result = torch.addcmul(wide, spread, self._normal(result.shape))
+        return result.to(stored).to(precision)
+
+    def _normal(self, shape: torch.Size) -> Tensor:
+        count = shape.numel()
+        if count < 4096:
+            return torch.randn(shape, generator=self._generator, dtype=torch.float32)
+        pool = _noise_pool()
+        start = int(torch.randint(_NOISE_POOL, (), generator=self._generator))
+        numbers = pool if count <= _NOISE_POOL else pool.repeat(count // len(pool) + 2)
+        return numbers[start : start + count].view(shape)
+
+
+@functools.cache
+def _noise_pool() -> Tensor:
+    """Normal numbers, read from a random offset: drawing new ones for every tensor would cost more than the model."""
+    return torch.randn(2 * _NOISE_POOL, generator=torch.Generator().manual_seed(1), dtype=torch.float32)
+
+
+def _peak(x: Tensor) -> float:
+    peak = max(abs(float(bound)) for bound in x.aminmax())
+    return peak if math.isfinite(peak) else float(x.nan_to_num(0, 0, 0).abs().max())
+
+
+def _draw_count(graph: Graph, sizes: Mapping[str, int]) -> int:
+    """Few errors add up in a small graph or a small output, so one draw would say little about the next."""
+    work = graph.parameter_count() + sum(dims.substitute(v.type.numel, sizes) for v in graph.computed() if not v.state)
+    smallest = min(dims.substitute(value.type.numel, sizes) for value in graph.results().values())
+    decides = any(node.op.decides for node in graph.nodes)
+    return MOST_DRAWS if work < 3e6 else 5 if smallest < 1000 else 3 if work < 3e7 or decides else 1
+
+
+def _local_error(truth: Tensor, spread: Tensor | None, dtype: DType) -> Tensor:
+    rounding = truth.to(torch_dtype(dtype.wide)).abs().mul_(ROUNDING * dtype.roundoff)
+    rounding.nan_to_num_(0, 0, 0)
+    return rounding if spread is None else torch.hypot(rounding, spread)
+
+
+def underflow(dtype: DType) -> float:
+    """The error of a result that is too small for the dtype. Kernels may flush float32's subnormals to zero."""
+    return dtype.smallest_normal * (dtype.roundoff if dtype is F16 else 1)
+
+
+def measured_error(track: Track) -> Tensor:
+    """The RMS error of each element over the draws, or that of plain rounding if it is larger."""
+    truth = track.truth
+    if isinstance(truth, Cache):
+        drawn = [draw.read(truth.slots) for draw in track.draws if isinstance(draw, Cache)]
+        truth = truth.read(truth.slots)
+    else:
+        drawn = [draw for draw in track.draws if isinstance(draw, Tensor)]
+    odd = ~truth.isfinite()
+    squares = ((draw - truth).square_().masked_fill_(odd, 0) for draw in drawn)
+    first = next(squares)
+    return (torch.maximum(first, sum(squares, first) / len(drawn)) if len(drawn) > 1 else first).sqrt_()
+
+
+def smoothed(error: Tensor) -> Tensor:
+    """At least the RMS of the element's row, its column and the whole: one element's draws may be lucky."""
+    squares = error.square()
+    floors = [squares.mean()]
+    if error.ndim > 1:
+        floors = [squares.mean(-1, keepdim=True), torch.maximum(squares.flatten(0, -2).mean(0), floors[0])]
+    for floor in floors:
+        torch.maximum(squares, floor, out=squares)
+    return squares.sqrt_()

@@ -1,0 +1,1 @@
+"""Results, and their forms as JSON, JUnit XML and HTML."""

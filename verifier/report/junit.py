@@ -1,0 +1,59 @@
+"""A report as JUnit XML: a suite for each target, and a case for each output and each node."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from xml.etree import ElementTree
+
+from .verification import Finding, Report, Result
+
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+def junit(report: Report) -> str:
+    root = ElementTree.Element("testsuites", name=report.subject)
+    for result in report.results:
+        _suite(root, f"{report.subject}.{result.label}", result)
+    for target, reason in report.left_out.items():
+        name = f"{report.subject}.{target}"
+        _case(ElementTree.SubElement(root, "testsuite", name=name), name, "verdict", "skipped", reason)
+    for element in (*root, root):
+        element.set("tests", str(len(element.findall(".//testcase"))))
+        for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+            element.set(attribute, str(len(element.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    return _NOT_XML.sub("?", ElementTree.tostring(root, "unicode")).join(
+        ('<?xml version="1.0" encoding="utf-8"?>\n', "\n")
+    )
+
+
+def _suite(root: ElementTree.Element, name: str, result: Result) -> None:
+    suite = ElementTree.SubElement(root, "testsuite", name=name)
+    outcome = {"passed": None, "crashed": "error"}.get(result.status, "failure")
+    where = f"; the first bad node is {result.first_bad_node}" if result.first_bad else ""
+    _case(suite, name, "verdict", outcome, "\n".join([result.error or result.status + where, *result.notes]))
+    for stage, findings in (
+        ("end to end", result.end_to_end),
+        ("node by node", result.nodes),
+        ("gradients", result.gradients),
+    ):
+        groups: dict[str, list[Finding]] = {}
+        for finding in findings:
+            groups.setdefault(str(finding.node if findings is result.nodes else finding.tensor), []).append(finding)
+        for subject, group in groups.items():
+            _case(suite, f"{name}.{stage}", subject, *_outcome(group))
+
+
+def _outcome(findings: Sequence[Finding]) -> tuple[str | None, str]:
+    for status, tag in (("failed", "failure"), ("inconclusive", "skipped")):
+        if chosen := [finding for finding in findings if finding.status == status]:
+            lines = [(f"'{f.tensor}': {f.reason}", f.cause, f.sizes, str(f.source or "")) for f in chosen]
+            return tag, "\n".join("; ".join(filter(None, line)) for line in lines)
+    return None, ""
+
+
+def _case(suite: ElementTree.Element, group: str, name: str, outcome: str | None, text: str) -> None:
+    case = ElementTree.SubElement(suite, "testcase", classname=group, name=name)
+    if outcome:
+        ElementTree.SubElement(case, outcome, message=text.partition("\n")[0]).text = text

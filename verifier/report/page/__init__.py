@@ -1,0 +1,85 @@
+"""A graph, and a report on it, as one HTML file that works offline. It needs no framework.
+
+Everything from a spec goes into the page as JSON, and the script writes it as text.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ....compiler.ir import Graph, Node
+from ....compiler.version import VERSION
+from ..verification import Finding, Report, Result, plain
+
+_HERE = Path(__file__).parent
+
+
+def page(graph: Graph, report: Report | None) -> str:
+    content: dict[str, Any] = {
+        "name": report.subject if report else graph.name,
+        "about": f"{graph.dtype}, {len(graph.nodes):,} nodes, {graph.parameter_count():,} parameters",
+        "inputs": [{"name": name, "type": str(input.type)} for name, input in graph.inputs.items()],
+        "outputs": list(graph.outputs),
+        "nodes": [_node(node) for node in graph.nodes],
+        "report": report and _report(report),
+    }
+    script, style = ((_HERE / name).read_text(encoding="utf-8") for name in ("page.js", "page.css"))
+    template: jinja2.Template = jinja2.Template((_HERE / "page.html.j2").read_text(encoding="utf-8"), autoescape=True)
+    return template.render(
+        name=graph.name,
+        version=VERSION,
+        style=style,
+        script=script,
+        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        content=json.dumps(content, separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+def _node(node: Node) -> dict[str, Any]:
+    calls = []
+    for frame in node.scope:  # a repeat is one group, with a group for each round
+        calls += [[frame.prefix[:-1].rpartition(".")[0], f"rounds of {frame.callee}"]] * (frame.round is not None)
+        calls.append([frame.prefix[:-1], frame.callee])
+    return {
+        "name": node.name,
+        "op": node.op.name,
+        "calls": calls,
+        "in": [[value.name, str(value.type)] for value in node.inputs],
+        "out": [[value.name, str(value.type)] for value in node.outputs],
+        "place": node.span and (f"{Path(node.span.file).name}:{node.span.line}" if node.span.line else node.span.file),
+        "line": node.span and node.span.text.strip()[:400],
+    }
+
+
+def _report(report: Report) -> dict[str, Any]:
+    return {
+        "passed": report.passed,
+        "lines": [f"Data: {report.data}", f"Rule: {report.rule}", *report.notes]
+        + [f"{target} was left out: {reason}" for target, reason in report.left_out.items()],
+        "advice": [{"nodes": advice.nodes, "message": advice.message} for advice in report.advice],
+        "results": [_result(result) for result in report.results],
+    }
+
+
+def _result(result: Result) -> dict[str, Any]:
+    missing = [f"Outputs are missing: {', '.join(result.missing_outputs)}"] if result.missing_outputs else []
+    return {
+        "target": result.label,
+        "device": "simulated" if result.simulated else result.device,
+        "status": result.status,
+        "first_bad": result.first_bad_node,
+        "notes": [*filter(None, [result.error]), *missing, *result.notes],
+        "end_to_end": [_finding(finding) for finding in (*result.end_to_end, *result.gradients)],
+        "nodes": [_finding(finding) for finding in result.nodes],
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    entries = finding.to_dict() | {"map": plain(finding.error_map)}
+    return {key: value for key, value in entries.items() if value is not None and key not in ("source", "op")}
