@@ -17,7 +17,7 @@ from .compiler.errors import GraphcError, TargetError
 from .compiler.ir import Declaration, Graph
 from .compiler.spec.loader import SpecLike
 from .compiler.targets import Options, get_target
-from .compiler.targets.base import Files
+from .compiler.targets.codegen.files import Files
 from .golden.sample import Sampler
 from .runtimes.files.hub import located
 from .runtimes.files.lazy import copied, merged

@@ -13,7 +13,7 @@ from ..compiler.errors import GraphcError, TargetError, UnsupportedError
 from ..compiler.ir import Graph
 from ..compiler.manifest import FILE_NAME, Manifest
 from ..compiler.targets import NAMES, get_target, settings_of
-from ..compiler.targets.base import Files
+from ..compiler.targets.codegen.files import Files
 from ..runtimes.backends.base import get_runtime
 from ..runtimes.files.tensor_files import TensorSource
 from ..runtimes.process.worker import Worker

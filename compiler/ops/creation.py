@@ -30,7 +30,7 @@ class Constant(Op):
     )
 
     def resolve(self) -> Op:
-        return self.but(value=map_nested(self.dtype.round, self.value))
+        return self.replace(value=map_nested(self.dtype.round, self.value))
 
     def infer(self) -> TensorType:
         return TensorType(self.dtype, nested_shape(self.value))
@@ -79,7 +79,7 @@ class Arange(Op):
                 else:
                     allowed = self.dtype.is_float and not self.free_dims()
                     expect(allowed, key, "with an integer dtype or a free dim, start, stop and step are whole numbers")
-        return self.but(**whole)
+        return self.replace(**whole)
 
     def infer(self) -> TensorType:
         return TensorType(self.dtype, (self.count,))

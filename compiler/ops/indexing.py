@@ -19,7 +19,7 @@ class Lookup(Movement):
     axis: Int = 0
 
     def resolve(self, table: TensorType, indices: TensorType) -> Op:
-        return self.but(axis=normal_axis(self.axis, table))
+        return self.replace(axis=normal_axis(self.axis, table))
 
     def _check(self, table: Tensor | Array, indices: Tensor | Array) -> None:
         size = table.shape[self.axis]

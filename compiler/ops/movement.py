@@ -62,7 +62,7 @@ class Reshape(Movement):
         expect(self.shape.count(-1) < 2, "shape", "only one size may be -1")
         known = [size for size in self.shape if size != -1]
         expect(all(isinstance(size, Dim) or size > 0 for size in known), "shape", "a size must be positive, or -1")
-        return self.but(shape=tuple(x.numel // dims.product(known) if size == -1 else size for size in self.shape))
+        return self.replace(shape=tuple(x.numel // dims.product(known) if size == -1 else size for size in self.shape))
 
     def infer(self, x: TensorType) -> TensorType:
         self.guards(x)
@@ -90,7 +90,7 @@ class Flatten(Movement):
     cases = (Case("[n, 2, 3]"), Case("[n, 2, 3]", start_axis=0), Case("[n, 2, b, 3]", start_axis=-2))
 
     def resolve(self, x: TensorType) -> Op:
-        return self.but(start_axis=normal_axis(self.start_axis, x, "start_axis"))
+        return self.replace(start_axis=normal_axis(self.start_axis, x, "start_axis"))
 
     def infer(self, x: TensorType) -> TensorType:
         return x.with_shape(*x.shape[: self.start_axis], dims.product(x.shape[self.start_axis :]))
@@ -126,7 +126,7 @@ class Expand(Movement):
             for old, new in zip(padded, self.shape, strict=True)
         )
         expect(fits, "shape", f"{list(x.shape)} cannot be expanded to {list(self.shape)}")
-        return self.but(shape=tuple(old if new == -1 else new for old, new in zip(padded, self.shape, strict=True)))
+        return self.replace(shape=tuple(old if new == -1 else new for old, new in zip(padded, self.shape, strict=True)))
 
     def infer(self, x: TensorType) -> TensorType:
         return x.with_shape(*self.shape)
@@ -153,7 +153,7 @@ class Transpose(Movement):
     def resolve(self, x: TensorType) -> Op:
         perm = tuple(normal_axis(axis, x, "perm") for axis in self.perm)
         expect(sorted(perm) == list(range(x.rank)), "perm", f"perm must name each of the {x.rank} axes once")
-        return self.but(perm=perm)
+        return self.replace(perm=perm)
 
     def infer(self, x: TensorType) -> TensorType:
         return x.with_shape(*(x.shape[axis] for axis in self.perm))
@@ -222,7 +222,7 @@ class Slice(Movement):
         start, stop = (first, last) if self.step > 0 else (last, first)
         start, stop = place(self.start, start, is_start=True), place(self.stop, stop, is_start=False)
         step = max(-(2**40), min(self.step, 2**40))  # no axis is that long, and a larger one overflows a stride
-        return self.but(axis=axis, start=start, stop=stop, step=step, resolved=True)
+        return self.replace(axis=axis, start=start, stop=stop, step=step, resolved=True)
 
     def infer(self, x: TensorType) -> TensorType:
         start, stop = self.span
@@ -268,11 +268,11 @@ class Split(Movement):
     def resolve(self, x: TensorType) -> Op:
         axis = normal_axis(self.axis, x)
         if self.sizes is not None:
-            return self.but(axis=axis, parts=len(self.sizes))
+            return self.replace(axis=axis, parts=len(self.sizes))
         assert self.parts is not None
         size, part = x.shape[axis], x.shape[axis] // self.parts
         equal_sizes(size, part * self.parts, "x", f"an axis of {size} does not split into {self.parts} equal parts")
-        return self.but(axis=axis, sizes=(part,) * self.parts)
+        return self.replace(axis=axis, sizes=(part,) * self.parts)
 
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
         self.guards(x)
@@ -313,7 +313,7 @@ class Concat(Movement):
     )
 
     def resolve(self, *parts: TensorType) -> Op:
-        return self.but(axis=normal_axis(self.axis, parts[0]))
+        return self.replace(axis=normal_axis(self.axis, parts[0]))
 
     def infer(self, *parts: TensorType) -> TensorType:
         first = parts[0]

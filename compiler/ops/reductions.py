@@ -45,7 +45,7 @@ class Reduction(Op):
         axes = [normal_axis(axis, x, "axes") for axis in (range(x.rank) if self.axes is None else self.axes)]
         expect(len(set(axes)) == len(axes), "axes", "an axis is named twice")
         expect(axes, "axes", "there is no axis to reduce")
-        return self.but(axes=tuple(sorted(axes)))
+        return self.replace(axes=tuple(sorted(axes)))
 
     def infer(self, x: TensorType) -> TensorType:
         expect(x.dtype is not BOOL, "x", "x must not be bool; add a cast")
@@ -138,7 +138,7 @@ class AlongAxis(Op):
     )
 
     def resolve(self, x: TensorType) -> Op:
-        return self.but(axis=normal_axis(self.axis, x))
+        return self.replace(axis=normal_axis(self.axis, x))
 
     def infer(self, x: TensorType) -> TensorType:
         expect_float(x=x)

@@ -117,10 +117,10 @@ class _Writer:
         """The op with the sizes of one rank."""
         axis = step.operands[0].axis if step.operands[0] else None
         if isinstance(op, ops.Reshape | ops.Expand):
-            return op.but(shape=outputs[0].shape)
+            return op.replace(shape=outputs[0].shape)
         if isinstance(op, ops.Split):
-            return op.but(sizes=tuple(value.shape[op.axis] for value in outputs))
+            return op.replace(sizes=tuple(value.shape[op.axis] for value in outputs))
         if isinstance(op, ops.Slice) and op.axis == axis:
-            return op.but(start=op.span[0] // self.ranks, stop=op.span[1] // self.ranks)
+            return op.replace(start=op.span[0] // self.ranks, stop=op.span[1] // self.ranks)
         groups = getattr(op, "groups", 1)
-        return op.but(groups=groups // self.ranks) if groups > 1 and axis == 1 else op
+        return op.replace(groups=groups // self.ranks) if groups > 1 and axis == 1 else op

@@ -42,7 +42,7 @@ def as_spec(graph: Graph, sizes: Mapping[str, int], *, free: bool) -> dict[str, 
 def _node(node: Node, sizes: Mapping[str, int] | None) -> dict[str, Any]:
     op = node.op if sizes is None else node.op.at(sizes)
     if isinstance(op, Slice) and op.stop == -1:  # resolved, it means through the first element
-        op = op.but(stop=None)
+        op = op.replace(stop=None)
     fields = type(op).model_fields
     attributes = {key: _plain(value) for key, value in op if key not in op.internal and value != fields[key].default}
     outs = [_name(value) for value in node.outputs]

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-import jinja2
 
 from .. import manifest
 from ..errors import GraphcError, UnsupportedError, suggest
@@ -21,11 +18,10 @@ from ..parallel.rewrite import rank_graph, with_shardings
 from ..passes import drop_dead_nodes, fold_constants, tie_weights
 from ..passes.expose import expose
 from ..signature import describe
-from .codegen.python import quote
+from .codegen.files import Files, entry_point
 from .layer_skipping import RoundsDifferError, Shortcut, shortcut
 
 Pass = Callable[[Graph], Graph]
-Files = dict[str, str | bytes]
 
 
 @dataclass(frozen=True)
@@ -44,7 +40,8 @@ class Target:
     rules: Mapping[type[Op], Any]
     """The rule table. It is also the statement of which ops the target has without decomposing them."""
     fusions: Sequence[Pass]
-    lowering: Sequence[Pass]
+    lowering: Callable[[Options], Sequence[Pass]]
+    """The passes that leave only what `emit` can write, for these options."""
     emit: Callable[[Graph, Options], Files]
     """Writes `model.py`, whose `load(weights, state, device)` returns a function from inputs to outputs."""
     tensors: str = "torch"
@@ -82,16 +79,11 @@ class Target:
         whole, graph = graph, expose(graph, options.expose)
         signature = describe(graph) | {"target": self.name, "fused": options.fuse, "settings": options.settings}
         signature["computes_in"] = sorted({value.dtype.value for value in graph.computed()})
-        for_ranks: Files = {}
         if divided := plan(whole) if graph.ranks > 1 else None:
             signature = with_shardings(signature, whole, divided)
-            for_ranks["ranks.py"] = render(self.name, "ranks.py.j2", ranks=graph.ranks)
-        entry = {"tensors": self.tensors, "device": self.devices[0], "simulable": "npu" in self.devices}
         return {
             **self._source(whole, divided, options),
-            "run.py": render(self.name, "run.py.j2", ranks=graph.ranks, **entry),
-            **for_ranks,
-            "manifest.py": Path(manifest.__file__).read_text(encoding="utf-8"),
+            **entry_point(self.name, self.tensors, self.devices, graph.ranks),
             manifest.FILE_NAME: json.dumps(signature),
         }
 
@@ -105,34 +97,6 @@ class Target:
 
     def _lowered(self, graph: Graph, divided: Plan | None, options: Options) -> Graph:
         graph = expose(rank_graph(graph, divided) if divided else graph, options.expose)
-        for step in (tie_weights, fold_constants, *(self.fusions if options.fuse else ()), *self.lowering):
+        for step in (tie_weights, fold_constants, *(self.fusions if options.fuse else ()), *self.lowering(options)):
             graph = step(drop_dead_nodes(graph))
         return drop_dead_nodes(graph)
-
-
-def constants_file(graph: Graph) -> Files:
-    """`constants.safetensors`, if the graph has constants. It holds bfloat16 values as float32."""
-    if not (constants := graph.constants()):
-        return {}
-    from safetensors.numpy import save
-
-    return {"constants.safetensors": save({name: value.data for name, value in constants.items()})}
-
-
-def render(target: str, template: str, /, **values: Any) -> str:
-    """A template of the target's own, or one that all targets share. The filter `quote` writes a string literal."""
-    return _templates(target).get_template(template).render(values)
-
-
-@functools.cache
-def _templates(target: str) -> jinja2.Environment:
-    here = Path(__file__).parent
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([here / target / "templates", here / "templates"]),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters["quote"] = quote
-    return environment

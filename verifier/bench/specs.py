@@ -15,7 +15,7 @@ from ...compiler.artifact import write_files
 from ...compiler.errors import GraphcError, suggest
 from ...compiler.ir import Graph, Node
 from ...compiler.targets import Options, get_target
-from ...compiler.targets.base import Files
+from ...compiler.targets.codegen.files import Files
 from ...compiler.targets.codegen.python import Namer
 from ...runtimes.backends.base import require_runtime
 from ...runtimes.files.lazy import merged

@@ -100,7 +100,7 @@ def _widened(graph: Graph) -> Graph:
         return replace(value, type=TensorType(value.dtype.wide, value.shape))
 
     def wide_node(node: Node) -> Node:
-        op = node.op.but(**{key: F32 for key, item in node.op if getattr(item, "is_half", False)})
+        op = node.op.replace(**{key: F32 for key, item in node.op if getattr(item, "is_half", False)})
         return replace(node, op=op, inputs=tuple(map(wide, node.inputs)), outputs=tuple(map(wide, node.outputs)))
 
     inputs, weights, state = (

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...compiler.artifact import write_files
 from ...compiler.errors import GraphcError
-from ...compiler.targets.base import Files
+from ...compiler.targets.codegen.files import Files
 from ...runtimes.files.tensor_files import read_tensors, write_tensors
 from ...runtimes.process.worker import Worker
 from ...runtimes.ranks import SPARE_SECONDS

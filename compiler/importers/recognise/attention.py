@@ -148,7 +148,7 @@ def simplified(d: Draft, node: Node) -> Value | None:
     if rest and not _may_be_bool(d, Mask(tuple(rest), mask.fill), causal):
         return None
     joined = [functools.reduce(lambda a, b: d(LogicalAnd(), a, b), rest)] if rest else []
-    return d(op.but(causal=causal), q, k, v, *joined)
+    return d(op.replace(causal=causal), q, k, v, *joined)
 
 
 def _may_be_bool(d: Draft, mask: Mask, causal: bool) -> bool:

@@ -69,4 +69,4 @@ def with_padding(d: Draft, node: Node) -> Value | None:
     if border.op != Pad(pads=pads) or any(a != b for a, b in pads) or pads[0][0] or pads[1][0]:
         return None
     padding = tuple(own + pair[0] for own, pair in zip(dict(node.op)["padding"], pads[2:], strict=True))
-    return d(node.op.but(padding=padding), border.inputs[0], *node.inputs[1:])
+    return d(node.op.replace(padding=padding), border.inputs[0], *node.inputs[1:])

@@ -31,14 +31,14 @@ class Speller:
         """Those that differ from what the op would take without them."""
         op, types = node.op, node.input_types
         if isinstance(op, Slice):
-            op = op.but(resolved=False, stop=None if op.stop == -1 else op.stop)
+            op = op.replace(resolved=False, stop=None if op.stop == -1 else op.stop)
         kept = {}
         for name, field in type(op).model_fields.items():
             given = getattr(op, name)
             if name in op.internal or (field.default == "default" and given is self._default):
                 continue
             if not field.is_required() and field.default != "default":
-                shorter = op.but(**{name: field.default})
+                shorter = op.replace(**{name: field.default})
                 if _same_op(shorter, op, types):
                     op = shorter
                     continue

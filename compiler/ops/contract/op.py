@@ -115,7 +115,7 @@ class Op(BaseModel):
 
     def with_attributes(self, kind: str, says: str, **attributes: Any) -> Mistake:
         """The mistake of computing this op with other attributes."""
-        return Mistake(kind, says, self.but(**attributes).compute)
+        return Mistake(kind, says, self.replace(**attributes).compute)
 
     def with_operands(self, kind: str, says: str, change: Callable[..., Sequence[Tensor]]) -> Mistake:
         """The mistake of computing this op on what `change` makes of its operands."""
@@ -147,7 +147,7 @@ class Op(BaseModel):
         result = op.infer(*types)
         return op, (result,) if isinstance(result, TensorType) else result
 
-    def but(self, **attributes: Any) -> Self:
+    def replace(self, **attributes: Any) -> Self:
         return self.model_copy(update=attributes)
 
     def free_dims(self) -> tuple[str, ...]:
@@ -161,7 +161,7 @@ class Op(BaseModel):
         def fix(item: object) -> object:
             return dims.substitute(item, sizes) if isinstance(item, Dim) else item
 
-        return self.but(**{key: map_nested(fix, value) for key, value in self}) if self.free_dims() else self
+        return self.replace(**{key: map_nested(fix, value) for key, value in self}) if self.free_dims() else self
 
 
 def expect(condition: object, about: str, message: str) -> None:

@@ -233,7 +233,7 @@ class Clip(Op):
         high = None if self.max is None or self.max > x.dtype.largest else x.dtype.round(self.max)
         if low is None and high is None:
             low = -math.inf if x.dtype.is_float else int(-x.dtype.largest - 1)
-        return self.but(min=low, max=high)
+        return self.replace(min=low, max=high)
 
     def infer(self, x: TensorType) -> TensorType:
         return x

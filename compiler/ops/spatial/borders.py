@@ -45,7 +45,7 @@ class Pad(Movement):
     def resolve(self, x: TensorType) -> Op:
         expect(len(self.pads) == x.rank, "pads", f"pads needs one [before, after] for each of the {x.rank} axes")
         expect(self.mode == "constant" or self.value == 0, "value", "only the constant mode has a value")
-        return self.but(value=x.dtype.round(self.value))
+        return self.replace(value=x.dtype.round(self.value))
 
     def infer(self, x: TensorType) -> TensorType:
         return x.with_shape(*(size + sum(pair) for size, pair in zip(x.shape, self.pads, strict=True)))

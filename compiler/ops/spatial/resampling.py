@@ -136,7 +136,7 @@ class Resize(Op):
         if self.picks:
             return None
         # A kernel rounds each coordinate, which moves the result by that much of the slope around it.
-        nearby = self.but(mode="bilinear").compute(torch, torch.nn.functional.max_pool2d(x.abs(), 3, 1, 1))
+        nearby = self.replace(mode="bilinear").compute(torch, torch.nn.functional.max_pool2d(x.abs(), 3, 1, 1))
         rows, columns = (torch.linspace(1, x.shape[axis], y.shape[axis]) for axis in (2, 3))
         return nearby * ((3 if self.mode == "bilinear" else 12) + torch.hypot(rows[:, None], columns)) * noise.step
 

@@ -77,7 +77,7 @@ class Conv2d(Convolution):
         def padded(mode: str, shift: bool) -> Callable[..., Tensor]:
             def compute(torch: Torch, x: Tensor, *rest: Tensor) -> Tensor:
                 pads = [side for size in self.padding[::-1] for side in ((0, 2 * size) if shift else (size, size))]
-                return self.but(padding=(0, 0)).compute(torch, torch.nn.functional.pad(x, pads, mode), *rest)
+                return self.replace(padding=(0, 0)).compute(torch, torch.nn.functional.pad(x, pads, mode), *rest)
 
             return compute
 
@@ -112,7 +112,7 @@ class Pool2d(Op):
         return self.stride or self.kernel
 
     def resolve(self, x: TensorType) -> Op:
-        return self.but(stride=self.strides)
+        return self.replace(stride=self.strides)
 
     def infer(self, x: TensorType) -> TensorType:
         expect_float(x=x)

@@ -61,7 +61,7 @@ class Attending(Op):
         expect(q.rank, "q", "q must not be a scalar")
         size = fixed(q.shape[-1], "q", "the head size")
         expect(self.scale is None or math.isfinite(self.scale), "scale", "scale must be finite")
-        return self.but(scale=size**-0.5 if self.scale is None else self.scale)
+        return self.replace(scale=size**-0.5 if self.scale is None else self.scale)
 
     def _check_heads(self, q: TensorType, k: TensorType, name: str, axis: int) -> None:
         heads, kv_heads = fixed(q.shape[1], "q", "the head count"), fixed(k.shape[axis], name, "the head count")
@@ -290,7 +290,7 @@ class Sdpa(Attending):
     def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
         def from_the_end(torch: Torch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             kept = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
-            return self.but(causal=False).compute(torch, q, k, v, kept)
+            return self.replace(causal=False).compute(torch, q, k, v, kept)
 
         yield from (*super().mistakes(*types), *self._mask_mistakes(self.causal))
         if len(types) == 4:

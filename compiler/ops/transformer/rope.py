@@ -87,7 +87,7 @@ class Rope(Op):
         return (output,)
 
     def mistakes(self, *_: TensorType) -> Iterator[Mistake]:
-        other = self.but(style="interleaved" if self.style == "half" else "half")
+        other = self.replace(style="interleaved" if self.style == "half" else "half")
 
         def with_its_tables(torch: Torch, q: Tensor, k: Tensor, *tables: Tensor) -> Tensor:
             if self.style == "half":

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from ...dtypes import BOOL, I8
 from ...ir import Graph, Value
-from ..base import Files, Options, constants_file, render
+from ..base import Options
+from ..codegen.files import Files, constants_file, render
 from ..codegen.outline import Function
 from ..codegen.python import BUILTINS, Namer, class_name, dim_sources, number, quote
 from ..layer_skipping import Shortcut

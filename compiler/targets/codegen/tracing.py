@@ -65,10 +65,10 @@ def count_from_the_end(graph: Graph) -> Graph:
 
     def simplified(op: Op, node: Node) -> Op:
         if isinstance(op, Reshape) and sum(isinstance(size, Dim) for size in op.shape) == 1:
-            return op.but(shape=tuple(-1 if isinstance(size, Dim) else size for size in op.shape))
+            return op.replace(shape=tuple(-1 if isinstance(size, Dim) else size for size in op.shape))
         if isinstance(op, Slice):
             (start, stop), size = op.span, node.inputs[0].shape[op.axis]
-            return op.but(start=bound(start, size), stop=bound(stop, size, backward_stop=op.step < 0))
+            return op.replace(start=bound(start, size), stop=bound(stop, size, backward_stop=op.step < 0))
         return op
 
     return replace(graph, nodes=tuple(replace(node, op=simplified(node.op, node)) for node in graph.nodes))

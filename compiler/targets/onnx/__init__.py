@@ -3,13 +3,14 @@
 from ...passes import fuse_matmul_add
 from ..base import Target
 from .emit import emit, exported
+from .lowering import lowering
 from .rules import OLDEST_OPSET, RULES
 
 TARGET = Target(
     name="onnx",
     rules=RULES,
     fusions=(fuse_matmul_add,),
-    lowering=(),  # it depends on the opset, so `emit` runs it
+    lowering=lowering,
     emit=emit,
     tensors="numpy",
     settings={"opset": OLDEST_OPSET},

@@ -74,7 +74,7 @@ def padded(b: Builder, op: ops.Sdpa, q: Value, k: Value, v: Value, mask: Value |
         bias = b(ops.Where(), _up_to_diagonal(b, queries, keys), bias, -math.inf)
     bias = b.reshape(bias, *[1] * (4 - bias.rank), *bias.shape)
     blind = b(ops.Equal(), b(ops.Max(axes=(3,), keepdims=True), bias), -math.inf)
-    attended = _attend(b, op.but(causal=False), q, k, v, b(ops.Where(), blind, 0, bias), fused=True)
+    attended = _attend(b, op.replace(causal=False), q, k, v, b(ops.Where(), blind, 0, bias), fused=True)
     return b(ops.Where(), blind, 0, attended)
 
 

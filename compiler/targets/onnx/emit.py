@@ -4,21 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ...errors import GraphcError
 from ...ir import Graph
-from ..base import Files, Options, constants_file, render
+from ..base import Options
+from ..codegen.files import Files, constants_file, render
 from ..codegen.tracing import Tracer
-from .lowering import lower
-from .rules import NEWEST_OPSET, OLDEST_OPSET, RULES
+from .rules import RULES
 
 _GLOBALS = ("op", "literal", "shape", "scalar", "TensorProto", "Path", "HERE", "OPSET", "END", "builder", "session")
 
 
 def emit(graph: Graph, options: Options) -> Files:
     opset = options.settings["opset"]
-    if not isinstance(opset, int) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
-        raise GraphcError(f"the opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, and is {opset!r}")
-    graph = lower(graph, opset, fuse=options.fuse)
     tracer = Tracer(RULES, (*_GLOBALS, "export", "load"), options.settings)
     definitions = tracer.definitions(graph)
     return {

@@ -9,14 +9,15 @@ from ... import ops
 from ...builder import Builder, Values, rewrite
 from ...dims import Dim
 from ...dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, DType
-from ...errors import UnsupportedError
+from ...errors import GraphcError, UnsupportedError
 from ...ir import Graph, Node, Value, literal
 from ...ops.elementwise.logic import Comparison
 from ...ops.internal import MatmulAdd
 from ...passes import decompose_for, decompose_where, drop_dead_nodes, write_state_in_place
+from ..base import Options, Pass
 from ..codegen.tracing import count_from_the_end
 from . import attention, integers
-from .rules import FUSED_OPSET, GELU_OPSET, RULES
+from .rules import FUSED_OPSET, GELU_OPSET, NEWEST_OPSET, OLDEST_OPSET, RULES
 
 _ANY_DTYPE = (
     *(ops.Identity, ops.Reshape, ops.Flatten, ops.Transpose, ops.Slice, ops.Split, ops.Concat, ops.Gather),
@@ -27,7 +28,14 @@ _NO_INT8 = (ops.Pow, ops.Sum, ops.Cumsum)
 _ONLY_TO_FLOAT32 = (ops.LeakyRelu, ops.Elu, ops.Softplus, ops.Hardsigmoid, ops.Hardswish, ops.Resize)
 
 
-def lower(graph: Graph, opset: int, *, fuse: bool) -> Graph:
+def lowering(options: Options) -> list[Pass]:
+    opset = options.settings["opset"]
+    if not isinstance(opset, int) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        raise GraphcError(f"the opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, and is {opset!r}")
+    return [partial(_lower, opset=opset, fuse=options.fuse)]
+
+
+def _lower(graph: Graph, opset: int, *, fuse: bool) -> Graph:
     graph = _round_what_is_shown(graph)
     graph = decompose_where(_beyond_its_rule)(graph)
     graph = rewrite(graph, _widen)

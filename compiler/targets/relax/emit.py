@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ... import dims
 from ...ir import Graph, Node, Value
-from ..base import Files, Options, constants_file, render
+from ..base import Options
 from ..codegen import outline
+from ..codegen.files import Files, constants_file, render
 from ..codegen.python import BUILTINS, Namer, indented, number, quote, range_source, returned, wrapped
 from .rules import RULES, Call, Context, kernel
 

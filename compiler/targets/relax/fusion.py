@@ -45,10 +45,10 @@ class _Chain:
     operands: tuple[Value, ...]
 
     def with_operands(self, **operands: Value) -> _Chain:
-        return _Chain(self.op.but(keywords=(*self.op.keywords, *operands)), (*self.operands, *operands.values()))
+        return _Chain(self.op.replace(keywords=(*self.op.keywords, *operands)), (*self.operands, *operands.values()))
 
     def with_steps(self, **steps: ops.Op) -> _Chain:
-        return _Chain(self.op.but(**steps), self.operands)
+        return _Chain(self.op.replace(**steps), self.operands)
 
     def has(self, *steps: str) -> bool:
         return any(step in self.op.keywords or getattr(self.op, step, None) for step in steps)
@@ -132,7 +132,7 @@ def fuse_gated_linear(graph: Graph) -> Graph:
                 both = unbiased(split, split.inputs[0])
                 if both and both.outputs[0].shape[:-1] == up.shape[:-1]:
                     return b.add(
-                        replace(node, op=op.but(gate_first=split.outputs[0].name == gate.name), inputs=both.inputs)
+                        replace(node, op=op.replace(gate_first=split.outputs[0].name == gate.name), inputs=both.inputs)
                     )
         return None
 

@@ -10,7 +10,7 @@ TARGET = Target(
     name="relay",
     rules=RULES,
     fusions=(),  # relay.build fuses
-    lowering=(
+    lowering=lambda _: (
         decompose_where(beyond_its_rule),
         fold_constants,  # Relay would compile a kernel to fold each node of a resize's tables
         decompose_for("relay", RULES),

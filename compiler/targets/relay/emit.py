@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from ...dims import symbols
 from ...dtypes import BF16
 from ...ir import Graph, Node, Value
-from ..base import Files, Options, constants_file, render
+from ..base import Options
+from ..codegen.files import Files, constants_file, render
 from ..codegen.outline import Call, Function, outline
 from ..codegen.python import WIDTH, Namer, call, indented, quote, range_source, returned, wrapped
 from .rules import RULES, Context, const

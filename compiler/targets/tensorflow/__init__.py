@@ -13,7 +13,7 @@ TARGET = Target(
     name="tensorflow",
     rules=RULES,
     fusions=(fuse_matmul_add,),
-    lowering=(
+    lowering=lambda _: (
         decompose_where(beyond_its_rule),
         expand_batch_norm,
         channels_last,

@@ -7,7 +7,8 @@ from pathlib import Path
 from ...errors import GraphcError
 from ...ir import Graph
 from ...manifest import Manifest
-from ..base import Files, Options, constants_file, render
+from ..base import Options
+from ..codegen.files import Files, constants_file, render
 from ..codegen.tracing import Tracer
 from .rules import RULES
 

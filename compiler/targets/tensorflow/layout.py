@@ -59,17 +59,17 @@ class _Layout:
         if isinstance(op, _ELEMENTWISE) and result.rank == 4:
             return self._write(b, op, *(self._twin(b, value) for value in inputs))
         if isinstance(op, _ALONG_AN_AXIS):
-            return self._write(b, op.but(axis=TO_NCHW[op.axis]), *(self._twin(b, value) for value in inputs))
+            return self._write(b, op.replace(axis=TO_NCHW[op.axis]), *(self._twin(b, value) for value in inputs))
         if isinstance(op, ops.Pad):
-            return self._write(b, op.but(pads=tuple(op.pads[axis] for axis in TO_NHWC)), self.twins[x.name])
+            return self._write(b, op.replace(pads=tuple(op.pads[axis] for axis in TO_NHWC)), self.twins[x.name])
         if isinstance(op, Reduction):
-            moved = op.but(axes=tuple(sorted(TO_NCHW[axis] for axis in op.reduced)))
+            moved = op.replace(axes=tuple(sorted(TO_NCHW[axis] for axis in op.reduced)))
             if op.keepdims:
                 return self._write(b, moved, self.twins[x.name])
             kept = [axis for axis in TO_NHWC if axis not in op.reduced]
             return b.transpose(b(moved, self.twins[x.name]), *map(kept.index, sorted(kept)))
         if isinstance(op, ops.Argmax) and op.axis == 1:
-            return b(op.but(axis=3), self.twins[x.name])
+            return b(op.replace(axis=3), self.twins[x.name])
         if isinstance(op, ops.Transpose):
             return _permuted(b, self.twins[x.name], tuple(TO_NCHW[axis] for axis in op.perm))
         if isinstance(op, ops.Flatten | ops.Reshape) and result.rank == 2 and result.shape[0] == x.shape[0]:

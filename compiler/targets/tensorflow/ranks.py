@@ -17,9 +17,9 @@ def within_five_axes(graph: Graph) -> Graph:
         if not isinstance(op, ops.Softmax | ops.Pad) or (x := node.inputs[0]).rank <= _MOST_AXES:
             return None
         if isinstance(op, ops.Softmax):
-            return _along(b, x, op.axis, op.but(axis=1))
+            return _along(b, x, op.axis, op.replace(axis=1))
         for axis, pair in enumerate(op.pads):
-            x = _along(b, x, axis, op.but(pads=((0, 0), pair, (0, 0)))) if any(pair) else x
+            x = _along(b, x, axis, op.replace(pads=((0, 0), pair, (0, 0)))) if any(pair) else x
         return x if x is not node.inputs[0] else b(ops.Identity(), x)
 
     return rewrite(graph, rule)

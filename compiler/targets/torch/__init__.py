@@ -9,7 +9,7 @@ TARGET = Target(
     name="torch",
     rules=RULES,
     fusions=(fuse_matmul_add,),
-    lowering=(decompose_where(beyond_its_rule), decompose_for("torch", RULES), write_state_in_place),
+    lowering=lambda _: (decompose_where(beyond_its_rule), decompose_for("torch", RULES), write_state_in_place),
     emit=emit,
     parallel=True,
 )

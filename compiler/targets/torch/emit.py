@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from ...ir import Graph, Node, Value
 from ...usage import Usage, analyse
-from ..base import Files, Options, constants_file, render
+from ..base import Options
+from ..codegen.files import Files, constants_file, render
 from ..codegen.outline import Call, Function, outline
 from ..codegen.python import BUILTINS, Namer, call, class_name, indented, listed, number, quote, returned, wrapped
 from . import collectives, rules

@@ -179,7 +179,7 @@ def _cast_at_its_source(b: Lowering, x: Value, dtype: DType) -> Value | None:
     if writer is None or x.state:
         return None
     if isinstance(writer.op, ops.Arange):
-        return b(writer.op.but(dtype=dtype))
+        return b(writer.op.replace(dtype=dtype))
     if isinstance(writer.op, _MOVES) and (converted := _cast_at_its_source(b, writer.inputs[0], dtype)):
         return b(writer.op, converted)
     return None

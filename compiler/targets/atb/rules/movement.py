@@ -72,7 +72,7 @@ def lower_copy(b: Lowering, op: Copy, x: Value) -> Value:
 def lower_assign(b: Lowering, op: Assign, state: Value, x: Value) -> Value:
     b.need("tensors", x, (*_SLICED, I64))
     x = b.reshape(x, *passed_shape(x.type))
-    return b(copy_of(x.type, "assign").but(results=(state.type,), overwrites=(1,), unread=1), x, state)
+    return b(copy_of(x.type, "assign").replace(results=(state.type,), overwrites=(1,), unread=1), x, state)
 
 
 def lower_transpose(b: Lowering, op: ops.Transpose, x: Value) -> Value:

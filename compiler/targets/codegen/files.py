@@ -1,0 +1,73 @@
+"""The files of an artifact: rendered from a template, or copied from the Python in a `shipped` folder."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Container, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ... import manifest
+from ...ir import Graph
+from .python import quote
+
+Files = dict[str, str | bytes]
+_TARGETS = Path(__file__).parents[1]
+
+
+def entry_point(target: str, tensors: str, devices: Sequence[str], ranks: int) -> Files:
+    """`run.py`, and the modules that it imports."""
+    entry = {"tensors": tensors, "device": devices[0], "simulable": "npu" in devices}
+    return {
+        "run.py": render(target, "run.py.j2", ranks=ranks, **entry),
+        **({"ranks.py": render(target, "ranks.py.j2", ranks=ranks)} if ranks > 1 else {}),
+        "manifest.py": Path(manifest.__file__).read_text(encoding="utf-8"),
+    }
+
+
+def shipped_functions(target: str, file: str, wanted: Container[str]) -> str:
+    """The wanted functions of a file in the target's `shipped` folder, to be appended to `model.py`.
+
+    They keep the order of the file. Like the generated code around them, they have no type annotations.
+    """
+    text = (_TARGETS / target / "shipped" / file).read_text(encoding="utf-8")
+    lines, found = text.splitlines(keepends=True), []
+    for function in ast.parse(text).body:
+        if isinstance(function, ast.FunctionDef) and function.name in wanted:
+            for part in ast.walk(function.args):
+                if isinstance(part, ast.arg):
+                    part.annotation = None
+            found += ["\n\n", *(f"@{ast.unparse(decorator)}\n" for decorator in function.decorator_list)]
+            found.append(f"def {function.name}({ast.unparse(function.args)}):\n")
+            found += lines[(function.returns or function).end_lineno : function.end_lineno]
+    return "".join(found)
+
+
+def constants_file(graph: Graph) -> Files:
+    """`constants.safetensors`, if the graph has constants. It holds bfloat16 values as float32."""
+    if not (constants := graph.constants()):
+        return {}
+    from safetensors.numpy import save
+
+    return {"constants.safetensors": save({name: value.data for name, value in constants.items()})}
+
+
+def render(target: str, template: str, /, **values: Any) -> str:
+    """A template of the target's own, or one that all targets share. The filter `quote` writes a string literal."""
+    return _templates(target).get_template(template).render(values)
+
+
+@functools.cache
+def _templates(target: str) -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader([_TARGETS / target / "templates", _TARGETS / "templates"]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["quote"] = quote
+    return environment
