@@ -32,10 +32,10 @@ class Shortcut:
         body, extra = list(top.body), self.rounds - _KEPT
         found = False
         for index, step in enumerate(body):
-            if isinstance(step, Call) and step.name == self.call and step.rounds and step.rounds.stop > 2:
-                start = step.rounds.start
+            if isinstance(step, Call) and step.name == self.call and step.iterations and step.iterations.stop > 2:
+                start = step.iterations.start
                 found |= start < 2 and bool(step.carried)
-                body[index] = replace(step, rounds=range(start + extra * (start > 2), step.rounds.stop + extra))
+                body[index] = replace(step, iterations=range(start + extra * (start > 2), step.iterations.stop + extra))
         if not found or any(name.startswith(stand_ins) for name in made_outside):
             raise RoundsDifferError
         return replace(top, body=tuple(body))

@@ -58,11 +58,11 @@ class GraphClass:
         lines = []
         for step in function.body:
             if isinstance(step, Call) and (callee := self._known[step.function]).has_owned:
-                if step.rounds is None:
+                if step.iterations is None:
                     lines.append(f"names += {callee.name}.owned({quote(step.name)})")
                 else:
                     lines += [
-                        f"for i in {range_source(step.rounds)}:",
+                        f"for i in {range_source(step.iterations)}:",
                         f"    names += {callee.name}.owned({quote(step.name)}, i)",
                     ]
         if not lines and not function.owned:
@@ -93,8 +93,8 @@ class GraphClass:
         self.needs_sizes |= callee.needs_sizes
         inputs = [quote(value.name) for value in step.inputs]
         outputs = [quote(value.name) for value in step.outputs]
-        looped = step.rounds is not None and len(step.rounds) > 1
-        index = "" if step.rounds is None else "i" if looped else str(step.rounds.start)
+        looped = step.iterations is not None and len(step.iterations) > 1
+        index = "" if step.iterations is None else "i" if looped else str(step.iterations.start)
         path = quote(step.name) + (f", {index}" if index else "")
         label = graph_name(step.name)
         label = f'f"{label}_{{i}}"' if looped else quote(f"{label}_{index}" if index else label)
@@ -106,7 +106,7 @@ class GraphClass:
         inputs += [f"*{callee.name}.owned({path})"] * callee.has_owned
         adding = wrapped("inputs = [", inputs, "]", 12)
         adding += [f"inputs += inputs[:1] * {callee.padding}"] * bool(callee.padding)
-        if step.rounds is None or not looped:
+        if step.iterations is None or not looped:
             return [
                 f"{attribute} = {made}",
                 *adding,
@@ -116,12 +116,12 @@ class GraphClass:
         return [
             f"{attribute} = []",
             f"previous = {listed(starts)}",
-            f"for i in {range_source(step.rounds)}:",
+            f"for i in {range_source(step.iterations)}:",
             *indented(
                 [
                     f"{attribute}.append({made})",
                     *adding,
-                    f"outputs = {listed(outputs)} if i == {step.rounds[-1]} else {own}",
+                    f"outputs = {listed(outputs)} if i == {step.iterations[-1]} else {own}",
                     f"self.add_operation({attribute}[-1], inputs, outputs)",
                     "previous = outputs",
                 ]

@@ -1,7 +1,7 @@
 """Rebuilds functions and loops from the flat graph, so that a repeated layer is written once.
 
 Each call in the spec becomes a Function over local names. Calls whose nodes are alike share one Function, and
-rounds that only feed each other become one Call with several rounds.
+the iterations of a repeat that only feed each other become one Call.
 """
 
 from __future__ import annotations
@@ -40,17 +40,17 @@ class Function:
 class Call:
     name: str
     function: Function
-    rounds: range | None
+    iterations: range | None
     """None for a call without `repeat`."""
     inputs: tuple[Value, ...]
-    """Those of the first round."""
+    """Those of the first iteration."""
     outputs: tuple[Value, ...]
-    """Those of the last round."""
+    """Those of the last iteration."""
     carried: tuple[tuple[int, int], ...] = ()
-    """Pairs of positions: this input of each later round is that output of the round before."""
+    """Pairs of positions: this input of each later iteration is that output of the iteration before."""
 
     def prefixes(self) -> list[str]:
-        return [f"{self.name}."] if self.rounds is None else [f"{self.name}.{index}." for index in self.rounds]
+        return [f"{self.name}."] if self.iterations is None else [f"{self.name}.{index}." for index in self.iterations]
 
     def threaded(self, arguments: Sequence[str], results: Sequence[str]) -> tuple[list[str], list[str]]:
         """The statements that start a loop's carried variables, and the arguments within the loop."""
@@ -115,19 +115,20 @@ class _Outliner:
         return body
 
     def _extended(self, loop: Call, call: Call, last_node: int) -> Call | None:
-        """`loop` with one more round, if `call` is that round and nothing else reads the round before."""
-        if loop.function is not call.function or loop.name != call.name or not (loop.rounds and call.rounds):
+        """`loop` with one more iteration, if `call` is that iteration and nothing else reads the iteration before."""
+        done, following = loop.iterations, call.iterations
+        if loop.function is not call.function or loop.name != call.name or not (done and following):
             return None
         previous = {value.name: position for position, value in enumerate(loop.outputs)}
-        if loop.rounds.stop != call.rounds.start or any(self.last_read[name] > last_node for name in previous):
+        if done.stop != following.start or any(self.last_read[name] > last_node for name in previous):
             return None
         carried = tuple((i, previous[value.name]) for i, value in enumerate(call.inputs) if value.name in previous)
         pairs = zip(loop.inputs, call.inputs, strict=True)
         if any(a.name != b.name and b.name not in previous for a, b in pairs):
             return None
-        if len({output for _, output in carried}) < len(carried) or (len(loop.rounds) > 1 and carried != loop.carried):
+        if len({output for _, output in carried}) < len(carried) or (len(done) > 1 and carried != loop.carried):
             return None
-        return replace(loop, rounds=range(loop.rounds.start, call.rounds.stop), outputs=call.outputs, carried=carried)
+        return replace(loop, iterations=range(done.start, following.stop), outputs=call.outputs, carried=carried)
 
     def _call(self, frame: Frame, start: int, stop: int, depth: int) -> Call:
         body = self._body(start, stop, depth)
@@ -162,8 +163,8 @@ class _Outliner:
             frame.callee, localise(inputs), localise(owned), steps, localise(outputs), _dims(body), names
         )
         function = self.functions.setdefault(_likeness(function), function)
-        rounds = None if frame.round is None else range(frame.round, frame.round + 1)
-        return Call(frame.name, function, rounds, tuple(inputs), tuple(outputs))
+        iterations = None if frame.round is None else range(frame.round, frame.round + 1)
+        return Call(frame.name, function, iterations, tuple(inputs), tuple(outputs))
 
 
 def _stored(node: Node) -> Node:
@@ -177,7 +178,7 @@ def _stored(node: Node) -> Node:
 
 
 def _local_values(frame: Frame, own: Sequence[Value], inputs: Sequence[Value]) -> dict[str, Value]:
-    """An input that the callee does not declare, such as a table that all rounds share, goes by its last word."""
+    """An input that the callee does not declare, such as a table that all iterations share, goes by its last word."""
     local: dict[str, Value] = {}
     taken: set[str] = set()
     for position, value in enumerate((*own, *inputs)):
@@ -199,7 +200,7 @@ def _likeness(function: Function) -> object:
         return tuple((value.name, value.type, value.state is None) for value in group)
 
     def action(step: Node | Call) -> object:
-        return step.op if isinstance(step, Node) else (step.name, step.function, step.rounds, step.carried)
+        return step.op if isinstance(step, Node) else (step.name, step.function, step.iterations, step.carried)
 
     steps = tuple((action(step), values(step.inputs), values(step.outputs)) for step in function.body)
     kinds = tuple(value.is_constant for value in function.owned)

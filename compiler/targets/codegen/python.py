@@ -51,8 +51,8 @@ def call(function: str, *arguments: object, **options: object) -> str:
     return f"{function}({', '.join([*map(str, arguments), *named])})"
 
 
-def range_source(rounds: range) -> str:
-    return call("range", rounds.start, rounds.stop) if rounds.start else call("range", rounds.stop)
+def range_source(iterations: range) -> str:
+    return call("range", iterations.start, iterations.stop) if iterations.start else call("range", iterations.stop)
 
 
 def wrapped(head: str, items: Iterable[str], tail: str, indent: int = 8) -> list[str]:

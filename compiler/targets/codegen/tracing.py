@@ -153,12 +153,12 @@ class _Body:
         arguments = [*map(self._handle, step.inputs), *map(self.names.dim, step.function.dims)]
         results = [self.names(value.name) for value in step.outputs]
         head = (", ".join(results) + " = " if results else "") + f"{function}("
-        if step.rounds is None or len(step.rounds) == 1:
-            lines = wrapped(head, [call("g.inside", quote(step.name), *step.rounds or ()), *arguments], ")", 4)
+        if step.iterations is None or len(step.iterations) == 1:
+            lines = wrapped(head, [call("g.inside", quote(step.name), *step.iterations or ()), *arguments], ")", 4)
         else:
             lines, arguments = step.threaded(arguments, results)
             index = self.names.fresh("i")
-            lines.append(f"for {index} in {range_source(step.rounds)}:")
+            lines.append(f"for {index} in {range_source(step.iterations)}:")
             lines += indented(wrapped(head, [call("g.inside", quote(step.name), index), *arguments], ")"))
         for result, ours, theirs in zip(results, step.outputs, step.function.outputs, strict=True):
             if ours.name != step.prefixes()[-1] + theirs.name:

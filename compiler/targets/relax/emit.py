@@ -127,13 +127,13 @@ class _Function:
         arguments = [*map(self._read, step.inputs), *map(self.names.dim, step.function.dims)]
         results = [self.names(value.name) for value in step.outputs]
         head = (", ".join(results) + " = " if results else "") + f"{self.callees[step.function]}("
-        if step.rounds is None or len(step.rounds) == 1:
+        if step.iterations is None or len(step.iterations) == 1:
             return wrapped(head, ["m", self._full_name(quote(step.prefixes()[0])), *arguments], ")", 4)
         starts, arguments = step.threaded(arguments, results)
         round_ = self.names.fresh("i")
         prefix = self._full_name(f'{quote(f"{step.name}.")} + f"{{{round_}}}."')
         return [
             *starts,
-            f"for {round_} in {range_source(step.rounds)}:",
+            f"for {round_} in {range_source(step.iterations)}:",
             *indented(wrapped(head, ["m", prefix, *arguments], ")")),
         ]

@@ -99,13 +99,13 @@ class _Definition:
         arguments += map(self.names.dim, callee.dims)
         results = [self.names(value.name) for value in step.outputs]
         head = (", ".join(results) + " = " if results else "") + f"{callee.name}("
-        if step.rounds is None or len(step.rounds) == 1:
-            return wrapped(head, [call("scope.inside", quote(step.name), *(step.rounds or ())), *arguments], ")", 4)
+        if step.iterations is None or len(step.iterations) == 1:
+            return wrapped(head, [call("scope.inside", quote(step.name), *(step.iterations or ())), *arguments], ")", 4)
         starts, arguments = step.threaded(arguments, results)
         index = self.names.fresh("index")
         return [
             *starts,
-            f"for {index} in {range_source(step.rounds)}:",
+            f"for {index} in {range_source(step.iterations)}:",
             *indented(wrapped(head, [call("scope.inside", quote(step.name), index), *arguments], ")")),
         ]
 

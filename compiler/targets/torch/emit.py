@@ -140,12 +140,12 @@ class _Module:
         items, count = [], 0
         for step in calls:
             made = f"{self.file.modules[step.function].name}()"
-            if step.rounds is None:
+            if step.iterations is None:
                 self.setup.append(f"self.{path} = {made}")
                 return
-            items += ["nn.Identity()"] * (step.rounds.start - count)  # rounds that compute nothing
-            items.append(made if len(step.rounds) == 1 else f"*({made} for _ in range({len(step.rounds)}))")
-            count = step.rounds.stop
+            items += ["nn.Identity()"] * (step.iterations.start - count)  # iterations that compute nothing
+            items.append(made if len(step.iterations) == 1 else f"*({made} for _ in range({len(step.iterations)}))")
+            count = step.iterations.stop
         if len(items) == 1 and count > 1:
             self.setup.append(f"self.{path} = nn.ModuleList{items[0][1:]}")
         else:
@@ -171,14 +171,16 @@ class _Module:
         arguments = [*map(self._read, step.inputs), *map(self.names.dim, step.function.dims)]
         results = [self.names(value.name) for value in step.outputs]
         assign = ", ".join(results) + " = " if results else ""
-        if step.rounds is None or len(step.rounds) == 1:
-            return wrapped(f"{assign}{child}{'' if step.rounds is None else listed(step.rounds)}(", arguments, ")")
+        if step.iterations is None or len(step.iterations) == 1:
+            return wrapped(
+                f"{assign}{child}{'' if step.iterations is None else listed(step.iterations)}(", arguments, ")"
+            )
         starts, arguments = step.threaded(arguments, results)
         layer = self.names.fresh("layer")
         whole = sum(isinstance(other, Call) and other.name == step.name for other in self.function.body) == 1
-        rounds = "" if whole and not step.rounds.start else f"[{step.rounds.start}:{step.rounds.stop}]"
+        iterations = "" if whole and not step.iterations.start else f"[{step.iterations.start}:{step.iterations.stop}]"
         return [
             *starts,
-            f"for {layer} in {child}{rounds}:",
+            f"for {layer} in {child}{iterations}:",
             *indented(wrapped(f"{assign}{layer}(", arguments, ")", 12)),
         ]
