@@ -41,7 +41,7 @@ _HOMES = {
     "import_model": "._import",
     "verify": "._verify",
     "Graph": ".compiler.ir",
-    "Report": ".verifier.report",
+    "Report": ".verifier.report.verification",
 }
 
 

@@ -20,7 +20,7 @@ import torch, graphc
 model = graphc.compile(graphc.load("llama_model", dtype="float32"), "torch")
 inputs = {name: torch.arange(512) for name in ("input_ids", "position_ids", "slots_mapping")}
 inputs |= {"cos_table": torch.rand(1024, 128), "sin_table": torch.rand(1024, 128), "seq_len": [512]}
-from graphc.runtimes.bench.timing import seconds
+from graphc.verifier.bench.worker.timing import seconds
 print(*[seconds(lambda: model(inputs)) for _ in range(4)][1:])
 """
 

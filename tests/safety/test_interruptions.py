@@ -211,7 +211,7 @@ def test_no_process_outlives_a_verification(tmp_path, victim, name, statuses):
 
 def test_a_worker_ends_when_its_parent_is_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    program = "from graphc.runtimes.worker import Worker; worker = Worker(); print(flush=True); input()"
+    program = "from graphc.runtimes.process.worker import Worker; worker = Worker(); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
         (worker,) = psutil.Process(parent.pid).children()

@@ -25,7 +25,7 @@ assert "tvm.relay" in sys.modules and not psutil.Process().children()
 """
 EXPORT = """
 import pathlib
-from graphc.runtimes.base import get_runtime
+from graphc.runtimes.backends.base import get_runtime
 get_runtime("relay").export(pathlib.Path(), "cpu")
 """
 ENDLESS = """
