@@ -51,7 +51,7 @@ def _import_model(folder: Path) -> ModuleType:
     """Importing the kernel library takes longer than compiling a small model, so artifacts whose copies of it are
     the same byte for byte share one import.
     """
-    sources = tuple(path.read_bytes() for path in sorted((folder / LIBRARY).glob("*.py")))
+    sources = tuple(path.read_bytes() for path in sorted((folder / LIBRARY).rglob("*.py")))
     if sources not in _libraries:
         _libraries[sources] = import_artifact(folder, LIBRARY)
 

@@ -1,4 +1,4 @@
-"""The relax target: Python that builds a TVM Relax module out of the kernel library in `kernels/`.
+"""The relax target: Python that builds a TVM Relax module out of the kernel library in `shipped/`.
 
 That library imports TVM, so nothing here imports it: it is copied into each artifact as text, as `relax_kernels`.
 """

@@ -36,8 +36,9 @@ def emit(graph: Graph, options: Options) -> Files:
 
 @functools.cache
 def _kernel_library() -> Files:
-    paths = sorted(Path(__file__).with_name("kernels").glob("*.py"))
-    return {f"relax_kernels/{path.name}": path.read_text(encoding="utf-8") for path in paths}
+    folder = Path(__file__).with_name("shipped")
+    paths = sorted(folder.rglob("*.py"))
+    return {f"relax_kernels/{path.relative_to(folder).as_posix()}": path.read_text(encoding="utf-8") for path in paths}
 
 
 def _sizes(graph: Graph) -> set[object]:

@@ -42,9 +42,15 @@ def test_the_library_runs_in_a_fresh_process_without_graphc_torch_or_compiling(t
     assert torch.equal(outputs["total"], w)
 
 
-def test_an_edited_source_is_compiled_afresh(tmp_path):
-    source = graphc.build(TINY, "relax", tmp_path) / "model.py"
-    source.write_text(source.read_text().replace('"mul"', '"sub"'))
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [("model.py", '"mul"', '"sub"'), ("relax_kernels/formulas/scalars.py", "b: a * b", "b: a - b")],
+    ids=["model", "kernel"],
+)
+def test_an_edited_source_is_compiled_afresh(tmp_path, file, old, new):
+    source = graphc.build(TINY, "relax", tmp_path) / file
+    get_runtime("relax").load(tmp_path, {"w": torch.ones(4)}, {"total": torch.zeros(4)}, "cpu")
+    source.write_text(source.read_text().replace(old, new))
     run = get_runtime("relax").load(tmp_path, {"w": torch.ones(4)}, {"total": torch.zeros(4)}, "cpu")
     assert run({"x": torch.full((2, 4), 5.0)})["y"].tolist() == [[4] * 4] * 2
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 tvm = pytest.importorskip("tvm")
-from graphc.compiler.targets.relax import kernels  # noqa: E402
+from graphc.compiler.targets.relax import shipped as kernels  # noqa: E402
 
 POOL = kernels.Pool("max", (2, 2), (2, 2))
 DEPTHWISE = {"stride": (2, 1), "padding": (3, 4), "dilation": (2, 3), "groups": 147}

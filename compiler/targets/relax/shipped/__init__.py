@@ -1,0 +1,69 @@
+"""Kernels for TVM Relax, and a builder that strings them into a module. It needs only tvm and numpy.
+
+Each package imports only those before it: formulas, codegen, building, ops, products, and convolution or attention.
+"""
+
+from .attention.contiguous import attention, sdpa
+from .attention.paging import paged_attention, write_cache
+from .building.library import export, load
+from .building.lowering import compile_module
+from .building.module import Module, Tensor
+from .codegen.machine import Machine
+from .convolution.conv2d import BatchNorm, conv2d
+from .formulas.scalars import Clip
+from .formulas.shapes import larger, smaller
+from .ops.elementwise import apply, arange, cast, clip, full
+from .ops.images import transpose
+from .ops.movement import concat, expand, flatten, gather, halves, pad, reshape, split, take_along, take_range
+from .ops.pooling import Pool, pool2d
+from .ops.reductions import argmax, batch_norm, layer_norm, log_softmax, reduce, rms_norm, softmax
+from .ops.rope import rope
+from .products.linear import Head, gated_linear, linear, matmul
+
+__all__ = [
+    "BatchNorm",
+    "Clip",
+    "Head",
+    "Machine",
+    "Module",
+    "Pool",
+    "Tensor",
+    "apply",
+    "arange",
+    "argmax",
+    "attention",
+    "batch_norm",
+    "cast",
+    "clip",
+    "compile_module",
+    "concat",
+    "conv2d",
+    "expand",
+    "export",
+    "flatten",
+    "full",
+    "gated_linear",
+    "gather",
+    "halves",
+    "larger",
+    "layer_norm",
+    "linear",
+    "load",
+    "log_softmax",
+    "matmul",
+    "pad",
+    "paged_attention",
+    "pool2d",
+    "reduce",
+    "reshape",
+    "rms_norm",
+    "rope",
+    "sdpa",
+    "smaller",
+    "softmax",
+    "split",
+    "take_along",
+    "take_range",
+    "transpose",
+    "write_cache",
+]

@@ -1,0 +1,1 @@
+"""Attention over contiguous keys and values, and over paged caches."""

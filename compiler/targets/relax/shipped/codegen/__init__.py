@@ -1,0 +1,1 @@
+"""Writes the TIR of one kernel: loops for a CPU, or compute stages for a GPU."""

@@ -1,0 +1,1 @@
+"""Two-dimensional convolution, with one file for each method that uses register tiles."""

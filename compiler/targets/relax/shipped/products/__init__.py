@@ -1,0 +1,1 @@
+"""Matrix products on register tiles, and the linear layers and matmul that use them."""

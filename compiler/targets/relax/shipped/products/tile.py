@@ -1,0 +1,78 @@
+"""The register tile, the inner loop of every matrix product, convolution and attention on a CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..codegen.arrays import ITEM_BYTES, Array
+from ..codegen.machine import CACHE_LINE
+from ..codegen.maths import multiply_add
+from ..codegen.program import Program
+from ..formulas.dtypes import spread
+from ..formulas.shapes import Expr, as_index, is_multiple, smaller
+
+
+class Prefetch:
+    """Fetches an array into the second-level cache from `start` on, at `pace` elements a step, `steps` at a time."""
+
+    def __init__(self, array: Array, start: Expr, pace: Expr, steps: int = 1) -> None:
+        self.array, self.steps = array, steps
+        self.position = array.memory.variable(as_index(start))
+        self.pace = array.memory.let(smaller(pace, 4 * CACHE_LINE // ITEM_BYTES[array.dtype]))
+
+    def advance(self) -> None:
+        for _ in range(self.steps):
+            self.array.prefetch(self.position.value, 2)
+            self.position.value = self.position.value + self.pace
+
+
+class Tile:
+    """`rows` by `vectors` vector registers of float32 sums, which start at zero."""
+
+    def __init__(self, program: Program, rows: int, vectors: int) -> None:
+        self.program = program
+        self.vectors = vectors
+        zero = program.constant(0, program.lanes)
+        self.sums = [[program.variable(zero) for _ in range(vectors)] for _ in range(rows)]
+
+    def accumulate(
+        self,
+        depth: Expr,
+        left: Callable[[Expr, int], Expr],
+        right: Array,
+        right_start: Expr,
+        unroll: int = 1,
+        prefetch: Prefetch | None = None,
+    ) -> None:
+        """Add the product of `left(step, row)` and a panel of `depth` rows; `unroll` must divide `depth`."""
+        program, lanes = self.program, self.program.lanes
+        right_start = program.let(right_start)
+        with program.loop(depth // unroll, "round") as round_:
+            if prefetch is not None:
+                prefetch.advance()
+            for part in range(unroll):
+                step = program.let(round_ * unroll + part)
+                start = program.let(right_start + step * (self.vectors * lanes))
+                columns = [program.let(right.load(start + vector * lanes, lanes)) for vector in range(self.vectors)]
+                for row, sums in enumerate(self.sums):
+                    factor = program.let(spread(left(step, row), lanes))
+                    for total, column in zip(sums, columns, strict=True):
+                        total.value = multiply_add(factor, column, total.value)
+
+    def _cells(self, start: Expr) -> list[tuple[Expr, Array]]:
+        start = self.program.let(start)
+        registers = [total for sums in self.sums for total in sums]
+        return [(start + number * self.program.lanes, total) for number, total in enumerate(registers)]
+
+    def add(self, array: Array, start: Expr) -> None:
+        """Add in a tile that `store` wrote earlier."""
+        for offset, total in self._cells(start):
+            total.value = total.value + array.load(offset, self.program.lanes)
+
+    def store(self, array: Array, start: Expr) -> None:
+        for offset, total in self._cells(start):
+            array.store(offset, total.value)
+
+
+def unroll_for(*depths: Expr) -> int:
+    return next(unroll for unroll in (4, 2, 1) if all(is_multiple(depth, unroll) for depth in depths))
