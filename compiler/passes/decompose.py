@@ -8,40 +8,29 @@ from ..builder import Builder, Values, rewrite
 from ..errors import UnsupportedError
 from ..ir import Graph, Node
 from ..ops import Op
+from .base import Pass, named
 
 
-def decompose_for(target: str, rules: Container[type[Op]]) -> Callable[[Graph], Graph]:
+def decompose_for(target: str, rules: Container[type[Op]]) -> Pass:
     """A pass after which every node's op is in `rules`."""
-
-    def expand(b: Builder, node: Node) -> Values | None:
-        if type(node.op) in rules:
-            return None
-        results: Values | None = node.op.decompose(b, *node.inputs)
-        if results is None:
-            raise UnsupportedError(f"{node}: the {target} target has no {node.op.name}", node.span)
-        return results
-
-    def decompose(graph: Graph) -> Graph:
-        while any(type(node.op) not in rules for node in graph.nodes):
-            graph = rewrite(graph, expand)
-        return graph
-
-    return decompose
+    step = decompose_where(lambda node: type(node.op) not in rules, f"the {target} target")
+    return named("decompose_ops_without_a_rule", step)
 
 
-def decompose_where(wanted: Callable[[Node], bool]) -> Callable[[Graph], Graph]:
+def decompose_where(wanted: Callable[[Node], bool], target: str = "the target") -> Pass:
     """A pass for the nodes that a target's rule does not cover, or that its other passes must see in parts."""
-
-    def decompose(graph: Graph) -> Graph:
-        while any(map(wanted, graph.nodes)):
-            graph = rewrite(graph, expand)
-        return graph
 
     def expand(b: Builder, node: Node) -> Values | None:
         if not wanted(node):
             return None
         results: Values | None = node.op.decompose(b, *node.inputs)
-        assert results is not None, f"{node} has no decomposition"
+        if results is None:
+            raise UnsupportedError(f"{node}: {target} has no {node.op.name}", node.span)
         return results
 
-    return decompose
+    def decompose_special_cases(graph: Graph) -> Graph:
+        while any(map(wanted, graph.nodes)):
+            graph = rewrite(graph, expand)
+        return graph
+
+    return decompose_special_cases

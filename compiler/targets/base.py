@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,11 @@ from ..ir import Graph
 from ..ops import Op
 from ..parallel.plan import Plan, plan
 from ..parallel.rewrite import rank_graph, with_shardings
-from ..passes import drop_dead_nodes, fold_constants, tie_weights
+from ..passes import Pass, drop_dead_nodes, fold_constants, named, tie_weights
 from ..passes.expose import expose
 from ..signature import describe
 from .codegen.files import Files, entry_point
 from .layer_skipping import RoundsDifferError, Shortcut, shortcut
-
-Pass = Callable[[Graph], Graph]
 
 
 @dataclass(frozen=True)
@@ -69,13 +68,28 @@ class Target:
         if graph.ranks > 1 and not self.parallel:
             raise UnsupportedError(f"the {self.name} target has no tensor parallelism; torch and atb have")
 
-    def generate(self, graph: Graph, options: Options) -> Files:
-        """The files of the artifact. Raises UnsupportedError if the target cannot express the graph."""
+    def _with_defaults(self, graph: Graph, options: Options) -> Options:
+        """Raises GraphcError for a device, a setting or a number of ranks that the target does not have."""
         self.check_device(options.device)
         for name in options.settings.keys() - self.settings.keys():
             raise GraphcError(f"the {self.name} target has no option '{name}'" + suggest(name, self.settings))
-        options = replace(options, settings={**self.settings, **options.settings})
         self.check_ranks(graph)
+        return replace(options, settings={**self.settings, **options.settings})
+
+    def passes(self, graph: Graph, options: Options, divided: Plan | None = None) -> Iterator[Pass]:
+        """Every pass from this graph to the one that `emit` gets. `divided` is the graph's plan, if that is at hand."""
+        options = self._with_defaults(graph, options)
+        if graph.ranks > 1:
+            yield named("divide_among_ranks", lambda whole: rank_graph(whole, divided or plan(whole)))
+        if options.expose:
+            yield named("expose", partial(expose, names=options.expose))
+        yield drop_dead_nodes
+        for step in (tie_weights, fold_constants, *(self.fusions if options.fuse else ()), *self.lowering(options)):
+            yield _leaving_no_dead_nodes(step)
+
+    def generate(self, graph: Graph, options: Options) -> Files:
+        """The files of the artifact. Raises UnsupportedError if the target cannot express the graph."""
+        options = self._with_defaults(graph, options)
         whole, graph = graph, expose(graph, options.expose)
         signature = describe(graph) | {"target": self.name, "fused": options.fuse, "settings": options.settings}
         signature["computes_in"] = sorted({value.dtype.value for value in graph.computed()})
@@ -96,7 +110,10 @@ class Target:
         return self.emit(self._lowered(graph, divided, options), options)
 
     def _lowered(self, graph: Graph, divided: Plan | None, options: Options) -> Graph:
-        graph = expose(rank_graph(graph, divided) if divided else graph, options.expose)
-        for step in (tie_weights, fold_constants, *(self.fusions if options.fuse else ()), *self.lowering(options)):
-            graph = step(drop_dead_nodes(graph))
-        return drop_dead_nodes(graph)
+        for step in self.passes(graph, options, divided):
+            graph = step(graph)
+        return graph
+
+
+def _leaving_no_dead_nodes(step: Pass) -> Pass:
+    return named(step.__name__, lambda graph: drop_dead_nodes(step(graph)))

@@ -12,8 +12,8 @@ from ...errors import UnsupportedError
 from ...ir import Graph, Node, TensorType, Value
 from ...ops import Cast, Flatten, Identity, Op, Reshape
 from ...ops.internal import Copy
+from ...passes import Pass
 from ...passes.state import overwritten
-from ..base import Pass
 from ..codegen.python import number
 from .ops import MAX_RANK, Host, Kernel, params_source, shape_source
 

@@ -25,6 +25,12 @@ class ScatterRows(ops.Op):
 class FusedAttention(ops.Sdpa):
     """ONNX's Attention. Its mask has rank 4 and whole rows, and leaves every query a key."""
 
+    name = "fused_attention"
+
+    @property
+    def hint(self) -> str:
+        return "sdpa"
+
 
 class RotaryEmbedding(ops.Op):
     """ONNX's op of that name, on `[1, T, heads * D]` with tables `[1, T, D / 2]`."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 from ... import ops
 from ...builder import Builder
 from ...ir import Node, Value
+from ...passes import node_pass
 
 _EXPONENT_BITS = 6
 """With a larger exponent only the powers of -1, 0 and 1 fit, and for those its parity decides."""
 
 
-def floor_divide(b: Builder, node: Node) -> Value | None:
+@node_pass
+def expand_floor_division(b: Builder, node: Node) -> Value | None:
     """Div truncates. The two remainders differ by the divisor just where the quotients differ. No step overflows."""
     if node.op != ops.Div(rounding="floor") or node.outputs[0].dtype.is_float:
         return None

@@ -10,11 +10,11 @@ from ...builder import Builder, Values, rewrite
 from ...dims import Dim
 from ...dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, DType
 from ...errors import GraphcError, UnsupportedError
-from ...ir import Graph, Node, Value, literal
+from ...ir import Graph, Node, Value
 from ...ops.elementwise.logic import Comparison
 from ...ops.internal import MatmulAdd
-from ...passes import decompose_for, decompose_where, drop_dead_nodes, write_state_in_place
-from ..base import Options, Pass
+from ...passes import Pass, compute_in, decompose_for, decompose_where, named, node_pass, write_state_in_place
+from ..base import Options
 from ..codegen.tracing import count_from_the_end
 from . import attention, integers
 from .rules import FUSED_OPSET, GELU_OPSET, NEWEST_OPSET, OLDEST_OPSET, RULES
@@ -32,16 +32,17 @@ def lowering(options: Options) -> list[Pass]:
     opset = options.settings["opset"]
     if not isinstance(opset, int) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
         raise GraphcError(f"the opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, and is {opset!r}")
-    return [partial(_lower, opset=opset, fuse=options.fuse)]
-
-
-def _lower(graph: Graph, opset: int, *, fuse: bool) -> Graph:
-    graph = _round_what_is_shown(graph)
-    graph = decompose_where(_beyond_its_rule)(graph)
-    graph = rewrite(graph, _widen)
-    graph = rewrite(graph, partial(_expand, opset=opset, fused=fuse and opset >= FUSED_OPSET))
-    graph = rewrite(decompose_for("onnx", RULES)(graph), integers.floor_divide)
-    return count_from_the_end(write_state_in_place(drop_dead_nodes(graph)))
+    expand = partial(_expand, opset=opset, fused=options.fuse and opset >= FUSED_OPSET)
+    return [
+        round_what_is_shown,
+        decompose_where(_beyond_its_rule),
+        widen_to_kernel_dtypes,
+        named("expand_for_opset", lambda graph: rewrite(graph, expand)),
+        decompose_for("onnx", RULES),
+        integers.expand_floor_division,
+        write_state_in_place,
+        count_from_the_end,
+    ]
 
 
 def _beyond_its_rule(node: Node) -> bool:
@@ -57,7 +58,7 @@ def _beyond_its_rule(node: Node) -> bool:
     return isinstance(node.op, _ONLY_TO_FLOAT32) and node.inputs[0].dtype is F64
 
 
-def _round_what_is_shown(graph: Graph) -> Graph:
+def round_what_is_shown(graph: Graph) -> Graph:
     """The readers of a float16 output get the very values that the caller sees.
 
     onnxruntime's CPU computes float16 nodes in float32 and hands the next node the unrounded result, so a node could
@@ -82,17 +83,14 @@ def _kernel_dtype(op: ops.Op, dtype: DType) -> DType:
     return I32 if no_kernel else dtype
 
 
-def _widen(b: Builder, node: Node) -> Values | None:
+@node_pass
+def widen_to_kernel_dtypes(b: Builder, node: Node) -> Values | None:
     """Compute in a wider dtype, and round once, where there is no kernel for the node's own."""
     if isinstance(node.op, _ANY_DTYPE) or not node.inputs:
         return None
     kept = 1 if isinstance(node.op, ops.Where) else 0
     dtypes = [v.dtype if i < kept else _kernel_dtype(node.op, v.dtype) for i, v in enumerate(node.inputs)]
-    if dtypes == [value.dtype for value in node.inputs]:
-        return None
-    pairs = zip(node.inputs, dtypes, strict=True)
-    operands = [literal(value.data, dtype) if value.is_literal else b.cast(value, dtype) for value, dtype in pairs]
-    return [b.cast(new, old.dtype) for new, old in zip(b.apply(node.op, *operands), node.outputs, strict=True)]
+    return compute_in(b, node, dtypes)
 
 
 def _expand(b: Builder, node: Node, *, opset: int, fused: bool) -> Values | None:

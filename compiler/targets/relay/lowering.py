@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from ... import dims, ops
-from ...builder import Builder, rewrite
-from ...dtypes import BF16, F16, F32, F64
-from ...ir import Graph, Node, Value, literal
+from ...builder import Builder, Values
+from ...dtypes import BF16, F16, F64
+from ...ir import Node, Value
 from ...ops.contract.op import broadcast
+from ...passes import compute_in, node_pass
 
 _INEXACT_IN_HALF = (
     *(ops.Div, ops.Pow, ops.Exp, ops.Log, ops.Sqrt, ops.Rsqrt, ops.Sin, ops.Cos, ops.Erf, ops.Tanh, ops.Sigmoid),
@@ -33,40 +34,30 @@ def beyond_its_rule(node: Node) -> bool:
     return False
 
 
-def compute_in_float32(graph: Graph) -> Graph:
+@node_pass
+def compute_in_float32(b: Builder, node: Node) -> Values | None:
     """Each op that cannot work in half precision gets float32 operands, and its result is rounded once."""
-
-    def widen(b: Builder, node: Node) -> Value | None:
-        dtypes = {value.dtype for value in node.inputs}
-        inexact = F16 in dtypes and isinstance(node.op, _INEXACT_IN_HALF)
-        if not inexact and (BF16 not in dtypes or isinstance(node.op, _TAKE_BFLOAT16)):
-            return None
-        operands = [
-            literal(value.data, F32) if value.is_literal and value.dtype.is_half else b.widen(value)
-            for value in node.inputs
-        ]
-        return b.cast(b(node.op, *operands), node.outputs[0].dtype)
-
-    return rewrite(graph, widen)
+    dtypes = {value.dtype for value in node.inputs}
+    inexact = F16 in dtypes and isinstance(node.op, _INEXACT_IN_HALF)
+    if not inexact and (BF16 not in dtypes or isinstance(node.op, _TAKE_BFLOAT16)):
+        return None
+    return compute_in(b, node, [value.dtype.wide for value in node.inputs])
 
 
-def flatten_products(graph: Graph) -> Graph:
+@node_pass
+def flatten_products(b: Builder, node: Node) -> Value | None:
     """Every product becomes a `linear` on a matrix, or a `matmul` of two equal batches of matrices."""
-
-    def flatten(b: Builder, node: Node) -> Value | None:
-        if isinstance(node.op, ops.Linear):
-            product = _dense(b, *node.inputs)
-        elif not isinstance(node.op, ops.Matmul):
-            return None
+    if isinstance(node.op, ops.Linear):
+        product = _dense(b, *node.inputs)
+    elif not isinstance(node.op, ops.Matmul):
+        return None
+    else:
+        x, y = node.inputs
+        if y.rank > 2:
+            product = _batched(b, x if x.rank > 1 else b.reshape(x, 1, *x.shape), y)
         else:
-            x, y = node.inputs
-            if y.rank > 2:
-                product = _batched(b, x if x.rank > 1 else b.reshape(x, 1, *x.shape), y)
-            else:
-                product = _dense(b, x, b.transpose(y, 1, 0) if y.rank == 2 else b.reshape(y, 1, *y.shape))
-        return b.reshape(product, *node.outputs[0].shape)
-
-    return rewrite(graph, flatten)
+            product = _dense(b, x, b.transpose(y, 1, 0) if y.rank == 2 else b.reshape(y, 1, *y.shape))
+    return b.reshape(product, *node.outputs[0].shape)
 
 
 def _dense(b: Builder, x: Value, *weight_and_bias: Value) -> Value:

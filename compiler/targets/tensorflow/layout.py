@@ -30,7 +30,7 @@ def channels_last(graph: Graph) -> Graph:
     """After this pass, `conv2d`, `resize` and the pools take and give NHWC, and a filter is `[kh, kw, in, out]`."""
     if not any(isinstance(node.op, ops.Conv2d | Pool2d | ops.Resize) for node in graph.nodes):
         return graph
-    return rewrite(graph, _Layout(graph).rule)
+    return rewrite(graph, _Layout(graph).convert)
 
 
 class _Layout:
@@ -42,7 +42,7 @@ class _Layout:
         self.flattened: dict[str, Value] = {}
         """The twin of the image that each `[N, C * H * W]` was made from."""
 
-    def rule(self, b: Builder, node: Node) -> Values | None:
+    def convert(self, b: Builder, node: Node) -> Values | None:
         op, inputs = node.op, node.inputs
         if isinstance(op, ops.Conv2d):
             return self._write(b, op, self._twin(b, inputs[0]), b.transpose(inputs[1], *TO_HWIO), *inputs[2:])

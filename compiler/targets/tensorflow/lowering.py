@@ -8,6 +8,7 @@ from ...dtypes import F64
 from ...ir import Graph, Node, Value
 from ...ops.elementwise.arithmetic import Binary
 from ...ops.internal import MatmulAdd
+from ...passes import node_pass
 from ...passes.fuse import Flow
 from .rules import BROADCAST_RANK
 
@@ -31,32 +32,26 @@ def beyond_its_rule(node: Node) -> bool:
     return False
 
 
-def expand_batch_norm(graph: Graph) -> Graph:
+@node_pass
+def expand_batch_norm(b: Builder, node: Node) -> Value | None:
     """One scale and one shift for each channel, which fold to constants and follow the image's layout."""
-
-    def expand(b: Builder, node: Node) -> Value | None:
-        if not isinstance(node.op, ops.BatchNorm):
-            return None
-        x, *statistics = node.inputs
-        weight, bias, mean, var = map(b.widen, statistics)
-        scale = b(ops.Mul(), weight, b(ops.Rsqrt(), b(ops.Add(), var, node.op.eps)))
-        shift = b(ops.Sub(), bias, b(ops.Mul(), mean, scale))
-        scale, shift = (b.reshape(value, x.shape[1], *[1] * (x.rank - 2)) for value in (scale, shift))
-        return b.cast(b(ops.Add(), b(ops.Mul(), b.widen(x), scale), shift), x.dtype)
-
-    return rewrite(graph, expand)
+    if not isinstance(node.op, ops.BatchNorm):
+        return None
+    x, *statistics = node.inputs
+    weight, bias, mean, var = map(b.widen, statistics)
+    scale = b(ops.Mul(), weight, b(ops.Rsqrt(), b(ops.Add(), var, node.op.eps)))
+    shift = b(ops.Sub(), bias, b(ops.Mul(), mean, scale))
+    scale, shift = (b.reshape(value, x.shape[1], *[1] * (x.rank - 2)) for value in (scale, shift))
+    return b.cast(b(ops.Add(), b(ops.Mul(), b.widen(x), scale), shift), x.dtype)
 
 
-def expand_operands(graph: Graph) -> Graph:
+@node_pass
+def expand_operands(b: Builder, node: Node) -> Value | None:
     """An op on more axes than TensorFlow's kernels broadcast over gets operands of its own shape."""
-
-    def expand(b: Builder, node: Node) -> Value | None:
-        shape = node.outputs[0].shape
-        if not isinstance(node.op, Binary | ops.Where) or len(shape) <= BROADCAST_RANK:
-            return None
-        return b(node.op, *(b(ops.Expand(shape=shape), x) if x.rank and x.shape != shape else x for x in node.inputs))
-
-    return rewrite(graph, expand)
+    shape = node.outputs[0].shape
+    if not isinstance(node.op, Binary | ops.Where) or len(shape) <= BROADCAST_RANK:
+        return None
+    return b(node.op, *(b(ops.Expand(shape=shape), x) if x.rank and x.shape != shape else x for x in node.inputs))
 
 
 def store_weights_by_column(graph: Graph) -> Graph:

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 from ... import dims, ops
-from ...builder import Builder, rewrite
-from ...ir import Graph, Node, Value
+from ...builder import Builder
+from ...ir import Node, Value
+from ...passes import node_pass
 
 _MOST_AXES = 5
 
 
-def within_five_axes(graph: Graph) -> Graph:
+@node_pass
+def within_five_axes(b: Builder, node: Node) -> Value | None:
     """Softmax and pad work along one axis at a time, with the axes before it and those after it as one each."""
-
-    def rule(b: Builder, node: Node) -> Value | None:
-        op = node.op
-        if not isinstance(op, ops.Softmax | ops.Pad) or (x := node.inputs[0]).rank <= _MOST_AXES:
-            return None
-        if isinstance(op, ops.Softmax):
-            return _along(b, x, op.axis, op.replace(axis=1))
-        for axis, pair in enumerate(op.pads):
-            x = _along(b, x, axis, op.replace(pads=((0, 0), pair, (0, 0)))) if any(pair) else x
-        return x if x is not node.inputs[0] else b(ops.Identity(), x)
-
-    return rewrite(graph, rule)
+    op = node.op
+    if not isinstance(op, ops.Softmax | ops.Pad) or (x := node.inputs[0]).rank <= _MOST_AXES:
+        return None
+    if isinstance(op, ops.Softmax):
+        return _along(b, x, op.axis, op.replace(axis=1))
+    for axis, pair in enumerate(op.pads):
+        x = _along(b, x, axis, op.replace(pads=((0, 0), pair, (0, 0)))) if any(pair) else x
+    return x if x is not node.inputs[0] else b(ops.Identity(), x)
 
 
 def _along(b: Builder, x: Value, axis: int, op: ops.Op) -> Value:
