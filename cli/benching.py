@@ -16,27 +16,9 @@ from ..compiler.errors import GraphcError, TargetError, suggest
 from ..compiler.ir import Graph
 from ..compiler.spec.loader import shipped_specs
 from ..runtimes.process.worker import DEFAULT_TIMEOUT
+from . import options as common
 from .app import app
-from .options import (
-    Atol,
-    Dtype,
-    Html,
-    Inputs,
-    Json,
-    Opset,
-    Params,
-    Rtol,
-    Seed,
-    Targets,
-    Timeout,
-    Weights,
-    Xla,
-    check_outputs,
-    load_graph,
-    sizes_in,
-    target_options,
-    write_json,
-)
+from .options import check_outputs, load_graph, sizes_in, target_options, write_json
 
 if TYPE_CHECKING:
     from ..verifier.bench.report import Benchmark
@@ -47,16 +29,16 @@ MOST_SIZES = 1000
 @app.command()
 def bench(
     specs: Annotated[list[str], typer.Argument(metavar="SPEC...", help="Specs, or folders with a frozen model.pb.")],
-    targets: Targets = None,
+    targets: common.Targets = None,
     devices: Annotated[list[str] | None, typer.Option("--device", help="cpu, cuda or npu. May be repeated.")] = None,
     mode: Annotated[str, typer.Option(help="forward, backward (forward plus backward) or train.")] = "forward",
     sweep: Annotated[str | None, typer.Option(metavar="DIM=SIZES", help="As in batch=1,2,4,...,2048.")] = None,
     unfused: Annotated[bool, typer.Option("--no-fuse", help="Also time each build with no fusion.")] = False,
     amp: Annotated[bool, typer.Option("--amp", help="Also time mixed precision, in backward or train.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Also show the time of each node.")] = False,
-    json_file: Json = None,
+    json_file: common.Json = None,
     csv_file: Annotated[Path | None, typer.Option("--csv", metavar="FILE", help="Also write the table here.")] = None,
-    html: Html = None,
+    html: common.Html = None,
     threads: Annotated[int | None, typer.Option(help="For every contender. By default, one for each core.")] = None,
     processes: Annotated[int, typer.Option(help="How many times each contender is started afresh.")] = 3,
     rounds: Annotated[int, typer.Option(help="Blocks of each contender, in each process.")] = 4,
@@ -67,16 +49,16 @@ def bench(
     rate: Annotated[float, typer.Option("--lr", min=0, help="For train: Adam's learning rate.")] = 1e-3,
     save: Annotated[Path | None, typer.Option(metavar="FILE", help="For train: write the trained weights.")] = None,
     random: Annotated[bool, typer.Option("--random", help="For a folder: random inputs, and not its dataset.")] = False,
-    params: Params = None,
-    dtype: Dtype = None,
-    weights: Weights = None,
-    inputs: Inputs = None,
-    seed: Seed = 0,
-    rtol: Rtol = None,
-    atol: Atol = None,
-    opset: Opset = None,
-    xla: Xla = False,
-    timeout: Timeout = DEFAULT_TIMEOUT,
+    params: common.Params = None,
+    dtype: common.Dtype = None,
+    weights: common.Weights = None,
+    inputs: common.Inputs = None,
+    seed: common.Seed = 0,
+    rtol: common.Rtol = None,
+    atol: common.Atol = None,
+    opset: common.Opset = None,
+    xla: common.Xla = False,
+    timeout: common.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Verify contenders and time them side by side. By default, every installed target that is not simulated."""
     from ..verifier.bench.worker import timing

@@ -17,55 +17,41 @@ from .. import _build
 from ..compiler.atomic import write_text
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph
+from ..compiler.ir_text import graph_text
+from ..compiler.passes.expose import matching
 from ..compiler.targets import NAMES, Options, get_target, settings_of
 from ..compiler.targets.codegen.python import Namer
 from ..runtimes.backends.base import get_runtime
 from ..runtimes.process.worker import DEFAULT_TIMEOUT
+from . import options as common
 from .app import app
-from .options import (
-    Device,
-    Dtype,
-    Fuse,
-    Html,
-    Inputs,
-    Opset,
-    Params,
-    Seed,
-    Spec,
-    Target,
-    Targets,
-    TensorParallel,
-    Timeout,
-    Weights,
-    Xla,
-    check_outputs,
-    load_graph,
-    sizes_in,
-    target_options,
-)
+from .options import check_outputs, load_graph, sizes_in, target_options
 
 
 @app.command()
 def check(
-    spec: Spec,
-    targets: Targets = None,
-    params: Params = None,
-    dtype: Dtype = None,
-    weights: Weights = None,
-    inputs: Inputs = None,
-    seed: Seed = 0,
-    device: Device = "cpu",
-    tensor_parallel: TensorParallel = None,
-    opset: Opset = None,
-    xla: Xla = False,
-    html: Html = None,
+    spec: common.Spec,
+    targets: common.Targets = None,
+    params: common.Params = None,
+    dtype: common.Dtype = None,
+    weights: common.Weights = None,
+    inputs: common.Inputs = None,
+    seed: common.Seed = 0,
+    device: common.Device = "cpu",
+    tensor_parallel: common.TensorParallel = None,
+    opset: common.Opset = None,
+    xla: common.Xla = False,
+    html: common.Html = None,
+    ir: Annotated[bool, typer.Option("--ir", help="Show the IR as loaded, and after each pass of a target.")] = False,
+    expose: common.Expose = None,
+    fuse: common.Fuse = True,
 ) -> None:
     """Show a spec's shapes and parameter count, and whether a target can take it and the files fit it."""
-    from .summary import division, summary
+    from .summary import division, show_passes, summary
 
     graph = load_graph(spec, params, dtype, tensor_parallel)
     check_outputs(html, read=(spec, weights, inputs))
-    print(summary(graph))
+    print(graph_text(graph) if ir else summary(graph), flush=True)
     if graph.ranks > 1:
         print(division(graph))
     if html is not None:
@@ -79,11 +65,14 @@ def check(
         found = [None if source is None else read_tensors(source) for source in (weights, inputs)]
         Data(graph, found[0], found[1], seed, random_state=False)
         print(f"{' and '.join(filter(None, (weights, inputs)))}: ok")
-    for target in targets or ():
-        get_target(target).generate(
-            graph, Options(device, settings=settings_of(target, targets, target_options(opset, xla)))
-        )
-        print(f"{target}: ok")
+    exposed = matching(graph, expose or ())
+    for name in targets or ():
+        target = get_target(name)
+        options = Options(device, fuse, exposed, settings_of(name, targets, target_options(opset, xla)))
+        if ir:
+            show_passes(graph, name, target.passes(graph, options))
+        target.generate(graph, options)
+        print(f"{name}: ok")
 
 
 @contextlib.contextmanager
@@ -100,21 +89,21 @@ def _rare_collections() -> Iterator[None]:
 @app.command()
 @_rare_collections()
 def build(
-    spec: Spec,
-    target: Target,
+    spec: common.Spec,
+    target: common.Target,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: build/NAME/TARGET.")] = None,
-    params: Params = None,
-    dtype: Dtype = None,
-    weights: Weights = None,
-    inputs: Inputs = None,
+    params: common.Params = None,
+    dtype: common.Dtype = None,
+    weights: common.Weights = None,
+    inputs: common.Inputs = None,
     sample: Annotated[bool, typer.Option("--sample", help="Also write sample weights and inputs.")] = False,
-    seed: Seed = 0,
-    device: Device = "cpu",
-    expose: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Also output these tensors.")] = None,
-    fuse: Fuse = True,
-    tensor_parallel: TensorParallel = None,
-    opset: Opset = None,
-    xla: Xla = False,
+    seed: common.Seed = 0,
+    device: common.Device = "cpu",
+    expose: common.Expose = None,
+    fuse: common.Fuse = True,
+    tensor_parallel: common.TensorParallel = None,
+    opset: common.Opset = None,
+    xla: common.Xla = False,
     datasets: Annotated[
         str | None, typer.Option(metavar="SIZES", help="For tensorflow: also write dataset/ for these batch sizes.")
     ] = None,
@@ -140,21 +129,21 @@ def build(
 
 @app.command()
 def run(
-    spec: Spec,
+    spec: common.Spec,
     target: Annotated[str, typer.Option("--target", "-t", help="A target, or golden.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A .safetensors or .npz file.")],
     dump: Annotated[bool, typer.Option("--dump", help="Write every named tensor.")] = False,
-    params: Params = None,
-    dtype: Dtype = None,
-    weights: Weights = None,
-    inputs: Inputs = None,
-    seed: Seed = 0,
-    device: Device = "cpu",
-    fuse: Fuse = True,
-    tensor_parallel: TensorParallel = None,
-    opset: Opset = None,
-    xla: Xla = False,
-    timeout: Timeout = DEFAULT_TIMEOUT,
+    params: common.Params = None,
+    dtype: common.Dtype = None,
+    weights: common.Weights = None,
+    inputs: common.Inputs = None,
+    seed: common.Seed = 0,
+    device: common.Device = "cpu",
+    fuse: common.Fuse = True,
+    tensor_parallel: common.TensorParallel = None,
+    opset: common.Opset = None,
+    xla: common.Xla = False,
+    timeout: common.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Run a spec once, and write its outputs and state."""
     graph = load_graph(spec, params, dtype, tensor_parallel)

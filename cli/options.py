@@ -31,6 +31,7 @@ Inputs = Annotated[
 Seed = Annotated[int, typer.Option("--seed", help="For the data that no file gives.")]
 Device = Annotated[str, typer.Option("--device", help="cpu, cuda or npu. ATB on cpu is the simulator.")]
 Fuse = Annotated[bool, typer.Option("--fuse/--no-fuse", help="Merge nodes into fused kernels where they fit.")]
+Expose = Annotated[list[str] | None, typer.Option("--expose", metavar="PATTERN", help="Also output these tensors.")]
 Timeout = Annotated[float, typer.Option("--timeout", metavar="SECONDS", help="Stop a target's run after this long.")]
 Opset = Annotated[int | None, typer.Option("--opset", help="For onnx: the opset. 17 by default; 23 has fused ops.")]
 Xla = Annotated[bool, typer.Option("--xla", help="For tensorflow: compile with XLA.")]

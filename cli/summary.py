@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from ..compiler.errors import listing
+from ..compiler.errors import GraphcError, listing
 from ..compiler.ir import Declaration, Graph
+from ..compiler.ir_text import graph_text
 from ..compiler.parallel.plan import plan
+from ..compiler.passes import Pass
 
 
 def summary(graph: Graph) -> str:
-    """The signature and the nodes. Of a repeated call, only the first round is listed."""
+    """The signature and the nodes. Of a repeated call, only the first iteration is listed."""
     lines = [f"{graph.name}: {len(graph.nodes)} nodes, {graph.parameter_count():,} parameters, {graph.dtype}"]
     if graph.dims:
         lines.append(
             "free dims, with their sample sizes: " + ", ".join(f"{n}={size}" for n, size in graph.dims.items())
         )
-    rounds = {frame.prefix for node in graph.nodes for frame in node.scope if frame.round}
+    later = {frame.prefix for node in graph.nodes for frame in node.scope if frame.round}
     shown = [node for node in graph.nodes if not any(frame.round for frame in node.scope)]
 
-    def in_first_round(name: str) -> bool:
-        return not any(name[: end + 1] in rounds for end, character in enumerate(name) if character == ".")
+    def in_first_iteration(name: str) -> bool:
+        return not any(name[: end + 1] in later for end, character in enumerate(name) if character == ".")
 
     rows = [
         (kind, name, str(declaration.type))
         for kind, section in (("input", graph.inputs), ("weight", graph.weights), ("state", graph.state))
         for name, declaration in section.items()
-        if in_first_round(name)
+        if in_first_iteration(name)
     ]
     rows += [(node.op.name, value.name, str(value.type)) for node in shown for value in node.outputs]
     rows += [("output", name, str(value.type)) for name, value in graph.outputs.items()]
@@ -35,6 +37,20 @@ def summary(graph: Graph) -> str:
     if len(shown) < len(graph.nodes):
         lines.append(f"  and {len(graph.nodes) - len(shown)} nodes in the later rounds of repeats")
     return "\n".join(lines)
+
+
+def show_passes(graph: Graph, target: str, passes: Iterable[Pass]) -> None:
+    """Print the graph after each pass as it ends, so that an error follows the last graph that was made."""
+    text = graph_text(graph)
+    for step in passes:
+        heading = f"== {target}: {step.__name__}"
+        try:
+            graph = step(graph)
+        except GraphcError:
+            print(f"{heading} refuses the graph", flush=True)
+            raise
+        before, text = text, graph_text(graph)
+        print(f"{heading} changes nothing" if text == before else f"{heading}\n{text}", flush=True)
 
 
 def division(graph: Graph) -> str:

@@ -13,30 +13,9 @@ from ..compiler.errors import GraphcError, TargetError
 from ..compiler.spec.callees import SPEC_SUFFIXES
 from ..compiler.spec.loader import shipped_specs
 from ..runtimes.process.worker import DEFAULT_TIMEOUT
+from . import options as common
 from .app import app
-from .options import (
-    Atol,
-    Device,
-    Dtype,
-    Fuse,
-    Html,
-    Inputs,
-    Json,
-    Opset,
-    Params,
-    Rtol,
-    Seed,
-    Spec,
-    Targets,
-    TensorParallel,
-    Timeout,
-    Weights,
-    Xla,
-    check_outputs,
-    load_graph,
-    target_options,
-    write_json,
-)
+from .options import check_outputs, load_graph, target_options, write_json
 
 if TYPE_CHECKING:
     from ..verifier.report.verification import Report
@@ -64,8 +43,8 @@ def with_bare_data(arguments: list[str]) -> list[str]:
 
 @app.command()
 def verify(
-    spec: Spec,
-    targets: Targets = None,
+    spec: common.Spec,
+    targets: common.Targets = None,
     against: Annotated[str | None, typer.Option(metavar="FILE", help="Judge these tensors, and run no target.")] = None,
     rename: Annotated[
         list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename tensors of --against; * matches any text.")
@@ -74,26 +53,26 @@ def verify(
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Check only these nodes, as 'layers.3.*'. May be repeated."),
     ] = None,
-    json_file: Json = None,
+    json_file: common.Json = None,
     junit_file: Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML.")] = None,
-    html: Html = None,
+    html: common.Html = None,
     repro: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the smallest spec that still fails.")] = None,
     grad: Annotated[bool, typer.Option("--grad", help="Also judge the gradients of inputs and weights.")] = False,
-    params: Params = None,
-    dtype: Dtype = None,
-    weights: Weights = None,
-    inputs: Inputs = None,
+    params: common.Params = None,
+    dtype: common.Dtype = None,
+    weights: common.Weights = None,
+    inputs: common.Inputs = None,
     data: Data = None,
     trials: Trials = 1,
-    seed: Seed = 0,
-    device: Device = "cpu",
-    rtol: Rtol = None,
-    atol: Atol = None,
-    fuse: Fuse = True,
-    tensor_parallel: TensorParallel = None,
-    opset: Opset = None,
-    xla: Xla = False,
-    timeout: Timeout = DEFAULT_TIMEOUT,
+    seed: common.Seed = 0,
+    device: common.Device = "cpu",
+    rtol: common.Rtol = None,
+    atol: common.Atol = None,
+    fuse: common.Fuse = True,
+    tensor_parallel: common.TensorParallel = None,
+    opset: common.Opset = None,
+    xla: common.Xla = False,
+    timeout: common.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Compare targets with the golden, end to end and node by node. By default, every installed target."""
     graph, rules = load_graph(spec, params, dtype, tensor_parallel), [_renaming(text) for text in rename or ()]
@@ -129,18 +108,18 @@ def verify(
 
 @app.command()
 def audit(
-    spec: Spec,
-    json_file: Json = None,
-    params: Params = None,
-    dtype: Dtype = None,
-    weights: Weights = None,
-    inputs: Inputs = None,
+    spec: common.Spec,
+    json_file: common.Json = None,
+    params: common.Params = None,
+    dtype: common.Dtype = None,
+    weights: common.Weights = None,
+    inputs: common.Inputs = None,
     data: Data = None,
     trials: Trials = 1,
-    seed: Seed = 0,
-    device: Device = "cpu",
-    rtol: Rtol = None,
-    atol: Atol = None,
+    seed: common.Seed = 0,
+    device: common.Device = "cpu",
+    rtol: common.Rtol = None,
+    atol: common.Atol = None,
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Run every fault end to end, however long.")] = False,
 ) -> None:
     """Plant each op's known mistakes, and show those that `verify` with these options would not see."""
