@@ -24,7 +24,7 @@ _MAX_CALL_DEPTH, _MAX_NODES = 32, 1_000_000
 @functools.cache
 def library() -> Any:
     """TensorFlow, imported as quietly as an artifact imports it."""
-    return runpy.run_path(str(Path(__file__).parents[2] / "targets/tensorflow/templates/quiet.py.j2"))["tf"]
+    return runpy.run_path(str(Path(__file__).parents[2] / "targets/tensorflow/shipped/quiet.py"))["tf"]
 
 
 def definition(op: str) -> Any:

@@ -12,7 +12,7 @@ import jinja2
 
 from ... import manifest
 from ...ir import Graph
-from .python import quote
+from .python import WIDTH, quote
 
 Files = dict[str, str | bytes]
 _TARGETS = Path(__file__).parents[1]
@@ -28,6 +28,12 @@ def entry_point(target: str, tensors: str, devices: Sequence[str], ranks: int) -
     }
 
 
+def shipped_files(target: str) -> Files:
+    """The modules in the target's `shipped` folder, but for `helpers.py`, whose functions go into `model.py`."""
+    paths = sorted((_TARGETS / target / "shipped").glob("*.py"))
+    return {path.name: path.read_text(encoding="utf-8") for path in paths if path.name != "helpers.py"}
+
+
 def shipped_functions(target: str, file: str, wanted: Container[str]) -> str:
     """The wanted functions of a file in the target's `shipped` folder, to be appended to `model.py`.
 
@@ -37,13 +43,23 @@ def shipped_functions(target: str, file: str, wanted: Container[str]) -> str:
     lines, found = text.splitlines(keepends=True), []
     for function in ast.parse(text).body:
         if isinstance(function, ast.FunctionDef) and function.name in wanted:
-            for part in ast.walk(function.args):
-                if isinstance(part, ast.arg):
-                    part.annotation = None
-            found += ["\n\n", *(f"@{ast.unparse(decorator)}\n" for decorator in function.decorator_list)]
-            found.append(f"def {function.name}({ast.unparse(function.args)}):\n")
-            found += lines[(function.returns or function).end_lineno : function.end_lineno]
+            for part in ast.walk(function):
+                if isinstance(part, ast.FunctionDef) and part.returns:
+                    header = range(part.lineno - 1, part.returns.end_lineno or part.lineno)
+                    lines[header.start : header.stop] = [_bare_header(part), *[""] * (len(header) - 1)]
+            first = min([function.lineno, *(decorator.lineno for decorator in function.decorator_list)])
+            found += ["\n\n", *lines[first - 1 : function.end_lineno]]
     return "".join(found)
+
+
+def _bare_header(function: ast.FunctionDef) -> str:
+    for part in ast.walk(function.args):
+        if isinstance(part, ast.arg):
+            part.annotation = None
+    indent, parameters = " " * function.col_offset, ast.unparse(function.args)
+    if len(header := f"{indent}def {function.name}({parameters}):") <= WIDTH:
+        return f"{header}\n"
+    return f"{indent}def {function.name}(\n{indent}    {parameters}\n{indent}):\n"
 
 
 def constants_file(graph: Graph) -> Files:

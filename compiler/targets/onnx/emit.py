@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...ir import Graph
 from ..base import Options
-from ..codegen.files import Files, constants_file, render
+from ..codegen.files import Files, constants_file, render, shipped_files
 from ..codegen.tracing import Tracer
 from .rules import RULES
 
@@ -19,8 +19,7 @@ def emit(graph: Graph, options: Options) -> Files:
     definitions = tracer.definitions(graph)
     return {
         "model.py": render("onnx", "model.py.j2", name=graph.name, opset=opset, definitions=definitions, tracer=tracer),
-        "builder.py": render("onnx", "builder.py.j2"),
-        "session.py": render("onnx", "session.py.j2"),
+        **shipped_files("onnx"),
         **constants_file(graph),
     }
 

@@ -9,7 +9,7 @@ from ...dims import symbols
 from ...dtypes import BF16
 from ...ir import Graph, Node, Value
 from ..base import Options
-from ..codegen.files import Files, constants_file, render
+from ..codegen.files import Files, constants_file, render, shipped_files, shipped_functions
 from ..codegen.outline import Call, Function, outline
 from ..codegen.python import WIDTH, Namer, call, indented, quote, range_source, returned, wrapped
 from .rules import RULES, Context, const
@@ -20,7 +20,6 @@ _GLOBALS = (
     *("divide_integers", "integer_power", "attend", "packed_attention", "paged_attention", "cache_write"),
     "take_along",
 )
-_LIBRARY = ("scope.py", "bfloat16.py", "fusing.py", "compiling.py", "exporter.py", "executor.py")
 
 
 def emit(graph: Graph, options: Options) -> Files:
@@ -38,12 +37,12 @@ def emit(graph: Graph, options: Options) -> Files:
         "model.py.j2",
         graph=graph,
         definitions=file.definitions.values(),
-        helpers=file.helpers,
+        helpers=shipped_functions("relay", "helpers.py", file.helpers),
         has_bfloat16=any(value.dtype is BF16 for value in values),
         sizes={main.names.dim(name): graph.dims[name] for name in main.dims},
         solution=main.names.solve(shapes, main.dims),
     )
-    return {"model.py": source, **{name: render("relay", f"{name}.j2") for name in _LIBRARY}, **constants_file(graph)}
+    return {"model.py": source, **shipped_files("relay"), **constants_file(graph)}
 
 
 @dataclass

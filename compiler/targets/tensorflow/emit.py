@@ -8,12 +8,11 @@ from ...errors import GraphcError
 from ...ir import Graph
 from ...manifest import Manifest
 from ..base import Options
-from ..codegen.files import Files, constants_file, render
+from ..codegen.files import Files, constants_file, render, shipped_files
 from ..codegen.tracing import Tracer
 from .rules import RULES
 
 _GLOBALS = ("tf", "ops", "literal", "shape", "Path", "HERE", "XLA", "formats", "session", "export", "load")
-_SHARED = ("quiet.py", "ops.py", "builder.py", "variables.py", "xla.py", "formats.py", "session.py")
 
 
 def emit(graph: Graph, options: Options) -> Files:
@@ -22,11 +21,7 @@ def emit(graph: Graph, options: Options) -> Files:
     tracer = Tracer(RULES, _GLOBALS, {**options.settings, "device": options.device})
     definitions = tracer.definitions(graph)
     model = render("tensorflow", "model.py.j2", name=graph.name, xla=xla, definitions=definitions, tracer=tracer)
-    return {
-        "model.py": model,
-        **{name: render("tensorflow", f"{name}.j2") for name in _SHARED},
-        **constants_file(graph),
-    }
+    return {"model.py": model, **shipped_files("tensorflow"), **constants_file(graph)}
 
 
 def exported(folder: Path) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ...ir import Graph, Node, Value
 from ...usage import Usage, analyse
 from ..base import Options
-from ..codegen.files import Files, constants_file, render
+from ..codegen.files import Files, constants_file, render, shipped_functions
 from ..codegen.outline import Call, Function, outline
 from ..codegen.python import BUILTINS, Namer, call, class_name, indented, listed, number, quote, returned, wrapped
 from . import collectives, rules
@@ -45,7 +45,8 @@ def emit(graph: Graph, options: Options) -> Files:
         "model.py.j2",
         graph=graph,
         modules=file.modules.values(),
-        helpers=file.helpers,
+        used=file.helpers,
+        helpers=shipped_functions("torch", "helpers.py", file.helpers),
         renamed={name: path for name, path in paths.items() if name != path},
         arguments=[f"inputs[{quote(name)}].to(device)" for name in graph.inputs],
     )

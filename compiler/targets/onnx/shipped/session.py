@@ -51,9 +51,9 @@ def load(export, weights, state, device):
             results = [_to_array(value) for value in values]
         else:
             results = session.run(fetched, feeds)
-        for name, result in zip(signature.updates, results[len(signature.outputs) :]):
+        for name, result in zip(signature.updates, results[len(signature.outputs) :], strict=True):
             state[name][...] = result
-        return dict(zip(signature.outputs, results))
+        return dict(zip(signature.outputs, results, strict=False))
 
     return run
 

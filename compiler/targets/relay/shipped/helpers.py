@@ -1,69 +1,78 @@
-{% if "half_linear" in helpers %}
+"""The functions that `model.py` gets if it calls them. Their bodies may use only what its template imports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scope import Checks, Scope
+from tvm import relay
+from tvm.relay import Expr
 
 
-def half_linear(x, weight, bias=None):
+def half_linear(x: Expr, weight: Expr, bias: Expr | None = None) -> Expr:
     """Sums in float32 and rounds once. The weight is read as float16."""
     product = relay.nn.dense(relay.cast(x, "float32"), weight, out_dtype="float32")
     return relay.cast(product if bias is None else product + relay.cast(bias, "float32"), "float16")
-{% endif %}
-{% if "largest" in helpers %}
 
 
-def largest(x, dtype, **reduction):
+def largest(x: Expr, dtype: str, **reduction: object) -> Expr:
     """`relay.max` starts from the lowest finite number, so it never gives -inf."""
     lowest = relay.const(float("-inf"), dtype)
     return relay.where(relay.any(relay.greater(x, lowest), **reduction), relay.max(x, **reduction), lowest)
-{% endif %}
-{% if "argmax" in helpers %}
 
 
-def argmax(x, axis):
+def argmax(x: Expr, axis: int) -> Expr:
     """`relay.argmax` gives int32, and -1 where nothing exceeds the lowest finite number."""
     return relay.cast(relay.maximum(relay.argmax(x, axis=axis), relay.const(0)), "int64")
-{% endif %}
-{% if "gather" in helpers %}
 
 
-def gather(checks, table, indices, axis, size):
+def gather(checks: Checks, table: Expr, indices: Expr, axis: int, size: int) -> Expr:
     checks.within(indices, -size, size - 1, "an index")
     return relay.take(table, relay.cast(indices, "int32"), axis=axis, mode="wrap")
-{% endif %}
-{% if "take_along" in helpers %}
 
 
-def take_along(checks, x, indices, axis, size):
+def take_along(checks: Checks, x: Expr, indices: Expr, axis: int, size: int) -> Expr:
     """`relay.gather` reads wherever an index points, so each is brought into range."""
     checks.within(indices, -size, size - 1, "an index")
     return relay.gather(x, axis, relay.floor_mod(relay.cast(indices, "int32"), relay.const(size)))
-{% endif %}
-{% if "divide_integers" in helpers %}
 
 
-def divide_integers(checks, a, b, dtype, floor):
+def divide_integers(checks: Checks, a: Expr, b: Expr, dtype: str, floor: bool) -> Expr:
     """The processor traps on a divisor of 0, and on the lowest integer over -1. Neither reaches it."""
     zero, one, minus_one = (relay.const(number, dtype) for number in (0, 1, -1))
     checks.require(relay.not_equal(b, zero), "an integer is divided by zero")
     negates = relay.equal(b, minus_one)
     divisor = relay.where(relay.logical_or(relay.equal(b, zero), negates), one, b)
     return relay.where(negates, relay.negative(a), (relay.floor_divide if floor else relay.divide)(a, divisor))
-{% endif %}
-{% if "integer_power" in helpers %}
 
 
-def integer_power(checks, base, exponent, dtype):
+def integer_power(checks: Checks, base: Expr, exponent: Expr, dtype: str) -> Expr:
     """A product of up to 63 factors. With more, only the powers of -1, 0 and 1 fit, and for those parity decides."""
     zero, one, most = (relay.const(number, dtype) for number in (0, 1, 62))
     checks.require(relay.greater_equal(exponent, zero), "an integer is raised to a negative power")
     count = relay.minimum(exponent, most + relay.bitwise_and(exponent, one))
     used = relay.less(relay.const(np.arange(63), dtype), relay.expand_dims(count, -1))
     return relay.prod(relay.where(used, relay.expand_dims(base, -1), one), axis=-1)
-{% endif %}
-{% if "attend" in helpers %}
 
 
 def attend(
-    q, k, v, batch, queries, keys, *, heads, scale, dtype, causal=False, keep=None, bias=None, may_be_blind=False
-):
+    q: Expr,
+    k: Expr,
+    v: Expr,
+    batch: int,
+    queries: int,
+    keys: int,
+    *,
+    heads: Any,
+    scale: float,
+    dtype: str,
+    causal: bool = False,
+    keep: Expr | None = None,
+    bias: Expr | None = None,
+    may_be_blind: bool = False,
+) -> Expr:
     """Attention on [batch, heads, tokens, size]. The heads that share a kv head are stacked as its queries."""
     heads, kv_heads = heads
     stacked = [batch * kv_heads, heads // kv_heads * queries, -1]
@@ -85,11 +94,11 @@ def attend(
         weights = relay.where(blind, relay.const(0, dtype), weights)
     attended = relay.nn.batch_matmul(relay.reshape(weights, stacked), v)
     return relay.reshape(attended, [batch, heads, queries, -1])
-{% endif %}
-{% if "packed_attention" in helpers %}
 
 
-def packed_attention(checks, q, k, v, seq_len, tokens, sequences, **options):
+def packed_attention(
+    checks: Checks, q: Expr, k: Expr, v: Expr, seq_len: Expr, tokens: int, sequences: int, **options: Any
+) -> Expr:
     """Attention on [tokens, heads, size], masked to each of the sequences that are packed end to end."""
     checks.within(seq_len, 1, tokens, "a length")
     checks.adds_up(seq_len, tokens, "the lengths")
@@ -102,13 +111,23 @@ def packed_attention(checks, q, k, v, seq_len, tokens, sequences, **options):
         keep = relay.equal(relay.expand_dims(sequence, 1), sequence)
     attended = attend(q, k, v, 1, tokens, tokens, keep=keep, **options)
     return relay.transpose(relay.squeeze(attended, [0]), [1, 0, 2])
-{% endif %}
-{% if "paged_attention" in helpers %}
 
 
 def paged_attention(
-    checks, q, k_cache, v_cache, tables, lengths, table_shape, cache_shape, *, heads, scale, dtype, widen=None
-):
+    checks: Checks,
+    q: Expr,
+    k_cache: Expr,
+    v_cache: Expr,
+    tables: Expr,
+    lengths: Expr,
+    table_shape: Sequence[int],
+    cache_shape: Sequence[int],
+    *,
+    heads: Sequence[int],
+    scale: float,
+    dtype: str,
+    widen: Callable[[Expr], Expr] | None = None,
+) -> Expr:
     """Every block of each table is gathered and widened to `dtype`, and the rows beyond the context are masked."""
     widen = widen or (lambda x: relay.cast(x, dtype))
     (batch, width), (blocks, block_size) = table_shape, cache_shape
@@ -119,7 +138,7 @@ def paged_attention(
     checks.within(tables, 0, blocks - 1, "a block", used)
     keep = relay.less(relay.const(np.arange(keys), "int32"), lengths)
 
-    def rows(cache):
+    def rows(cache: Expr) -> Expr:
         gathered = relay.take(cache, relay.cast(tables, "int32"), axis=0, mode="clip")
         return widen(relay.transpose(relay.reshape(gathered, [batch, keys, heads[1], -1]), [0, 2, 1, 3]))
 
@@ -128,11 +147,19 @@ def paged_attention(
     q, keep = relay.expand_dims(widen(q), 2), relay.reshape(keep, [batch, 1, 1, keys])
     attended = attend(q, rows(k_cache), v, batch, 1, keys, heads=heads, scale=scale, dtype=dtype, keep=keep)
     return relay.squeeze(attended, [2])
-{% endif %}
-{% if "cache_write" in helpers %}
 
 
-def cache_write(scope, checks, k, v, k_cache, v_cache, slots, tokens, cache_shape):
+def cache_write(
+    scope: Scope,
+    checks: Checks,
+    k: Expr,
+    v: Expr,
+    k_cache: Expr,
+    v_cache: Expr,
+    slots: Expr,
+    tokens: int,
+    cache_shape: Sequence[int],
+) -> tuple[Expr, Expr]:
     """Both caches anew: each row takes the token whose slot it is, or else stays. Negative slots go to a spare row."""
     capacity = cache_shape[0] * cache_shape[1]
     checks.within(slots, None, capacity - 1, "a slot")
@@ -143,10 +170,9 @@ def cache_write(scope, checks, k, v, k_cache, v_cache, slots, tokens, cache_shap
     writers = relay.reshape(relay.strided_slice(writers, [0], [capacity]), cache_shape)
     written = relay.reshape(relay.greater_equal(writers, relay.const(0)), [*cache_shape, 1, 1])
 
-    def write(new, cache):
+    def write(new: Expr, cache: Expr) -> Expr:
         result = relay.where(written, relay.take(new, writers, axis=0, mode="clip"), cache)
         scope.row_writes[result] = cache, slots, new
         return result
 
     return write(k, k_cache), write(v, v_cache)
-{% endif %}

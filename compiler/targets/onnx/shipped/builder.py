@@ -132,7 +132,7 @@ class Scope:
         return tensor
 
     def name(self, names, tensors):
-        for name, tensor in zip(names, tensors) if isinstance(names, list) else [(names, tensors)]:
+        for name, tensor in zip(names, tensors, strict=True) if isinstance(names, list) else [(names, tensors)]:
             tensor.name = self.prefix + name
         return tensors
 
@@ -191,7 +191,9 @@ class _Names:
 
 
 def _declare(name, entry):
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(entry["dtype"])), entry["shape"])
+    return helper.make_tensor_value_info(
+        name, helper.np_dtype_to_tensor_dtype(np.dtype(entry["dtype"])), entry["shape"]
+    )
 
 
 def _lay_out(results, names):

@@ -35,7 +35,9 @@ def shape(x):
 def _reshape(x, *sizes):
     """A single size that is known only at run time need not be read."""
     free = [not isinstance(size, int) for size in sizes]
-    return tf.reshape(x, [-1 if unknown else size for unknown, size in zip(free, sizes)] if sum(free) == 1 else sizes)
+    return tf.reshape(
+        x, [-1 if unknown else size for unknown, size in zip(free, sizes, strict=True)] if sum(free) == 1 else sizes
+    )
 
 
 def wide(x):
@@ -125,7 +127,7 @@ def conv2d(x, filters, bias=None, stride=(1, 1), padding=(0, 0), dilation=(1, 1)
     *kernel, depth, _ = shape(filters)
     if not any(padding):
         pads = "VALID"
-    elif stride == (1, 1) and all(2 * p == d * (k - 1) for p, d, k in zip(padding, dilation, kernel)):
+    elif stride == (1, 1) and all(2 * p == d * (k - 1) for p, d, k in zip(padding, dilation, kernel, strict=True)):
         pads = "SAME"
     else:
         pads = [[0, 0], [padding[0]] * 2, [padding[1]] * 2, [0, 0]]
@@ -134,7 +136,7 @@ def conv2d(x, filters, bias=None, stride=(1, 1), padding=(0, 0), dilation=(1, 1)
             x, pads = tf.pad(x, pads), "VALID"
         y = tf.nn.depthwise_conv2d(x, tf.reshape(filters, [*kernel, groups, -1]), [1, *stride, 1], pads)
     elif CPU_GRADIENTS and groups > 1:
-        parts = zip(tf.split(x, groups, 3), tf.split(filters, groups, 3))
+        parts = zip(tf.split(x, groups, 3), tf.split(filters, groups, 3), strict=True)
         y = tf.concat([tf.nn.conv2d(part, own, stride, pads) for part, own in parts], 3)
     else:
         y = tf.nn.conv2d(x, filters, stride, pads, dilations=dilation)
@@ -156,8 +158,8 @@ def avg_pool2d(x, kernel, stride, pads=None, counted=(0, 0)):
     means = tf.nn.avg_pool2d(_bordered(x, pads) if pads else x, kernel, stride, "VALID")
     if not pads or pads == [[pad, pad] for pad in counted]:
         return means
-    counts = tf.ones([1, *(size + 2 * pad for size, pad in zip(shape(x)[1:3], counted)), 1], x.dtype)
-    rest = [[before - pad, after - pad] for (before, after), pad in zip(pads, counted)]
+    counts = tf.ones([1, *(size + 2 * pad for size, pad in zip(shape(x)[1:3], counted, strict=True)), 1], x.dtype)
+    rest = [[before - pad, after - pad] for (before, after), pad in zip(pads, counted, strict=True)]
     return means / tf.nn.avg_pool2d(_bordered(counts, rest), kernel, stride, "VALID")
 
 

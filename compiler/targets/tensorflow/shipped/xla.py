@@ -7,13 +7,15 @@ from quiet import tf
 def compiled(graph_def, outputs, targets):
     """A GraphDef with the same placeholders. `outputs` and `targets` name nodes, which are there again too."""
     leaves = [node for node in graph_def.node if node.op == "Placeholder"]
-    body = type(graph_def)(node=[node for node in graph_def.node if node.op != "Placeholder"], versions=graph_def.versions)
+    body = type(graph_def)(
+        node=[node for node in graph_def.node if node.op != "Placeholder"], versions=graph_def.versions
+    )
     read = {source for node in body.node for source in node.input}
     arguments = [node for node in leaves if node.name in read]
     outputs = [name for name in outputs if all(name != node.name for node in leaves)]
 
     def model(*tensors):
-        bound = {f"{node.name}:0": tensor for node, tensor in zip(arguments, tensors)}
+        bound = {f"{node.name}:0": tensor for node, tensor in zip(arguments, tensors, strict=True)}
         return tf.import_graph_def(body, bound, [f"{name}:0" for name in outputs], name="")
 
     with tf.Graph().as_default() as graph:
@@ -24,7 +26,7 @@ def compiled(graph_def, outputs, targets):
     call.name, call.input[:] = f"{RESERVED}xla", [node.name for node in arguments]
     del result.node[:]
     result.node.extend([*leaves, call])
-    for index, (name, tensor) in enumerate(zip(outputs, results)):
+    for index, (name, tensor) in enumerate(zip(outputs, results, strict=True)):
         node = result.node.add(name=name, op="Identity", input=[f"{call.name}:{index}"])
         node.attr["T"].type = tensor.dtype.as_datatype_enum
     for name in targets:

@@ -43,7 +43,7 @@ class Scope:
 
     def name(self, names, tensors):
         if isinstance(names, list):
-            return [self.name(name, tensor) for name, tensor in zip(names, tensors)]
+            return [self.name(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
         return self.trace.named(tensors, self.prefix + names)
 
 
@@ -100,10 +100,10 @@ class _Trace:
     def rearrange_stored(self):
         """A transpose or a reshape of a stored array is done here, once."""
         for op in self.graph.get_operations():
-            if op.type in ("Transpose", "Reshape") and op.inputs[0].op in self.arrays:
-                if (argument := tf.get_static_value(op.inputs[1])) is not None:
-                    self.arrays[op] = getattr(self.arrays[op.inputs[0].op], op.type.lower())(argument)
-                    self.wishes.setdefault(op, f"{self.wishes[op.inputs[0].op]}/{op.type}")
+            rearranges = op.type in ("Transpose", "Reshape") and op.inputs[0].op in self.arrays
+            if rearranges and (argument := tf.get_static_value(op.inputs[1])) is not None:
+                self.arrays[op] = getattr(self.arrays[op.inputs[0].op], op.type.lower())(argument)
+                self.wishes.setdefault(op, f"{self.wishes[op.inputs[0].op]}/{op.type}")
 
     def reads(self, op):
         return () if op in self.arrays else op.inputs

@@ -69,7 +69,9 @@ def open_model(folder, device):
 def _listed(folder, side):
     """The tensor of each input or output, by its name in the spec."""
     with open(folder / f"{side}_tensors.csv", newline="", encoding="utf-8") as file:
-        return dict(zip(Manifest.read(HERE).data[f"{side}s"], (row["name"] for row in csv.DictReader(file))))
+        return dict(
+            zip(Manifest.read(HERE).data[f"{side}s"], (row["name"] for row in csv.DictReader(file)), strict=True)
+        )
 
 
 def load(export, weights, state, device):
