@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +19,6 @@ from ..passes import Pass, drop_dead_nodes, fold_constants, named, tie_weights
 from ..passes.expose import expose
 from ..signature import describe
 from .codegen.files import Files, entry_point
-from .layer_skipping import RoundsDifferError, Shortcut, shortcut
 
 
 @dataclass(frozen=True)
@@ -53,8 +51,6 @@ class Target:
     """The runtime's `finish` turns the source into the files that run, with the framework."""
     exported: Callable[[Path], str] | None = None
     """For a format that holds the weights: a sentence on the files that `export` left in a folder."""
-    emit_stretched: Callable[[Graph, Options, Shortcut], Files] | None = None
-    """`emit`, for a graph that lacks the middle rounds of a repeat."""
     parallel: bool = False
     """It has rules for the collectives in `parallel/ops.py`, and so takes a graph with several `ranks`."""
 
@@ -95,24 +91,14 @@ class Target:
         signature["computes_in"] = sorted({value.dtype.value for value in graph.computed()})
         if divided := plan(whole) if graph.ranks > 1 else None:
             signature = with_shardings(signature, whole, divided)
+        lowered = whole
+        for step in self.passes(whole, options, divided):
+            lowered = step(lowered)
         return {
-            **self._source(whole, divided, options),
+            **self.emit(lowered, options),
             **entry_point(self.name, self.tensors, self.devices, graph.ranks),
             manifest.FILE_NAME: json.dumps(signature),
         }
-
-    def _source(self, graph: Graph, divided: Plan | None, options: Options) -> Files:
-        if self.emit_stretched and not options.expose and (short := shortcut(graph)):
-            own = divided and plan(short.graph)  # fewer rounds may ask for fewer cuts than the manifest has
-            if not (own and divided) or own.shardings.items() <= divided.shardings.items():
-                with contextlib.suppress(RoundsDifferError):
-                    return self.emit_stretched(self._lowered(short.graph, own, options), options, short)
-        return self.emit(self._lowered(graph, divided, options), options)
-
-    def _lowered(self, graph: Graph, divided: Plan | None, options: Options) -> Graph:
-        for step in self.passes(graph, options, divided):
-            graph = step(graph)
-        return graph
 
 
 def _leaving_no_dead_nodes(step: Pass) -> Pass:

@@ -17,7 +17,6 @@ TARGET = Target(
     fusions=(fuse_matmul_add, fuse_swiglu, fuse_linear_all_reduce),
     lowering=lambda _: (write_state_in_place, lower_with(RULES)),
     emit=emit,
-    emit_stretched=emit,
     devices=("npu", "cpu"),
     parallel=True,
 )

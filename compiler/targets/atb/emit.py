@@ -10,7 +10,6 @@ from ..base import Options
 from ..codegen.files import Files, constants_file, render
 from ..codegen.outline import Function
 from ..codegen.python import BUILTINS, Namer, class_name, dim_sources, number, quote
-from ..layer_skipping import Shortcut
 from .graphs import GraphClass, graph_name
 from .ops import Host, Kernel, dim_source, shape_source
 from .partition import partition
@@ -19,12 +18,9 @@ from .wiring import Wired, wire
 _GLOBALS = ("BaseOperation", "GraphOperation", "Model", "Path", "Runner")
 
 
-def emit(graph: Graph, options: Options, short: Shortcut | None = None) -> Files:
+def emit(graph: Graph, options: Options) -> Files:
     wired = wire(graph)
     arranged, functions, single = partition(wired.graph)
-    if short is not None:
-        tables = [*graph.constants(), *(node.outputs[0].name for node in wired.hosted)]
-        functions[-1] = short.stretch(functions[-1], tables)
     names = Namer((*_GLOBALS, *BUILTINS))
     classes: dict[Function, GraphClass] = {}
     for function in functions if arranged.nodes else ():
