@@ -52,12 +52,6 @@ class Call:
     def prefixes(self) -> list[str]:
         return [f"{self.name}."] if self.iterations is None else [f"{self.name}.{index}." for index in self.iterations]
 
-    def threaded(self, arguments: Sequence[str], results: Sequence[str]) -> tuple[list[str], list[str]]:
-        """The statements that start a loop's carried variables, and the arguments within the loop."""
-        variables = {position: results[output] for position, output in self.carried}
-        starts = [f"{variable} = {arguments[position]}" for position, variable in variables.items()]
-        return starts, [variables.get(position, argument) for position, argument in enumerate(arguments)]
-
 
 def outline(graph: Graph, *, in_place: bool) -> list[Function]:
     """The functions, callees first. The last is the graph itself, whose outputs follow `graph.outputs`.

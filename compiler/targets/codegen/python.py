@@ -45,10 +45,21 @@ def nested(value: object) -> str:
     return number(value)
 
 
+class CallSource(str):
+    """The source of a call. It keeps its parts, so that a long call can be wrapped."""
+
+    function: str
+    arguments: list[str]
+    options: list[str]
+
+
 def call(function: str, *arguments: object, **options: object) -> str:
     """Options that are None are left out."""
-    named = (f"{key}={value}" for key, value in options.items() if value is not None)
-    return f"{function}({', '.join([*map(str, arguments), *named])})"
+    positional = [each if isinstance(each, str) else str(each) for each in arguments]
+    named = [f"{key}={value}" for key, value in options.items() if value is not None]
+    source = CallSource(f"{function}({', '.join(positional + named)})")
+    source.function, source.arguments, source.options = function, positional, named
+    return source
 
 
 def range_source(iterations: range) -> str:
@@ -66,10 +77,6 @@ def wrapped(head: str, items: Iterable[str], tail: str, indent: int = 8) -> list
             lines.append("")
         lines[-1] += f"{item}, "
     return [head, *indented(line.rstrip() for line in lines), tail]
-
-
-def returned(results: list[str], indent: int = 8) -> list[str]:
-    return wrapped("return (", results, ")", indent) if len(results) > 4 else ["return " + ", ".join(results)]
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -90,6 +97,8 @@ class Namer:
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._taken = {*_ALWAYS_RESERVED, *reserved}
         self._given: dict[str, str] = {}
+        self.dims: dict[str, str] = {}
+        """The identifier of each free dim that was asked for, in that order."""
 
     def __call__(self, name: str) -> str:
         if name not in self._given:
@@ -110,10 +119,9 @@ class Namer:
 
     def dim(self, name: str) -> str:
         """The identifier of a free dim, which a callee's tensor may share its name with."""
-        key = f"\n{name}"
-        if key not in self._given:
-            self._given[key] = self.fresh(name)
-        return self._given[key]
+        if name not in self.dims:
+            self.dims[name] = self.fresh(name)
+        return self.dims[name]
 
     def size(self, size: dims.Size) -> str:
         return dims.render(size, self.dim)

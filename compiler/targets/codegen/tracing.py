@@ -7,42 +7,18 @@ tensor is a cell whose `value` is its latest version, so the graph must have bee
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 from ...dims import Dim, Size
 from ...ir import Graph, Node, Value
 from ...ops import Op, Reshape, Slice
 from ...ops.internal import Assign, Copy
 from ...ops.spatial.windows import Pool2d
-from .outline import Call, Function, outline
-from .python import BUILTINS, Namer, call, indented, listed, number, quote, range_source, returned, wrapped
-
-
-@dataclass(frozen=True)
-class Context:
-    """What a rule gets first. The op and an expression for each operand follow, and it returns an expression."""
-
-    node: Node
-    names: Namer
-    settings: Mapping[str, Any]
-    helpers: set[str]
-    """The functions that the file must import from beside it."""
-
-    def helper(self, name: str, *arguments: object, **options: object) -> str:
-        self.helpers.add(name)
-        return call(name, *arguments, **options)
-
-
-Rule = Callable[..., str]
-
-
-@dataclass(frozen=True)
-class Definition:
-    name: str
-    parameters: list[str]
-    lines: list[str]
+from .context import Rule
+from .outline import Call, Function
+from .python import BUILTINS, Namer, call, listed, number, quote, wrapped
+from .writer import File, Writer, storage
 
 
 def trailing_padding(op: Pool2d) -> tuple[int, ...]:
@@ -74,93 +50,50 @@ def count_from_the_end(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(replace(node, op=simplified(node.op, node)) for node in graph.nodes))
 
 
-@dataclass
-class Tracer:
-    """Writes the functions of one file."""
+def trace(
+    graph: Graph, rules: Mapping[type[Op], Rule], reserved: Collection[str], **settings: object
+) -> dict[str, object]:
+    """What a template needs: the `definitions`, of which the last is `forward`, and the names of the `helpers`.
 
-    rules: Mapping[type[Op], Rule]
-    reserved: Collection[str]
-    """The file's global names. `literal(number, dtype)` and `shape(tensor)` must be among them."""
-    settings: Mapping[str, Any]
-    helpers: set[str] = field(default_factory=set)
-    function_names: dict[Function, str] = field(default_factory=dict)
-
-    def definitions(self, graph: Graph) -> list[Definition]:
-        """Callees first. The last is `forward`, which returns the outputs as a dict."""
-        *callees, top = outline(graph, in_place=True)
-        names = Namer((*self.reserved, *BUILTINS, "g", "forward"))
-        self.function_names = {**{function: names.fresh(function.name) for function in callees}, top: "forward"}
-        return [*(_Body(self, function).callee() for function in callees), _Body(self, top).top(graph)]
+    `reserved` has the file's global names. `literal(number, dtype)` and `shape(tensor)` must be among them.
+    """
+    file = File(graph, "forward", Namer((*reserved, *BUILTINS, "g", "forward")).fresh, **settings)
+    taken = (*reserved, *file.functions.values(), "g", "float", "range", "min", "max")
+    return {"definitions": [_Tracer(file, each, taken, rules) for each in file.functions], "helpers": file.helpers}
 
 
-class _Body:
-    def __init__(self, tracer: Tracer, function: Function) -> None:
-        self.tracer, self.function = tracer, function
-        self.names = Namer((*tracer.reserved, *tracer.function_names.values(), "g", "float", "range", "min", "max"))
-        self.owned = {value.name for value in function.owned}
-        self.parameters = ["g", *(self.names(value.name) for value in function.inputs)]
+class _Tracer(Writer):
+    def __init__(self, file: File, function: Function, reserved: Iterable[str], rules: Mapping[type[Op], Rule]) -> None:
+        super().__init__(file, function, reserved)
+        self.rules, self.owned = rules, {value.name for value in function.owned}
+        self.head = [f"def {call(self.name, 'g', *self.inputs, *(() if self.is_top else self.dims(function)))}:"]
+        solution = self.solve("shape({})") if self.is_top else []
+        if solution:
+            file.helpers.add("shape")
+        self.lines = [*solution, *self.body()] or ["pass"]
 
-    def callee(self) -> Definition:
-        parameters = [*self.parameters, *map(self.names.dim, self.function.dims)]
-        lines = self._steps()
-        results = [self._read(value) for value in self.function.outputs]
-        if results:
-            lines += returned(results, 4)
-        return Definition(self.tracer.function_names[self.function], parameters, lines or ["pass"])
-
-    def top(self, graph: Graph) -> Definition:
-        shapes = [(f"shape({self.names(value.name)})", value.shape) for value in self.function.inputs]
-        lines = self.names.solve(shapes, self.function.dims)
-        if lines:
-            self.tracer.helpers.add("shape")
-        lines += self._steps()
-        results = map("{}: {}".format, map(quote, graph.outputs), map(self._read, self.function.outputs))
-        return Definition("forward", self.parameters, [*lines, *wrapped("return {", results, "}", 4)])
-
-    def _steps(self) -> list[str]:
-        steps = (self._call(step) if isinstance(step, Call) else self._node(step) for step in self.function.body)
-        return [line for lines in steps for line in lines]
-
-    def _handle(self, value: Value) -> str:
-        """The tensor, or the cell of a state tensor."""
+    def handle(self, value: Value) -> str:
         if value.is_literal:
-            self.tracer.helpers.add("literal")
+            self.file.helpers.add("literal")
             return call("literal", number(value.data, value.dtype), quote(value.dtype.value))
         if value.name not in self.owned:
             return self.names(value.name)
-        if value.is_constant:
-            return call("g.constant", quote(value.name), quote(value.dtype.value))
-        return call("g.state" if value.state else "g.weight", quote(value.name))
+        dtype = [quote(value.dtype.value)] if value.is_constant else []
+        return call(f"g.{storage(value)}", quote(value.name), *dtype)
 
-    def _read(self, value: Value) -> str:
-        return self._handle(value) + (".value" if value.state else "")
-
-    def _node(self, node: Node) -> list[str]:
-        operands, targets = list(map(self._read, node.inputs)), list(map(self._read, node.outputs))
+    def node(self, node: Node) -> list[str]:
+        targets = ", ".join(map(self.read, node.outputs))
         if isinstance(node.op, Assign | Copy):  # tensors are immutable, so neither moves any data
-            return [f"{targets[0]} = {operands[-1]}"]
-        context = Context(node, self.names, self.tracer.settings, self.tracer.helpers)
-        expression = self.tracer.rules[type(node.op)](context, node.op, *operands)
+            return [f"{targets} = {self.read(node.inputs[-1])}"]
+        expression = self.apply(self.rules, node)
         if any(value.state for value in node.outputs):
-            return [f"{', '.join(targets)} = {expression}"]
+            return [f"{targets} = {expression}"]
         names = [quote(value.name) for value in node.outputs]
-        return wrapped(
-            f"{', '.join(targets)} = g.name(", [listed(names) if names[1:] else names[0], expression], ")", 4
-        )
+        return wrapped(f"{targets} = g.name(", [listed(names) if names[1:] else names[0], expression], ")", 4)
 
-    def _call(self, step: Call) -> list[str]:
-        function = self.tracer.function_names[step.function]
-        arguments = [*map(self._handle, step.inputs), *map(self.names.dim, step.function.dims)]
-        results = [self.names(value.name) for value in step.outputs]
-        head = (", ".join(results) + " = " if results else "") + f"{function}("
-        if step.iterations is None or len(step.iterations) == 1:
-            lines = wrapped(head, [call("g.inside", quote(step.name), *step.iterations or ()), *arguments], ")", 4)
-        else:
-            lines, arguments = step.threaded(arguments, results)
-            index = self.names.fresh("i")
-            lines.append(f"for {index} in {range_source(step.iterations)}:")
-            lines += indented(wrapped(head, [call("g.inside", quote(step.name), index), *arguments], ")"))
-        for result, ours, theirs in zip(results, step.outputs, step.function.outputs, strict=True):
+    def call(self, step: Call) -> list[str]:
+        lines = super().call(step)
+        for ours, theirs in zip(step.outputs, step.function.outputs, strict=True):
             if ours.name != step.prefixes()[-1] + theirs.name:
-                lines.append(f"{result} = g.name({quote(ours.name)}, {result})")
+                lines.append(f"{self.read(ours)} = g.name({quote(ours.name)}, {self.read(ours)})")
         return lines

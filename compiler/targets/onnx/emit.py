@@ -7,7 +7,7 @@ from pathlib import Path
 from ...ir import Graph
 from ..base import Options
 from ..codegen.files import Files, constants_file, render, shipped_files
-from ..codegen.tracing import Tracer
+from ..codegen.tracing import trace
 from .rules import RULES
 
 _GLOBALS = ("op", "literal", "shape", "scalar", "TensorProto", "Path", "HERE", "OPSET", "END", "builder", "session")
@@ -15,13 +15,9 @@ _GLOBALS = ("op", "literal", "shape", "scalar", "TensorProto", "Path", "HERE", "
 
 def emit(graph: Graph, options: Options) -> Files:
     opset = options.settings["opset"]
-    tracer = Tracer(RULES, (*_GLOBALS, "export", "load"), options.settings)
-    definitions = tracer.definitions(graph)
-    return {
-        "model.py": render("onnx", "model.py.j2", name=graph.name, opset=opset, definitions=definitions, tracer=tracer),
-        **shipped_files("onnx"),
-        **constants_file(graph),
-    }
+    traced = trace(graph, RULES, (*_GLOBALS, "export", "load"), opset=opset)
+    model = render("onnx", "model.py.j2", name=graph.name, opset=opset, **traced)
+    return {"model.py": model, **shipped_files("onnx"), **constants_file(graph)}
 
 
 def exported(folder: Path) -> str:

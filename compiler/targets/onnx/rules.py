@@ -9,8 +9,9 @@ from ...ops.internal import MatmulAdd
 from ...ops.norms import TrailingNorm
 from ...ops.reductions import Reduction
 from ...ops.spatial.windows import Pool2d
+from ..codegen.context import Context, Rule, direct
 from ..codegen.python import call, listed, nested, number, quote
-from ..codegen.tracing import Context, Rule, trailing_padding
+from ..codegen.tracing import trailing_padding
 from .attention import FusedAttention, RotaryEmbedding, ScatterRows
 
 OLDEST_OPSET = 17
@@ -30,13 +31,9 @@ _DTYPES = {
 }
 
 
-def direct(name: str) -> Rule:
-    return lambda c, op, *operands: call(f"op.{name}", *operands)
-
-
 def literal(c: Context, value: Scalar, dtype: DType | None = None) -> str:
     """By default in the dtype of the first operand."""
-    dtype = dtype or c.node.inputs[0].dtype
+    dtype = dtype or c.dtype
     return c.helper("literal", number(value, dtype), quote(dtype.value))
 
 
@@ -64,7 +61,7 @@ def norm(name: str) -> Rule:
 
 def lower_div(c: Context, op: ops.Div, a: str, b: str) -> str:
     quotient = call("op.Div", a, b)
-    if c.node.inputs[0].dtype.is_integer:
+    if c.dtype.is_integer:
         return quotient
     if op.rounding == "trunc":
         return f"op.Mul(op.Floor(op.Abs({quotient})), op.Sign({quotient}))"
@@ -72,7 +69,7 @@ def lower_div(c: Context, op: ops.Div, a: str, b: str) -> str:
 
 
 def lower_relu(c: Context, op: ops.Relu, x: str) -> str:
-    return call("op.Max", x, literal(c, 0)) if c.node.inputs[0].dtype is I64 else call("op.Relu", x)
+    return call("op.Max", x, literal(c, 0)) if c.dtype is I64 else call("op.Relu", x)
 
 
 def lower_clip(c: Context, op: ops.Clip, x: str) -> str:
@@ -84,7 +81,7 @@ def lower_clip(c: Context, op: ops.Clip, x: str) -> str:
 
 def lower_arange(c: Context, op: ops.Arange) -> str:
     def whole_numbers(*bounds: Size) -> str:
-        return call("op.Range", *(c.helper("scalar", c.names.size(bound)) for bound in bounds))
+        return call("op.Range", *(c.helper("scalar", c.size(bound)) for bound in bounds))
 
     if isinstance(op.start, float) or isinstance(op.step, float):
         assert isinstance(op.start, int | float)
@@ -118,7 +115,7 @@ def lower_resize(c: Context, op: ops.Resize, x: str) -> str:
     kept = (n if isinstance(n, int) else f"{c.helper('shape', x)}[{axis}]" for axis, n in enumerate(image.shape[:2]))
     return call(
         "op.Resize",
-        *(x, None, None, listed([*kept, *map(c.names.size, op.size)])),
+        *(x, None, None, listed([*kept, *map(c.size, op.size)])),
         mode=quote("linear" if op.mode == "bilinear" else "cubic"),
         coordinate_transformation_mode=quote("align_corners" if op.align_corners else "half_pixel"),
     )
@@ -145,14 +142,14 @@ def lower_slice(c: Context, op: ops.Slice, x: str) -> str:
     assert not isinstance(op.start, float | None) and not isinstance(op.stop, float)
     if op.stop is None:
         c.helpers.add("END")
-    stop = c.names.size(op.stop) if op.stop is not None else "END" if op.step > 0 else "-END"
-    return call("op.Slice", x, c.names.shape((op.start,)), f"[{stop}]", [op.axis], [op.step])
+    stop = c.size(op.stop) if op.stop is not None else "END" if op.step > 0 else "-END"
+    return call("op.Slice", x, c.shape((op.start,)), f"[{stop}]", [op.axis], [op.step])
 
 
 def lower_split(c: Context, op: ops.Split, x: str) -> str:
     if op.parts == 1:
         return call("op.Identity", x)
-    return call("op.Split", x, c.names.shape(op.sizes or ()), axis=op.axis, outputs=op.parts)
+    return call("op.Split", x, c.shape(op.sizes or ()), axis=op.axis, outputs=op.parts)
 
 
 def lower_pad(c: Context, op: ops.Pad, x: str) -> str:
@@ -166,36 +163,36 @@ def lower_pad(c: Context, op: ops.Pad, x: str) -> str:
 
 RULES: dict[type[ops.Op], Rule] = {
     **{
-        op: direct(op.__name__)
+        op: direct(f"op.{op.__name__}")
         for op in (
             *(ops.Add, ops.Sub, ops.Mul, ops.Pow, ops.Equal, ops.Less, ops.Greater, ops.Where, ops.Identity),
             *(ops.Neg, ops.Abs, ops.Exp, ops.Log, ops.Sqrt, ops.Sin, ops.Cos, ops.Erf, ops.Tanh, ops.Sigmoid),
             *(ops.Floor, ops.Ceil, ops.Round, ops.Softplus),
         )
     },
-    ops.Maximum: direct("Max"),
-    ops.Minimum: direct("Min"),
-    ops.LessEqual: direct("LessOrEqual"),
-    ops.GreaterEqual: direct("GreaterOrEqual"),
-    ops.LogicalAnd: direct("And"),
-    ops.LogicalOr: direct("Or"),
-    ops.LogicalXor: direct("Xor"),
-    ops.LogicalNot: direct("Not"),
+    ops.Maximum: direct("op.Max"),
+    ops.Minimum: direct("op.Min"),
+    ops.LessEqual: direct("op.LessOrEqual"),
+    ops.GreaterEqual: direct("op.GreaterOrEqual"),
+    ops.LogicalAnd: direct("op.And"),
+    ops.LogicalOr: direct("op.Or"),
+    ops.LogicalXor: direct("op.Xor"),
+    ops.LogicalNot: direct("op.Not"),
     ops.Div: lower_div,
     ops.Mod: lambda c, op, a, b: call("op.Mod", a, b, fmod=1 if op.rounding == "trunc" else None),
     ops.LeakyRelu: lambda c, op, x: call("op.LeakyRelu", x, alpha=float(op.slope)),
     ops.Elu: lambda c, op, x: call("op.Elu", x, alpha=float(op.alpha)),
     ops.Hardsigmoid: lambda c, op, x: call("op.HardSigmoid", x, alpha="1 / 6"),
-    ops.Hardswish: direct("HardSwish"),
+    ops.Hardswish: direct("op.HardSwish"),
     ops.Relu: lower_relu,
     ops.Gelu: lambda c, op, x: call("op.Gelu", x, approximate=quote(op.approximate)),
     ops.Clip: lower_clip,
     ops.Cast: lambda c, op, x: cast(c, x, op.to),
     ops.Constant: lambda c, op: c.helper("literal", nested(op.value), quote(op.dtype.value)),
     ops.Arange: lower_arange,
-    ops.Matmul: direct("MatMul"),
+    ops.Matmul: direct("op.MatMul"),
     ops.Linear: lambda c, op, *operands: call("op.Gemm", *operands, transB=1),
-    MatmulAdd: direct("Gemm"),
+    MatmulAdd: direct("op.Gemm"),
     **dict.fromkeys((ops.Conv1d, ops.Conv2d, ops.ConvTranspose2d), lower_convolution),
     ops.Resize: lower_resize,
     ops.MaxPool2d: lower_pool,
@@ -212,8 +209,8 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Sum: reduction("ReduceSum"),
     ops.Mean: reduction("ReduceMean"),
     ops.Max: reduction("ReduceMax"),
-    ops.Reshape: lambda c, op, x: call("op.Reshape", x, c.names.shape(op.shape)),
-    ops.Expand: lambda c, op, x: call("op.Expand", x, c.names.shape(op.shape)),
+    ops.Reshape: lambda c, op, x: call("op.Reshape", x, c.shape(op.shape)),
+    ops.Expand: lambda c, op, x: call("op.Expand", x, c.shape(op.shape)),
     ops.Transpose: lambda c, op, x: call("op.Transpose", x, perm=listed(op.perm) if op.perm else None),
     ops.Slice: lower_slice,
     ops.Split: lower_split,
@@ -221,7 +218,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Gather: lambda c, op, table, indices: call("op.Gather", table, indices, axis=op.axis),
     ops.TakeAlong: lambda c, op, x, indices: call("op.GatherElements", x, indices, axis=op.axis),
     ops.Pad: lower_pad,
-    ScatterRows: direct("ScatterND"),
+    ScatterRows: direct("op.ScatterND"),
     FusedAttention: lambda c, op, *operands: call(
         "op.Attention", *operands, scale=float(op.factor), is_causal=1 if op.causal else None
     ),

@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 
 from ... import dims
 from ...ir import Graph, Node, Value
 from ..base import Options
-from ..codegen import outline
 from ..codegen.files import Files, constants_file, render
-from ..codegen.python import BUILTINS, Namer, indented, number, quote, range_source, returned, wrapped
-from .rules import RULES, Call, Context, kernel
+from ..codegen.outline import Call, Function
+from ..codegen.python import BUILTINS, CallSource, Namer, call, number, quote, wrapped
+from ..codegen.writer import File, Writer, storage
+from .rules import RULES, kernel
 
 _GLOBALS = ("kernels", "m", "prefix", "define", "export", "load", "load_file", "Path", "HERE")
 _CALLED_BUILTINS = ("float", "range", "min", "max")
 
 
 def emit(graph: Graph, options: Options) -> Files:
-    *callees, top = outline.outline(graph, in_place=True)
-    file_names = Namer((*_GLOBALS, *BUILTINS))
-    names = {function: file_names.fresh(function.name) for function in callees}
+    file = File(graph, "define", Namer((*_GLOBALS, *BUILTINS)).fresh)
     constants = constants_file(graph)
     source = render(
         "relax",
         "model.py.j2",
         graph=graph,
-        functions=[_Function(function, names) for function in callees],
-        top=_Function(top, names, graph),
+        definitions=[_Function(file, function) for function in file.functions],
         has_constants=bool(constants),
         has_extrema=any("min(" in str(size) or "max(" in str(size) for size in _sizes(graph)),
     )
@@ -49,32 +48,21 @@ def _sizes(graph: Graph) -> set[object]:
     }
 
 
-class _Function:
-    """The source of one function. With `graph`, it is the outermost, which declares the inputs and outputs."""
+class _Function(Writer):
+    """The source of one function. The top one declares the inputs and outputs."""
 
-    def __init__(
-        self, function: outline.Function, callees: dict[outline.Function, str], graph: Graph | None = None
-    ) -> None:
-        self.callees, self.is_top = callees, graph is not None
-        self.name = callees.get(function)
-        self.names = Namer((*_GLOBALS, *_CALLED_BUILTINS, *callees.values()))
-        self.parameters = [*(self.names(value.name) for value in function.inputs), *map(self.names.dim, function.dims)]
+    def __init__(self, file: File, function: Function) -> None:
+        super().__init__(file, function, (*_GLOBALS, *_CALLED_BUILTINS, *file.functions.values()))
+        parameters = ["m", "prefix", *self.inputs, *self.dims(function)]
+        self.head = [f"def {call(self.name, *(['m'] if self.is_top else parameters))}:"]
         self.lines: list[str] = []
-        if graph is not None:
-            self._declare_inputs(graph)
+        if self.is_top:
+            self._declare_inputs(file.graph)
         for value in function.owned:
             self._declare(value)
         if self.lines:
             self.lines.append("")
-        for step in function.body:
-            self.lines += self._node(step) if isinstance(step, Node) else self._call(step)
-        results = [self._read(value) for value in function.outputs]
-        if graph is not None:
-            self.lines += (
-                f"m.output({quote(name)}, {result})" for name, result in zip(graph.outputs, results, strict=True)
-            )
-        elif results:
-            self.lines += returned(results, 4)
+        self.lines += self.body()
 
     def _declare_inputs(self, graph: Graph) -> None:
         """Relax reads a dim off an axis that is exactly that dim. Any other is worked out from an axis's size."""
@@ -98,43 +86,37 @@ class _Function:
             )
 
     def _declare(self, value: Value) -> None:
-        kind = "state" if value.state else "constant" if value.is_constant else "weight"
         arguments = (self._full_name(quote(value.name)), self.names.shape(value.shape), quote(value.dtype.value))
-        self.lines += wrapped(f"{self.names(value.name)} = m.{kind}(", arguments, ")", 4)
+        self.lines += wrapped(f"{self.names(value.name)} = m.{storage(value)}(", arguments, ")", 4)
 
     def _full_name(self, expression: str) -> str:
         return expression if self.is_top else f"prefix + {expression}"
 
-    def _read(self, value: Value) -> str:
+    def handle(self, value: Value) -> str:
         if value.is_literal:
-            return str(kernel("full", "m", [], number(value.data, value.dtype), quote(value.dtype.value)))
+            return kernel("full", "m", [], number(value.data, value.dtype), quote(value.dtype.value))
         return self.names(value.name)
 
-    def _node(self, node: Node) -> list[str]:
-        lowered = RULES[type(node.op)](Context(node, self.names), node.op, *map(self._read, node.inputs))
-        targets = ["" if value.state else self.names(value.name) for value in node.outputs]
-        statements = (
-            zip(targets, lowered, strict=True) if isinstance(lowered, list) else [(", ".join(targets), lowered)]
-        )
-        lines = []
-        for target, call in statements:
-            head = f"{target} = " if target else ""
-            lines += (
-                wrapped(f"{head}{call.function}(", call.arguments, ")", 4) if isinstance(call, Call) else [head + call]
-            )
-        return lines
+    read = handle  # state is written in place
 
-    def _call(self, step: outline.Call) -> list[str]:
-        arguments = [*map(self._read, step.inputs), *map(self.names.dim, step.function.dims)]
-        results = [self.names(value.name) for value in step.outputs]
-        head = (", ".join(results) + " = " if results else "") + f"{self.callees[step.function]}("
-        if step.iterations is None or len(step.iterations) == 1:
-            return wrapped(head, ["m", self._full_name(quote(step.prefixes()[0])), *arguments], ")", 4)
-        starts, arguments = step.threaded(arguments, results)
-        round_ = self.names.fresh("i")
-        prefix = self._full_name(f'{quote(f"{step.name}.")} + f"{{{round_}}}."')
-        return [
-            *starts,
-            f"for {round_} in {range_source(step.iterations)}:",
-            *indented(wrapped(head, ["m", prefix, *arguments], ")")),
-        ]
+    def node(self, node: Node) -> list[str]:
+        lowered = self.apply(RULES, node)
+        targets = ["" if value.state else self.names(value.name) for value in node.outputs]
+        if isinstance(lowered, str):
+            return _statement(", ".join(targets), lowered)
+        return [line for pair in zip(targets, lowered, strict=True) for line in _statement(*pair)]
+
+    def callee(self, step: Call, iteration: int | str | None) -> tuple[str, list[str]]:
+        in_loop = isinstance(iteration, str)
+        prefix = f'{quote(f"{step.name}.")} + f"{{{iteration}}}."' if in_loop else quote(step.prefixes()[0])
+        return self.file.functions[step.function], ["m", self._full_name(prefix)]
+
+    def outputs(self, results: Mapping[str, str]) -> list[str]:
+        return [f"m.output({quote(name)}, {result})" for name, result in results.items()]
+
+
+def _statement(target: str, expression: str) -> list[str]:
+    head = f"{target} = " if target else ""
+    if not isinstance(expression, CallSource):
+        return [head + expression]
+    return wrapped(f"{head}{expression.function}(", expression.arguments + expression.options, ")", 4)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from ... import ops
@@ -11,35 +10,16 @@ from ...ir import Node
 from ...ops.internal import Assign, Copy
 from ...ops.reductions import Reduction
 from ...ops.spatial.windows import Pool2d
-from ..codegen.python import Namer, listed, number, quote
+from ..codegen.context import Context
+from ..codegen.python import call, listed, number, quote
 from .fusion import Fused, GatedLinear
 
-
-@dataclass(frozen=True)
-class Call:
-    """Source for a call, kept in parts so that a long one can be wrapped."""
-
-    function: str
-    arguments: tuple[str, ...]
-
-    def __str__(self) -> str:
-        return f"{self.function}({', '.join(self.arguments)})"
-
-
-@dataclass
-class Context:
-    node: Node
-    names: Namer
-
-
-Rule = Callable[..., Call | list[Call] | str]
+Rule = Callable[..., str | list[str]]
 """A list has one call for each output."""
 
 
-def kernel(function: str, *arguments: object, **options: object) -> Call:
-    """Options that are None are left out."""
-    named = (f"{key}={value}" for key, value in options.items() if value is not None)
-    return Call(f"kernels.{function}", (*map(str, arguments), *named))
+def kernel(function: str, *arguments: object, **options: object) -> str:
+    return call(f"kernels.{function}", *arguments, **options)
 
 
 def unless(value: Any, default: Any) -> Any:
@@ -57,39 +37,39 @@ def bounds(op: ops.Clip) -> list[str | None]:
     return [None if bound is None else number(bound) for bound in (op.min, op.max)]
 
 
-def activation(op: ops.Op) -> Call | str:
+def activation(op: ops.Op) -> str:
     return kernel("Clip", *bounds(op)) if isinstance(op, ops.Clip) else function_name(op)
 
 
-def elementwise(c: Context, op: ops.Op, *operands: str) -> Call:
+def elementwise(c: Context, op: ops.Op, *operands: str) -> str:
     return kernel("apply", function_name(op), *operands)
 
 
-def lower_pow(c: Context, op: ops.Pow, base: str, exponent: str) -> Call:
+def lower_pow(c: Context, op: ops.Pow, base: str, exponent: str) -> str:
     if c.node.inputs[1].is_literal and (name := {2: "square", 3: "cube"}.get(c.node.inputs[1].data)):
         return kernel("apply", quote(name), base)
     return elementwise(c, op, base, exponent)
 
 
-def lower_arange(c: Context, op: ops.Arange) -> Call:
-    start = number(op.start) if isinstance(op.start, float) else c.names.size(op.start)
-    return kernel("arange", "m", c.names.size(op.count), start, op.step, quote(op.dtype.value))
+def lower_arange(c: Context, op: ops.Arange) -> str:
+    start = number(op.start) if isinstance(op.start, float) else c.size(op.start)
+    return kernel("arange", "m", c.size(op.count), start, op.step, quote(op.dtype.value))
 
 
-def lower_reduction(c: Context, op: Reduction, x: str) -> Call:
+def lower_reduction(c: Context, op: Reduction, x: str) -> str:
     return kernel("reduce", quote(op.name), x, listed(op.reduced), keepdims=op.keepdims)
 
 
-def lower_slice(c: Context, op: ops.Slice, x: str) -> Call:
-    start, stop = map(c.names.size, op.span)
+def lower_slice(c: Context, op: ops.Slice, x: str) -> str:
+    start, stop = map(c.size, op.span)
     return kernel("take_range", x, axis=op.axis, start=start, stop=stop, step=unless(op.step, 1))
 
 
-def lower_split(c: Context, op: ops.Split, x: str) -> Call | str:
-    return kernel("split", x, op.axis, c.names.shape(op.sizes or ())) if len(c.node.outputs) > 1 else x
+def lower_split(c: Context, op: ops.Split, x: str) -> str:
+    return kernel("split", x, op.axis, c.shape(op.sizes or ())) if len(c.node.outputs) > 1 else x
 
 
-def pool(op: Pool2d) -> Call:
+def pool(op: Pool2d) -> str:
     is_average = isinstance(op, ops.AvgPool2d)
     return kernel(
         "Pool",
@@ -102,18 +82,18 @@ def pool(op: Pool2d) -> Call:
     )
 
 
-def lower_conv2d(c: Context, op: ops.Conv2d, *operands: str, **epilogue: object) -> Call:
+def lower_conv2d(c: Context, op: ops.Conv2d, *operands: str, **epilogue: object) -> str:
     sizes = {"stride": unless(op.stride, (1, 1)), "padding": unless(op.padding, (0, 0))}
     sizes |= {"dilation": unless(op.dilation, (1, 1)), "groups": unless(op.groups, 1)}
     return kernel("conv2d", *operands, **sizes, **epilogue)
 
 
-def lower_fused(c: Context, op: Fused, *operands: str) -> Call:
+def lower_fused(c: Context, op: Fused, *operands: str) -> str:
     named = dict(zip(op.keywords, operands, strict=True))
 
     def weight_and_bias(product: ops.Op, prefix: str = "") -> list[str]:
         weight = named[f"{prefix}weight"]
-        weight = str(kernel("transpose", weight, [1, 0])) if isinstance(product, ops.Matmul) else weight
+        weight = kernel("transpose", weight, [1, 0]) if isinstance(product, ops.Matmul) else weight
         return [weight, *filter(None, [named.get(f"{prefix}bias")])]
 
     arguments = [named["x"], *weight_and_bias(op.product)]
@@ -127,21 +107,21 @@ def lower_fused(c: Context, op: Fused, *operands: str) -> Call:
     return lower_conv2d(c, op.product, *arguments, norm=norm, **middle, pool=op.pool and pool(op.pool))
 
 
-def lower_gated_linear(c: Context, op: GatedLinear, x: str, *weights: str) -> Call:
+def lower_gated_linear(c: Context, op: GatedLinear, x: str, *weights: str) -> str:
     if len(weights) == 1:
         weights = (f"*{kernel('halves', weights[0])}" + ("" if op.gate_first else "[::-1]"),)
     return kernel("gated_linear", x, *weights, activation=activation(op.activation))
 
 
-def lower_rope(c: Context, op: ops.Rope, q: str, k: str, cos: str, sin: str) -> list[Call]:
+def lower_rope(c: Context, op: ops.Rope, q: str, k: str, cos: str, sin: str) -> list[str]:
     return [kernel("rope", x, cos, sin, interleaved=op.style == "interleaved") for x in (q, k)]
 
 
-def lower_cache_write(c: Context, op: ops.CacheWrite, k: str, v: str, keys: str, values: str, slots: str) -> list[Call]:
+def lower_cache_write(c: Context, op: ops.CacheWrite, k: str, v: str, keys: str, values: str, slots: str) -> list[str]:
     return [kernel("write_cache", k, keys, slots), kernel("write_cache", v, values, slots)]
 
 
-def lower_sdpa(c: Context, op: ops.Sdpa, q: str, k: str, v: str, mask: str | None = None) -> Call:
+def lower_sdpa(c: Context, op: ops.Sdpa, q: str, k: str, v: str, mask: str | None = None) -> str:
     return kernel("sdpa", q, k, v, mask, scale=op.factor, causal=op.causal)
 
 
@@ -181,9 +161,9 @@ RULES: dict[type[ops.Op], Rule] = {
     **dict.fromkeys((ops.Softmax, ops.LogSoftmax, ops.Argmax), lambda c, op, x: kernel(op.name, x, axis=op.axis)),
     **dict.fromkeys((ops.Sum, ops.Mean, ops.Max, ops.Min), lower_reduction),
     ops.Identity: lambda c, op, x: x,
-    ops.Reshape: lambda c, op, x: kernel("reshape", x, c.names.shape(op.shape)),
+    ops.Reshape: lambda c, op, x: kernel("reshape", x, c.shape(op.shape)),
     ops.Flatten: lambda c, op, x: kernel("flatten", x, op.start_axis),
-    ops.Expand: lambda c, op, x: kernel("expand", x, c.names.shape(op.shape)),
+    ops.Expand: lambda c, op, x: kernel("expand", x, c.shape(op.shape)),
     ops.Transpose: lambda c, op, x: kernel("transpose", x, listed(op.perm)),
     ops.Slice: lower_slice,
     ops.Split: lower_split,
@@ -196,6 +176,6 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Sdpa: lower_sdpa,
     ops.PagedAttention: lambda c, op, *operands: kernel("paged_attention", *operands, scale=op.factor),
     ops.CacheWrite: lower_cache_write,
-    Copy: lambda c, op, x: Call("m.copy", (x,)),
-    Assign: lambda c, op, state, x: Call("m.assign", (state, x)),
+    Copy: lambda c, op, x: call("m.copy", x),
+    Assign: lambda c, op, state, x: call("m.assign", state, x),
 }

@@ -2,51 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 from ... import dims, ops
-from ...dims import Shape, Size
+from ...dims import Shape
 from ...dtypes import BF16, BOOL, F16, F32, F64, DType, Scalar
-from ...ir import Node
 from ...ops.internal import Assign, Copy
 from ...ops.reductions import Reduction
 from ...ops.spatial.resampling import CUBIC
 from ...ops.spatial.windows import Pool2d
-from ..codegen.python import Namer, call, listed, nested, number, quote
+from ..codegen.context import Context, Rule, direct
+from ..codegen.python import call, listed, nested, number, quote
 
 
-@dataclass
-class Context:
-    node: Node
-    names: Namer
-    helpers: set[str]
-    """The functions of the template that the file needs."""
-    dims: dict[str, None]
-    """The free dims that the enclosing function needs."""
-
-    @property
-    def dtype(self) -> DType:
-        """That of the first operand."""
-        return self.node.inputs[0].dtype
-
-    def helper(self, name: str, *arguments: object, **options: object) -> str:
-        self.helpers.add(name)
-        return call(name, *arguments, **options)
-
-    def size(self, size: Size) -> str:
-        self.dims.update(dict.fromkeys(dims.symbols(size)))
-        return self.names.size(size)
-
-    def shape(self, shape: Shape) -> str:
-        return listed(map(self.size, shape))
-
-    def checks(self) -> str:
-        """An expression for the object through which this node checks its operands at run time."""
-        return call("scope.checks", quote(self.node.op.name), quote(self.node.name))
-
-
-Rule = Callable[..., str]
+def checks(c: Context) -> str:
+    """An expression for the object through which the node checks its operands at run time."""
+    return call("scope.checks", quote(c.node.op.name), quote(c.node.name))
 
 
 def const(value: Scalar, dtype: DType) -> str:
@@ -74,12 +43,8 @@ def cast(x: str, source: DType, to: DType) -> str:
     return call("relay.cast", x, quote(to.value))
 
 
-def direct(function: str) -> Rule:
-    return lambda c, op, *operands: call(f"relay.{function}", *operands)
-
-
 def along_axis(function: str) -> Rule:
-    return lambda c, op, x: call(f"relay.{function}", x, axis=op.axis)
+    return lambda c, op, x: call(function, x, axis=op.axis)
 
 
 def lower_reduction(c: Context, op: Reduction, x: str) -> str:
@@ -104,14 +69,14 @@ def lower_div(c: Context, op: ops.Div, a: str, b: str) -> str:
         return call(f"relay.{op.rounding}", quotient) if op.decides else quotient
     divisor = c.node.inputs[1]
     if not divisor.is_literal or divisor.data in (0, -1):
-        return c.helper("divide_integers", c.checks(), a, b, quote(c.dtype.value), floor=op.rounding == "floor")
+        return c.helper("divide_integers", checks(c), a, b, quote(c.dtype.value), floor=op.rounding == "floor")
     return call("relay.floor_divide" if op.rounding == "floor" else "relay.divide", a, b)
 
 
 def lower_pow(c: Context, op: ops.Pow, a: str, b: str) -> str:
     if c.dtype.is_float:
         return call("relay.power", a, b)
-    return c.helper("integer_power", c.checks(), a, b, quote(c.dtype.value))
+    return c.helper("integer_power", checks(c), a, b, quote(c.dtype.value))
 
 
 def lower_arange(c: Context, op: ops.Arange) -> str:
@@ -128,7 +93,7 @@ def lower_slice(c: Context, op: ops.Slice, x: str) -> str:
 
 
 def lower_gather(c: Context, op: ops.Gather, table: str, indices: str) -> str:
-    return c.helper("gather", c.checks(), table, indices, axis=op.axis, size=c.size(c.node.inputs[0].shape[op.axis]))
+    return c.helper("gather", checks(c), table, indices, axis=op.axis, size=c.size(c.node.inputs[0].shape[op.axis]))
 
 
 def lower_take_along(c: Context, op: ops.TakeAlong, x: str, indices: str) -> str:
@@ -136,7 +101,7 @@ def lower_take_along(c: Context, op: ops.TakeAlong, x: str, indices: str) -> str
     read = c.node.inputs[1].type.with_axis(op.axis, size).shape
     if read != c.node.inputs[0].shape:
         x = call("relay.strided_slice", x, [0] * len(read), c.shape(read))
-    return c.helper("take_along", c.checks(), x, indices, axis=op.axis, size=c.size(size))
+    return c.helper("take_along", checks(c), x, indices, axis=op.axis, size=c.size(size))
 
 
 def lower_resize(c: Context, op: ops.Resize, x: str) -> str:
@@ -193,7 +158,7 @@ def _layout(c: Context, op: ops.Attention | ops.Sdpa | ops.PagedAttention, heads
 
 def lower_attention(c: Context, op: ops.Attention, *operands: str) -> str:
     tokens, sequences = c.size(c.node.inputs[0].shape[0]), c.size(c.node.inputs[3].shape[0])
-    return c.helper("packed_attention", c.checks(), *operands, tokens, sequences, **_layout(c, op, 1))
+    return c.helper("packed_attention", checks(c), *operands, tokens, sequences, **_layout(c, op, 1))
 
 
 def lower_sdpa(c: Context, op: ops.Sdpa, q: str, k: str, v: str, mask: str | None = None) -> str:
@@ -207,18 +172,18 @@ def lower_paged_attention(c: Context, op: ops.PagedAttention, *operands: str) ->
     _, cache, _, tables, _ = c.node.inputs
     sizes = c.shape(tables.shape), c.shape(cache.shape[:2])
     widen = "bfloat16.widen" if c.dtype is BF16 else None
-    attended = c.helper("paged_attention", c.checks(), *operands, *sizes, **_layout(c, op, 2), widen=widen)
+    attended = c.helper("paged_attention", checks(c), *operands, *sizes, **_layout(c, op, 2), widen=widen)
     return cast(attended, c.dtype.wide, c.dtype)
 
 
 def lower_cache_write(c: Context, op: ops.CacheWrite, *operands: str) -> str:
     k, _, cache, _, _ = c.node.inputs
-    return c.helper("cache_write", "scope", c.checks(), *operands, c.size(k.shape[0]), c.shape(cache.shape[:2]))
+    return c.helper("cache_write", "scope", checks(c), *operands, c.size(k.shape[0]), c.shape(cache.shape[:2]))
 
 
 RULES: dict[type[ops.Op], Rule] = {
     **{
-        op: direct(op.name)
+        op: direct(f"relay.{op.name}")
         for op in (
             *(ops.Add, ops.Equal, ops.Less, ops.Greater, ops.Where, ops.Abs, ops.Exp),
             *(ops.Log, ops.Sqrt, ops.Rsqrt, ops.Sin, ops.Cos, ops.Erf, ops.Tanh, ops.Sigmoid),
@@ -229,12 +194,12 @@ RULES: dict[type[ops.Op], Rule] = {
     **dict.fromkeys((ops.Maximum, ops.Minimum), lower_extreme),
     # TVM would turn `not a < b` into `a >= b`, which a NaN makes false.
     ops.LogicalNot: lambda c, op, x: call("relay.logical_xor", x, const(True, BOOL)),
-    ops.Sub: direct("subtract"),
-    ops.Mul: direct("multiply"),
+    ops.Sub: direct("relay.subtract"),
+    ops.Mul: direct("relay.multiply"),
     ops.Div: lower_div,
     ops.Pow: lower_pow,
-    ops.Neg: direct("negative"),
-    ops.Relu: direct("nn.relu"),
+    ops.Neg: direct("relay.negative"),
+    ops.Relu: direct("relay.nn.relu"),
     ops.Cast: lambda c, op, x: cast(x, c.dtype, op.to),
     ops.Constant: lambda c, op: table(nested(op.value), op.dtype),
     ops.Arange: lower_arange,
@@ -245,9 +210,9 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.MaxPool2d: lower_pool,
     ops.AvgPool2d: lower_pool,
     ops.Resize: lower_resize,
-    ops.Cumsum: along_axis("cumsum"),
-    ops.Softmax: along_axis("nn.softmax"),
-    ops.LogSoftmax: along_axis("nn.log_softmax"),
+    ops.Cumsum: along_axis("relay.cumsum"),
+    ops.Softmax: along_axis("relay.nn.softmax"),
+    ops.LogSoftmax: along_axis("relay.nn.log_softmax"),
     ops.Argmax: lambda c, op, x: c.helper("argmax", x, axis=op.axis),
     ops.Sum: lower_reduction,
     ops.Mean: lower_reduction,

@@ -9,7 +9,7 @@ from ...ir import Graph
 from ...manifest import Manifest
 from ..base import Options
 from ..codegen.files import Files, constants_file, render, shipped_files
-from ..codegen.tracing import Tracer
+from ..codegen.tracing import trace
 from .rules import RULES
 
 _GLOBALS = ("tf", "ops", "literal", "shape", "Path", "HERE", "XLA", "formats", "session", "export", "load")
@@ -18,9 +18,8 @@ _GLOBALS = ("tf", "ops", "literal", "shape", "Path", "HERE", "XLA", "formats", "
 def emit(graph: Graph, options: Options) -> Files:
     if not isinstance(xla := options.settings["xla"], bool):
         raise GraphcError(f"the option xla must be true or false, and is {xla!r}")
-    tracer = Tracer(RULES, _GLOBALS, {**options.settings, "device": options.device})
-    definitions = tracer.definitions(graph)
-    model = render("tensorflow", "model.py.j2", name=graph.name, xla=xla, definitions=definitions, tracer=tracer)
+    traced = trace(graph, RULES, _GLOBALS, xla=xla, device=options.device)
+    model = render("tensorflow", "model.py.j2", name=graph.name, xla=xla, **traced)
     return {"model.py": model, **shipped_files("tensorflow"), **constants_file(graph)}
 
 

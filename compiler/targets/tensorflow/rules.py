@@ -7,8 +7,9 @@ from ...dtypes import BF16, BOOL, F16, I8, DType
 from ...ops.internal import MatmulAdd
 from ...ops.reductions import Reduction
 from ...ops.spatial.windows import Pool2d
+from ..codegen.context import Context, Rule, direct
 from ..codegen.python import call, listed, nested, number, quote
-from ..codegen.tracing import Context, Rule, trailing_padding
+from ..codegen.tracing import trailing_padding
 
 BROADCAST_RANK = 5
 """Over more axes, TensorFlow's kernels may refuse to broadcast."""
@@ -20,13 +21,9 @@ def dtype(type: DType) -> str:
 
 def rounded_once(c: Context, function: str, *arguments: object, **options: object) -> str:
     """For a kernel that would round at each step in half precision."""
-    if c.node.inputs[0].dtype.is_half:
+    if c.dtype.is_half:
         return call("ops.in_float32", function, *arguments, **options)
     return call(function, *arguments, **options)
-
-
-def direct(function: str) -> Rule:
-    return lambda c, op, *operands: call(function, *operands)
 
 
 def composite(function: str) -> Rule:
@@ -48,7 +45,7 @@ def binary(function: str, operator: str | None = None) -> Rule:
 
 def comparison(function: str) -> Rule:
     def lower(c: Context, op: ops.Op, *operands: str) -> str:
-        unordered = c.node.inputs[0].dtype is BOOL
+        unordered = c.dtype is BOOL
         return call(function, *(call("tf.cast", x, "tf.int32") if unordered else x for x in operands))
 
     return lower
@@ -77,7 +74,7 @@ def lower_div(c: Context, op: ops.Div, a: str, b: str) -> str:
 def lower_product(c: Context, op: ops.Matmul | ops.Linear | MatmulAdd, *operands: str) -> str:
     """The float16 kernel adds in float32. The bfloat16 one does not."""
     function = "ops.linear" if isinstance(op, ops.Linear) else "ops.matmul"
-    return rounded_once(c, function, *operands) if c.node.inputs[0].dtype is BF16 else call(function, *operands)
+    return rounded_once(c, function, *operands) if c.dtype is BF16 else call(function, *operands)
 
 
 def lower_conv2d(c: Context, op: ops.Conv2d, *operands: str) -> str:
@@ -106,39 +103,39 @@ def lower_resize(c: Context, op: ops.Resize, x: str) -> str:
     """On NHWC."""
     function = "tf.compat.v1.image." + ("resize_nearest_neighbor" if op.picks else "resize_bilinear")
     centres = {"align_corners" if op.align_corners else "half_pixel_centers": True}
-    return rounded_once(c, function, x, size=c.names.shape(op.size), **centres)
+    return rounded_once(c, function, x, size=c.shape(op.size), **centres)
 
 
 def lower_arange(c: Context, op: ops.Arange) -> str:
-    start = op.start if isinstance(op.start, float) else c.names.size(op.start)
-    return call("ops.arange", c.names.size(op.count), dtype(op.dtype), start=start, step=op.step)
+    start = op.start if isinstance(op.start, float) else c.size(op.start)
+    return call("ops.arange", c.size(op.count), dtype(op.dtype), start=start, step=op.step)
 
 
 def lower_cumsum(c: Context, op: ops.Cumsum, x: str) -> str:
-    if c.node.inputs[0].dtype is I8:  # XLA has no kernel for it
+    if c.dtype is I8:  # XLA has no kernel for it
         return f"tf.cast(tf.cumsum(tf.cast({x}, tf.int32), axis={op.axis}), tf.int8)"
     return rounded_once(c, "tf.cumsum", x, axis=op.axis)
 
 
 def lower_expand(c: Context, op: ops.Expand, x: str) -> str:
     if len(op.shape) <= BROADCAST_RANK:
-        return call("tf.broadcast_to", x, c.names.shape(op.shape))
+        return call("tf.broadcast_to", x, c.shape(op.shape))
     own = c.node.inputs[0].shape
     added = len(op.shape) - len(own)
     copies = tuple(size if old == 1 else 1 for old, size in zip((1,) * added + own, op.shape, strict=True))
-    return call("tf.tile", f"{x}[{'None, ' * added}...]" if added else x, c.names.shape(copies))
+    return call("tf.tile", f"{x}[{'None, ' * added}...]" if added else x, c.shape(copies))
 
 
 def lower_slice(c: Context, op: ops.Slice, x: str) -> str:
     assert not isinstance(op.start, float) and not isinstance(op.stop, float)
-    start, stop = ("" if bound is None else c.names.size(bound) for bound in (op.start, op.stop))
+    start, stop = ("" if bound is None else c.size(bound) for bound in (op.start, op.stop))
     return f"{x}[{':, ' * op.axis}{start}:{stop}{f':{op.step}' if op.step != 1 else ''}]"
 
 
 def lower_split(c: Context, op: ops.Split, x: str) -> str:
     if op.parts == 1:
         return call("tf.identity", x)
-    return call("tf.split", x, op.parts if len(set(op.sizes or ())) == 1 else c.names.shape(op.sizes or ()), op.axis)
+    return call("tf.split", x, op.parts if len(set(op.sizes or ())) == 1 else c.shape(op.sizes or ()), op.axis)
 
 
 def lower_pad(c: Context, op: ops.Pad, x: str) -> str:
@@ -146,8 +143,7 @@ def lower_pad(c: Context, op: ops.Pad, x: str) -> str:
         return call("tf.identity", x)
     if op.mode == "reflect":
         return call("tf.pad", x, listed(map(listed, op.pads)), quote("REFLECT"))
-    type = c.node.inputs[0].dtype
-    value = c.helper("literal", number(op.value, type), quote(type.value)) if op.value else None
+    value = c.helper("literal", number(op.value, c.dtype), quote(c.dtype.value)) if op.value else None
     return call("tf.pad", x, listed(map(listed, op.pads)), constant_values=value)
 
 
@@ -194,7 +190,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Sum: reduction("tf.reduce_sum"),
     ops.Mean: reduction("tf.reduce_mean"),
     ops.Max: reduction("tf.reduce_max"),
-    ops.Reshape: lambda c, op, x: call("tf.reshape", x, c.names.shape(op.shape)),
+    ops.Reshape: lambda c, op, x: call("tf.reshape", x, c.shape(op.shape)),
     ops.Expand: lower_expand,
     ops.Transpose: lambda c, op, x: call("tf.transpose", x, listed(op.perm)) if op.perm else call("tf.identity", x),
     ops.Slice: lower_slice,

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ...ops import Op
 from ...parallel.ops import AllGather, AllReduce, OwnSlice, Places
+from ..codegen.context import Rule
 from ..codegen.python import call, listed
-from .rules import DEVICE, Rule
+from .rules import DEVICE
 
 RULES: dict[type[Op], Rule] = {
     AllReduce: lambda c, op, x: c.helper("all_reduce", x),

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 
 from ...ir import Graph, Node, Value
 from ...usage import Usage, analyse
 from ..base import Options
 from ..codegen.files import Files, constants_file, render, shipped_functions
-from ..codegen.outline import Call, Function, outline
-from ..codegen.python import BUILTINS, Namer, call, class_name, indented, listed, number, quote, returned, wrapped
+from ..codegen.outline import Call, Function
+from ..codegen.python import BUILTINS, Namer, call, class_name, listed, number, quote, wrapped
+from ..codegen.writer import File, Writer
 from . import collectives, rules
-from .rules import DEVICE, Context, dtype
+from .rules import DEVICE, dtype
 
 RULES = {**rules.RULES, **collectives.RULES}
 _OF_RANKS = ("functools", "dist", "ranks", "all_reduce", "all_gather", "places")
@@ -33,18 +33,15 @@ _MODULE_ATTRIBUTES = """
 
 
 def emit(graph: Graph, options: Options) -> Files:
-    functions = outline(graph, in_place=True)
-    file = _File(analyse(graph), _OF_RANKS if graph.ranks > 1 else ())
-    for function in functions:
-        name = "Model" if function is functions[-1] else file.class_names.fresh(class_name(function.name))
-        file.modules[function] = _Module(file, function, name, graph if function is functions[-1] else None)
-    top = file.modules[functions[-1]]
-    paths = {name: path for name, path in top.paths() if name not in graph.constants()}
+    class_names = Namer((*_GLOBALS, *BUILTINS))
+    file, usage = File(graph, "Model", lambda name: class_names.fresh(class_name(name))), analyse(graph)
+    modules = {function: _Module(file, function, usage) for function in file.functions}
+    paths = {name: path for name, path in modules[file.top].paths(modules) if name not in graph.constants()}
     source = render(
         "torch",
         "model.py.j2",
         graph=graph,
-        modules=file.modules.values(),
+        modules=modules.values(),
         used=file.helpers,
         helpers=shipped_functions("torch", "helpers.py", file.helpers),
         renamed={name: path for name, path in paths.items() if name != path},
@@ -53,54 +50,35 @@ def emit(graph: Graph, options: Options) -> Files:
     return {"model.py": source, **constants_file(graph)}
 
 
-@dataclass
-class _File:
-    usage: Mapping[str, Usage]
-    reserved: tuple[str, ...]
-    """Global names beside those that every file has."""
-    class_names: Namer = field(default_factory=lambda: Namer((*_GLOBALS, *BUILTINS)))
-    modules: dict[Function, _Module] = field(default_factory=dict)
-    helpers: set[str] = field(default_factory=set)
+class _Module(Writer):
+    indent = 8
+    loop_variable = "layer"
 
-
-class _Module:
-    def __init__(self, file: _File, function: Function, name: str, graph: Graph | None) -> None:
-        self.file, self.function, self.name = file, function, name
-        self.names = Namer((*_GLOBALS, *file.reserved))
+    def __init__(self, file: File, function: Function, usage: Mapping[str, Usage]) -> None:
+        super().__init__(file, function, (*_GLOBALS, *(_OF_RANKS if file.graph.ranks > 1 else ())))
+        self.usage = usage
         self.setup: list[str] = []
-        self.forward: list[str] = []
         self._containers = {"": ("", Namer(_MODULE_ATTRIBUTES))}
         self._children: dict[str, str] = {}
         self._attributes: dict[str, str] = {}
         self._uses_device = False
 
-        self.parameters = [self.names(value.name) for value in function.inputs]
         calls = [step for step in function.body if isinstance(step, Call)]
         for _, group in itertools.groupby(calls, lambda step: step.name):
             self._declare_child(list(group))
         for value in function.owned:
             self._declare(value)
-        if graph is None:
-            self.parameters += map(self.names.dim, function.dims)
-        else:
-            shapes = [(f"{self.names(value.name)}.shape", value.shape) for value in function.inputs]
-            self.forward += self.names.solve(shapes, function.dims)
-        for step in function.body:
-            self.forward += self._call(step) if isinstance(step, Call) else self._node(step)
-        results = [self._read(value) for value in function.outputs]
-        if graph is not None:
-            self.forward += wrapped("return {", map("{}: {}".format, map(quote, graph.outputs), results), "}")
-        elif results:
-            self.forward += returned(results)
+        self.parameters = [*self.inputs, *(() if self.is_top else self.dims(function))]
+        self.forward = [*(self.solve("{}.shape") if self.is_top else ()), *self.body()]
         if self._uses_device:
             self.setup.append('self.register_buffer("anchor", torch.empty(0), persistent=False)  # tells the device')
 
-    def paths(self) -> Iterator[tuple[str, str]]:
+    def paths(self, modules: Mapping[Function, _Module]) -> Iterator[tuple[str, str]]:
         """The name and the attribute path of every tensor in the module."""
         yield from self._attributes.items()
         for step in self.function.body:
             if isinstance(step, Call):
-                inner = list(self.file.modules[step.function].paths())
+                inner = list(modules[step.function].paths(modules))
                 for prefix in step.prefixes():
                     path = self._children[step.name] + prefix.removeprefix(step.name)
                     yield from ((prefix + name, path + attribute) for name, attribute in inner)
@@ -131,7 +109,7 @@ class _Module:
             holder, _, attribute = f"self.{path}".rpartition(".")
             self.setup.append(f"{holder}.register_buffer({quote(attribute)}, {tensor}, persistent=False)")
         else:
-            usage = self.file.usage[full_name]
+            usage = self.usage[full_name]
             self.file.helpers.add("parameter")
             start = call("parameter", shape, type, mean=usage.mean or None, std=f"{usage.deviation:.3g}")
             self.setup.append(f"self.{path} = {start}")
@@ -140,7 +118,7 @@ class _Module:
         path = self._children[calls[0].name] = self._attribute(calls[0].name)
         items, count = [], 0
         for step in calls:
-            made = f"{self.file.modules[step.function].name}()"
+            made = f"{self.file.functions[step.function]}()"
             if step.iterations is None:
                 self.setup.append(f"self.{path} = {made}")
                 return
@@ -152,36 +130,27 @@ class _Module:
         else:
             self.setup += wrapped(f"self.{path} = nn.ModuleList([", items, "])")
 
-    def _read(self, value: Value) -> str:
+    def handle(self, value: Value) -> str:
         if value.is_literal:
             return call("torch.tensor", number(value.data, value.dtype), dtype=dtype(value.dtype), device=DEVICE)
         return f"self.{self._attributes[value.name]}" if value.name in self._attributes else self.names(value.name)
 
-    def _node(self, node: Node) -> list[str]:
-        context = Context(node, self.names, self.file.helpers)
-        expression = RULES[type(node.op)](context, node.op, *map(self._read, node.inputs))
+    read = handle  # state is a buffer, which is written in place
+
+    def node(self, node: Node) -> list[str]:
+        expression = self.apply(RULES, node)
         self._uses_device |= DEVICE in expression
         if all(value.state for value in node.outputs):
             return [expression]
-        return [
-            ", ".join("_" if value.state else self.names(value.name) for value in node.outputs) + f" = {expression}"
-        ]
+        targets = ", ".join("_" if value.state else self.names(value.name) for value in node.outputs)
+        return [f"{targets} = {expression}"]
 
-    def _call(self, step: Call) -> list[str]:
-        child = f"self.{self._children[step.name]}"
-        arguments = [*map(self._read, step.inputs), *map(self.names.dim, step.function.dims)]
-        results = [self.names(value.name) for value in step.outputs]
-        assign = ", ".join(results) + " = " if results else ""
-        if step.iterations is None or len(step.iterations) == 1:
-            return wrapped(
-                f"{assign}{child}{'' if step.iterations is None else listed(step.iterations)}(", arguments, ")"
-            )
-        starts, arguments = step.threaded(arguments, results)
-        layer = self.names.fresh("layer")
+    def callee(self, step: Call, iteration: int | str | None) -> tuple[str, list[str]]:
+        if isinstance(iteration, str):  # the loop is over the modules themselves
+            return iteration, []
+        return f"self.{self._children[step.name]}" + ("" if iteration is None else f"[{iteration}]"), []
+
+    def iterable(self, step: Call, iterations: range) -> str:
         whole = sum(isinstance(other, Call) and other.name == step.name for other in self.function.body) == 1
-        iterations = "" if whole and not step.iterations.start else f"[{step.iterations.start}:{step.iterations.stop}]"
-        return [
-            *starts,
-            f"for {layer} in {child}{iterations}:",
-            *indented(wrapped(f"{assign}{layer}(", arguments, ")", 12)),
-        ]
+        part = "" if whole and not iterations.start else f"[{iterations.start}:{iterations.stop}]"
+        return f"self.{self._children[step.name]}{part}"

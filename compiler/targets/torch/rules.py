@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from ... import ops
@@ -12,34 +10,22 @@ from ...ir import Node
 from ...ops.internal import Assign, Copy, MatmulAdd
 from ...ops.reductions import Reduction
 from ...ops.spatial.windows import Pool2d
-from ..codegen.python import Namer, call, listed, nested, number, quote
+from ..codegen.context import Context, Rule, direct
+from ..codegen.python import call, listed, nested, number, quote
 
 DEVICE = "self.anchor.device"
 
 
-@dataclass
-class Context:
-    node: Node
-    names: Namer
-    helpers: set[str]
-    """The functions of the template that the file needs."""
-
-    def helper(self, name: str, *arguments: object, **options: object) -> str:
-        self.helpers.add(name)
-        return call(name, *arguments, **options)
-
-    def bare(self, position: int, tensor: str) -> str:
-        """The operand as a Python number if it is one, for the functions that take either."""
-        value = self.node.inputs[position]
-        return number(value.data, value.dtype) if value.is_literal else tensor
-
-    def widened(self, function: str, *arguments: object, **options: object) -> str:
-        if self.node.inputs[0].dtype.is_half:
-            return self.helper("widened", function, *arguments, **options)
-        return call(function, *arguments, **options)
+def bare(c: Context, position: int, tensor: str) -> str:
+    """The operand as a Python number if it is one, for the functions that take either."""
+    value = c.node.inputs[position]
+    return number(value.data, value.dtype) if value.is_literal else tensor
 
 
-Rule = Callable[..., str]
+def widened(c: Context, function: str, *arguments: object, **options: object) -> str:
+    if c.dtype.is_half:
+        return c.helper("widened", function, *arguments, **options)
+    return call(function, *arguments, **options)
 
 
 def dtype(type: DType) -> str:
@@ -52,17 +38,13 @@ def unless(value: Any, default: Any) -> Any:
     return None if value == default else value
 
 
-def direct(function: str) -> Rule:
-    return lambda c, op, *operands: call(function, *operands)
-
-
 def infix(operator: str) -> Rule:
-    return lambda c, op, a, b: f"{a} {operator} {c.bare(1, b)}"
+    return lambda c, op, a, b: f"{a} {operator} {bare(c, 1, b)}"
 
 
 def reduction(method: str) -> Rule:
     def lower(c: Context, op: Reduction, x: str) -> str:
-        integer = c.node.inputs[0].dtype.is_integer and method == "sum"  # torch would widen it to int64
+        integer = c.dtype.is_integer and method == "sum"  # torch would widen it to int64
         return call(
             f"{x}.{method}", listed(op.reduced), keepdim=op.keepdims or None, dtype=f"{x}.dtype" if integer else None
         )
@@ -82,31 +64,31 @@ def pooling(function: str) -> Rule:
 
 def lower_div(c: Context, op: ops.Div, a: str, b: str) -> str:
     if not op.decides:
-        return f"{a} / {c.bare(1, b)}"
+        return f"{a} / {bare(c, 1, b)}"
     mode = f'"{op.rounding}"'
-    if c.node.inputs[0].dtype.is_half:  # torch would round the quotient to half precision before taking the floor
+    if c.dtype.is_half:  # torch would round the quotient to half precision before taking the floor
         return call("torch.div", f"{a}.float()", f"{b}.float()", rounding_mode=mode) + f".to({a}.dtype)"
-    return call("torch.div", a, c.bare(1, b), rounding_mode=mode)
+    return call("torch.div", a, bare(c, 1, b), rounding_mode=mode)
 
 
 def lower_clip(c: Context, op: ops.Clip, x: str) -> str:
-    low, high = (None if bound is None else number(bound, c.node.inputs[0].dtype) for bound in (op.min, op.max))
+    low, high = (None if bound is None else number(bound, c.dtype) for bound in (op.min, op.max))
     return call(f"{x}.clamp", min=low, max=high)
 
 
 def lower_arange(c: Context, op: ops.Arange) -> str:
     if isinstance(op.start, float) or isinstance(op.step, float):
-        steps = call("torch.arange", c.names.size(op.count), dtype="torch.float64", device=DEVICE)
+        steps = call("torch.arange", c.size(op.count), dtype="torch.float64", device=DEVICE)
         return f"({op.start} + {op.step} * {steps}).to({dtype(op.dtype)})"
-    stop = c.names.size(op.start + op.count * op.step if isinstance(op.stop, float) else op.stop)
-    return call("torch.arange", c.names.size(op.start), stop, op.step, device=DEVICE) + f".to({dtype(op.dtype)})"
+    stop = c.size(op.start + op.count * op.step if isinstance(op.stop, float) else op.stop)
+    return call("torch.arange", c.size(op.start), stop, op.step, device=DEVICE) + f".to({dtype(op.dtype)})"
 
 
 def lower_slice(c: Context, op: ops.Slice, x: str) -> str:
     start, stop = op.span
     low, high = (start, stop) if op.step > 0 else (stop + 1, start + 1)
     lead, step = ":, " * op.axis, f":{abs(op.step)}" if abs(op.step) > 1 else ""
-    span = f"{x}[{lead}{c.names.size(low) if low != 0 else ''}:{c.names.size(high)}"
+    span = f"{x}[{lead}{c.size(low) if low != 0 else ''}:{c.size(high)}"
     if op.step > 0:
         return f"{span}{step}]"
     return f"{span}].flip({op.axis})" + (f"[{lead}:{step}]" if step else "")  # torch has no negative step
@@ -121,9 +103,9 @@ def lower_pad(c: Context, op: ops.Pad, x: str) -> str:
     pads = [amount for pair in reversed(op.pads) for amount in pair]
     if op.mode != "constant":
         return call("F.pad", x, pads[:-4], mode=quote(op.mode))
-    if c.node.inputs[0].dtype.is_integer and float(op.value) != op.value:  # F.pad takes its value as a float64
+    if c.dtype.is_integer and float(op.value) != op.value:  # F.pad takes its value as a float64
         return f"F.pad({x} - {op.value}, {pads}) + {op.value}"
-    return call("F.pad", x, pads, value=number(op.value, c.node.inputs[0].dtype) if op.value else None)
+    return call("F.pad", x, pads, value=number(op.value, c.dtype) if op.value else None)
 
 
 def lower_take_along(c: Context, op: ops.TakeAlong, x: str, indices: str) -> str:
@@ -133,23 +115,22 @@ def lower_take_along(c: Context, op: ops.TakeAlong, x: str, indices: str) -> str
 
 def lower_convolution(c: Context, op: ops.Op, *operands: str) -> str:
     options = {key: unless(value, 0 if key.endswith("padding") else 1) for key, value in op}
-    return c.widened(f"F.{op.name}", *operands, **options)
+    return widened(c, f"F.{op.name}", *operands, **options)
 
 
 def lower_resize(c: Context, op: ops.Resize, x: str) -> str:
     options = {"mode": quote(op.mode.replace("_", "-")), "align_corners": op.align_corners or None}
-    return c.widened("F.interpolate", x, size=c.names.shape(op.size), **options)
+    return widened(c, "F.interpolate", x, size=c.shape(op.size), **options)
 
 
 def lower_cumsum(c: Context, op: ops.Cumsum, x: str) -> str:
-    type = c.node.inputs[0].dtype
-    if type.is_half:  # on a GPU, the totals would be rounded at each step
+    if c.dtype.is_half:  # on a GPU, the totals would be rounded at each step
         return f"{x}.float().cumsum({op.axis}).to({x}.dtype)"
-    return call(f"{x}.cumsum", op.axis, dtype=f"{x}.dtype" if type.is_integer else None)
+    return call(f"{x}.cumsum", op.axis, dtype=f"{x}.dtype" if c.dtype.is_integer else None)
 
 
 def lower_group_norm(c: Context, op: ops.GroupNorm, *operands: str) -> str:
-    is_half = c.node.inputs[0].dtype.is_half  # the half-precision kernels round the statistics
+    is_half = c.dtype.is_half  # the half-precision kernels round the statistics
     x, *affine = (f"{operand}.float()" if is_half else operand for operand in operands)
     normed = call("torch.group_norm", x, op.groups, *affine, eps=op.eps)
     return f"{normed}.to({operands[0]}.dtype)" if is_half else normed
@@ -157,14 +138,6 @@ def lower_group_norm(c: Context, op: ops.GroupNorm, *operands: str) -> str:
 
 def lower_rope(c: Context, op: ops.Rope, q: str, k: str, cos: str, sin: str) -> str:
     return ", ".join(c.helper("rope", x, cos, sin, interleaved=op.style == "interleaved" or None) for x in (q, k))
-
-
-def lower_batch_norm(c: Context, op: ops.BatchNorm, x: str, weight: str, bias: str, mean: str, var: str) -> str:
-    return c.helper("batch_norm", x, weight, bias, mean, var, eps=op.eps)
-
-
-def lower_cache_write(c: Context, op: ops.CacheWrite, k: str, v: str, k_cache: str, v_cache: str, slots: str) -> str:
-    return c.helper("cache_write", k, v, k_cache, v_cache, slots)
 
 
 def attending(helper: str) -> Rule:
@@ -201,7 +174,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.LogicalOr: infix("|"),
     ops.LogicalXor: infix("^"),
     ops.LogicalNot: lambda c, op, x: f"~{x}",
-    ops.Mod: lambda c, op, a, b: c.widened("torch.remainder" if op.rounding == "floor" else "torch.fmod", a, b),
+    ops.Mod: lambda c, op, a, b: widened(c, "torch.remainder" if op.rounding == "floor" else "torch.fmod", a, b),
     **{
         op: direct(f"torch.{op.name}")
         for op in (
@@ -211,26 +184,26 @@ RULES: dict[type[ops.Op], Rule] = {
     },
     ops.Neg: lambda c, op, x: f"-{x}",
     **{op: direct(f"F.{op.name}") for op in (ops.Silu, ops.Softplus, ops.Hardsigmoid, ops.Hardswish)},
-    ops.LeakyRelu: lambda c, op, x: c.widened("F.leaky_relu", x, negative_slope=op.slope),
-    ops.Elu: lambda c, op, x: c.widened("F.elu", x, alpha=unless(op.alpha, 1)),
+    ops.LeakyRelu: lambda c, op, x: widened(c, "F.leaky_relu", x, negative_slope=op.slope),
+    ops.Elu: lambda c, op, x: widened(c, "F.elu", x, alpha=unless(op.alpha, 1)),
     ops.Gelu: lambda c, op, x: call("F.gelu", x, approximate='"tanh"' if op.approximate == "tanh" else None),
     ops.Clip: lower_clip,
     ops.Cast: lambda c, op, x: f"{x}.to({dtype(op.to)})",
     ops.Constant: lambda c, op: call("torch.tensor", nested(op.value), dtype=dtype(op.dtype), device=DEVICE),
     ops.Arange: lower_arange,
-    ops.Matmul: lambda c, op, a, b: c.widened("torch.matmul", a, b),
-    ops.Linear: lambda c, op, *operands: c.widened("F.linear", *operands),
-    MatmulAdd: lambda c, op, x, weight, bias: c.widened("F.linear", x, f"{weight}.T", bias),
+    ops.Matmul: lambda c, op, a, b: widened(c, "torch.matmul", a, b),
+    ops.Linear: lambda c, op, *operands: widened(c, "F.linear", *operands),
+    MatmulAdd: lambda c, op, x, weight, bias: widened(c, "F.linear", x, f"{weight}.T", bias),
     **dict.fromkeys((ops.Conv1d, ops.Conv2d, ops.ConvTranspose2d), lower_convolution),
     **dict.fromkeys(
         (ops.AdaptiveAvgPool2d, ops.AdaptiveMaxPool2d),
-        lambda c, op, x: c.widened(f"F.{op.name}", x, output_size=unless(op.size, None)),
+        lambda c, op, x: widened(c, f"F.{op.name}", x, output_size=unless(op.size, None)),
     ),
     ops.Resize: lower_resize,
     ops.GroupNorm: lower_group_norm,
     ops.MaxPool2d: pooling("F.max_pool2d"),
     ops.AvgPool2d: pooling("F.avg_pool2d"),
-    ops.BatchNorm: lower_batch_norm,
+    ops.BatchNorm: lambda c, op, *operands: c.helper("batch_norm", *operands, eps=op.eps),
     ops.LayerNorm: lambda c, op, x, weight, *bias: call(
         "F.layer_norm", x, f"{weight}.shape", weight, *bias, eps=op.eps
     ),
@@ -244,12 +217,12 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Max: reduction("amax"),
     ops.Min: reduction("amin"),
     ops.Identity: lambda c, op, x: x,
-    ops.Reshape: lambda c, op, x: f"{x}.reshape({c.names.shape(op.shape)})",
+    ops.Reshape: lambda c, op, x: f"{x}.reshape({c.shape(op.shape)})",
     ops.Flatten: lambda c, op, x: f"{x}.flatten({op.start_axis})",
-    ops.Expand: lambda c, op, x: f"{x}.expand({c.names.shape(op.shape)})",
+    ops.Expand: lambda c, op, x: f"{x}.expand({c.shape(op.shape)})",
     ops.Transpose: lambda c, op, x: f"{x}.permute({listed(op.perm)})",
     ops.Slice: lower_slice,
-    ops.Split: lambda c, op, x: f"{x}.split({c.names.shape(op.sizes)}, {op.axis})" if op.parts > 1 else x,
+    ops.Split: lambda c, op, x: f"{x}.split({c.shape(op.sizes)}, {op.axis})" if op.parts > 1 else x,
     ops.Concat: lambda c, op, *parts: f"torch.cat({listed(parts)}, {op.axis})",
     ops.Gather: lower_gather,
     ops.TakeAlong: lower_take_along,
@@ -258,7 +231,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Attention: attending("packed_attention"),
     ops.Sdpa: attending("attend"),
     ops.PagedAttention: attending("paged_attention"),
-    ops.CacheWrite: lower_cache_write,
+    ops.CacheWrite: lambda c, op, *operands: c.helper("cache_write", *operands),
     Copy: lambda c, op, x: f"{x}.clone(memory_format=torch.contiguous_format)",
     Assign: lambda c, op, state, x: f"{state}.copy_({x}.detach())",
 }

@@ -1,0 +1,46 @@
+"""What a rule gets, on every target that writes Python expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...dims import Shape, Size
+from ...dtypes import DType
+from ...ir import Node
+from .python import Namer, call
+
+
+@dataclass(frozen=True)
+class Context:
+    """A rule's first argument. The op and an expression for each operand follow."""
+
+    node: Node
+    names: Namer
+    settings: Mapping[str, Any]
+    helpers: set[str]
+    """The shipped functions that the file must define or import."""
+
+    @property
+    def dtype(self) -> DType:
+        """That of the first operand."""
+        return self.node.inputs[0].dtype
+
+    def helper(self, name: str, *arguments: object, **options: object) -> str:
+        self.helpers.add(name)
+        return call(name, *arguments, **options)
+
+    def size(self, size: Size) -> str:
+        return self.names.size(size)
+
+    def shape(self, shape: Shape) -> str:
+        return self.names.shape(shape)
+
+
+Rule = Callable[..., str]
+
+
+def direct(function: str) -> Rule:
+    """The rule for an op that is one call on its operands."""
+    return lambda c, op, *operands: call(function, *operands)
