@@ -1,4 +1,4 @@
-"""Writes the nodes that replace one node, for decompositions, passes and lowering rules."""
+"""Builds typed nodes, and rewrites graphs with them, for decompositions, passes, lowering rules and importers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from .dims import Size
 from .dtypes import DType, Scalar
-from .ir import Graph, Node, Value, literal
+from .ir import Graph, Node, TensorType, Value, literal
 from .ops.contract.op import Op
 from .ops.elementwise.arithmetic import Cast
 from .ops.movement import Reshape, Slice, Transpose
@@ -15,13 +15,11 @@ from .ops.movement import Reshape, Slice, Transpose
 Values = Value | Sequence[Value]
 
 
-class Builder:
-    """New nodes take the scope and the line of the node that they replace, and names that start with its name."""
+class BaseBuilder:
+    """Call it with an op and its operands to add a node. A subclass says how new nodes and values are named."""
 
-    def __init__(self, node: Node, taken: set[str]) -> None:
-        self.node = node
+    def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self._taken = taken
 
     def __call__(self, op: Op, *operands: Value | Scalar) -> Value:
         """Add a node that has one output."""
@@ -30,23 +28,21 @@ class Builder:
 
     def apply(self, op: Op, *operands: Value | Scalar) -> tuple[Value, ...]:
         """Add a node. A number takes the dtype of the last operand that is a tensor."""
-        tensors = [operand for operand in operands if isinstance(operand, Value)]
-        inputs = tuple(v if isinstance(v, Value) else literal(v, tensors[-1].dtype) for v in operands)
-        op, types = op.typed([value.type for value in inputs])
-        outputs = tuple(Value(self.fresh_name(op.hint), type) for type in types)
-        return self.add(replace(self.node, op=op, inputs=inputs, outputs=outputs))
+        return self.add(self.typed_node(op, *operands))
 
     def add(self, node: Node) -> tuple[Value, ...]:
         self.nodes.append(node)
         return node.outputs
 
-    def fresh_name(self, hint: str) -> str:
-        name, count = f"{self.node.name}.{hint}", 1
-        while name in self._taken:
-            count += 1
-            name = f"{self.node.name}.{hint}_{count}"
-        self._taken.add(name)
-        return name
+    def typed_node(self, op: Op, *operands: Value | Scalar) -> Node:
+        """The node, which is not added. Raises GraphcError if the op does not take these operands."""
+        tensors = [operand for operand in operands if isinstance(operand, Value)]
+        inputs = tuple(v if isinstance(v, Value) else literal(v, tensors[-1].dtype) for v in operands)
+        op, types = op.typed([value.type for value in inputs])
+        return self._named_node(op, inputs, types)
+
+    def _named_node(self, op: Op, inputs: tuple[Value, ...], types: Sequence[TensorType]) -> Node:
+        raise NotImplementedError
 
     def cast(self, x: Value, dtype: DType) -> Value:
         return x if x.dtype is dtype else self(Cast(to=dtype), x)
@@ -65,6 +61,26 @@ class Builder:
         """A slice that is known to be in range."""
         whole = length == x.shape[axis]
         return x if whole else self(Slice(axis=axis, start=start, stop=start + length, resolved=True), x)
+
+
+class Builder(BaseBuilder):
+    """New nodes take the scope and the line of the node that they replace, and names that start with its name."""
+
+    def __init__(self, node: Node, taken: set[str]) -> None:
+        super().__init__()
+        self.node, self._taken = node, taken
+
+    def _named_node(self, op: Op, inputs: tuple[Value, ...], types: Sequence[TensorType]) -> Node:
+        outputs = tuple(Value(self.fresh_name(op.hint), type) for type in types)
+        return replace(self.node, op=op, inputs=inputs, outputs=outputs)
+
+    def fresh_name(self, hint: str) -> str:
+        name, count = f"{self.node.name}.{hint}", 1
+        while name in self._taken:
+            count += 1
+            name = f"{self.node.name}.{hint}_{count}"
+        self._taken.add(name)
+        return name
 
     def finish(self, results: Values) -> tuple[Value, ...]:
         """What stands for the old node's outputs. Results that were made here take over their names."""
@@ -92,24 +108,29 @@ def rewrite(
     replaced = dict(replaced or {})
     taken = {*graph.declarations(), *graph.outputs, *graph.constants(), *(value.name for value in graph.computed())}
     nodes: list[Node] = []
-    for node in graph.nodes:
-        if any(value.name in replaced for value in node.inputs):
-            node = replace(node, inputs=_swap(node.inputs, replaced))
+
+    def rebuild(node: Node) -> Sequence[Value]:
         b = builder(node, taken)
         results = rule(b, node)
-        if results is None:
-            nodes.append(node)
-            continue
-        for old, new in zip(node.outputs, b.finish(results), strict=True):
-            if new is not old:
-                replaced[old.name] = new
-        nodes += b.nodes
+        outputs = node.outputs if results is None else b.finish(results)
+        nodes.extend([node] if results is None else b.nodes)
+        return outputs
+
+    rewire(graph.nodes, rebuild, replaced)
     return replace(
         graph,
         nodes=tuple(nodes),
         outputs={name: replaced.get(value.name, value) for name, value in graph.outputs.items()},
         updates={name: replaced.get(value.name, value) for name, value in graph.updates.items()},
     )
+
+
+def rewire(nodes: Iterable[Node], rebuild: Callable[[Node], Sequence[Value]], replaced: dict[str, Value]) -> None:
+    """Hand each node to `rebuild`, with its operands as `replaced` has them. That gains what stands for its outputs."""
+    for node in nodes:
+        if any(value.name in replaced for value in node.inputs):
+            node = replace(node, inputs=_swap(node.inputs, replaced))
+        replaced.update((old.name, new) for old, new in zip(node.outputs, rebuild(node), strict=True) if new is not old)
 
 
 def _swap(values: Iterable[Value], replaced: dict[str, Value]) -> tuple[Value, ...]:

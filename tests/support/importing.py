@@ -1,4 +1,4 @@
-"""What the tests of the torch importer and of the shared rules have in common."""
+"""What the tests of the torch importer and of the shared patterns have in common."""
 
 import collections
 

@@ -9,7 +9,7 @@ from onnx import ModelProto
 from ...errors import GraphcError, UnsupportedError
 from ..base import Imported, Original, Request
 from ..to_spec import finishing
-from .draft import OnnxDraft
+from .builder import OnnxBuilder
 from .inputs import Inputs, NarrowedError
 from .model import Model
 from .nodes import Scope
@@ -26,21 +26,21 @@ def read(source: Path | ModelProto, request: Request) -> Imported:
     try:
         model = Model(source, request)
         inputs = Inputs(model.inputs, model.outputs, request)
-        while (draft := _translate(name, model, inputs)) is None:
+        while (builder := _translate(name, model, inputs)) is None:
             pass
     except DamagedError as error:
         raise GraphcError(
             f"{source if isinstance(source, Path) else name} is not a whole ONNX model: {error}"
         ) from None
-    inputs.choose_samples(draft)
-    draft.notes += inputs.notes()
-    return finishing.conclude(draft, Original("onnxruntime", Runner(model, inputs.dtypes), inputs.examples))
+    inputs.choose_samples(builder)
+    builder.notes += inputs.notes()
+    return finishing.conclude(builder, Original("onnxruntime", Runner(model, inputs.dtypes), inputs.examples))
 
 
-def _translate(name: str, model: Model, inputs: Inputs) -> OnnxDraft | None:
+def _translate(name: str, model: Model, inputs: Inputs) -> OnnxBuilder | None:
     """None if the inputs had to be narrowed on the way."""
-    draft = OnnxDraft(name, inputs, model.store)
-    scope = Scope(draft, model.opsets, inputs.add_to(draft))
+    builder = OnnxBuilder(name, inputs, model.store)
+    scope = Scope(builder, model.opsets, inputs.add_to(builder))
     paths = node_paths(model.nodes, model.initializers)
     labels = weight_labels(model.nodes, paths, model.initializers)
     steps = [scope.initializer(tensor, labels[key]) for key, tensor in model.initializers.items()]
@@ -51,5 +51,5 @@ def _translate(name: str, model: Model, inputs: Inputs) -> OnnxDraft | None:
     for output, result in zip(model.outputs, results, strict=True):
         if isinstance(result, list):
             raise UnsupportedError(f"the output '{output}' is a sequence, and a spec has only tensors")
-        draft.output(output, result)
-    return draft
+        builder.output(output, result)
+    return builder

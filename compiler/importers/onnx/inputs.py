@@ -20,7 +20,7 @@ from ...dtypes import DType
 from ...errors import GraphcError, UnsupportedError, listing, suggest
 from ...ir import Node, Value
 from ..base import Request
-from ..translate.draft import Draft, dtype_named
+from ..translate.builder import GraphBuilder, dtype_named
 from .tensors import dtype_of
 
 _UNNAMED = re.compile(r"|\?|None|-1|unk__\d+|.*_dynamic_axes_\d+")
@@ -29,7 +29,7 @@ _SAMPLES = (8, 32, 64, 224, 256, 1024, 16000, 4, 2, 1)
 
 
 class NarrowedError(Exception):
-    """The inputs have new shapes, so the draft is out of date."""
+    """The inputs have new shapes, so the builder is out of date."""
 
 
 class Inputs:
@@ -44,7 +44,7 @@ class Inputs:
                 raise GraphcError(f"the model has no input '{name}'" + suggest(name, declared, list_up_to=8))
         self.dtypes: dict[str, DType] = {}
         self.shapes: dict[str, Shape] = {}
-        self._namer, self._tensors = Draft(""), {*declared, *outputs}
+        self._namer, self._tensors = GraphBuilder(""), {*declared, *outputs}
         self._named: dict[str, Size] = {}
         """What has become of each dim that has a name in the model or in --input."""
         self._unnamed: dict[str, Size] = {}
@@ -55,10 +55,10 @@ class Inputs:
         if self.examples is not None:
             self._measure(self.examples)
 
-    def add_to(self, draft: Draft) -> dict[str, Value]:
+    def add_to(self, builder: GraphBuilder) -> dict[str, Value]:
         for name in self._symbols():
-            draft.dim(name, self._samples.get(name, 2))
-        return {name: draft.input(name, self.dtypes[name], shape) for name, shape in self.shapes.items()}
+            builder.dim(name, self._samples.get(name, 2))
+        return {name: builder.input(name, self.dtypes[name], shape) for name, shape in self.shapes.items()}
 
     def notes(self) -> list[str]:
         changed = [f"{name} = {size}" for name, size in self._named.items() if size != dims.symbol(name)]
@@ -94,21 +94,21 @@ class Inputs:
         if not dims.is_polynomial(size):
             self.equate(size, dims.substitute(size, dict.fromkeys(dims.symbols(size), math.lcm(*_MULTIPLES))))
 
-    def choose_samples(self, draft: Draft) -> None:
+    def choose_samples(self, builder: GraphBuilder) -> None:
         """Give each dim that the user gave no size the first of some usual ones at which every node works."""
         inner = set(dims.symbols(*(size for shape in self.shapes.values() for size in shape[1:])))
         pixels = set(dims.symbols(*(size for shape in self.shapes.values() if len(shape) > 3 for size in shape[2:])))
-        open_dims = [name for name in draft.dims if name not in self._samples]
-        limits = {limit for node in draft.nodes for limit in _limits(node)} if open_dims else set()
+        open_dims = [name for name in builder.dims if name not in self._samples]
+        limits = {limit for node in builder.nodes for limit in _limits(node)} if open_dims else set()
         for grown, usual in itertools.product((inner, set(open_dims)), _SAMPLES):  # a leading dim is mostly a batch
             for name in open_dims:
                 size = max(usual, 32) if name in pixels and usual == _SAMPLES[0] else usual
-                draft.dims[name] = max(size // _divided(name)[1], min(usual, 2)) if name in grown else min(usual, 2)
-            values = ((dims.substitute(size, draft.dims), exact) for size, exact in limits)
+                builder.dims[name] = max(size // _divided(name)[1], min(usual, 2)) if name in grown else min(usual, 2)
+            values = ((dims.substitute(size, builder.dims), exact) for size, exact in limits)
             if all(value == 0 if exact else value >= 0 for value, exact in values):
                 return
         raise GraphcError(
-            f"no usual sizes of {listing(open_dims)} fit {draft.name}; give some with --input or --inputs"
+            f"no usual sizes of {listing(open_dims)} fit {builder.name}; give some with --input or --inputs"
         )
 
     def _symbols(self) -> tuple[str, ...]:

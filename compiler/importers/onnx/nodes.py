@@ -1,4 +1,4 @@
-"""Hands each ONNX node to its rule, or else to the body that the onnx library defines its op by."""
+"""Hands each ONNX node to its converter, or else to the body that the onnx library defines its op by."""
 
 from __future__ import annotations
 
@@ -17,9 +17,8 @@ from ...errors import GraphcError, UnsupportedError
 from ...ir import Value
 from ..to_spec.spelling import shortest
 from ..translate.steps import Step, translate
-from .converters import RULES
-from .converters.table import Rule, UseBodyError
-from .draft import OnnxDraft
+from .builder import OnnxBuilder
+from .converters.table import CONVERTERS, Converter, UseBodyError
 from .model import bind, domain_of, in_order, opsets_of, place_of, reads, schema_of
 from .tensors import CODES
 
@@ -29,65 +28,71 @@ MISFIT = "its operands and attributes do not fit together"
 class Scope:
     """The tensors of one graph, subgraph or function body, by name."""
 
-    def __init__(self, draft: OnnxDraft, opsets: Mapping[str, int], values: Mapping[str, Any]) -> None:
-        self.draft, self.opsets, self.values = draft, opsets, dict(values)
+    def __init__(self, builder: OnnxBuilder, opsets: Mapping[str, int], values: Mapping[str, Any]) -> None:
+        self.builder, self.opsets, self.values = builder, opsets, dict(values)
         self._read: set[str] = set()
 
     def run(self, steps: Sequence[Step], wanted: Sequence[str], way_out: str = "") -> list[Any]:
         self._read = {*wanted, *(str(name) for step in steps for name in step.reads)}
-        translate(self.draft, steps, self.values, wanted, way_out)
+        translate(self.builder, steps, self.values, wanted, way_out)
         return [self.values[name] for name in wanted]
 
     def initializer(self, tensor: TensorProto, label: str) -> Step:
         def convert() -> list[Value]:
-            return [self.draft.tensor(tensor, label, initializer=True)]
+            return [self.builder.tensor(tensor, label, initializer=True)]
 
-        return Step("initializer", tensor.name, self.draft.path, (), (tensor.name,), convert)
+        return Step("initializer", tensor.name, self.builder.path, (), (tensor.name,), convert)
 
     def step(self, node: NodeProto, path: str) -> Step:
         domain = domain_of(node.domain)
         schema = schema_of(node.op_type, self.opsets.get(domain, 0), domain)
-        known = (domain, node.op_type) in RULES or (schema is not None and _has_body(schema))
+        known = (domain, node.op_type) in CONVERTERS or (schema is not None and _has_body(schema))
         convert = partial(self._convert, node, schema) if known else None
         kind = f"{domain}.{node.op_type}" if domain else node.op_type
         return Step(kind, place_of(node), path, reads(node), list(node.output), convert)
 
     def _convert(self, node: NodeProto, schema: OpSchema | None) -> Sequence[Any]:
         domain = domain_of(node.domain)
-        opset, rule = self.opsets.get(domain, 0), RULES.get((domain, node.op_type))
+        opset, converter = self.opsets.get(domain, 0), CONVERTERS.get((domain, node.op_type))
         operands = [self.values[name] if name else None for name in node.input]
         while operands and operands[-1] is None:
             operands.pop()
         if schema is not None:
             _check(node, schema)
-        version = schema.since_version if schema else 1 if rule and rule.foreign and (opset == 1 or not domain) else 0
+        version = (
+            schema.since_version
+            if schema
+            else 1
+            if converter and converter.foreign and (opset == 1 or not domain)
+            else 0
+        )
         reason = f"its version in opset {opset} is not implemented"
-        if rule is not None and version in rule.versions:
+        if converter is not None and version in converter.versions:
             try:
-                return self._apply(rule, node, version, operands)
+                return self._apply(converter, node, version, operands)
             except UseBodyError as error:
                 reason = str(error)
         if schema is None or not _has_body(schema):
             raise GraphcError(reason)
         return self._expand(node, schema, opset, operands)
 
-    def _apply(self, rule: Rule, node: NodeProto, version: int, operands: list[Any]) -> Sequence[Any]:
+    def _apply(self, converter: Converter, node: NodeProto, version: int, operands: list[Any]) -> Sequence[Any]:
         exact = any(isinstance(operand, Value) and operand.dtype is F64 for operand in operands)
         attributes = {each.name: self._attribute(each, exact) for each in node.attribute}
-        if unknown := attributes.keys() - rule.attributes:
+        if unknown := attributes.keys() - converter.attributes:
             raise GraphcError(f"its attribute {min(unknown)} is not implemented")
         try:
-            bound = inspect.signature(rule.convert).bind(self.draft, *operands, **attributes)
+            bound = inspect.signature(converter.convert).bind(self.builder, *operands, **attributes)
         except TypeError as error:
             raise GraphcError(
                 f"with {len(operands)} inputs and these attributes it is not implemented: {error}"
             ) from None
         _check_sequences(bound)
-        if rule.foreign:
+        if converter.foreign:
             _check_by_signature(bound)
-        self.draft.version, self.draft.results = version, node.output
+        self.builder.version, self.builder.results = version, node.output
         try:
-            results = rule.convert(self.draft, *operands, **attributes)
+            results = converter.convert(self.builder, *operands, **attributes)
         except ValidationError:
             raise
         except (ValueError, IndexError, ArithmeticError, MemoryError) as error:
@@ -104,7 +109,7 @@ class Scope:
             if isinstance(item, float) and not exact:
                 return shortest(item)
             if isinstance(item, GraphProto):
-                return partial(self._run_subgraph, item, self.draft.path)
+                return partial(self._run_subgraph, item, self.builder.path)
             return item.decode(errors="replace") if isinstance(item, bytes) else item
 
         if attribute.ref_attr_name or not attribute.type:
@@ -117,7 +122,7 @@ class Scope:
             raise GraphcError(f"its subgraph takes {len(graph.input)} inputs, and is given {len(operands)}")
         around = {name: self.values[name] for name in reads(helper.make_node("", [], [], body=graph))}
         given = {each.name: operand for each, operand in zip(graph.input, operands, strict=True)}
-        inner = Scope(self.draft, self.opsets, around | given)
+        inner = Scope(self.builder, self.opsets, around | given)
         stored = [inner.initializer(tensor, tensor.name) for tensor in graph.initializer]
         return inner._run_inside(stored, graph.node, [each.name for each in graph.output], path)
 
@@ -126,9 +131,9 @@ class Scope:
         given = {name: operand for name, operand in zip(body.input, operands, strict=False) if operand is not None}
         defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
         bind(body.node, defaults | {each.name: each for each in node.attribute}, set(body.input) - set(given))
-        inner = Scope(self.draft, {**self.opsets, **opsets_of(body.opset_import)}, given)
+        inner = Scope(self.builder, {**self.opsets, **opsets_of(body.opset_import)}, given)
         wanted = [formal for formal, name in zip(body.output, node.output, strict=False) if name]
-        results = iter(inner._run_inside([], body.node, wanted, self.draft.path))
+        results = iter(inner._run_inside([], body.node, wanted, self.builder.path))
         return [next(results) if name else None for name in node.output[: len(body.output)]]
 
     def _run_inside(self, steps: list[Step], nodes: Sequence[NodeProto], wanted: list[str], path: str) -> list[Any]:
@@ -169,7 +174,7 @@ def _check_sequences(bound: inspect.BoundArguments) -> None:
 
 
 def _check_by_signature(bound: inspect.BoundArguments) -> None:
-    """For an op without a schema: each argument is of the kind that its rule declares."""
+    """For an op without a schema: each argument is of the kind that its converter declares."""
     for name, given in list(bound.arguments.items())[1:]:
         declared = str(bound.signature.parameters[name].annotation)
         listed = declared.startswith(("Ints", "Sequence"))

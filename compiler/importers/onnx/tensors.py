@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from ...dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, DType
 from ...ops.contract.op import Array
-from ..translate.draft import ForeignDTypeError
+from ..translate.builder import ForeignDTypeError
 
 DTYPES: dict[int, DType] = {
     TensorProto.FLOAT16: F16,
@@ -57,7 +57,7 @@ class Store:
             raise DamagedError(f"the tensor '{tensor.name}' {list(tensor.dims)} cannot be read: {error}") from None
 
     def read(self, tensor: TensorProto) -> tuple[Array, DType]:
-        """As a draft takes it: bfloat16 comes as float32."""
+        """As a builder takes it: bfloat16 comes as float32."""
         dtype = dtype_of(tensor.data_type)
         array = self.raw(tensor)
         return array.astype(np.float32) if dtype is BF16 else array, dtype

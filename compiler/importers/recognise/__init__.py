@@ -1,10 +1,21 @@
-"""The rules that turn what an exporter wrote into what a person would."""
+"""The patterns that turn what an exporter wrote into what a person would.
+
+A pattern is given a node whose operands are in the builder. It may add nodes, and give what stands for the node's one
+output. It may rely only on what it proves for every size of the free dims.
+"""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Hashable
+
+from ...builder import rewire
+from ...ir import Node, Value
+from ..translate.builder import GraphBuilder
 from . import attention, exported, formulas, indices, products, tidying
 
-RULES = (
+_MOST_PASSES = 16
+_PATTERNS = (
     tidying.without_no_ops,
     tidying.merged,
     tidying.roots,
@@ -25,3 +36,37 @@ RULES = (
     attention.from_parts,
     attention.simplified,
 )
+
+
+def recognised(g: GraphBuilder) -> GraphBuilder:
+    """The graph once no pattern applies, with equal constants merged, and nodes that compute the same."""
+    for _ in range(_MOST_PASSES):
+        g, changed = _one_pass(g)
+        if not changed:
+            break
+    return g
+
+
+def _one_pass(old: GraphBuilder) -> tuple[GraphBuilder, bool]:
+    g, nodes, changed = old.emptied(), old.live_nodes(), False
+    read = [*(value for node in nodes for value in node.inputs), *old.outputs.values()]
+    reads, seen = Counter(value.name for value in read), dict[Hashable, tuple[Value, ...]]()
+    arrays = (value for value in dict.fromkeys(read) if value.is_constant and not value.is_literal)
+    replaced = {value.name: seen.setdefault((value.type, value.data.tobytes()), (value,))[0] for value in arrays}
+
+    def rebuild(node: Node) -> tuple[Value, ...]:
+        nonlocal changed
+        g.path, key = node.name, (repr(node.op), *(value.name for value in node.inputs))
+        changed |= key in seen
+        if key not in seen:
+            result = next((found for pattern in _PATTERNS if (found := pattern(g, node)) is not None), None)
+            assert result is None or (result.type,) == tuple(value.type for value in node.outputs), node.op
+            changed |= result is not None
+            seen[key] = g.apply(node.op, *node.inputs) if result is None else (result,)
+        for before, after in zip(node.outputs, seen[key], strict=True):
+            g.readers[after.name] += reads[before.name]
+        return seen[key]
+
+    rewire(nodes, rebuild, replaced)
+    g.outputs = {name: replaced.get(value.name, value) for name, value in old.outputs.items()}
+    return g, changed

@@ -13,7 +13,7 @@ from ...dtypes import BOOL, Scalar
 from ...ir import Node, Value
 from ...ops import Arange, Concat, Expand, Gather, Reshape, Slice, Transpose
 from ...ops.contract.op import Array
-from ..translate.draft import Draft
+from ..translate.builder import GraphBuilder
 
 _DEEPEST = 32
 _LARGEST = 1 << 24
@@ -46,15 +46,15 @@ class Ramp:
         return low, high
 
 
-def ramp(d: Draft, value: Value, depth: int = _DEEPEST) -> Ramp | None:
-    if not d.is_fixed(value) or not value.dtype.is_integer or not depth:
+def ramp(g: GraphBuilder, value: Value, depth: int = _DEEPEST) -> Ramp | None:
+    if not g.is_fixed(value) or not value.dtype.is_integer or not depth:
         return None
-    if (node := d.producer(value)) is None:
+    if (node := g.producer(value)) is None:
         return _measured(np.asarray(value.data))
-    parts = [part for operand in node.inputs if (part := ramp(d, operand, depth - 1)) is not None]
+    parts = [part for operand in node.inputs if (part := ramp(g, operand, depth - 1)) is not None]
     found = _of_parts(node, parts) if len(parts) == len(node.inputs) else None
     if found is None or any(low < 0 < high for low, high in map(dims.bounds, found.slopes)):
-        return None if (array := concrete(d, value)) is None else _measured(array)
+        return None if (array := concrete(g, value)) is None else _measured(array)
     return Ramp(tuple(slope * (size != 1) for slope, size in zip(found.slopes, value.shape, strict=True)), found.offset)
 
 
@@ -111,19 +111,19 @@ def _measured(array: Array) -> Ramp | None:
     return Ramp(tuple(int(step.flat[0]) if step.size else 0 for step in steps), int(array.flat[0]))
 
 
-def concrete(d: Draft, value: Value) -> Array | None:
+def concrete(g: GraphBuilder, value: Value) -> Array | None:
     """The elements of a tensor that is the same in every run."""
     count = value.type.numel
-    array = d.known(value) if d.is_fixed(value) and isinstance(count, int) and 0 < count <= _LARGEST else None
+    array = g.known(value) if g.is_fixed(value) and isinstance(count, int) and 0 < count <= _LARGEST else None
     return None if array is None or array.dtype == object else array
 
 
-def condition(d: Draft, value: Value) -> Ramp | None:
+def condition(g: GraphBuilder, value: Value) -> Ramp | None:
     """For a comparison of positions, a ramp that is not negative exactly where it is true."""
-    node = d.producer(value)
+    node = g.producer(value)
     if node is None or node.op.name not in _AT_LEAST_ZERO:
         return None
-    a, b = (ramp(d, operand) for operand in node.inputs)
+    a, b = (ramp(g, operand) for operand in node.inputs)
     if a is None or b is None:
         return None
     sign, shift = _AT_LEAST_ZERO[node.op.name]
@@ -132,26 +132,26 @@ def condition(d: Draft, value: Value) -> Ramp | None:
     return Ramp(difference.slopes, difference.offset + shift) if fixed_slopes else None
 
 
-def uniform(d: Draft, value: Value) -> Scalar | None:
+def uniform(g: GraphBuilder, value: Value) -> Scalar | None:
     """The number that every element is, if there is one."""
     if value.is_literal:
         return value.data  # type: ignore[no-any-return]
-    if not d.is_fixed(value):
+    if not g.is_fixed(value):
         return None
-    if node := d.made_by(value, Expand):
-        return uniform(d, node.inputs[0])
-    array = concrete(d, value)
+    if node := g.made_by(value, Expand):
+        return uniform(g, node.inputs[0])
+    array = concrete(g, value)
     return None if array is None or (array != array.flat[0]).any() else array.flat[0].item()
 
 
-def uniform_values(d: Draft, node: Node) -> Value | None:
+def uniform_values(g: GraphBuilder, node: Node) -> Value | None:
     """What is one number at every size, as that number expanded."""
     op, result = node.op, node.outputs[0]
-    if len(node.outputs) > 1 or not node.inputs or not all(map(d.is_fixed, node.inputs)):
+    if len(node.outputs) > 1 or not node.inputs or not all(map(g.is_fixed, node.inputs)):
         return None
     if isinstance(op, Expand) and node.inputs[0].is_literal:
         return None
-    numbers = [uniform(d, value) for value in node.inputs]
+    numbers = [uniform(g, value) for value in node.inputs]
     number: Scalar | None = None
     if op.name in ("reshape", "expand", "transpose", "slice", "gather", "take_along"):
         number = numbers[0]
@@ -159,19 +159,19 @@ def uniform_values(d: Draft, node: Node) -> Value | None:
         number = 0
     elif op.takes_numbers or op.name.startswith("logical"):
         if None not in numbers:
-            scalars = [d.constant(each, value.dtype) for each, value in zip(numbers, node.inputs, strict=True)]
-            number = d(op, *scalars).data
-        elif result.dtype is BOOL and (found := condition(d, d.unfolded(op, *node.inputs))):
+            scalars = [g.constant(each, value.dtype) for each, value in zip(numbers, node.inputs, strict=True)]
+            number = g(op, *scalars).data
+        elif result.dtype is BOOL and (found := condition(g, g.unfolded(op, *node.inputs))):
             low, high = found.extremes(result.shape)
             number = True if dims.bounds(low)[0] >= 0 else False if dims.bounds(high)[1] < 0 else None
-        elif op.name == "sub" and (found := ramp(d, d.unfolded(op, *node.inputs))) and not any(found.slopes):
+        elif op.name == "sub" and (found := ramp(g, g.unfolded(op, *node.inputs))) and not any(found.slopes):
             number = found.offset if isinstance(found.offset, int) else None
-    return None if number is None else d.full(number, result.dtype, *result.shape)
+    return None if number is None else g.full(number, result.dtype, *result.shape)
 
 
-def gather_as_slice(d: Draft, node: Node) -> Value | None:
+def gather_as_slice(g: GraphBuilder, node: Node) -> Value | None:
     """Evenly spaced entries, such as the first rows of a table of positions."""
-    if not isinstance(op := node.op, Gather) or (found := ramp(d, node.inputs[1])) is None:
+    if not isinstance(op := node.op, Gather) or (found := ramp(g, node.inputs[1])) is None:
         return None
     table, indices = node.inputs
     rising = [axis for axis, slope in enumerate(found.slopes) if slope]
@@ -188,7 +188,7 @@ def gather_as_slice(d: Draft, node: Node) -> Value | None:
     if dims.bounds(low)[0] < 0 or (most_room if isinstance(high, dims.Dim) else least_room) < 0:
         return None
     exact = Slice(axis=op.axis, start=low, stop=high + 1, step=step, resolved=True)
-    rows = table if (low, high + 1, step) == (0, length, 1) else d(exact, table)
+    rows = table if (low, high + 1, step) == (0, length, 1) else g(exact, table)
     kept = [size if axis in rising else 1 for axis, size in enumerate(indices.shape)]
     shape = (*table.shape[: op.axis], *kept, *table.shape[op.axis + 1 :])
-    return d.expand(d.reshape(rows, *shape), *node.outputs[0].shape)
+    return g.expand(g.reshape(rows, *shape), *node.outputs[0].shape)

@@ -7,7 +7,7 @@ from ...ir import Node, Value
 from ...ops import Cast, Expand, Reshape, Rsqrt, Softmax, Sqrt, Transpose
 from ...ops.elementwise.arithmetic import Binary
 from ...ops.norms import TrailingNorm
-from ..translate.draft import Draft
+from ..translate.builder import GraphBuilder
 from .indices import through_reshape, uniform
 
 # The operand that leaves the other as it is, and whether it may come first too.
@@ -15,7 +15,7 @@ _NEUTRAL = {"add": (0, True), "sub": (0, False), "mul": (1, True), "div": (1, Fa
 _NEUTRAL |= {"logical_and": (True, True), "logical_or": (False, True)}
 
 
-def without_no_ops(d: Draft, node: Node) -> Value | None:
+def without_no_ops(g: GraphBuilder, node: Node) -> Value | None:
     op, inputs, result = node.op, node.inputs, node.outputs[0]
     if len(node.outputs) > 1:
         return None
@@ -27,32 +27,32 @@ def without_no_ops(d: Draft, node: Node) -> Value | None:
     if op.name in _NEUTRAL and not op.decides:
         neutral, commutes = _NEUTRAL[op.name]
         for kept, other in (inputs, inputs[::-1]) if commutes else (inputs,):
-            if uniform(d, other) == neutral:
-                return d.expand(kept, *result.shape)
-    if op.name == "where" and (chosen := uniform(d, inputs[0])) is not None:
-        return d.expand(inputs[1 if chosen else 2], *result.shape)
+            if uniform(g, other) == neutral:
+                return g.expand(kept, *result.shape)
+    if op.name == "where" and (chosen := uniform(g, inputs[0])) is not None:
+        return g.expand(inputs[1 if chosen else 2], *result.shape)
     return None
 
 
-def merged(d: Draft, node: Node) -> Value | None:
+def merged(g: GraphBuilder, node: Node) -> Value | None:
     op, result = node.op, node.outputs[0]
-    if not node.inputs or (first := d.producer(node.inputs[0])) is None or not first.inputs:
+    if not node.inputs or (first := g.producer(node.inputs[0])) is None or not first.inputs:
         return None
     x = first.inputs[0]
     if op.name in ("reshape", "flatten") and first.op.name in ("reshape", "flatten"):
-        return d.reshape(x, *result.shape)
+        return g.reshape(x, *result.shape)
     if isinstance(op, Transpose) and isinstance(first.op, Transpose):
-        return d.transpose(x, *(first.op.perm[axis] for axis in op.perm))
+        return g.transpose(x, *(first.op.perm[axis] for axis in op.perm))
     if op.name == first.op.name == "expand":
-        return d.expand(x, *result.shape)
-    if isinstance(op, Reshape) and first.op.name == "expand" and d.is_fixed(x):
+        return g.expand(x, *result.shape)
+    if isinstance(op, Reshape) and first.op.name == "expand" and g.is_fixed(x):
         spread = (1,) * (node.inputs[0].rank - x.rank) + x.shape
         if (narrow := through_reshape(node, spread, 1)) is not None:
-            return d.expand(d.reshape(x, *narrow), *result.shape)
+            return g.expand(g.reshape(x, *narrow), *result.shape)
     if op.name == first.op.name == "logical_not":
         return x
     if op.name == first.op.name == "cast" and _holds(node.inputs[0].dtype, x.dtype):
-        return d.cast(x, result.dtype)
+        return g.cast(x, result.dtype)
     return None
 
 
@@ -62,31 +62,31 @@ def _holds(wide: DType, narrow: DType) -> bool:
     return wide.is_float == narrow.is_float and wide is not BOOL and wide.itemsize > narrow.itemsize
 
 
-def roots(d: Draft, node: Node) -> Value | None:
+def roots(g: GraphBuilder, node: Node) -> Value | None:
     """Other spellings of `sqrt` and `rsqrt`."""
     if node.op.name not in ("pow", "div") or node.op.decides or not node.outputs[0].dtype.is_float:
         return None
     a, b = node.inputs
     if node.op.name == "pow" and b.is_literal and abs(b.data) == 0.5:
-        return d(Sqrt() if b.data > 0 else Rsqrt(), a)
-    if node.op.name == "div" and a.is_literal and a.data == 1 and (root := d.made_by(b, Sqrt)):
-        return d(Rsqrt(), root.inputs[0])
+        return g(Sqrt() if b.data > 0 else Rsqrt(), a)
+    if node.op.name == "div" and a.is_literal and a.data == 1 and (root := g.made_by(b, Sqrt)):
+        return g(Rsqrt(), root.inputs[0])
     return None
 
 
-def without_expand(d: Draft, node: Node) -> Value | None:
+def without_expand(g: GraphBuilder, node: Node) -> Value | None:
     """An op that broadcasts needs no `expand` before it. One that is still needed comes after it, on less work."""
     op, result = node.op, node.outputs[0]
     if not (isinstance(op, Binary) or op.name in ("where", "cast", "logical_not")):
         return None
-    narrow = [_unexpanded(d, value) for value in node.inputs]
+    narrow = [_unexpanded(g, value) for value in node.inputs]
     for position, value in enumerate(narrow):
         ranked = any(other.rank == result.rank for other in narrow[:position] + narrow[position + 1 :])
-        if ranked and (inner := d.made_by(value, Reshape)) and only_adds_leading_axes(inner):
+        if ranked and (inner := g.made_by(value, Reshape)) and only_adds_leading_axes(inner):
             narrow[position] = inner.inputs[0]
     if all(new is old for new, old in zip(narrow, node.inputs, strict=True)):
         return None
-    return d.expand(d(op, *narrow), *result.shape)
+    return g.expand(g(op, *narrow), *result.shape)
 
 
 def only_adds_leading_axes(reshape: Node) -> bool:
@@ -94,27 +94,27 @@ def only_adds_leading_axes(reshape: Node) -> bool:
     return after == (1,) * (len(after) - len(before)) + before
 
 
-def _unexpanded(d: Draft, value: Value) -> Value:
-    if not value.is_literal and (number := uniform(d, value)) is not None:
-        return d.constant(number, value.dtype)
-    node = d.made_by(value, Expand)
+def _unexpanded(g: GraphBuilder, value: Value) -> Value:
+    if not value.is_literal and (number := uniform(g, value)) is not None:
+        return g.constant(number, value.dtype)
+    node = g.made_by(value, Expand)
     return node.inputs[0] if node else value
 
 
-def without_widening(d: Draft, node: Node) -> Value | None:
+def without_widening(g: GraphBuilder, node: Node) -> Value | None:
     """A composite op computes in float32 as it is, so half precision needs no casts around it."""
     result = node.outputs[0]
     if not isinstance(node.op, Cast) or not result.dtype.is_half or node.inputs[0].dtype is not F32:
         return None
-    inner = d.made_by(node.inputs[0], Softmax, TrailingNorm)
+    inner = g.made_by(node.inputs[0], Softmax, TrailingNorm)
     if inner is None:
         return None
     narrow = []
     for value in inner.inputs:
-        if (cast := d.made_by(value, Cast)) and cast.inputs[0].dtype is result.dtype:
+        if (cast := g.made_by(value, Cast)) and cast.inputs[0].dtype is result.dtype:
             narrow.append(cast.inputs[0])
-        elif uniform(d, value) == 1:
-            narrow.append(d.full(1, result.dtype, *value.shape))
+        elif uniform(g, value) == 1:
+            narrow.append(g.full(1, result.dtype, *value.shape))
         else:
             return None
-    return d(inner.op, *narrow)
+    return g(inner.op, *narrow)

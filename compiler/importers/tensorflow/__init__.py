@@ -13,19 +13,19 @@ from ...dtypes import BF16
 from ...errors import GraphcError, UnsupportedError, listing
 from ..base import Imported, Original, Request
 from ..to_spec import finishing
-from ..translate.draft import Draft, ForeignDTypeError
+from ..translate.builder import ForeignDTypeError, GraphBuilder
 from ..translate.steps import Step, translate
 from . import elementwise, idioms, session
 from .branches import decide_branches
-from .call import RULES, Call
-from .ends import PLACEHOLDERS, AgreeingDraft, AgreementError, Inputs, find_outputs, where_to_cut
+from .call import CONVERTERS, Call
+from .ends import PLACEHOLDERS, AgreeingBuilder, AgreementError, Inputs, find_outputs, where_to_cut
 from .graph import FREEZE, Graph, Node, Port, library, read_graph_def
 from .matching import Matcher
 from .names import Names
 from .spatial import undo_space_to_batch
 from .tensors import Tensor, stored
 
-__all__ = ["elementwise", "read"]  # a module of rules is imported for the rules that it registers
+__all__ = ["elementwise", "read"]  # a module of converters is imported for the converters that it registers
 
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 
@@ -51,8 +51,8 @@ def read(source: Path, request: Request) -> Imported:
     ports = list(dict.fromkeys([*cuts, *ports, *(port for port in optional if port in readers)]))
     agreed: dict[str, str | int] = {}
     while True:
-        draft = AgreeingDraft(source.stem, agreed)
-        inputs, translation = Inputs(draft, graph, ports, request), _Translation(draft, graph, nodes, readers)
+        builder = AgreeingBuilder(source.stem, agreed)
+        inputs, translation = Inputs(builder, graph, ports, request), _Translation(builder, graph, nodes, readers)
         translation.declare(inputs, ports)
         try:
             translation.run(outputs)
@@ -63,13 +63,13 @@ def read(source: Path, request: Request) -> Imported:
         notes.append(f"The model's nodes need {', '.join(equations)}, so the spec says so.")
     tensors = translation.tensors
     for port in outputs:
-        draft.path = ""
-        draft.output(repr(port), tensors[graph.source(port)].plain)
-    draft.notes += notes + _left_out(graph, [] if cuts else ports)
+        builder.path = ""
+        builder.output(repr(port), tensors[graph.source(port)].plain)
+    builder.notes += notes + _left_out(graph, [] if cuts else ports)
 
     run = functools.partial(session.run, graph, {port: tensors[port].dtype for port in ports}, outputs)
     examples = {repr(port): example for port, example in inputs.examples.items()}
-    return finishing.conclude(draft, Original("TensorFlow", run, examples or None))
+    return finishing.conclude(builder, Original("TensorFlow", run, examples or None))
 
 
 def _is_optional(graph: Graph, port: Port) -> bool:
@@ -78,7 +78,7 @@ def _is_optional(graph: Graph, port: Port) -> bool:
 
 def _refuse_variables(source: Path, nodes: Sequence[Node]) -> None:
     handle = library().resource.as_datatype_enum
-    captured = [node for node in nodes if node.op in PLACEHOLDERS and Call(Draft(""), node)["dtype"] == handle]
+    captured = [node for node in nodes if node.op in PLACEHOLDERS and Call(GraphBuilder(""), node)["dtype"] == handle]
     if names := [node.name for node in nodes if node.op in _VARIABLES or node in captured]:
         raise GraphcError(f"{source} is not frozen: it holds no values for the variables {listing(names, 4)}; {FREEZE}")
 
@@ -96,8 +96,8 @@ def _left_out(graph: Graph, inputs: Sequence[Port]) -> list[str]:
 
 
 class _Translation:
-    def __init__(self, draft: Draft, graph: Graph, nodes: Sequence[Node], readers: Counter[Port]) -> None:
-        self.draft, self.graph, self.nodes, self.readers = draft, graph, nodes, readers
+    def __init__(self, builder: GraphBuilder, graph: Graph, nodes: Sequence[Node], readers: Counter[Port]) -> None:
+        self.builder, self.graph, self.nodes, self.readers = builder, graph, nodes, readers
         self.names = Names(nodes)
         self.tensors: dict[Port, Tensor] = {}
         self.refused: set[str] = set()
@@ -117,7 +117,7 @@ class _Translation:
         steps = [self._step(node, written[node.name]) for node in self.nodes]
         wanted = [self.graph.source(port) for port in outputs]
         try:
-            translate(self.draft, steps, self.tensors, wanted)
+            translate(self.builder, steps, self.tensors, wanted)
         except UnsupportedError as error:
             advice = where_to_cut(self.graph, self.nodes, outputs, self.refused, self.tensors)
             raise UnsupportedError(f"{error.message}\n{advice}") from None
@@ -126,7 +126,7 @@ class _Translation:
             raise GraphcError(f"'{stuck}' is computed from itself")
 
     def _step(self, node: Node, count: int) -> Step:
-        known = node.op in RULES or node.op in ("Const", *PLACEHOLDERS)
+        known = node.op in CONVERTERS or node.op in ("Const", *PLACEHOLDERS)
         if not known:
             self.refused.add(node.name)
         writes = [Port(node.name, index) for index in range(count)]
@@ -135,12 +135,12 @@ class _Translation:
 
     def _convert(self, node: Node) -> Sequence[Tensor]:
         ports = self.graph.operands(node)
-        c = Call(self.draft, node, [self.readers[port] == 1 for port in ports])
+        c = Call(self.builder, node, [self.readers[port] == 1 for port in ports])
         self.refused.add(node.name)
         try:
-            if node.op in RULES:
+            if node.op in CONVERTERS:
                 result = idioms.fused(c, Matcher(self.graph, self.tensors))
-                results = result or RULES[node.op](c, *(self.tensors[port] for port in ports))
+                results = result or CONVERTERS[node.op](c, *(self.tensors[port] for port in ports))
                 c.refuse_unread()
             else:
                 results = self._constant(c)
@@ -155,4 +155,6 @@ class _Translation:
         """A placeholder gets here only if a spec lacks its dtype."""
         dtype = c.dtype("dtype")
         array = library().make_ndarray(c["value"])
-        return stored(self.draft, array.astype(np.float32) if dtype is BF16 else array, dtype, self.names.label(c.node))
+        return stored(
+            self.builder, array.astype(np.float32) if dtype is BF16 else array, dtype, self.names.label(c.node)
+        )

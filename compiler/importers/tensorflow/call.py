@@ -1,4 +1,4 @@
-"""What a rule is given: one node's attributes, and ways to add to the draft."""
+"""What a converter is given: one node's attributes, and ways to add to the builder."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ from ...errors import GraphcError
 from ...ir import Value
 from ...ops import Op
 from ..to_spec.spelling import shortest
-from ..translate.draft import Draft, dtype_named
+from ..translate.builder import GraphBuilder, dtype_named
 from .graph import Node, definition, library
 from .tensors import Computed, Tensor, aligned, held
 
-Rule = Callable[..., Tensor | Sequence[Tensor]]
+Converter = Callable[..., Tensor | Sequence[Tensor]]
 """It takes a Call, and then the node's operands."""
-RULES: dict[str, Rule] = {}
+CONVERTERS: dict[str, Converter] = {}
 
 _NO_MATTER = {"N", "use_cudnn_on_gpu", "grad_a", "grad_b", "grad_x", "grad_y", "validate_indices"}
 
 
-def rule(*kinds: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(kinds, function))
+def converts(*kinds: str) -> Callable[[Converter], Converter]:
+    def register(function: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(kinds, function))
         return function
 
     return register
@@ -37,8 +37,8 @@ def dtype_of(number: int) -> DType:
 
 
 class Call:
-    def __init__(self, draft: Draft, node: Node, sole_reader: Sequence[bool] = ()) -> None:
-        self.draft, self.node = draft, node
+    def __init__(self, g: GraphBuilder, node: Node, sole_reader: Sequence[bool] = ()) -> None:
+        self.g, self.node = g, node
         self.sole_reader = sole_reader
         """For each operand, whether nothing else reads it."""
         declared = getattr(definition(node.op), "attr", ())
@@ -61,7 +61,7 @@ class Call:
         return value
 
     def refuse_unread(self) -> None:
-        """An attribute that the rule did not look at must have its default."""
+        """An attribute that the converter did not look at must have its default."""
         for name in sorted(self.node.attrs):
             if name not in self._read and name[0] != "_" and self.node.attrs[name] != self._defaults.get(name):
                 self.choice(name)
@@ -70,10 +70,10 @@ class Call:
         return dtype_of(self[name])
 
     def sizes(self, x: Tensor, what: str) -> list[Any]:
-        return self.draft.numbers(x.plain, what)
+        return self.g.numbers(x.plain, what)
 
     def ints(self, x: Tensor, what: str) -> list[int]:
-        return self.draft.ints(x.plain, what)
+        return self.g.ints(x.plain, what)
 
     def one(self, x: Tensor, what: str) -> int:
         if len(numbers := self.ints(x, what)) != 1:
@@ -81,20 +81,20 @@ class Call:
         return numbers[0]
 
     def held(self, value: Value, order: Iterable[int] | None = None) -> Tensor:
-        return held(self.draft, value, order)
+        return held(self.g, value, order)
 
     def constant(self, data: Any, dtype: DType) -> Tensor:
-        return self.held(self.draft.constant(data, dtype))
+        return self.held(self.g.constant(data, dtype))
 
     def each(self, op: Op, *operands: Tensor | Scalar) -> Tensor:
         """An elementwise op. A number takes the dtype of the last tensor."""
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
         if isinstance(x := tensors[0], Computed) and len(tensors) == 1:
-            value = self.draft(op, *(x.value if operand is x else operand for operand in operands))  # type: ignore[arg-type]
-            return Computed(self.draft, value.type.with_shape(*x.shape), x.order, value)
+            value = self.g(op, *(x.value if operand is x else operand for operand in operands))  # type: ignore[arg-type]
+            return Computed(self.g, value.type.with_shape(*x.shape), x.order, value)
         order, values = aligned(tensors)
         laid = iter(values)
-        return self.held(self.draft(op, *(next(laid) if isinstance(x, Tensor) else x for x in operands)), order)
+        return self.held(self.g(op, *(next(laid) if isinstance(x, Tensor) else x for x in operands)), order)
 
 
 def _plain(attr: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Rules for elementwise ops and reductions, which keep whatever order of axes their operands have."""
+"""Converters for elementwise ops and reductions, which keep whatever order of axes their operands have."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ... import dims, ops
 from ...dtypes import BOOL, F32, F64, I32
 from ...errors import GraphcError
 from ..translate import near_zero
-from .call import RULES, Call, Rule, rule
+from .call import CONVERTERS, Call, Converter, converts
 from .products import with_bias
 from .tensors import Tensor
 
@@ -40,7 +40,7 @@ def _square(c: Call, x: Tensor) -> Tensor:
     return c.each(ops.Mul(), x, x)
 
 
-_COMPOSED: dict[str, Rule] = {
+_COMPOSED: dict[str, Converter] = {
     "Square": _square,
     "SquaredDifference": lambda c, a, b: _square(c, c.each(ops.Sub(), a, b)),
     "Reciprocal": lambda c, x: c.each(ops.Div(), 1, x),
@@ -61,7 +61,7 @@ _COMPOSED: dict[str, Rule] = {
     "Tan": lambda c, x: c.each(ops.Div(), c.each(ops.Sin(), x), c.each(ops.Cos(), x)),
     "SelectV2": lambda c, cond, a, b: c.each(ops.Where(), cond, a, b),
 }
-RULES.update(dict.fromkeys(_ONE_OP, _one_op) | _COMPOSED)
+CONVERTERS.update(dict.fromkeys(_ONE_OP, _one_op) | _COMPOSED)
 
 
 def _apart_from_zero(c: Call, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,7 +69,7 @@ def _apart_from_zero(c: Call, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return c.each(ops.Where(), is_zero, 0, a), c.each(ops.Where(), is_zero, 1, b)
 
 
-@rule("FloorDiv")
+@converts("FloorDiv")
 def _floor_div(c: Call, a: Tensor, b: Tensor) -> Tensor:
     """TensorFlow takes the floor of the rounded quotient: its `1 // 0.1` is 10, where that of `div` is 9."""
     if a.dtype.is_float:
@@ -77,13 +77,13 @@ def _floor_div(c: Call, a: Tensor, b: Tensor) -> Tensor:
     return c.each(ops.Div(rounding="floor"), a, b)
 
 
-@rule("Equal", "NotEqual")
+@converts("Equal", "NotEqual")
 def _equality(c: Call, a: Tensor, b: Tensor) -> Tensor:
     c.ignore("incompatible_shape_error")  # shapes that do not fit are refused either way
     return _one_op(c, a, b)
 
 
-@rule("Add", "AddV2")
+@converts("Add", "AddV2")
 def _add(c: Call, a: Tensor, b: Tensor) -> Tensor:
     for x, bias, alone in zip((a, b), (b, a), c.sole_reader, strict=True):
         if alone and (biased := with_bias(c, x, bias)):
@@ -91,29 +91,29 @@ def _add(c: Call, a: Tensor, b: Tensor) -> Tensor:
     return c.each(ops.Add(), a, b)
 
 
-@rule("BiasAdd")
+@converts("BiasAdd")
 def _bias_add(c: Call, x: Tensor, bias: Tensor) -> Tensor:
     first = c.choice("data_format", "NHWC", "NCHW") == "NCHW"
     return _add(c, x, bias.reshaped(-1, *[1] * (x.rank - 2)) if first else bias)  # type: ignore[return-value]
 
 
-@rule("Select")
+@converts("Select")
 def _select(c: Call, cond: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """A vector picks whole rows."""
     return c.each(ops.Where(), cond.reshaped(*cond.shape, *[1] * (a.rank - cond.rank)), a, b)
 
 
-@rule("Bucketize")
+@converts("Bucketize")
 def _bucketize(c: Call, x: Tensor) -> Tensor:
     """The count of boundaries that are not above `x`."""
     boundaries, dtype = np.float32(c["boundaries"]), F64 if x.dtype is F64 else F32
-    column = c.held(c.draft.cast(x.plain, dtype)).reshaped(*x.shape, 1)
+    column = c.held(c.g.cast(x.plain, dtype)).reshaped(*x.shape, 1)
     above = c.each(ops.Greater(), c.constant(boundaries, dtype), column)
-    count = c.draft(ops.Sum(axes=(-1,)), c.each(ops.Cast(to=I32), above).plain)
+    count = c.g(ops.Sum(axes=(-1,)), c.each(ops.Cast(to=I32), above).plain)
     return c.each(ops.Sub(), boundaries.size, c.held(count))
 
 
-@rule("Cast")
+@converts("Cast")
 def _cast(c: Call, x: Tensor) -> Tensor:
     return x if (to := c.dtype("DstT")) is x.dtype else c.each(ops.Cast(to=to), x)
 
@@ -122,12 +122,12 @@ def _reduced(c: Call, x: Tensor, axes: list[int], keep: bool, op: Callable[..., 
     """`op` takes the axes as `x` is held."""
     if not (gone := sorted({x.axis(axis) for axis in axes})):
         return x
-    value = c.draft(op(tuple(sorted(map(x.held_axis, gone)))), x.own)
+    value = c.g(op(tuple(sorted(map(x.held_axis, gone)))), x.own)
     left = [axis for axis in x.order if keep or axis not in gone]
     return c.held(value, map(sorted(left).index, left))
 
 
-@rule("Sum", "Mean", "Max", "Min", "All", "Any")
+@converts("Sum", "Mean", "Max", "Min", "All", "Any")
 def _reduction(c: Call, x: Tensor, axes: Tensor) -> Tensor:
     whole_mean = c.node.op == "Mean" and x.dtype.is_integer
     kind: Any = ops.Sum if whole_mean else getattr(ops, {"All": "Min", "Any": "Max"}.get(c.node.op, c.node.op))
@@ -140,15 +140,15 @@ def _reduction(c: Call, x: Tensor, axes: Tensor) -> Tensor:
     return c.each(ops.Greater(), result, 0) if x.dtype is BOOL else result
 
 
-@rule("Prod")
+@converts("Prod")
 def _prod(c: Call, x: Tensor, axes: Tensor) -> Tensor:
-    if x.rank != 1 or not x.dtype.is_integer or c.draft.known(x.plain) is None or not c.ints(axes, "the axes"):
+    if x.rank != 1 or not x.dtype.is_integer or c.g.known(x.plain) is None or not c.ints(axes, "the axes"):
         raise GraphcError("only a product of sizes is implemented")
     product = dims.product(c.sizes(x, "the factors"))
     return c.constant(np.array([product] if c["keep_dims"] else product, object), x.dtype)
 
 
-@rule("ArgMax", "ArgMin")
+@converts("ArgMax", "ArgMin")
 def _position(c: Call, x: Tensor, axis: Tensor) -> Tensor:
     kind = ops.Argmax if c.node.op == "ArgMax" else ops.Argmin
     x = c.each(ops.Cast(to=I32), x) if x.dtype is BOOL else x
@@ -156,17 +156,17 @@ def _position(c: Call, x: Tensor, axis: Tensor) -> Tensor:
     return result if (to := c.dtype("output_type")) is result.dtype else c.each(ops.Cast(to=to), result)
 
 
-@rule("Softmax", "LogSoftmax")
+@converts("Softmax", "LogSoftmax")
 def _softmax(c: Call, x: Tensor) -> Tensor:
     axis = x.held_axis(-1)
-    return c.held(c.draft(getattr(ops, c.node.op)(axis=-1 if axis == x.rank - 1 else axis), x.own), x.order)
+    return c.held(c.g(getattr(ops, c.node.op)(axis=-1 if axis == x.rank - 1 else axis), x.own), x.order)
 
 
-@rule("Cumsum")
+@converts("Cumsum")
 def _cumsum(c: Call, x: Tensor, axis: Tensor) -> Tensor:
-    draft, along, step = c.draft, x.held_axis(c.one(axis, "the axis")), -1 if c["reverse"] else 1
-    value = draft.slice(x.own, along, step=step)
+    g, along, step = c.g, x.held_axis(c.one(axis, "the axis")), -1 if c["reverse"] else 1
+    value = g.slice(x.own, along, step=step)
     if c["exclusive"]:
-        shifted = draft(ops.Pad(pads=tuple((int(each == along), 0) for each in range(x.rank))), value)
-        value = draft.slice(shifted, along, stop=-1)
-    return c.held(draft.slice(draft(ops.Cumsum(axis=along), value), along, step=step), x.order)
+        shifted = g(ops.Pad(pads=tuple((int(each == along), 0) for each in range(x.rank))), value)
+        value = g.slice(shifted, along, stop=-1)
+    return c.held(g.slice(g(ops.Cumsum(axis=along), value), along, step=step), x.order)

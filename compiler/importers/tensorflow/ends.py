@@ -15,8 +15,8 @@ from ...dims import Size
 from ...errors import GraphcError, listing
 from ...ir import Value
 from ..base import InputForm, Request
-from ..translate.draft import dtype_named
-from ..translate.fitting import FittingDraft
+from ..translate.builder import dtype_named
+from ..translate.fitting import FittingBuilder
 from .call import dtype_of
 from .graph import Graph, Node, Port
 from .session import inferred
@@ -55,19 +55,19 @@ def _is_constant(graph: Graph, port: Port) -> bool:
 
 
 class AgreementError(Exception):
-    """A node needs an unknown size to equal another, so the draft is out of date."""
+    """A node needs an unknown size to equal another, so the builder is out of date."""
 
     def __init__(self, label: str, other: str | int) -> None:
         self.label, self.other = label, other
 
 
-class AgreeingDraft(FittingDraft):
+class AgreeingBuilder(FittingBuilder):
     """A graph does not say which of its unknown sizes are equal, as the lengths of ids and of their mask are."""
 
     def __init__(self, name: str, agreed: Mapping[str, str | int]) -> None:
         super().__init__(name)
         self.agreed = agreed
-        """What earlier drafts found some of those sizes to be: another one's label, or a number."""
+        """What earlier builders found some of those sizes to be: another one's label, or a number."""
         self.labels_of_dims: dict[Size, str] = {}
         self.unnamed: list[Size] = []
         """The dims that --input does not name, in the order of the inputs."""
@@ -88,8 +88,8 @@ class AgreeingDraft(FittingDraft):
 class Inputs:
     """Declares inputs. An unknown size becomes a free dim, and the leading ones are all `batch`."""
 
-    def __init__(self, draft: AgreeingDraft, graph: Graph, ports: Sequence[Port], request: Request) -> None:
-        self.draft, self.graph, self.request, self.alone = draft, graph, request, len(ports) == 1
+    def __init__(self, builder: AgreeingBuilder, graph: Graph, ports: Sequence[Port], request: Request) -> None:
+        self.builder, self.graph, self.request, self.alone = builder, graph, request, len(ports) == 1
         self._samples: dict[str, int] = {}
         self.forms = {graph.find(name): form for name, form in request.input_forms.items()}
         named = {repr(port): port for port in ports}
@@ -115,12 +115,12 @@ class Inputs:
                 raise GraphcError(f"the input '{port}' cannot be both {list(other)} and {list(shape)}")
         samples = sizes or [None] * len(shape)
         axes = [self._size(port, form, shape, axis, samples[axis]) for axis in range(len(shape))]
-        return held(self.draft, self.draft.input(repr(port), dtype, axes))
+        return held(self.builder, self.builder.input(repr(port), dtype, axes))
 
     def _size(self, port: Port, form: InputForm | None, shape: Sequence[Any], axis: int, sample: int | None) -> Size:
         if isinstance(label := shape[axis], int):
             return label
-        draft, unnamed = self.draft, label is None
+        builder, unnamed = self.builder, label is None
         usual = _SAMPLE_BATCH if axis == 0 else _SAMPLE_SIDE if len(shape) == 4 else _SAMPLE_LENGTH
         if label is None and axis == 0 and sample in (None, self._samples.get("batch", sample)):
             label = "batch"
@@ -129,16 +129,16 @@ class Inputs:
             word = words.get(axis, f"size_{axis}")
             label = word if self.alone else f"{port}_{word}"
         chosen = self._samples.setdefault(label, sample or self.request.sample_sizes.get(label, usual))
-        while label in draft.agreed:
-            label = draft.agreed[label]
+        while label in builder.agreed:
+            label = builder.agreed[label]
         if isinstance(label, int):
             return label
-        dim = draft.dim(label, sample or self.request.sample_sizes.get(label, chosen))
-        draft.labels_of_dims[dim] = label
-        if unnamed and not any(label in each.shape for each in self.forms.values()) and dim not in draft.unnamed:
-            draft.unnamed.append(dim)
+        dim = builder.dim(label, sample or self.request.sample_sizes.get(label, chosen))
+        builder.labels_of_dims[dim] = label
+        if unnamed and not any(label in each.shape for each in self.forms.values()) and dim not in builder.unnamed:
+            builder.unnamed.append(dim)
         if sample:
-            draft.measured[dim] = sample
+            builder.measured[dim] = sample
         return dim
 
 

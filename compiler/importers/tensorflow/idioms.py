@@ -43,7 +43,7 @@ class _Match:
         x, graph = self["x"], self.matcher.graph
         for node in (graph.nodes[port.node] for name, port in self.found.items() if name.startswith("average")):
             axes = self.c.ints(self.matcher.tensors[graph.operands(node)[1]], "the axes")
-            if not Call(self.c.draft, node)["keep_dims"] or {*map(x.axis, axes)} != {*range(x.rank - count, x.rank)}:
+            if not Call(self.c.g, node)["keep_dims"] or {*map(x.axis, axes)} != {*range(x.rank - count, x.rank)}:
                 return False
         return True
 
@@ -71,7 +71,7 @@ def _batch_norm(m: _Match) -> Tensor | None:
     axis, *others = [axis for axis, size in enumerate(shape) if size != 1] or [x.rank - 1]
     if others or axis == 0 or x.shape[axis] != shape[axis]:
         return None
-    gain, bias = (stored(m.c.draft, np.full(shape[axis], fill, variance.array.dtype), x.dtype) for fill in (1, 0))
+    gain, bias = (stored(m.c.g, np.full(shape[axis], fill, variance.array.dtype), x.dtype) for fill in (1, 0))
     return batch_norm(m.c, x, axis, eps, parts[0] or gain, parts[1] or bias, m["mean"], variance)
 
 
@@ -87,7 +87,7 @@ def _trailing_norm(kind: Callable[..., ops.Op]) -> Callable[[_Match], Tensor | N
             return None
         roles = ((gain, "weight"), (bias, "bias"))
         parts: list[Value] = [part.reshaped(*shape).laid(range(len(shape)), role) for part, role in roles if part]
-        return m.c.held(m.c.draft(kind(eps=eps), x.plain, *parts))
+        return m.c.held(m.c.g(kind(eps=eps), x.plain, *parts))
 
     return fuse
 
@@ -119,7 +119,7 @@ def _upsampled(m: _Match) -> Tensor | None:
         return None
     if m.c.sizes(m["columns shape"], "the shape") != [n, h * down, w * across, depth]:
         return None
-    return m.c.held(m.c.draft(ops.Resize(size=(h * down, w * across), mode="nearest"), m["x"].laid(NCHW)), NCHW)
+    return m.c.held(m.c.g(ops.Resize(size=(h * down, w * across), mode="nearest"), m["x"].laid(NCHW)), NCHW)
 
 
 def _halved(gate: Pattern) -> Pattern:

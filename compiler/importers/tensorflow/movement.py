@@ -1,4 +1,4 @@
-"""Rules for ops that make tensors, ask for their shapes, or move their elements."""
+"""Converters for ops that make tensors, ask for their shapes, or move their elements."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ... import dims, ops
 from ...dims import Shape, Size
 from ...dtypes import BOOL, F32, I64
 from ...errors import GraphcError
-from .call import RULES, Call, Rule, rule
+from .call import CONVERTERS, Call, Converter, converts
 from .tensors import Tensor, common_order, reshape
 
 
@@ -20,15 +20,15 @@ def _sizes(c: Call, sizes: Any) -> Tensor:
     return c.constant(np.array(sizes, object), c.dtype("out_type"))
 
 
-_SHORT: dict[str, Rule] = {
+_SHORT: dict[str, Converter] = {
     "Shape": lambda c, x: _sizes(c, x.shape),
     "ShapeN": lambda c, *tensors: [_sizes(c, x.shape) for x in tensors],
     "Size": lambda c, x: _sizes(c, x.type.numel),
-    "Rank": lambda c, x: c.held(c.draft.constant(np.int32(x.rank))),
-    "ZerosLike": lambda c, x: c.held(c.draft.full(0, x.dtype, *x.sizes(x.order)), x.order),
-    "OnesLike": lambda c, x: c.held(c.draft.full(1, x.dtype, *x.sizes(x.order)), x.order),
-    "Fill": lambda c, shape, x: c.held(c.draft.expand(x.plain, *c.sizes(shape, "the shape"))),
-    "BroadcastTo": lambda c, x, shape: c.held(c.draft.expand(x.plain, *c.sizes(shape, "the shape"))),
+    "Rank": lambda c, x: c.held(c.g.constant(np.int32(x.rank))),
+    "ZerosLike": lambda c, x: c.held(c.g.full(0, x.dtype, *x.sizes(x.order)), x.order),
+    "OnesLike": lambda c, x: c.held(c.g.full(1, x.dtype, *x.sizes(x.order)), x.order),
+    "Fill": lambda c, shape, x: c.held(c.g.expand(x.plain, *c.sizes(shape, "the shape"))),
+    "BroadcastTo": lambda c, x, shape: c.held(c.g.expand(x.plain, *c.sizes(shape, "the shape"))),
     "Reshape": lambda c, x, shape: x.reshaped(*c.sizes(shape, "the shape")),
     "Transpose": lambda c, x, perm: x.transposed(*map(x.axis, c.ints(perm, "the order of axes"))),
     "ExpandDims": lambda c, x, axis: _unsqueezed(x, c.one(axis, "the axis")),
@@ -39,7 +39,7 @@ _SHORT: dict[str, Rule] = {
     "Unpack": lambda c, x: [_without(part, {x.axis(c["axis"])}) for part in _split(c, x, c["axis"], None, c["num"])],
     "Gather": lambda c, table, indices: gathered(c, table, indices, 0),
 }
-RULES.update(_SHORT)
+CONVERTERS.update(_SHORT)
 
 
 def _unsqueezed(x: Tensor, axis: int) -> Tensor:
@@ -51,7 +51,7 @@ def _without(x: Tensor, axes: set[int]) -> Tensor:
     return x.reshaped(*(size for axis, size in enumerate(x.shape) if axis not in axes))
 
 
-@rule("BroadcastArgs")
+@converts("BroadcastArgs")
 def _broadcast_shape(c: Call, first: Tensor, second: Tensor) -> Tensor:
     a, b = (c.sizes(shape, "the shape") for shape in (first, second))
     pairs = list(itertools.zip_longest(a[::-1], b[::-1], fillvalue=1))[::-1]
@@ -60,12 +60,12 @@ def _broadcast_shape(c: Call, first: Tensor, second: Tensor) -> Tensor:
     return c.constant(np.array([other if one == 1 else one for one, other in pairs], object), first.dtype)
 
 
-@rule("Squeeze")
+@converts("Squeeze")
 def _squeeze(c: Call, x: Tensor) -> Tensor:
     axes = {x.axis(axis) for axis in c["squeeze_dims"]}
     if not axes and dims.symbols(*x.shape):
         note = f"{c.node.name} squeezes every axis of size 1. The spec keeps the free ones, even when their size is 1."
-        c.draft.notes.append(note)
+        c.g.notes.append(note)
     return _without(x, axes or {axis for axis, size in enumerate(x.shape) if size == 1})
 
 
@@ -73,15 +73,15 @@ def _joined(c: Call, parts: tuple[Tensor, ...], axis: int) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     order = common_order(parts)
-    return c.held(c.draft(ops.Concat(axis=order.index(parts[0].axis(axis))), *(x.laid(order) for x in parts)), order)
+    return c.held(c.g(ops.Concat(axis=order.index(parts[0].axis(axis))), *(x.laid(order) for x in parts)), order)
 
 
 def _split(c: Call, x: Tensor, axis: int, sizes: Shape | None, count: int) -> list[Tensor]:
     op = ops.Split(axis=x.held_axis(axis), sizes=sizes, parts=count)
-    return [c.held(part, x.order) for part in c.draft.apply(op, x.own)]
+    return [c.held(part, x.order) for part in c.g.apply(op, x.own)]
 
 
-@rule("SplitV")
+@converts("SplitV")
 def _split_v(c: Call, x: Tensor, given: Tensor, axis: Tensor) -> list[Tensor]:
     along, sizes = x.axis(c.one(axis, "the axis")), c.sizes(given, "the sizes")
     rest = x.shape[along] - sum(sizes) - 1
@@ -91,22 +91,22 @@ def _split_v(c: Call, x: Tensor, given: Tensor, axis: Tensor) -> list[Tensor]:
 def _sliced(c: Call, x: Tensor, bounds: dict[int, tuple[Size | None, Size | None, int]]) -> Tensor:
     value = x.own
     for axis, (start, stop, step) in bounds.items():
-        value = c.draft.slice(value, x.held_axis(axis), start, stop, step)
+        value = c.g.slice(value, x.held_axis(axis), start, stop, step)
     return c.held(value, x.order)
 
 
-@rule("Slice")
+@converts("Slice")
 def _slice(c: Call, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     pairs = enumerate(zip(c.sizes(begin, "the start"), c.sizes(size, "the size"), strict=True))
     return _sliced(c, x, {axis: (start, None if count == -1 else start + count, 1) for axis, (start, count) in pairs})
 
 
-@rule("ReverseV2")
+@converts("ReverseV2")
 def _reverse(c: Call, x: Tensor, axes: Tensor) -> Tensor:
     return _sliced(c, x, dict.fromkeys(c.ints(axes, "the axes"), (None, None, -1)))
 
 
-@rule("Roll")
+@converts("Roll")
 def _roll(c: Call, x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
     for shift, axis in zip(c.ints(shifts, "the shift"), c.ints(axes, "the axes"), strict=True):
         if not isinstance(size := x.shape[x.axis(axis)], int):
@@ -116,7 +116,7 @@ def _roll(c: Call, x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
     return x
 
 
-@rule("StridedSlice")
+@converts("StridedSlice")
 def _strided_slice(c: Call, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
     entries = list(zip(c.sizes(begin, "the start"), c.sizes(end, "the end"), c.ints(strides, "the step"), strict=True))
     open_start, open_end, ellipsis, new, shrunk = (
@@ -144,7 +144,7 @@ def _strided_slice(c: Call, x: Tensor, begin: Tensor, end: Tensor, strides: Tens
     return y.reshaped(*shape)
 
 
-@rule("Pad", "PadV2", "MirrorPad")
+@converts("Pad", "PadV2", "MirrorPad")
 def _pad(c: Call, x: Tensor, paddings: Tensor, value: Tensor | None = None) -> Tensor:
     flat = c.ints(paddings, "the padding")
     pairs = list(zip(flat[::2], flat[1::2], strict=True))
@@ -156,16 +156,16 @@ def _pad(c: Call, x: Tensor, paddings: Tensor, value: Tensor | None = None) -> T
     if c.node.op == "MirrorPad":
         mode = c.choice("mode", "REFLECT", *["SYMMETRIC"] * (max(flat) == 1))
         options["mode"] = "reflect" if mode == "REFLECT" else "replicate"
-    return c.held(c.draft(ops.Pad(pads=tuple(pairs[axis] for axis in order), **options), x.laid(order)), order)
+    return c.held(c.g(ops.Pad(pads=tuple(pairs[axis] for axis in order), **options), x.laid(order)), order)
 
 
-@rule("Tile")
+@converts("Tile")
 def _tile(c: Call, x: Tensor, multiples: Tensor) -> Tensor:
     counts = c.sizes(multiples, "the repeats")
-    return c.held(c.draft.tile(x.own, *(counts[axis] for axis in x.order)), x.order)
+    return c.held(c.g.tile(x.own, *(counts[axis] for axis in x.order)), x.order)
 
 
-@rule("Range")
+@converts("Range")
 def _range(c: Call, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     first, stop, step = (c.sizes(each, "the bounds of a range")[0] for each in (start, limit, delta))
     if start.dtype is F32 and step and not dims.symbols(first, stop, step):
@@ -173,15 +173,15 @@ def _range(c: Call, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
         count = float(np.ceil((np.float32(stop) - np.float32(first)) / np.float32(step)))
         if math.isfinite(count) and count != math.ceil((stop - first) / step):
             stop = first + (count - 0.5) * step
-    return c.held(c.draft(ops.Arange(start=first, stop=stop, step=step, dtype=start.dtype)))
+    return c.held(c.g(ops.Arange(start=first, stop=stop, step=step, dtype=start.dtype)))
 
 
 def gathered(c: Call, table: Tensor, indices: Tensor, axis: int) -> Tensor:
     rows = table.laid(range(table.rank), "weight")
-    return c.held(c.draft(ops.Gather(axis=table.axis(axis)), rows, indices.plain))
+    return c.held(c.g(ops.Gather(axis=table.axis(axis)), rows, indices.plain))
 
 
-@rule("GatherV2")
+@converts("GatherV2")
 def _gather(c: Call, table: Tensor, indices: Tensor, axis: Tensor) -> Tensor:
     along = table.axis(c.one(axis, "the axis"))
     shared = c.choice("batch_dims", *range(-indices.rank, indices.rank + 1))
@@ -193,49 +193,49 @@ def _gather(c: Call, table: Tensor, indices: Tensor, axis: Tensor) -> Tensor:
     front, picks, rest = table.shape[:along], indices.shape[shared:], table.shape[along + 1 :]
     count = dims.product(picks)
     flat = indices.reshaped(*indices.shape[:shared], *[1] * (along - shared), count, *[1] * len(rest))
-    taken = c.draft(ops.TakeAlong(axis=along), table.plain, c.draft.expand(flat.plain, *front, count, *rest))
+    taken = c.g(ops.TakeAlong(axis=along), table.plain, c.g.expand(flat.plain, *front, count, *rest))
     return c.held(taken).reshaped(*front, *picks, *rest)
 
 
-@rule("OneHot")
+@converts("OneHot")
 def _one_hot(c: Call, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
     axis = indices.rank if c["axis"] == -1 else c["axis"]
-    classes = c.held(c.draft(ops.Arange(stop=c.sizes(depth, "the depth")[0], dtype=indices.dtype)))
+    classes = c.held(c.g(ops.Arange(stop=c.sizes(depth, "the depth")[0], dtype=indices.dtype)))
     hits = c.each(ops.Equal(), _unsqueezed(indices, axis), classes.reshaped(-1, *[1] * (indices.rank - axis)))
     return c.each(ops.Where(), hits, on, off)
 
 
-@rule("MatrixBandPart")
+@converts("MatrixBandPart")
 def _band(c: Call, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-    rows, columns = (c.draft(ops.Arange(stop=size, dtype=I64)) for size in x.sizes(map(x.axis, (-2, -1))))
-    rows, value = reshape(c.draft, rows, (-1, 1)), x.plain
+    rows, columns = (c.g(ops.Arange(stop=size, dtype=I64)) for size in x.sizes(map(x.axis, (-2, -1))))
+    rows, value = reshape(c.g, rows, (-1, 1)), x.plain
     for width, near, far in ((lower, columns, rows), (upper, rows, columns)):
         if (count := c.one(width, "the width of the band")) >= 0:
-            inside = c.draft(ops.LessEqual(), far, c.draft(ops.Add(), near, count) if count else near)
+            inside = c.g(ops.LessEqual(), far, c.g(ops.Add(), near, count) if count else near)
             keep = (ops.LogicalAnd(), inside, value) if x.dtype is BOOL else (ops.Where(), inside, value, 0)
-            value = c.draft(*keep)
+            value = c.g(*keep)
     return c.held(value)
 
 
-@rule("MatrixDiagV3")
+@converts("MatrixDiagV3")
 def _diagonal_matrix(c: Call, x: Tensor, offset: Tensor, rows: Tensor, columns: Tensor, fill: Tensor) -> Tensor:
     c.ignore("align")  # of the diagonals beside the main one
     size, sides = x.shape[x.axis(-1)], [*c.sizes(rows, "the size"), *c.sizes(columns, "the size")]
     if any(c.ints(offset, "the diagonal")) or any(side not in (-1, size) for side in sides):
         raise GraphcError("only the main diagonal of a square matrix is implemented")
-    places = c.held(c.draft(ops.Arange(stop=size, dtype=I64)))
+    places = c.held(c.g(ops.Arange(stop=size, dtype=I64)))
     return c.each(ops.Where(), c.each(ops.Equal(), _unsqueezed(places, 1), places), _unsqueezed(x, -1), fill)
 
 
-@rule("DepthToSpace", "SpaceToDepth")
+@converts("DepthToSpace", "SpaceToDepth")
 def _blocks(c: Call, x: Tensor) -> Tensor:
     order = (0, 3, 1, 2) if c.choice("data_format", "NHWC", "NCHW") == "NHWC" else (0, 1, 2, 3)
     if (block := c["block_size"]) < 2:
         raise GraphcError(f"block_size={block} must be at least 2")
-    draft, image = c.draft, x.laid(order)
+    g, image = c.g, x.laid(order)
     n, depth, h, w = image.shape
     if c.node.op == "DepthToSpace":
-        parts = draft.transpose(draft.reshape(image, n, block, block, -1, h, w), 0, 3, 4, 1, 5, 2)
-        return c.held(draft.reshape(parts, n, -1, h * block, w * block), order)
-    parts = draft.transpose(draft.reshape(image, n, depth, h // block, block, w // block, block), 0, 3, 5, 1, 2, 4)
-    return c.held(draft.reshape(parts, n, -1, h // block, w // block), order)
+        parts = g.transpose(g.reshape(image, n, block, block, -1, h, w), 0, 3, 4, 1, 5, 2)
+        return c.held(g.reshape(parts, n, -1, h * block, w * block), order)
+    parts = g.transpose(g.reshape(image, n, depth, h // block, block, w // block, block), 0, 3, 5, 1, 2, 4)
+    return c.held(g.reshape(parts, n, -1, h // block, w // block), order)

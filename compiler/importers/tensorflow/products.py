@@ -1,4 +1,4 @@
-"""Rules for matrix products. One with a stored matrix is a `linear`, and takes in the bias that follows it."""
+"""Converters for matrix products. One with a stored matrix is a `linear`, and takes in the bias that follows it."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from ... import dims, ops
 from ...errors import GraphcError
 from ...ir import Value
 from ..translate.einsum import einsum
-from .call import Call, rule
+from .call import Call, converts
 from .tensors import Computed, Stored, Tensor, before_reshape, reshape
 
 _DENSE = re.compile(r"([\w.]*)(?P<inner>\w+),\2(\w+)->\1\3")
 """An equation that sums the last axes of a tensor against the first of a kernel, as Keras's attention has them."""
 
 
-@rule("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+@converts("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
 def _matmul(c: Call, a: Tensor, b: Tensor) -> Tensor:
     flags = ("transpose_a", "transpose_b") if c.node.op == "MatMul" else ("adj_x", "adj_y")
     if c.node.op == "BatchMatMulV3" and c.dtype("Tout") is not a.dtype:
@@ -26,18 +26,18 @@ def _matmul(c: Call, a: Tensor, b: Tensor) -> Tensor:
     )
     if isinstance(b, Stored) and b.rank == 2:
         return c.held(_linear(c, a.plain, b.laid((1, 0), "weight")))
-    return c.held(c.draft(ops.Matmul(), a.plain, b.plain))
+    return c.held(c.g(ops.Matmul(), a.plain, b.plain))
 
 
 def _linear(c: Call, x: Value, weight: Value) -> Value:
     """tensordot merges the leading axes of `x` and parts them again, which `linear` has no need of."""
-    earlier = before_reshape(c.draft, x)
+    earlier = before_reshape(c.g, x)
     merged = earlier.rank > x.rank and earlier.shape[-1] == x.shape[-1] and earlier.shape[0] != x.shape[0]
-    y = c.draft(ops.Linear(), earlier if merged else x, weight)
-    return reshape(c.draft, y, (*x.shape[:-1], y.shape[-1]))
+    y = c.g(ops.Linear(), earlier if merged else x, weight)
+    return reshape(c.g, y, (*x.shape[:-1], y.shape[-1]))
 
 
-@rule("Einsum")
+@converts("Einsum")
 def _einsum(c: Call, *operands: Tensor) -> Tensor:
     equation, x, kernel = c["equation"], operands[0], operands[-1]
     dense = _DENSE.fullmatch(equation)
@@ -47,16 +47,16 @@ def _einsum(c: Call, *operands: Tensor) -> Tensor:
         if x.shape[-count:] == inner:
             weight = kernel.reshaped(dims.product(inner), -1).laid((1, 0), "weight")
             return c.held(_linear(c, x.reshaped(*rows, weight.shape[1]).plain, weight)).reshaped(*rows, *columns)
-    return c.held(einsum(c.draft, equation, *(each.plain for each in operands)))
+    return c.held(einsum(c.g, equation, *(each.plain for each in operands)))
 
 
 def with_bias(c: Call, x: Tensor, bias: Tensor) -> Tensor | None:
     """`x + bias`, if `x` comes from a product or a convolution that can take that bias as its own."""
     if not isinstance(x, Computed) or not isinstance(bias, Stored) or bias.rank > x.rank:
         return None
-    draft, crops = c.draft, list[ops.Op]()
-    result = value = before_reshape(draft, x.value)
-    while (node := draft.producer(value)) and isinstance(node.op, ops.Slice) and node.op.axis > 1:
+    g, crops = c.g, list[ops.Op]()
+    result = value = before_reshape(g, x.value)
+    while (node := g.producer(value)) and isinstance(node.op, ops.Slice) and node.op.axis > 1:
         crops.insert(0, node.op)
         value = node.inputs[0]
     kinds = (ops.Conv1d, ops.Conv2d, ops.ConvTranspose2d, *[ops.Linear] * (not crops))
@@ -72,9 +72,9 @@ def with_bias(c: Call, x: Tensor, bias: Tensor) -> Tensor | None:
         inside = dims.product(result.shape[axis + 1 :])
         if bias.shape[start:stop] != sizes[start:stop] or dims.product(sizes[stop:]) != inside:
             return None
-    path, draft.path = draft.path, node.name
-    value = draft(node.op, *node.inputs, bias.reshaped(-1).laid([0], "bias"))
+    path, g.path = g.path, node.name
+    value = g(node.op, *node.inputs, bias.reshaped(-1).laid([0], "bias"))
     for crop in crops:
-        value = draft(crop, value)
-    draft.path = path
-    return Computed(draft, x.type, x.order, reshape(draft, value, x.value.shape))
+        value = g(crop, value)
+    g.path = path
+    return Computed(g, x.type, x.order, reshape(g, value, x.value.shape))

@@ -1,4 +1,4 @@
-"""Rules for convolutions, pools, resizing and batch normalisation, which all run in NCHW."""
+"""Converters for convolutions, pools, resizing and batch normalisation, which all run in NCHW."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...dims import Size
 from ...dtypes import F32
 from ...errors import GraphcError
 from ...ir import Value
-from .call import Call, rule
+from .call import Call, converts
 from .graph import Graph, Node
 from .tensors import Order, Tensor
 
@@ -64,7 +64,7 @@ def _pads(c: Call, order: Order, *for_each_axis: Sequence[Any]) -> Pads:
     return [_same(*each) if kind == "SAME" else (0, 0) for each in zip(*for_each_axis, strict=True)]
 
 
-@rule(*_CONVOLUTIONS)
+@converts(*_CONVOLUTIONS)
 def _convolution(c: Call, x: Tensor, kernel: Tensor) -> Tensor:
     order = _order(c)
     stride, dilation = _pair(c, "strides", order), _pair(c, "dilations", order)
@@ -86,10 +86,10 @@ def _convolved(
     image, even = x.plain, tuple(map(min, pads))
     if any(before != after for before, after in pads):
         odd = [(before - both, after - both) for (before, after), both in zip(pads, even, strict=True)]
-        image = c.draft(ops.Pad(pads=((0, 0), (0, 0), *odd)), image)
+        image = c.g(ops.Pad(pads=((0, 0), (0, 0), *odd)), image)
     groups = x.shape[1] // kernel.shape[1]
     op = op(stride=stride, dilation=dilation, padding=even[0] if line else even, groups=groups)
-    y = c.held(c.draft(op, image, kernel.laid(range(kernel.rank), "weight")))
+    y = c.held(c.g(op, image, kernel.laid(range(kernel.rank), "weight")))
     y = y.reshaped(*y.shape[:2], 1, y.shape[2]) if line else y
     return y.transposed(*map(order.index, range(4)))
 
@@ -112,10 +112,10 @@ def undo_space_to_batch(graph: Graph, node: Node) -> Node:
     return replace(node, op=f"Dilated{convolution.op}", inputs=inputs, attrs=convolution.attrs)
 
 
-@rule(*(f"Dilated{kind}" for kind in _CONVOLUTIONS))
+@converts(*(f"Dilated{kind}" for kind in _CONVOLUTIONS))
 def _dilated(c: Call, x: Tensor, block: Tensor, padding: Tensor, kernel: Tensor, again: Tensor, crops: Tensor) -> Any:
     kind, gaps = c.node.op.removeprefix("Dilated"), c.ints(block, "the dilation")
-    inner = Call(c.draft, replace(c.node, op=kind))
+    inner = Call(c.g, replace(c.node, op=kind))
     for name, value in {"padding": "VALID", "data_format": "NHWC", "strides": [1] * 4, "dilations": [1] * 4}.items():
         inner.choice(name, value)
     inner.refuse_unread()
@@ -130,7 +130,7 @@ def _dilated(c: Call, x: Tensor, block: Tensor, padding: Tensor, kernel: Tensor,
     return y.reshaped(y.shape[0], *y.shape[2:])
 
 
-@rule("Conv2DBackpropInput")
+@converts("Conv2DBackpropInput")
 def _transposed(c: Call, shape: Tensor, kernel: Tensor, x: Tensor) -> Tensor:
     order, sizes = _order(c), c.sizes(shape, "the output's shape")
     stride, dilation = _pair(c, "strides", order), _pair(c, "dilations", order)
@@ -143,20 +143,20 @@ def _transposed(c: Call, shape: Tensor, kernel: Tensor, x: Tensor) -> Tensor:
     extra = [_fixed(size - (count - 1) * step - span + 2 * before) for size, count, step, span, before in each_axis]
     edges: dict[str, Any] = {"padding": padding, "output_padding": [max(count, 0) for count in extra]}
     op = ops.ConvTranspose2d(stride=stride, dilation=dilation, groups=groups, **edges)
-    y = c.draft(op, image, weight)
+    y = c.g(op, image, weight)
     for axis, count in enumerate(extra, 2):
-        y = c.draft.slice(y, axis, stop=count) if count < 0 else y
+        y = c.g.slice(y, axis, stop=count) if count < 0 else y
     return c.held(y, order)
 
 
-@rule("MaxPool", "AvgPool")
+@converts("MaxPool", "AvgPool")
 def _pool(c: Call, x: Tensor) -> Tensor:
     """A spec pads both ends alike. SAME's odd element comes from `ceil_mode`, or from one window too many."""
     order, is_max = _order(c), c.node.op == "MaxPool"
     same = c.choice("padding", "VALID", "SAME", *["EXPLICIT"] * is_max) == "SAME"
     kernel, stride, image = _pair(c, "ksize", order), _pair(c, "strides", order), x.laid(order)
     if c["padding"] == "EXPLICIT":
-        image = c.draft(ops.Pad(pads=((0, 0), (0, 0), *_pads(c, order)), value=-math.inf), image)
+        image = c.g(ops.Pad(pads=((0, 0), (0, 0), *_pads(c, order)), value=-math.inf), image)
     padding, surplus, ceil_mode = [], [], False
     for axis, size, span, step in zip((2, 3), image.shape[2:], kernel, stride, strict=True):
         before, after = (0, 0) if not same else (0, 1) if span == 2 and dims.symbols(size) else _same(size, span, step)
@@ -165,28 +165,28 @@ def _pool(c: Call, x: Tensor) -> Tensor:
         ceil_mode |= step > 1 and before < after
     options: dict[str, Any] = {"kernel": kernel, "padding": padding, "ceil_mode": ceil_mode}
     options["stride"] = None if stride == kernel else stride
-    y = c.draft(ops.MaxPool2d(**options) if is_max else ops.AvgPool2d(**options, count_include_pad=not same), image)
+    y = c.g(ops.MaxPool2d(**options) if is_max else ops.AvgPool2d(**options, count_include_pad=not same), image)
     for axis in surplus:
-        y = c.draft.slice(y, axis, 1)
+        y = c.g.slice(y, axis, 1)
     return c.held(y, order)
 
 
-@rule("ExtractImagePatches")
+@converts("ExtractImagePatches")
 def _patches(c: Call, x: Tensor) -> Tensor:
     """One gather makes windows of the columns, and another of the rows."""
     kernel, stride, gaps = (_pair(c, name, NCHW) for name in ("ksizes", "strides", "rates"))
-    draft, spans, image = c.draft, _spans(kernel, gaps), x.plain
+    g, spans, image = c.g, _spans(kernel, gaps), x.plain
     if any(map(any, pads := _pads(c, NCHW, x.shape[1:3], spans, stride))):
-        image = draft(ops.Pad(pads=((0, 0), *pads, (0, 0))), image)
+        image = g(ops.Pad(pads=((0, 0), *pads, (0, 0))), image)
     for side in (1, 0):
-        starts = draft(ops.Arange(stop=image.shape[side + 1] - spans[side] + 1, step=stride[side]))
-        places = draft(ops.Add(), draft.unsqueeze(starts, 1), draft(ops.Arange(stop=spans[side], step=gaps[side])))
-        image = draft(ops.Gather(axis=side + 1), image, places)
+        starts = g(ops.Arange(stop=image.shape[side + 1] - spans[side] + 1, step=stride[side]))
+        places = g(ops.Add(), g.unsqueeze(starts, 1), g(ops.Arange(stop=spans[side], step=gaps[side])))
+        image = g(ops.Gather(axis=side + 1), image, places)
     n, rows, _, columns, _, depth = image.shape
     return c.held(image).transposed(0, 1, 3, 2, 4, 5).reshaped(n, rows, columns, kernel[0] * kernel[1] * depth)
 
 
-@rule("ResizeBilinear", "ResizeNearestNeighbor")
+@converts("ResizeBilinear", "ResizeNearestNeighbor")
 def _resize(c: Call, x: Tensor, size: Tensor) -> Tensor:
     centres, corners, image = c["half_pixel_centers"], c["align_corners"], x.laid(NCHW)
     options: dict[str, Any] = {"mode": "nearest_exact" if centres else "nearest"}
@@ -195,9 +195,9 @@ def _resize(c: Call, x: Tensor, size: Tensor) -> Tensor:
     elif centres == corners:
         raise GraphcError("it needs either half_pixel_centers or align_corners")
     else:
-        options, image = {"mode": "bilinear", "align_corners": corners}, c.draft.cast(image, F32)
+        options, image = {"mode": "bilinear", "align_corners": corners}, c.g.cast(image, F32)
     height, width = c.sizes(size, "the size")
-    return c.held(c.draft(ops.Resize(size=(height, width), **options), image), NCHW)
+    return c.held(c.g(ops.Resize(size=(height, width), **options), image), NCHW)
 
 
 def batch_norm(c: Call, x: Tensor, axis: int, eps: float, *parts: Tensor) -> Tensor:
@@ -205,20 +205,20 @@ def batch_norm(c: Call, x: Tensor, axis: int, eps: float, *parts: Tensor) -> Ten
     roles = zip(parts, ("weight", "bias", "mean", "var"), strict=True)
     vectors = [part.reshaped(-1).laid([0], role) for part, role in roles]
     # With mixed precision the statistics are float32.
-    wide: Value = c.draft(ops.BatchNorm(eps=eps), c.draft.cast(x.laid(order), vectors[0].dtype), *vectors)
-    return c.held(c.draft.cast(wide, x.dtype), order)
+    wide: Value = c.g(ops.BatchNorm(eps=eps), c.g.cast(x.laid(order), vectors[0].dtype), *vectors)
+    return c.held(c.g.cast(wide, x.dtype), order)
 
 
-@rule("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+@converts("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 def _fused_batch_norm(c: Call, x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     order = _order(c)
     c.ignore("exponential_avg_factor")  # it changes only the other outputs
     if c["is_training"]:  # which is how Keras 2 runs a layer norm
-        wide, average = c.draft.cast(x.laid(order), gain.dtype), ops.Mean(axes=(0, 2, 3), keepdims=True)
-        centred = c.draft(ops.Sub(), wide, c.draft(average, wide))
-        spread = c.draft(ops.Add(), c.draft(average, c.draft(ops.Mul(), centred, centred)), c["epsilon"])
-        scaled = c.draft(ops.Mul(), c.draft(ops.Mul(), centred, c.draft(ops.Rsqrt(), spread)), _column(gain))
-        return c.held(c.draft.cast(c.draft(ops.Add(), scaled, _column(bias)), x.dtype), order)
+        wide, average = c.g.cast(x.laid(order), gain.dtype), ops.Mean(axes=(0, 2, 3), keepdims=True)
+        centred = c.g(ops.Sub(), wide, c.g(average, wide))
+        spread = c.g(ops.Add(), c.g(average, c.g(ops.Mul(), centred, centred)), c["epsilon"])
+        scaled = c.g(ops.Mul(), c.g(ops.Mul(), centred, c.g(ops.Rsqrt(), spread)), _column(gain))
+        return c.held(c.g.cast(c.g(ops.Add(), scaled, _column(bias)), x.dtype), order)
     return batch_norm(c, x, order[1], c["epsilon"], gain, bias, mean, variance)
 
 

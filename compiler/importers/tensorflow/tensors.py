@@ -19,7 +19,7 @@ from ...dtypes import DType
 from ...errors import GraphcError
 from ...ir import TensorType, Value
 from ...ops.contract.op import Array, normal_axis
-from ..translate.draft import Draft
+from ..translate.builder import GraphBuilder
 
 Order = tuple[int, ...]
 """TensorFlow's axes, in the order in which the spec holds them."""
@@ -27,7 +27,7 @@ Order = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    draft: Draft
+    builder: GraphBuilder
     type: TensorType
     """As TensorFlow sees it."""
     order: Order
@@ -92,8 +92,8 @@ class Computed(Tensor):
         order = tuple(order)
         wanted = self._permuted(order).shape
         if _long(self.shape, order) == _long(self.shape, self.order):
-            return reshape(self.draft, self.value, wanted)
-        return self.draft.transpose(self.own, *map(self.order.index, order))
+            return reshape(self.builder, self.value, wanted)
+        return self.builder.transpose(self.own, *map(self.order.index, order))
 
     def transposed(self, *perm: int) -> Tensor:
         return replace(self, type=self._permuted(perm), order=tuple(map(perm.index, self.order)))
@@ -104,7 +104,7 @@ class Computed(Tensor):
         type = self._resized(shape)
         old, new = (_long(each, range(len(each))) for each in (self.shape, type.shape))
         if self.sizes(old) != tuple(type.shape[axis] for axis in new):
-            return held(self.draft, reshape(self.draft, self.plain, shape))
+            return held(self.builder, reshape(self.builder, self.plain, shape))
         moved = iter(new[old.index(axis)] for axis in _long(self.shape, self.order))
         return replace(self, type=type, order=tuple(next(moved) if a in new else a for a in range(len(shape))))
 
@@ -121,11 +121,11 @@ class Stored(Tensor):
     def laid(self, order: Iterable[int], role: str = "") -> Value:
         array = np.array(self.transposed(*order).array, order="C")
         key = (array.shape, hashlib.sha256(array.data).digest(), bool(role) or array.size > 1)
-        label = self.label or f"{self.draft.path}.{role or 'weight'}".lstrip(".")
+        label = self.label or f"{self.builder.path}.{role or 'weight'}".lstrip(".")
         if key not in self.made:
-            self.made[key] = (self.draft.weight if role else self.draft.stored)(label, array, self.dtype)
+            self.made[key] = (self.builder.weight if role else self.builder.stored)(label, array, self.dtype)
         elif role:
-            self.draft.labels[self.made[key].name] = label
+            self.builder.labels[self.made[key].name] = label
         return self.made[key]
 
     def transposed(self, *perm: int) -> Stored:
@@ -133,30 +133,30 @@ class Stored(Tensor):
 
     def reshaped(self, *shape: Size) -> Tensor:
         if dims.symbols(*shape):
-            return held(self.draft, self.plain).reshaped(*shape)
+            return held(self.builder, self.plain).reshaped(*shape)
         type = self._resized(shape)
         return replace(self, type=type, order=tuple(range(len(shape))), array=self.array.reshape(type.shape))
 
 
-def held(draft: Draft, value: Value, order: Iterable[int] | None = None) -> Tensor:
+def held(builder: GraphBuilder, value: Value, order: Iterable[int] | None = None) -> Tensor:
     """The tensor whose axes `value` holds in that order."""
     order = tuple(range(value.rank) if order is None else order)
     type = value.type.with_shape(*(value.shape[order.index(axis)] for axis in range(value.rank)))
-    return Computed(draft, type, order, value)
+    return Computed(builder, type, order, value)
 
 
-def stored(draft: Draft, array: Array, dtype: DType, label: str = "") -> Tensor:
+def stored(builder: GraphBuilder, array: Array, dtype: DType, label: str = "") -> Tensor:
     if not dtype.is_float or not array.shape or not array.size:
-        return held(draft, draft.constant(array, dtype, label))
-    return Stored(draft, TensorType(dtype, array.shape), tuple(range(array.ndim)), array, label)
+        return held(builder, builder.constant(array, dtype, label))
+    return Stored(builder, TensorType(dtype, array.shape), tuple(range(array.ndim)), array, label)
 
 
-def reshape(draft: Draft, value: Value, shape: Sequence[Size]) -> Value:
-    return value if value.shape == tuple(shape) else draft.reshape(before_reshape(draft, value), *shape)
+def reshape(builder: GraphBuilder, value: Value, shape: Sequence[Size]) -> Value:
+    return value if value.shape == tuple(shape) else builder.reshape(before_reshape(builder, value), *shape)
 
 
-def before_reshape(draft: Draft, value: Value) -> Value:
-    node = draft.producer(value)
+def before_reshape(builder: GraphBuilder, value: Value) -> Value:
+    node = builder.producer(value)
     return node.inputs[0] if node and isinstance(node.op, ops.Reshape) else value
 
 
@@ -164,7 +164,7 @@ def common_order(tensors: Sequence[Tensor]) -> Order:
     """That of the operand which it would cost most to move."""
     rank = max(tensor.rank for tensor in tensors)
     plain = tuple(range(rank))
-    rivals = [t for t in tensors if t.rank == rank and isinstance(t, Computed) and not t.draft.is_fixed(t.value)]
+    rivals = [t for t in tensors if t.rank == rank and isinstance(t, Computed) and not t.builder.is_fixed(t.value)]
     leader = max(rivals, key=lambda t: (len(_long(t.shape, plain)), t.order != plain), default=None)
     return leader.order if leader else plain
 

@@ -13,15 +13,15 @@ from ...ir import Node, Value
 from ...ops import Constant, Expand
 from ...ops.contract.op import Array
 from ..recognise.indices import concrete, uniform
-from ..translate.draft import SMALL, Draft
+from ..translate.builder import SMALL, GraphBuilder
 
 _FEW_NODES = 3
 """A larger constant is computed in the spec if it takes no more nodes than this, and else stored."""
 _MOST_STORED = 1 << 22
 
 
-def spelled_out(old: Draft, default: DType) -> Draft:
-    draft = old.emptied()
+def spelled_out(old: GraphBuilder, default: DType) -> GraphBuilder:
+    builder = old.emptied()
     new: dict[str, Value] = {}
 
     def written(value: Value, as_number: bool) -> Value:
@@ -31,16 +31,16 @@ def spelled_out(old: Draft, default: DType) -> Draft:
             array = concrete(old, value)
             small = array is not None and array.size <= _MOST_STORED
             worth_it = value.is_constant or (small and _cost(old, value) > _FEW_NODES)
-            new[value.name] = _form(draft, value, np.asarray(array), uniform(old, value)) if worth_it else value
+            new[value.name] = _form(builder, value, np.asarray(array), uniform(old, value)) if worth_it else value
         return new[value.name]
 
     for node in old.live_nodes():
-        draft.path = node.name
+        builder.path = node.name
         as_numbers = _numbers_allowed(node, default)
-        draft.add(replace(node, inputs=tuple(map(written, node.inputs, as_numbers))))
-    draft.path = ""
-    draft.outputs = {name: written(value, False) for name, value in old.outputs.items()}
-    return draft
+        builder.add(replace(node, inputs=tuple(map(written, node.inputs, as_numbers))))
+    builder.path = ""
+    builder.outputs = {name: written(value, False) for name, value in old.outputs.items()}
+    return builder
 
 
 def _numbers_allowed(node: Node, default: DType) -> Sequence[bool]:
@@ -53,14 +53,14 @@ def _numbers_allowed(node: Node, default: DType) -> Sequence[bool]:
     return allowed
 
 
-def _cost(draft: Draft, value: Value, most: int = _FEW_NODES + 1) -> int:
-    node = draft.producer(value)
-    return 0 if node is None or not most else 1 + sum(_cost(draft, operand, most - 1) for operand in node.inputs)
+def _cost(builder: GraphBuilder, value: Value, most: int = _FEW_NODES + 1) -> int:
+    node = builder.producer(value)
+    return 0 if node is None or not most else 1 + sum(_cost(builder, operand, most - 1) for operand in node.inputs)
 
 
-def _form(draft: Draft, value: Value, array: Array, number: float | None) -> Value:
+def _form(builder: GraphBuilder, value: Value, array: Array, number: float | None) -> Value:
     if number is not None and not math.isnan(number) and array.size > SMALL:
-        return draft.unfolded(Expand(shape=value.shape), draft.unfolded(Constant(value=number, dtype=value.dtype)))
+        return builder.unfolded(Expand(shape=value.shape), builder.unfolded(Constant(value=number, dtype=value.dtype)))
     if array.size <= SMALL and not (value.dtype.is_float and np.isnan(array).any()):
-        return draft.unfolded(Constant(value=array.tolist(), dtype=value.dtype))
-    return draft.weight(draft.labels.get(value.name, ""), array, value.dtype)
+        return builder.unfolded(Constant(value=array.tolist(), dtype=value.dtype))
+    return builder.weight(builder.labels.get(value.name, ""), array, value.dtype)

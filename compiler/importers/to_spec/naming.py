@@ -67,7 +67,7 @@ def weight_name(label: str, reader: Node | None, position: int) -> str:
 
 @dataclass(frozen=True)
 class Numbering:
-    """Texts that differ in one number, which is `first + step * i` in round i."""
+    """Texts that differ in one number, which is `first + step * i` in iteration i."""
 
     before: str
     first: int

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...ir import Node, Value
-from ..translate.draft import Draft
+from ..translate.builder import GraphBuilder
 
 _LINES_OF_A_CALL = 6
 """What `graphs` and a call add to a spec. Fewer saved lines are not worth a `repeat`."""
@@ -21,26 +21,26 @@ _LINES_OF_A_CALL = 6
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    rounds: Sequence[Sequence[Node]]
+    iterations: Sequence[Sequence[Node]]
     carried: Sequence[Sequence[Value]]
-    """For each tensor that is handed on: its value before the first round, and after each one."""
+    """For each tensor that is handed on: its value before the first iteration, and after each one."""
     shared: Sequence[Value]
-    """What every round reads."""
+    """What every iteration reads."""
     weights: Sequence[Sequence[Value]]
-    """For each weight of the block, that of each round."""
+    """For each weight of the block, that of each iteration."""
 
     @property
     def length(self) -> int:
-        return len(self.rounds) * len(self.rounds[0])
+        return len(self.iterations) * len(self.iterations[0])
 
     @property
     def saving(self) -> int:
-        return (len(self.rounds) - 1) * (len(self.rounds[0]) + len(self.weights)) - _LINES_OF_A_CALL
+        return (len(self.iterations) - 1) * (len(self.iterations[0]) + len(self.weights)) - _LINES_OF_A_CALL
 
     @functools.cached_property
     def merit(self) -> tuple[int, int, int]:
-        """Of loops that save as much, the best is the one whose rounds are whole modules."""
-        levels = zip(*(node.name.split(".") for node in self.rounds[0] if node.name), strict=False)
+        """Of loops that save as much, the best is the one whose iterations are whole modules."""
+        levels = zip(*(node.name.split(".") for node in self.iterations[0] if node.name), strict=False)
         shared = itertools.takewhile(lambda words: len(set(words)) == 1, levels)
         return self.saving, len(list(shared)), -len(self.carried)
 
@@ -53,29 +53,29 @@ class _Run(NamedTuple):
     end: int
 
 
-def rolled(draft: Draft) -> list[Node | Loop]:
+def rolled(builder: GraphBuilder) -> list[Node | Loop]:
     """The live nodes in running order, with loops in place of some."""
-    return _Roller(draft, _hoisted(draft)).items()
+    return _Roller(builder, _hoisted(builder)).items()
 
 
-def _hoisted(draft: Draft) -> list[Node]:
+def _hoisted(builder: GraphBuilder) -> list[Node]:
     """Masks and positions first. An exporter makes them where they are first read, inside the first block."""
-    first = [value.name for value in list(draft.inputs.values())[:1] if value.dtype.is_float]
-    main, nodes = {*draft.weights, *first}, draft.live_nodes()
+    first = [value.name for value in list(builder.inputs.values())[:1] if value.dtype.is_float]
+    main, nodes = {*builder.weights, *first}, builder.live_nodes()
     for node in nodes:
         if any(value.name in main for value in node.inputs):
             main.update(value.name for value in node.outputs)
     masks = Counter(value.name for node in nodes if node.op.name == "sdpa" for value in node.inputs[3:])
-    early = {name for name, count in masks.items() if count > 1} | _common_to_blocks(draft, nodes)
+    early = {name for name, count in masks.items() if count > 1} | _common_to_blocks(builder, nodes)
     for node in reversed(nodes):
         if any(value.name in early or value.name not in main for value in node.outputs):
             early.update(value.name for value in (*node.inputs, *node.outputs))
     return sorted(nodes, key=lambda node: node.outputs[0].name not in early)
 
 
-def _common_to_blocks(draft: Draft, nodes: Sequence[Node]) -> set[str]:
+def _common_to_blocks(builder: GraphBuilder, nodes: Sequence[Node]) -> set[str]:
     """What is made of weights alone and is read by modules that differ only in a number, as a shared table is."""
-    varying = {value.name for value in draft.inputs.values()}
+    varying = {value.name for value in builder.inputs.values()}
     readers: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
     for node in nodes:
         if any(value.name in varying for value in node.inputs):
@@ -87,11 +87,11 @@ def _common_to_blocks(draft: Draft, nodes: Sequence[Node]) -> set[str]:
 
 
 class _Roller:
-    def __init__(self, draft: Draft, nodes: list[Node]) -> None:
-        self._draft, self._nodes = draft, nodes
+    def __init__(self, builder: GraphBuilder, nodes: list[Node]) -> None:
+        self._builder, self._nodes = builder, nodes
         self._writers = {v.name: (index, slot) for index, n in enumerate(nodes) for slot, v in enumerate(n.outputs)}
         self._last_read = {value.name: index for index, node in enumerate(nodes) for value in node.inputs}
-        self._last_read |= {value.name: len(nodes) for value in draft.outputs.values()}
+        self._last_read |= {value.name: len(nodes) for value in builder.outputs.values()}
         self._reach = np.array([max(self._last_read.get(v.name, 0) for v in node.outputs) for node in nodes])
         """For each node, the last one that reads from it."""
         kinds: dict[object, int] = {}
@@ -126,7 +126,7 @@ class _Roller:
             is_barren = True
             for start in range(first, end - 2 * period + 1):
                 most = (end - start) // period
-                if best and (most - 1) * period < best[1].length - len(best[1].rounds[0]):
+                if best and (most - 1) * period < best[1].length - len(best[1].iterations[0]):
                     is_barren = False
                     break
                 if (loop := self._longest(start, period, most)) and loop.saving >= 0:
@@ -150,7 +150,7 @@ class _Roller:
             return None  # the quick way out for a deep model whose every block is read from outside
         loop, found = None, 0
         for count in range(2, most + 1):
-            # The first two rounds set the wiring, so each further one is checked with the one before it alone.
+            # The first two iterations set the wiring, so each further one is checked with the one before it alone.
             pair = self._wired(start + (count - 2) * period, period, 2)
             if pair is None or (loop and not self._continues(loop, pair)):
                 break
@@ -167,12 +167,12 @@ class _Roller:
         return handed and before.shared == after.shared
 
     def _wired(self, start: int, period: int, count: int) -> Loop | None:
-        """The loop of these rounds, if each reads its tensors as the others do and keeps the rest to itself."""
-        rounds = [self._nodes[at : at + period] for at in range(start, start + count * period, period)]
+        """The loop of these iterations, if each reads its tensors as the others do and keeps the rest to itself."""
+        iterations = [self._nodes[at : at + period] for at in range(start, start + count * period, period)]
         carried: dict[tuple[int, int], tuple[Value, ...]] = {}
         shared: dict[Value, None] = {}
         weights: dict[str, tuple[Value, ...]] = {}
-        for alike in zip(*rounds, strict=True):
+        for alike in zip(*iterations, strict=True):
             for values in zip(*(node.inputs for node in alike), strict=True):
                 written = [self._writers.get(value.name, (-1, 0)) for value in values]
                 places = [(at - start - index * period, slot) for index, (at, slot) in enumerate(written)]
@@ -180,18 +180,18 @@ class _Roller:
                     continue
                 if all(value is values[0] for value in values) and places[0][0] < 0:
                     shared[values[0]] = None
-                elif all(value.name in self._draft.weights for value in values):
+                elif all(value.name in self._builder.weights for value in values):
                     if weights.setdefault(values[0].name, values) != values:
                         return None
                 elif places[0][0] < 0 and len(set(places[1:])) == 1 and -period <= places[1][0] < 0:
                     at, slot = places[1]
-                    handed = (*values, rounds[-1][at].outputs[slot])
+                    handed = (*values, iterations[-1][at].outputs[slot])
                     if carried.setdefault(places[1], handed) != handed:
                         return None
                 else:
                     return None
         handed_on = {value.name for values in carried.values() for value in values[1:]}
-        for index, nodes in enumerate(rounds):
+        for index, nodes in enumerate(iterations):
             for value in (value for node in nodes for value in node.outputs):
                 reach = (self._last_read.get(value.name, start) - start) // period - index
                 if reach > 0 and (value.name not in handed_on or (reach > 1 and index < count - 1)):
@@ -199,4 +199,4 @@ class _Roller:
         firsts = [values[0] for values in (*carried.values(), *weights.values())] + list(shared)
         if not carried or len(set(firsts)) < len(firsts):
             return None
-        return Loop(rounds, list(carried.values()), list(shared), list(weights.values()))
+        return Loop(iterations, list(carried.values()), list(shared), list(weights.values()))

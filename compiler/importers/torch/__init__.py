@@ -12,7 +12,7 @@ from ..base import Imported, Request
 from ..to_spec.finishing import conclude
 from .exporting import exported, loaded, of_program
 from .modules import blamed, copied, from_file, with_weights
-from .program import drafted
+from .program import built
 
 
 def read(source: Any, request: Request) -> Imported:
@@ -30,7 +30,7 @@ def read(source: Any, request: Request) -> Imported:
         request.allow_only("an exported program", "example_inputs", "input_forms")
         name = source.stem if isinstance(source, Path) else "model"
         traced = of_program(loaded(source) if isinstance(source, Path) else source, name, request)
-    draft = drafted(traced)
-    if isinstance(source, tuple) and request.weights is None and draft.weights:
-        draft.notes.append(f"No --weights were given, so the weights are those that {source[1]} has or makes.")
-    return conclude(draft, traced.original)
+    builder = built(traced)
+    if isinstance(source, tuple) and request.weights is None and builder.weights:
+        builder.notes.append(f"No --weights were given, so the weights are those that {source[1]} has or makes.")
+    return conclude(builder, traced.original)

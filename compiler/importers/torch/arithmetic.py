@@ -16,7 +16,7 @@ from ...errors import GraphcError
 from ...ir import Value
 from ...ops import OPS, Op
 from ..translate import near_zero
-from ..translate.draft import dtype_named
+from ..translate.builder import dtype_named
 from .table import CONVERTERS, Call, converts, only
 
 _SAME_NAME = "abs neg exp log sqrt rsqrt sin cos erf tanh sigmoid relu silu sign hardsigmoid hardswish floor ceil round"
@@ -26,14 +26,14 @@ _COMPARISONS |= {"ge": "greater_equal"}
 
 def _unary(op: Op, c: Call, x: Value) -> Value:
     whole = op.name in ("floor", "ceil", "round") and not x.dtype.is_float
-    return x if whole else c.d(op, c.tensor(x))
+    return x if whole else c.g(op, c.tensor(x))
 
 
 def _binary(op: Op, c: Call, a: Any, b: Any) -> Value:
     if c.dtype is BOOL:
         op = ops.LogicalAnd() if op.name in ("mul", "minimum") else ops.LogicalOr()
     dtype = c.dtype if _holds(c.dtype, a) and _holds(c.dtype, b) else F32
-    return c.tensor(c.d(op, c.tensor(a, dtype), c.tensor(b, dtype)))
+    return c.tensor(c.g(op, c.tensor(a, dtype), c.tensor(b, dtype)))
 
 
 def _holds(dtype: DType, operand: Any) -> bool:
@@ -54,14 +54,14 @@ def _comparison(op: Op, c: Call, a: Value, b: Any) -> Value:
         promoted = torch.int32
     dtype = dtype_named(promoted)
     if a.dtype is BOOL and op.name in ("equal", "not_equal") and isinstance(b, int | float) and b in (0, 1):
-        return a if (op.name == "equal") == bool(b) else c.d(ops.LogicalNot(), a)
+        return a if (op.name == "equal") == bool(b) else c.g(ops.LogicalNot(), a)
     dtype = I64 if dtype is BOOL else dtype
-    return c.d(op, c.tensor(a, dtype), c.tensor(b, dtype))
+    return c.g(op, c.tensor(a, dtype), c.tensor(b, dtype))
 
 
 def _logical(op: Op, bitwise: bool, c: Call, *operands: Any) -> Value:
     only(not bitwise or c.dtype is BOOL, "a bitwise op on integers")
-    return c.d(op, *(c.tensor(operand, BOOL) for operand in operands))
+    return c.g(op, *(c.tensor(operand, BOOL) for operand in operands))
 
 
 for _name in _SAME_NAME.split():
@@ -95,7 +95,7 @@ def _div(c: Call, a: Value, b: Any, rounding_mode: Any = None) -> Value:
 
 @converts("where")
 def _where(c: Call, condition: Value, a: Any, b: Any) -> Value:
-    return c.d(ops.Where(), c.tensor(condition, BOOL), c.tensor(a), c.tensor(b))
+    return c.g(ops.Where(), c.tensor(condition, BOOL), c.tensor(a), c.tensor(b))
 
 
 @converts("masked_fill")
@@ -106,34 +106,34 @@ def _masked_fill(c: Call, x: Value, mask: Value, value: Any) -> Value:
 @converts("clamp", "hardtanh")
 def _clamp(c: Call, x: Value, low: Any, high: Any) -> Value:
     if not any(isinstance(bound, Value | Dim) for bound in (low, high)):
-        return c.d(ops.Clip(min=low, max=high), c.tensor(x))
+        return c.g(ops.Clip(min=low, max=high), c.tensor(x))
     raised = x if low is None else _binary(ops.Maximum(), c, x, low)
     return raised if high is None else _binary(ops.Minimum(), c, raised, high)
 
 
 @converts("gelu")
 def _gelu(c: Call, x: Value, approximate: Any = "none") -> Value:
-    return c.d(ops.Gelu(approximate=approximate), x)
+    return c.g(ops.Gelu(approximate=approximate), x)
 
 
 @converts("leaky_relu")
 def _leaky_relu(c: Call, x: Value, slope: float) -> Value:
-    return c.d(ops.LeakyRelu(slope=slope), x)
+    return c.g(ops.LeakyRelu(slope=slope), x)
 
 
 @converts("elu")
 def _elu(c: Call, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
-    inner = c.d(ops.Mul(), x, input_scale)
+    inner = c.g(ops.Mul(), x, input_scale)
     if input_scale != 1:
-        inner = c.d(ops.Where(), c.d(ops.Greater(), x, 0), x, inner)
-    return c.d(ops.Mul(), c.d(ops.Elu(alpha=alpha), inner), scale)
+        inner = c.g(ops.Where(), c.g(ops.Greater(), x, 0), x, inner)
+    return c.g(ops.Mul(), c.g(ops.Elu(alpha=alpha), inner), scale)
 
 
 @converts("softplus")
 def _softplus(c: Call, x: Value, beta: float, threshold: float) -> Value:
-    scaled = c.d(ops.Mul(), x, beta)
-    smooth = c.d(ops.Div(), c.d(ops.Softplus(), scaled), beta)
-    return smooth if threshold == 20 else c.d(ops.Where(), c.d(ops.Greater(), scaled, threshold), x, smooth)
+    scaled = c.g(ops.Mul(), x, beta)
+    smooth = c.g(ops.Div(), c.g(ops.Softplus(), scaled), beta)
+    return smooth if threshold == 20 else c.g(ops.Where(), c.g(ops.Greater(), scaled, threshold), x, smooth)
 
 
 @converts("reciprocal")
@@ -143,28 +143,28 @@ def _reciprocal(c: Call, x: Value) -> Value:
 
 @converts("log2", "log10")
 def _log_to_base(c: Call, x: Value) -> Value:
-    return c.d(ops.Div(), _unary(ops.Log(), c, x), math.log(2 if "log2" in str(c.node.target) else 10))
+    return c.g(ops.Div(), _unary(ops.Log(), c, x), math.log(2 if "log2" in str(c.node.target) else 10))
 
 
 @converts("log1p")
 def _log1p(c: Call, x: Value) -> Value:
-    return near_zero.log1p(c.d, c.tensor(x))
+    return near_zero.log1p(c.g, c.tensor(x))
 
 
 @converts("expm1")
 def _expm1(c: Call, x: Value) -> Value:
-    return near_zero.expm1(c.d, c.tensor(x))
+    return near_zero.expm1(c.g, c.tensor(x))
 
 
 @converts("sinh")
 def _sinh(c: Call, x: Value) -> Value:
-    return c.d(ops.Mul(), _unary(ops.Tanh(), c, x), _cosh(c, x))
+    return c.g(ops.Mul(), _unary(ops.Tanh(), c, x), _cosh(c, x))
 
 
 @converts("cosh")
 def _cosh(c: Call, x: Value) -> Value:
     x = c.tensor(x, c.dtype.wide)
-    return c.tensor(c.d(ops.Div(), c.d(ops.Add(), c.d(ops.Exp(), x), c.d(ops.Exp(), c.d(ops.Neg(), x))), 2))
+    return c.tensor(c.g(ops.Div(), c.g(ops.Add(), c.g(ops.Exp(), x), c.g(ops.Exp(), c.g(ops.Neg(), x))), 2))
 
 
 @converts("exp2")
@@ -174,22 +174,22 @@ def _exp2(c: Call, x: Value) -> Value:
 
 @converts("tan")
 def _tan(c: Call, x: Value) -> Value:
-    return c.d(ops.Div(), _unary(ops.Sin(), c, x), _unary(ops.Cos(), c, x))
+    return c.g(ops.Div(), _unary(ops.Sin(), c, x), _unary(ops.Cos(), c, x))
 
 
 @converts("trunc")
 def _trunc(c: Call, x: Value) -> Value:
-    return c.d(ops.Div(rounding="trunc"), x, 1)
+    return c.g(ops.Div(rounding="trunc"), x, 1)
 
 
 @converts("isnan")
 def _isnan(c: Call, x: Value) -> Value:
-    return c.d(ops.NotEqual(), x, x)
+    return c.g(ops.NotEqual(), x, x)
 
 
 @converts("isinf")
 def _isinf(c: Call, x: Value) -> Value:
-    return c.d(ops.Equal(), c.d(ops.Abs(), x), math.inf) if x.dtype.is_float else c.d.full(False, BOOL, *x.shape)
+    return c.g(ops.Equal(), c.g(ops.Abs(), x), math.inf) if x.dtype.is_float else c.g.full(False, BOOL, *x.shape)
 
 
 @converts("sym_size")
@@ -215,10 +215,10 @@ def _on_sizes(whole: Any, op: Op | None, c: Call, *operands: Any) -> Any:
     if isinstance(op, ops.Pow) and isinstance(operands[0], Dim) and operands[1] in range(9) and _is_size(c):
         return dims.product([operands[0]] * int(operands[1]))
     tensors = [c.tensor(operand, F32) for operand in operands]
-    result = tensors[0] if op is None else c.d(op, *tensors)
+    result = tensors[0] if op is None else c.g(op, *tensors)
     if not _is_size(c):
         return result
-    if (known := c.d.known(result)) is None:
+    if (known := c.g.known(result)) is None:
         raise GraphcError("a size that is rounded from a fraction of a free dim is not implemented")
     return known.item() if known.dtype == object else int(known)
 

@@ -68,13 +68,13 @@ def _in_dims(guard: str, inputs: Mapping[str, Value]) -> str:
 
 def _can_fail(guard: str, samples: Mapping[str, int], largest: Mapping[str, int]) -> bool:
     """At a larger size of one dim. Smaller ones are not tried: most guards only say that some size is not 0 or 1."""
-    trials = (
+    larger = (
         {**samples, name: samples[name] + step}
         for name in samples.keys() & set(re.findall(r"\w+", guard))
         for step in _STEPS_UP
         if samples[name] + step <= largest.get(name, math.inf)
     )
     try:
-        return not all(evaluate(guard, _Sizes(sizes)) for sizes in trials)
+        return not all(evaluate(guard, _Sizes(sizes)) for sizes in larger)
     except GraphcError:
         return True

@@ -21,26 +21,26 @@ def _pair(sizes: Sequence[int], what: str) -> Any:
 
 def _batched(c: Call, x: Value, rank: int, apply: Callable[[Value], Value]) -> Value:
     """torch's layers also take one sample without its batch axis."""
-    return apply(x) if x.rank == rank else c.d.squeeze(apply(c.d.unsqueeze(x, 0)), 0)
+    return apply(x) if x.rank == rank else c.g.squeeze(apply(c.g.unsqueeze(x, 0)), 0)
 
 
 @converts("matmul", "mm", "bmm", "mv", "dot")
 def _matmul(c: Call, a: Value, b: Value) -> Value:
-    return c.d(ops.Matmul(), a, b)
+    return c.g(ops.Matmul(), a, b)
 
 
 @converts("addmm", "baddbmm")
 def _add_product(c: Call, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
-    product = c.d(ops.Mul(), _matmul(c, a, b), alpha)
-    return product if beta == 0 else c.d(ops.Add(), product, c.d(ops.Mul(), bias, beta))
+    product = c.g(ops.Mul(), _matmul(c, a, b), alpha)
+    return product if beta == 0 else c.g(ops.Add(), product, c.g(ops.Mul(), bias, beta))
 
 
 @converts("linear")
 def _linear(c: Call, x: Value, weight: Value, bias: Value | None) -> Value:
     if weight.rank == 2 and (bias is None or bias.shape == weight.shape[:1]):
-        return c.d(ops.Linear(), *_present(x, weight, bias))
-    product = _matmul(c, x, c.d.swap(weight, 0, -1))
-    return product if bias is None else c.d(ops.Add(), product, bias)
+        return c.g(ops.Linear(), *_present(x, weight, bias))
+    product = _matmul(c, x, c.g.swap(weight, 0, -1))
+    return product if bias is None else c.g(ops.Add(), product, bias)
 
 
 @converts("convolution")
@@ -56,18 +56,18 @@ def _convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Value:
-    d = c.d
+    g = c.g
     only(weight.rank in (3, 4), "a convolution in 3-D")
     if weight.rank == 3 and not transposed:
         line = ops.Conv1d(stride=stride[0], padding=padding[0], dilation=dilation[0], groups=groups)
-        return d(line, *_present(x, weight, bias))
+        return g(line, *_present(x, weight, bias))
     if weight.rank == 3:
-        flat = (d.unsqueeze(x, 2), d.unsqueeze(weight, 2), bias, (1, *stride), (0, *padding), (1, *dilation))
-        return d.squeeze(_convolution(c, *flat, True, (0, *output_padding), groups), 2)
+        flat = (g.unsqueeze(x, 2), g.unsqueeze(weight, 2), bias, (1, *stride), (0, *padding), (1, *dilation))
+        return g.squeeze(_convolution(c, *flat, True, (0, *output_padding), groups), 2)
     sizes = {"stride": stride, "padding": padding, "dilation": dilation}
     sizes |= {"output_padding": output_padding} if transposed else {}
     kind = ops.ConvTranspose2d if transposed else ops.Conv2d
-    return d(kind(groups=groups, **{key: _pair(sizes[key], key) for key in sizes}), *_present(x, weight, bias))
+    return g(kind(groups=groups, **{key: _pair(sizes[key], key) for key in sizes}), *_present(x, weight, bias))
 
 
 @converts("max_pool2d")
@@ -75,7 +75,7 @@ def _max_pool(c: Call, x: Value, kernel: Any, stride: Any, padding: Any, dilatio
     only(set(dilation) == {1}, "a dilated pool")
     window = _pair(kernel, "a window"), _pair(stride, "a stride"), _pair(padding, "padding")
     op = ops.MaxPool2d(kernel=window[0], stride=window[1], padding=window[2], ceil_mode=ceil_mode)
-    return _batched(c, x, 4, lambda x: c.d(op, x))
+    return _batched(c, x, 4, lambda x: c.g(op, x))
 
 
 @converts("max_pool2d_with_indices")
@@ -90,7 +90,7 @@ def _avg_pool(c: Call, x: Value, kernel: Any, stride: Any, padding: Any, ceil: b
         return _adaptive_avg(c, x, (1, 1))
     window = _pair(kernel, "a window"), _pair(stride, "a stride"), _pair(padding, "padding")
     op = ops.AvgPool2d(kernel=window[0], stride=window[1], padding=window[2], ceil_mode=ceil, count_include_pad=pad)
-    return _batched(c, x, 4, lambda x: c.d(op, x))
+    return _batched(c, x, 4, lambda x: c.g(op, x))
 
 
 @converts("avg_pool3d")
@@ -98,19 +98,19 @@ def _avg_pool_in_depth(c: Call, x: Value, kernel: Any, stride: Any, padding: Any
     """Along the depth alone, which is how torch writes LocalResponseNorm."""
     window = [(list(each) * 3)[:3] for each in (kernel, stride or kernel, padding)]
     only([each[1:] for each in window] == [[1, 1], [1, 1], [0, 0]], "a pool in 3-D")
-    flat = c.d.reshape(x, *x.shape[:-2], dims.product(x.shape[-2:]))
+    flat = c.g.reshape(x, *x.shape[:-2], dims.product(x.shape[-2:]))
     pooled = _avg_pool(c, flat, window[0][:2], window[1][:2], window[2][:2], *options)
-    return c.d.reshape(pooled, *pooled.shape[:-1], *x.shape[-2:])
+    return c.g.reshape(pooled, *pooled.shape[:-1], *x.shape[-2:])
 
 
 @converts("adaptive_avg_pool2d", "_adaptive_avg_pool2d")
 def _adaptive_avg(c: Call, x: Value, size: Sequence[int]) -> Value:
-    return _batched(c, x, 4, lambda x: c.d(ops.AdaptiveAvgPool2d(size=_pair(size, "a size")), x))
+    return _batched(c, x, 4, lambda x: c.g(ops.AdaptiveAvgPool2d(size=_pair(size, "a size")), x))
 
 
 @converts("adaptive_max_pool2d")
 def _adaptive_max(c: Call, x: Value, size: Sequence[int]) -> tuple[Value]:
-    return (_batched(c, x, 4, lambda x: c.d(ops.AdaptiveMaxPool2d(size=_pair(size, "a size")), x)),)
+    return (_batched(c, x, 4, lambda x: c.g(ops.AdaptiveMaxPool2d(size=_pair(size, "a size")), x)),)
 
 
 _RESIZES = {"upsample_nearest": "nearest", "_upsample_nearest_exact": "nearest_exact", "upsample_linear": "bilinear"}
@@ -126,8 +126,8 @@ def _resize(c: Call, x: Value, size: Sequence[Size] | None, *rest: Any) -> Value
     sizes = size or scaled
     if x.rank == 3:
         op = ops.Resize(size=(1, sizes[0]), mode=mode, align_corners=align_corners)
-        return c.d.squeeze(c.d(op, c.d.unsqueeze(x, 2)), 2)
-    return c.d(ops.Resize(size=(sizes[0], sizes[1]), mode=mode, align_corners=align_corners), x)
+        return c.g.squeeze(c.g(op, c.g.unsqueeze(x, 2)), 2)
+    return c.g(ops.Resize(size=(sizes[0], sizes[1]), mode=mode, align_corners=align_corners), x)
 
 
 def _scaled(size: Size, factor: float, align_corners: bool) -> Size:
@@ -143,22 +143,22 @@ def _scaled(size: Size, factor: float, align_corners: bool) -> Size:
 
 
 def _affine(c: Call, shape: Sequence[Size], weight: Value | None, bias: Value | None) -> list[Value]:
-    return list(map(c.tensor, _present(weight or c.d.full(1, c.dtype, *shape), bias)))
+    return list(map(c.tensor, _present(weight or c.g.full(1, c.dtype, *shape), bias)))
 
 
 @converts("_native_batch_norm_legit_no_training")
 def _batch_norm(c: Call, x: Value, weight: Any, bias: Any, mean: Value, var: Value, _: float, eps: float) -> Any:
-    affine = _affine(c, mean.shape, weight, bias or c.d.full(0, c.dtype, *mean.shape))
-    return (c.d(ops.BatchNorm(eps=eps), x, *affine, c.tensor(mean), c.tensor(var)),)
+    affine = _affine(c, mean.shape, weight, bias or c.g.full(0, c.dtype, *mean.shape))
+    return (c.g(ops.BatchNorm(eps=eps), x, *affine, c.tensor(mean), c.tensor(var)),)
 
 
 @converts("_native_batch_norm_legit")
 def _batch_norm_by_the_batch(c: Call, x: Value, weight: Any, bias: Any, _own: bool, _: float, eps: float) -> Any:
     """Without running statistics, each channel is normed over the whole batch."""
-    d, (channels,) = c.d, fixed_sizes(x.shape[1:2], "a count of channels")
-    by_channel = d.swap(x, 0, 1)
-    whole = d.reshape(by_channel, 1, channels, dims.product(by_channel.shape[1:]))
-    return (d.swap(d.reshape(_group_norm(c, whole, channels, weight, bias, eps, False), *by_channel.shape), 0, 1),)
+    g, (channels,) = c.g, fixed_sizes(x.shape[1:2], "a count of channels")
+    by_channel = g.swap(x, 0, 1)
+    whole = g.reshape(by_channel, 1, channels, dims.product(by_channel.shape[1:]))
+    return (g.swap(g.reshape(_group_norm(c, whole, channels, weight, bias, eps, False), *by_channel.shape), 0, 1),)
 
 
 @converts("instance_norm")
@@ -171,12 +171,12 @@ def _instance_norm(c: Call, x: Value, weight: Any, bias: Any, mean: Any, var: An
 
 @converts("group_norm")
 def _group_norm(c: Call, x: Value, groups: int, weight: Any, bias: Any, eps: float, _cudnn: bool) -> Value:
-    return c.d(ops.GroupNorm(groups=groups, eps=eps), x, *_affine(c, x.shape[1:2], weight, bias))
+    return c.g(ops.GroupNorm(groups=groups, eps=eps), x, *_affine(c, x.shape[1:2], weight, bias))
 
 
 @converts("layer_norm")
 def _layer_norm(c: Call, x: Value, shape: Any, weight: Any, bias: Any, eps: float, _cudnn: bool = False) -> Value:
-    return c.d(ops.LayerNorm(eps=eps), x, *_affine(c, shape, weight, bias))
+    return c.g(ops.LayerNorm(eps=eps), x, *_affine(c, shape, weight, bias))
 
 
 @converts("native_layer_norm")
@@ -193,7 +193,7 @@ def _group_norm_alone(c: Call, x: Value, weight: Any, bias: Any, *sizes_groups_a
 @converts("rms_norm")
 def _rms_norm(c: Call, x: Value, shape: Any, weight: Any, eps: float | None) -> Value:
     op = ops.RmsNorm(eps=2 * x.dtype.wide.roundoff if eps is None else eps)
-    return c.d(op, x, *_affine(c, shape, weight, None))
+    return c.g(op, x, *_affine(c, shape, weight, None))
 
 
 @converts("scaled_dot_product_attention")
@@ -208,20 +208,20 @@ def _attention(
     scale: Any = None,
     enable_gqa: bool = False,
 ) -> Value:
-    d = c.d
+    g = c.g
     only(dropout == 0, "attention with dropout")
     if isinstance(scale, Value):
-        q, scale = d(ops.Mul(), q, c.tensor(scale)), 1
+        q, scale = g(ops.Mul(), q, c.tensor(scale)), 1
     leading = q.shape[:-2]
 
     def by_head(x: Value, batch: Sequence[Size]) -> Value:
         """All the axes before the heads as one."""
-        x = d.reshape(x, *[1] * (max(q.rank, 3) - x.rank), *x.shape)
+        x = g.reshape(x, *[1] * (max(q.rank, 3) - x.rank), *x.shape)
         if q.rank == 3:
-            return d.unsqueeze(d.expand(x, *batch[:1] or x.shape[:1], *x.shape[1:]), 1)
-        x = d.expand(x, *batch[: len(leading) - 1], *x.shape[-3:]) if batch else x
-        return d.reshape(x, dims.product(x.shape[:-3]), *x.shape[-3:])
+            return g.unsqueeze(g.expand(x, *batch[:1] or x.shape[:1], *x.shape[1:]), 1)
+        x = g.expand(x, *batch[: len(leading) - 1], *x.shape[-3:]) if batch else x
+        return g.reshape(x, dims.product(x.shape[:-3]), *x.shape[-3:])
 
     masks = [each if q.rank == 4 else by_head(each, leading if q.rank > 4 else ()) for each in _present(mask)]
-    attended = d(ops.Sdpa(scale=scale, causal=causal), *(by_head(x, leading) for x in (q, k, v)), *masks)
-    return d.reshape(attended, *q.shape[:-1], v.shape[-1])
+    attended = g(ops.Sdpa(scale=scale, causal=causal), *(by_head(x, leading) for x in (q, k, v)), *masks)
+    return g.reshape(attended, *q.shape[:-1], v.shape[-1])

@@ -21,12 +21,12 @@ def _same(c: Call, x: Value) -> Value:
 
 @converts("copy")
 def _copy(c: Call, x: Value, source: Value) -> Value:
-    return c.d.expand(c.tensor(source), *x.shape)
+    return c.g.expand(c.tensor(source), *x.shape)
 
 
 @converts("full")
 def _full(c: Call, shape: Sequence[Size], value: Any) -> Value:
-    return c.d.expand(c.tensor(value), *shape)
+    return c.g.expand(c.tensor(value), *shape)
 
 
 @converts("full_like", "fill")
@@ -48,105 +48,105 @@ def _scalar(c: Call, value: Any) -> Value:
 def _arange(c: Call, *bounds: Any) -> Value:
     only(not any(isinstance(bound, Value) for bound in bounds), "a bound that is a fraction of a free dim")
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    return c.d(ops.Arange(start=start, stop=stop, step=step, dtype=c.dtype))
+    return c.g(ops.Arange(start=start, stop=stop, step=step, dtype=c.dtype))
 
 
 @converts("eye")
 def _eye(c: Call, rows: Size, columns: Size | None = None) -> Value:
-    down, across = (c.d(ops.Arange(stop=size)) for size in (rows, columns or rows))
-    return c.d(ops.Equal(), c.d.unsqueeze(down, 1), across)
+    down, across = (c.g(ops.Arange(stop=size)) for size in (rows, columns or rows))
+    return c.g(ops.Equal(), c.g.unsqueeze(down, 1), across)
 
 
 @converts("view", "reshape", "_unsafe_view")
 def _reshape(c: Call, x: Value, shape: Sequence[Size]) -> Value:
-    return c.d.reshape(x, *shape)
+    return c.g.reshape(x, *shape)
 
 
 @converts("permute")
 def _permute(c: Call, x: Value, perm: Sequence[int]) -> Value:
-    return c.d.transpose(x, *perm)
+    return c.g.transpose(x, *perm)
 
 
 @converts("expand")
 def _expand(c: Call, x: Value, shape: Sequence[Size]) -> Value:
-    return c.d.expand(x, *shape)
+    return c.g.expand(x, *shape)
 
 
 @converts("repeat")
 def _repeat(c: Call, x: Value, repeats: Sequence[Size]) -> Value:
-    return c.d.tile(c.d.reshape(x, *[1] * (len(repeats) - x.rank), *x.shape), *repeats)
+    return c.g.tile(c.g.reshape(x, *[1] * (len(repeats) - x.rank), *x.shape), *repeats)
 
 
 @converts("unsqueeze")
 def _unsqueeze(c: Call, x: Value, axis: int) -> Value:
-    return c.d.unsqueeze(x, axis)
+    return c.g.unsqueeze(x, axis)
 
 
 @converts("squeeze")
 def _squeeze(c: Call, x: Value, axes: Any = None) -> Value:
     named = range(x.rank) if axes is None or not x.rank else [axes] if isinstance(axes, int) else axes
-    return c.d.squeeze(x, *(axis for axis in named if x.shape[axis] == 1))
+    return c.g.squeeze(x, *(axis for axis in named if x.shape[axis] == 1))
 
 
 @converts("slice")
 def _slice(c: Call, x: Value, axis: int, start: Size | None, stop: Size | None, step: int) -> Value:
     start = None if start is None else c.from_the_front(start, x.shape[axis])
-    return c.d.slice(x, axis, start, stop, *fixed_sizes([step], "a step"))
+    return c.g.slice(x, axis, start, stop, *fixed_sizes([step], "a step"))
 
 
 @converts("select")
 def _select(c: Call, x: Value, axis: int, index: Size) -> Value:
     index = c.from_the_front(index, x.shape[axis])
-    return c.d.squeeze(c.d.slice(x, axis, index, None if index == -1 else index + 1), axis)
+    return c.g.squeeze(c.g.slice(x, axis, index, None if index == -1 else index + 1), axis)
 
 
 @converts("cat")
 def _cat(c: Call, parts: Sequence[Value], axis: int) -> Value:
-    return c.d(ops.Concat(axis=axis), *map(c.tensor, parts))
+    return c.g(ops.Concat(axis=axis), *map(c.tensor, parts))
 
 
 @converts("split_with_sizes")
 def _split(c: Call, x: Value, sizes: Sequence[Size], axis: int) -> tuple[Value, ...]:
     if 0 in sizes:
         ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        return tuple(c.d.slice(x, axis, start, stop) for start, stop in ends)
-    return c.d.apply(ops.Split(axis=axis, sizes=tuple(sizes)), x)
+        return tuple(c.g.slice(x, axis, start, stop) for start, stop in ends)
+    return c.g.apply(ops.Split(axis=axis, sizes=tuple(sizes)), x)
 
 
 @converts("flip")
 def _flip(c: Call, x: Value, axes: Sequence[int]) -> Value:
-    return functools.reduce(lambda x, axis: c.d.slice(x, axis, step=-1), axes, x)
+    return functools.reduce(lambda x, axis: c.g.slice(x, axis, step=-1), axes, x)
 
 
 @converts("roll")
 def _roll(c: Call, x: Value, shifts: Sequence[int], axes: Sequence[int]) -> Value:
-    y = x if axes else c.d.reshape(x, -1)
+    y = x if axes else c.g.reshape(x, -1)
     for shift, axis in zip(shifts, axes or [0], strict=True):
         only(isinstance(shift, int), "a shift that depends on a free dim")
         size = y.shape[axis]
         cut = -shift % size if isinstance(size, int) else size - shift if shift > 0 else -shift
         if cut != 0:
             head, tail = _split(c, y, (cut, size - cut), axis)
-            y = c.d(ops.Concat(axis=axis), tail, head)
-    return c.d.reshape(y, *x.shape)
+            y = c.g(ops.Concat(axis=axis), tail, head)
+    return c.g.reshape(y, *x.shape)
 
 
 @converts("diagonal")
 def _diagonal(c: Call, x: Value, offset: int, first: int, second: int) -> Value:
-    d, pair = c.d, (normal_axis(first, x.type), normal_axis(second, x.type))
-    x = d.transpose(x, *(axis for axis in range(x.rank) if axis not in pair), *pair)
-    x = d.slice(x, -1, offset) if offset >= 0 else d.slice(x, -2, -offset)
+    g, pair = c.g, (normal_axis(first, x.type), normal_axis(second, x.type))
+    x = g.transpose(x, *(axis for axis in range(x.rank) if axis not in pair), *pair)
+    x = g.slice(x, -1, offset) if offset >= 0 else g.slice(x, -2, -offset)
     rows, columns = x.shape[-2:]
-    places = d(ops.Mul(), d(ops.Arange(stop=dims.minimum(rows, columns))), d.constant(columns + 1))
-    return d(ops.Gather(axis=-1), d.reshape(x, *x.shape[:-2], rows * columns), places)
+    places = g(ops.Mul(), g(ops.Arange(stop=dims.minimum(rows, columns))), g.constant(columns + 1))
+    return g(ops.Gather(axis=-1), g.reshape(x, *x.shape[:-2], rows * columns), places)
 
 
 @converts("unfold")
 def _unfold(c: Call, x: Value, axis: int, size: int, step: int) -> Value:
-    d, axis = c.d, normal_axis(axis, x.type)
-    starts = d(ops.Arange(stop=x.shape[axis] - size + 1, step=step))
-    windows = d(ops.Gather(axis=axis), x, d(ops.Add(), d.unsqueeze(starts, 1), d(ops.Arange(stop=size))))
-    return d.transpose(windows, *(each for each in range(x.rank + 1) if each != axis + 1), axis + 1)
+    g, axis = c.g, normal_axis(axis, x.type)
+    starts = g(ops.Arange(stop=x.shape[axis] - size + 1, step=step))
+    windows = g(ops.Gather(axis=axis), x, g(ops.Add(), g.unsqueeze(starts, 1), g(ops.Arange(stop=size))))
+    return g.transpose(windows, *(each for each in range(x.rank + 1) if each != axis + 1), axis + 1)
 
 
 @converts("constant_pad_nd")
@@ -159,5 +159,5 @@ def _pad(c: Call, x: Value, pads: Sequence[Any], mode: Any, value: Any) -> Value
     pairs = [(0, 0)] * (x.rank - len(pads) // 2) + list(zip(pads[-2::-2], pads[::-2], strict=True))
     for axis, (before, after) in enumerate(pairs):
         fixed_sizes((before, after), "padding")
-        x = c.d.slice(x, axis, max(-before, 0), after if after < 0 else None)
-    return c.d(ops.Pad(pads=tuple((max(a, 0), max(b, 0)) for a, b in pairs), mode=mode, value=value or 0), x)
+        x = c.g.slice(x, axis, max(-before, 0), after if after < 0 else None)
+    return c.g(ops.Pad(pads=tuple((max(a, 0), max(b, 0)) for a, b in pairs), mode=mode, value=value or 0), x)

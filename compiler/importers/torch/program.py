@@ -1,4 +1,4 @@
-"""Walks an exported program's nodes into a draft."""
+"""Walks an exported program's nodes into a builder."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from torch import Tensor, fx
 from ...dims import Size
 from ...errors import GraphcError, UnsupportedError, listing
 from ...ir import Value
-from ..translate.draft import Draft, dtype_named
-from ..translate.fitting import FittingDraft
+from ..translate.builder import GraphBuilder, dtype_named
+from ..translate.fitting import FittingBuilder
 from ..translate.steps import Step, translate
 from . import arithmetic, indexing, layers, movement, reductions  # noqa: F401 - they fill the table
 from .assumptions import assumptions
@@ -28,11 +28,11 @@ _MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION")
 _AXES = {2: ("batch", "sequence"), 3: ("batch", "sequence", "features"), 4: ("batch", "channels", "height", "width")}
 
 
-def drafted(traced: Traced) -> Draft:
+def built(traced: Traced) -> GraphBuilder:
     with blamed(f"torch.export cannot simplify {traced.name}"), quietly():
         table = torch.export.default_decompositions()
         program = traced.program.run_decompositions({op: table[op] for op in table if name_of(op) not in CONVERTERS})
-    signature, draft = program.graph_signature, FittingDraft(traced.name, checkpoint_keys=program.state_dict)
+    signature, builder = program.graph_signature, FittingBuilder(traced.name, checkpoint_keys=program.state_dict)
     if changed := [str(each.target) for each in signature.output_specs if each.kind.name in _MUTATIONS]:
         raise UnsupportedError(f"{traced.name} changes {listing(changed)} as it runs, which is not imported")
     nodes = {node.name: node for node in program.graph.nodes}
@@ -41,30 +41,30 @@ def drafted(traced: Traced) -> Draft:
     for each in signature.input_specs:
         node = nodes[each.arg.name]
         if each.kind.name == "USER_INPUT":
-            values[node] = _input(draft, traced, next(names), node.meta.get("val"), symbols)
+            values[node] = _input(builder, traced, next(names), node.meta.get("val"), symbols)
         elif node.users:
             tensor = program.state_dict.get(str(each.target), program.constants.get(str(each.target)))
             if not isinstance(tensor, Tensor) or tensor.is_meta:
                 raise UnsupportedError(f"'{each.target}' of {traced.name} is not a tensor with values")
             place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype  # tied weights have one
-            values[node] = stored[place] = stored.get(place) or _stored(draft, each, tensor)
-    steps = [_step(draft, node, values) for node in nodes.values() if node.op == "call_function"]
+            values[node] = stored[place] = stored.get(place) or _stored(builder, each, tensor)
+    steps = [_step(builder, node, values) for node in nodes.values() if node.op == "call_function"]
     results = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)
     returned = dict(zip(traced.outputs, (n for each, n in results if each.kind.name == "USER_OUTPUT"), strict=True))
     outputs = {name: n for name, n in returned.items() if isinstance(n, fx.Node) and isinstance(n.meta["val"], Tensor)}
-    translate(draft, steps, values, list(outputs.values()))
+    translate(builder, steps, values, list(outputs.values()))
     for name, node in outputs.items():
         if node.meta["val"].dtype == torch.uint8:
             raise UnsupportedError(f"the output '{name}' is uint8, which a spec does not have")
-        draft.output(name, values[node])
+        builder.output(name, values[node])
     if dropped := [name for name, node in returned.items() if node is not None and name not in outputs]:
-        draft.notes.append(f"Results that are not tensors are left out: {listing(dropped)}.")
-    inputs = {name: values[node] for name, node in nodes.items() if values.get(node) in draft.inputs.values()}
-    draft.notes += assumptions(traced.program, symbols, inputs, draft.dims)
-    return draft
+        builder.notes.append(f"Results that are not tensors are left out: {listing(dropped)}.")
+    inputs = {name: values[node] for name, node in nodes.items() if values.get(node) in builder.inputs.values()}
+    builder.notes += assumptions(traced.program, symbols, inputs, builder.dims)
+    return builder
 
 
-def _input(draft: Draft, traced: Traced, name: str, fake: Any, symbols: dict[Any, Size]) -> Any:
+def _input(builder: GraphBuilder, traced: Traced, name: str, fake: Any, symbols: dict[Any, Size]) -> Any:
     example = traced.examples[name]
     if not isinstance(fake, Tensor):
         return example
@@ -82,30 +82,30 @@ def _input(draft: Draft, traced: Traced, name: str, fake: Any, symbols: dict[Any
             symbol, slope, offset = expression, 1, 0
         if named or symbol not in symbols:
             usual = _AXES[fake.ndim][axis] if fake.ndim in _AXES else f"{name}_{axis}" if axis else "batch"
-            label = named or (f"{name}_{usual}" if usual in draft.dims else usual)
+            label = named or (f"{name}_{usual}" if usual in builder.dims else usual)
             sample = getattr(getattr(example.shape[axis], "node", None), "hint", example.shape[axis])
-            dim = draft.dim(label, ((sample or 2 * slope + offset) - offset) // slope)
+            dim = builder.dim(label, ((sample or 2 * slope + offset) - offset) // slope)
             symbols.setdefault(symbol, dim)
         shape.append(symbols[symbol] * slope + offset if not named else dim * slope + offset)
     try:
-        return draft.input(name, dtype_named(fake.dtype), shape)
+        return builder.input(name, dtype_named(fake.dtype), shape)
     except GraphcError as error:
         raise UnsupportedError(f"the input '{name}': {error.message}") from None
 
 
-def _stored(draft: Draft, spec: Any, tensor: Tensor) -> Value:
+def _stored(builder: GraphBuilder, spec: Any, tensor: Tensor) -> Value:
     """Parameters and saved statistics are weights. Masks, positions and unsaved buffers are constants."""
     if tensor.dtype == torch.uint8:  # see `Call.dtype`
         tensor = tensor.int()
     try:
         dtype = dtype_named(tensor.dtype)
     except GraphcError as error:
-        raise UnsupportedError(f"'{spec.target}' of {draft.name}: {error.message}") from None
+        raise UnsupportedError(f"'{spec.target}' of {builder.name}: {error.message}") from None
     array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
     saved = spec.kind.name == "BUFFER" and spec.persistent and dtype.is_float
     if spec.kind.name == "PARAMETER" or (saved and not _looks_like_a_mask(tensor)):
-        return draft.weight(spec.target, array, dtype)
-    return draft.constant(array, dtype, "" if "lifted_tensor" in spec.target else spec.target)
+        return builder.weight(spec.target, array, dtype)
+    return builder.constant(array, dtype, "" if "lifted_tensor" in spec.target else spec.target)
 
 
 def _looks_like_a_mask(tensor: Tensor) -> bool:
@@ -113,26 +113,26 @@ def _looks_like_a_mask(tensor: Tensor) -> bool:
     return square and bool((tensor == 0).any()) and len(torch.unique(tensor)) == 2
 
 
-def _step(draft: Draft, node: fx.Node, values: dict[Any, Any]) -> Step:
+def _step(builder: GraphBuilder, node: fx.Node, values: dict[Any, Any]) -> Step:
     modules = list((node.meta.get("nn_module_stack") or {}).values())
     path = modules[-1][0] if modules else ""
     lines = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
     own = [f"{file.rpartition('/')[2]}:{line}" for file, line in lines if "/torch/" not in file]
     place = f"{path} ({own[-1]})" if path and own else path or (own or [node.name])[-1]
     convert = CONVERTERS.get(name_of(node.target))
-    run = convert and functools.partial(_convert, draft, node, values, convert)
+    run = convert and functools.partial(_convert, builder, node, values, convert)
     kind = str(getattr(node.target, "overloadpacket", name_of(node.target)))
     return Step(kind, place, path, node.all_input_nodes, [node], run)
 
 
-def _convert(draft: Draft, node: fx.Node, values: dict[Any, Any], convert: Callable[..., Any]) -> list[Any]:
+def _convert(builder: GraphBuilder, node: fx.Node, values: dict[Any, Any], convert: Callable[..., Any]) -> list[Any]:
     args, kwargs = list(node.args), dict(node.kwargs)
     if schema := getattr(node.target, "_schema", None):
         given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
         kept = [each for each in schema.arguments if each.name not in _OF_NO_MEANING]
         args = [given.get(each.name, each.default_value) for each in kept if not each.kwarg_only]
         kwargs = {each.name: given[each.name] for each in kept if each.kwarg_only and each.name in given}
-    call = Call(draft, node)
+    call = Call(builder, node)
     args, kwargs = fx.map_arg((args, kwargs), values.__getitem__)
     try:
         inspect.signature(convert).bind(call, *args, **kwargs)

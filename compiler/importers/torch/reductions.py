@@ -19,7 +19,7 @@ def _axes(x: Value, axes: Any) -> tuple[int, ...]:
 
 def _reduced(kind: type[Reduction], c: Call, x: Value, axes: Any = None, keepdims: bool = False) -> Value:
     x = c.tensor(x, I32 if c.dtype is BOOL else None)
-    return c.d(kind(axes=_axes(x, axes), keepdims=keepdims), x) if x.rank else x
+    return c.g(kind(axes=_axes(x, axes), keepdims=keepdims), x) if x.rank else x
 
 
 def _truth(kind: type[Reduction], c: Call, x: Value, axes: Any = None, keepdims: bool = False) -> Value:
@@ -28,8 +28,8 @@ def _truth(kind: type[Reduction], c: Call, x: Value, axes: Any = None, keepdims:
 
 def _position(kind: Any, c: Call, x: Value, axis: int | None, keepdims: bool) -> Value:
     x = c.tensor(x, I32 if x.dtype is BOOL else x.dtype)
-    found = c.d(kind(axis=axis or 0), c.d.reshape(x, -1) if axis is None else x)
-    return c.d.unsqueeze(found, *_axes(x, axis)) if keepdims else found
+    found = c.g(kind(axis=axis or 0), c.g.reshape(x, -1) if axis is None else x)
+    return c.g.unsqueeze(found, *_axes(x, axis)) if keepdims else found
 
 
 def _extreme(
@@ -61,15 +61,15 @@ def _variance(
 ) -> Value:
     if isinstance(axes, bool):
         axes, unbiased = None, axes
-    d, lost = c.d, next(each for each in (correction, unbiased, 1) if each is not None)
-    wide = d.cast(x, x.dtype.wide)
-    centred = d(ops.Sub(), wide, d(ops.Mean(axes=_axes(x, axes), keepdims=True), wide))
-    squares = d(ops.Mul(), centred, centred)
+    g, lost = c.g, next(each for each in (correction, unbiased, 1) if each is not None)
+    wide = g.cast(x, x.dtype.wide)
+    centred = g(ops.Sub(), wide, g(ops.Mean(axes=_axes(x, axes), keepdims=True), wide))
+    squares = g(ops.Mul(), centred, centred)
     if not lost:
-        return c.tensor(d(ops.Mean(axes=_axes(x, axes), keepdims=keepdim), squares))
-    count = d.constant(dims.product(x.shape[axis] for axis in _axes(x, axes)), wide.dtype)
-    total = d(ops.Sum(axes=_axes(x, axes), keepdims=keepdim), squares)
-    return c.tensor(d(ops.Div(), total, d(ops.Sub(), count, lost)))
+        return c.tensor(g(ops.Mean(axes=_axes(x, axes), keepdims=keepdim), squares))
+    count = g.constant(dims.product(x.shape[axis] for axis in _axes(x, axes)), wide.dtype)
+    total = g(ops.Sum(axes=_axes(x, axes), keepdims=keepdim), squares)
+    return c.tensor(g(ops.Div(), total, g(ops.Sub(), count, lost)))
 
 
 @converts("var_mean")
@@ -82,26 +82,26 @@ def _variance_and_mean(
 
 @converts("linalg_vector_norm")
 def _norm(c: Call, x: Value, order: float, axes: Any, keepdims: bool) -> Value:
-    d, x = c.d, c.tensor(x, c.dtype.wide)
+    g, x = c.g, c.tensor(x, c.dtype.wide)
     only(order != 0, "the norm of order 0")
     over = {"axes": _axes(x, axes), "keepdims": keepdims}
     if math.isinf(order):
-        return d((ops.Max if order > 0 else ops.Min)(**over), d(ops.Abs(), x))  # type: ignore[arg-type]
-    powers = d(ops.Mul(), x, x) if order == 2 else d(ops.Pow(), d(ops.Abs(), x), order)
-    return d(ops.Pow(), d(ops.Sum(**over), powers), 1 / order)  # type: ignore[arg-type]
+        return g((ops.Max if order > 0 else ops.Min)(**over), g(ops.Abs(), x))  # type: ignore[arg-type]
+    powers = g(ops.Mul(), x, x) if order == 2 else g(ops.Pow(), g(ops.Abs(), x), order)
+    return g(ops.Pow(), g(ops.Sum(**over), powers), 1 / order)  # type: ignore[arg-type]
 
 
 @converts("prod")
 def _product(c: Call, x: Value, axis: int | None = None, keepdims: bool = False) -> Value:
     """Halves are multiplied until one element is left."""
-    d, x = c.d, c.tensor(x, I32 if c.dtype is BOOL else c.dtype.wide)
+    g, x = c.g, c.tensor(x, I32 if c.dtype is BOOL else c.dtype.wide)
     if axis is None or not x.rank:
-        x, axis, keepdims = d.reshape(x, -1), 0, False
+        x, axis, keepdims = g.reshape(x, -1), 0, False
     while (size := fixed_sizes([x.shape[axis]], "a product over an axis")[0]) > 1:
         half = size // 2
-        pairs = d(ops.Mul(), d.slice(x, axis, 0, half), d.slice(x, axis, half, 2 * half))
-        x = d(ops.Concat(axis=axis), pairs, d.slice(x, axis, 2 * half))
-    return x if keepdims else d.squeeze(x, axis)
+        pairs = g(ops.Mul(), g.slice(x, axis, 0, half), g.slice(x, axis, half, 2 * half))
+        x = g(ops.Concat(axis=axis), pairs, g.slice(x, axis, 2 * half))
+    return x if keepdims else g.squeeze(x, axis)
 
 
 @converts("topk")
@@ -112,22 +112,22 @@ def _top(c: Call, x: Value, count: int, axis: int, largest: bool, _sorted: bool)
 
 @converts("_cdist_forward")
 def _distances(c: Call, a: Value, b: Value, order: float, _mode: Any) -> Value:
-    return _norm(c, c.d(ops.Sub(), c.d.unsqueeze(a, -2), c.d.unsqueeze(b, -3)), order, -1, False)
+    return _norm(c, c.g(ops.Sub(), c.g.unsqueeze(a, -2), c.g.unsqueeze(b, -3)), order, -1, False)
 
 
 @converts("cumsum")
 def _cumsum(c: Call, x: Value, axis: int) -> Value:
-    return c.d(ops.Cumsum(axis=axis), c.tensor(x))
+    return c.g(ops.Cumsum(axis=axis), c.tensor(x))
 
 
 @converts("softmax", "_softmax", "_safe_softmax")
 def _softmax(c: Call, x: Value, axis: int, _widens: bool = False) -> Value:
-    weights = c.d(ops.Softmax(axis=axis), c.tensor(x))
+    weights = c.g(ops.Softmax(axis=axis), c.tensor(x))
     if "_safe" in str(c.node.target):
-        return c.d(ops.Where(), c.d(ops.NotEqual(), weights, weights), 0, weights)
+        return c.g(ops.Where(), c.g(ops.NotEqual(), weights, weights), 0, weights)
     return weights
 
 
 @converts("log_softmax", "_log_softmax")
 def _log_softmax(c: Call, x: Value, axis: int, _widens: bool = False) -> Value:
-    return c.d(ops.LogSoftmax(axis=axis), c.tensor(x))
+    return c.g(ops.LogSoftmax(axis=axis), c.tensor(x))

@@ -14,7 +14,7 @@ from ...dims import Dim, Size
 from ...dtypes import I32, DType
 from ...errors import GraphcError
 from ...ir import Value
-from ..translate.draft import Draft, dtype_named
+from ..translate.builder import GraphBuilder, dtype_named
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 CONVERTERS: dict[str, Callable[..., Any]] = {}
@@ -26,7 +26,7 @@ _MOVE_BYTES |= {"view", "reshape", "unsqueeze", "squeeze", "clone", "alias", "de
 
 @dataclass(frozen=True)
 class Call:
-    d: Draft
+    g: GraphBuilder
     node: fx.Node
 
     @property
@@ -45,14 +45,14 @@ class Call:
         """A tensor, a number or a size, in that dtype or else the result's."""
         dtype = dtype or self.dtype
         if isinstance(operand, Value):
-            return self.d.cast(operand, dtype)
+            return self.g.cast(operand, dtype)
         if isinstance(operand, int | float) and dtype.is_float:
             dtype.round(operand)  # refuses what would overflow
-        return self.d.constant(operand, dtype)
+        return self.g.constant(operand, dtype)
 
     def from_the_front(self, index: Size, size: Size) -> Size:
         """An index such as `1 - n` counts from the end, if it did when the model was traced."""
-        return index + size if isinstance(index, Dim) and dims.substitute(index, self.d.dims) < 0 else index
+        return index + size if isinstance(index, Dim) and dims.substitute(index, self.g.dims) < 0 else index
 
 
 def converts(*names: str) -> Callable[[Converter], Converter]:

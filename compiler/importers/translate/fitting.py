@@ -9,13 +9,13 @@ from ...dims import Dim, Size
 from ...dtypes import Scalar
 from ...ir import Value
 from ...ops.contract.op import Op, normal_axis
-from .draft import Draft
+from .builder import GraphBuilder
 
 
-class FittingDraft(Draft):
+class FittingBuilder(GraphBuilder):
     _settled = False
 
-    def emptied(self) -> Draft:
+    def emptied(self) -> GraphBuilder:
         """Once every node is in, the sizes are settled."""
         self._settled = True
         return super().emptied()

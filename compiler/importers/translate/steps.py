@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ...errors import GraphcError, UnsupportedError, listing
-from .draft import Draft
+from .builder import GraphBuilder
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def needed(steps: Sequence[Step], wanted: Iterable[Hashable], given: Iterable[Ha
 
 
 def translate(
-    draft: Draft, steps: Sequence[Step], values: dict[Any, Any], wanted: Sequence[Hashable], way_out: str = ""
+    builder: GraphBuilder, steps: Sequence[Step], values: dict[Any, Any], wanted: Sequence[Hashable], way_out: str = ""
 ) -> None:
     """Run the steps that `wanted` needs. `values` starts with what is given, and gains what each step writes."""
     problems: dict[tuple[str, str], list[str]] = {}
@@ -49,7 +49,7 @@ def translate(
     for step in steps:
         reason = "" if step.convert is None else None
         if step.convert is not None and all(key in values for key in step.reads):
-            draft.path = step.path
+            builder.path = step.path
             try:
                 results = step.convert()
             except (GraphcError, ValidationError) as error:
@@ -62,9 +62,9 @@ def translate(
         if reason is not None:
             problems.setdefault((step.kind, reason), []).append(step.place)
     if problems:
-        raise UnsupportedError(_message(draft.name, problems, way_out))
+        raise UnsupportedError(_message(builder.name, problems, way_out))
     if absent := [key for key in read if key not in values and not any(key in step.writes for step in steps)]:
-        raise GraphcError(f"{draft.name} is not a whole graph: nothing writes {listing(sorted(map(repr, absent)))}")
+        raise GraphcError(f"{builder.name} is not a whole graph: nothing writes {listing(sorted(map(repr, absent)))}")
 
 
 def _complaint(error: GraphcError | ValidationError) -> str:

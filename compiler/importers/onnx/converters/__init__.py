@@ -1,23 +1,7 @@
-"""One rule for each ONNX op that is translated directly. Importing a module enters its rules in the table."""
+"""One converter for each ONNX op that is translated directly. Importing a module enters its converters in the table."""
 
-from . import (
-    attention,
-    control,
-    elementwise,
-    fused,
-    indexing,
-    movement,
-    norms,
-    products,
-    recurrent,
-    reductions,
-    resize,
-    scatters,
-    spatial,
-)
-from .table import RULES
+import importlib
+import pkgutil
 
-__all__ = [
-    "RULES", "attention", "control", "elementwise", "fused", "indexing", "movement", "norms", "products", "recurrent",
-    "reductions", "resize", "scatters", "spatial",
-]  # fmt: skip
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f".{_module.name}", __name__)

@@ -14,39 +14,39 @@ from ....dims import Dim, Size
 from ....dtypes import F32, I64
 from ....ir import Value
 from ....ops.contract.op import fixed, normal_axis
-from ...translate.draft import ENDLESS
-from ..draft import OnnxDraft
+from ...translate.builder import ENDLESS
+from ..builder import OnnxBuilder
 from ..tensors import dtype_of
-from .table import Ints, choose, require, rule
+from .table import Ints, choose, converts, require
 
 
-def listed(d: OnnxDraft, operand: Value | None, attribute: Ints | None, what: str) -> list[int] | None:
+def listed(g: OnnxBuilder, operand: Value | None, attribute: Ints | None, what: str) -> list[int] | None:
     """Whole numbers that were an attribute in older versions, and are an input in newer ones."""
-    return d.ints(operand, what) if operand is not None else None if attribute is None else list(attribute)
+    return g.ints(operand, what) if operand is not None else None if attribute is None else list(attribute)
 
 
-def sizes_in(d: OnnxDraft, operand: Value, what: str) -> list[Size]:
+def sizes_in(g: OnnxBuilder, operand: Value, what: str) -> list[Size]:
     require(operand.dtype.is_integer, f"{what} must be integers, and is {operand.type}")
-    return d.numbers(operand, what)
+    return g.numbers(operand, what)
 
 
-def moved(d: OnnxDraft, x: Value, source: int, target: int) -> Value:
+def moved(g: OnnxBuilder, x: Value, source: int, target: int) -> Value:
     perm = [axis for axis in range(x.rank) if axis != source]
-    return d.transpose(x, *perm[:target], source, *perm[target:])
+    return g.transpose(x, *perm[:target], source, *perm[target:])
 
 
-def joined(d: OnnxDraft, parts: Sequence[Value], axis: int) -> Value:
-    return parts[0] if len(parts) == 1 else d(ops.Concat(axis=axis), *parts)
+def joined(g: OnnxBuilder, parts: Sequence[Value], axis: int) -> Value:
+    return parts[0] if len(parts) == 1 else g(ops.Concat(axis=axis), *parts)
 
 
-@rule("Identity", 1, 25)
-def identity(d: OnnxDraft, x: Any) -> Any:
+@converts("Identity", 1, 25)
+def identity(g: OnnxBuilder, x: Any) -> Any:
     return x
 
 
-@rule("Constant", 1, 25)
+@converts("Constant", 1, 25)
 def constant(
-    d: OnnxDraft,
+    g: OnnxBuilder,
     *,
     value: TensorProto | None = None,
     value_float: float | None = None,
@@ -57,108 +57,108 @@ def constant(
     given = [each for each in (value, value_float, value_floats, value_int, value_ints) if each is not None]
     require(len(given) == 1, "it must have one value")
     if value is not None:
-        return d.tensor(value, d.results[0], initializer=False)
-    return d.constant(given[0], F32 if value_int is None and value_ints is None else I64)
+        return g.tensor(value, g.results[0], initializer=False)
+    return g.constant(given[0], F32 if value_int is None and value_ints is None else I64)
 
 
-@rule("ConstantOfShape", 9, 25)
-def constant_of_shape(d: OnnxDraft, shape: Value, *, value: TensorProto | None = None) -> Value:
-    fill = d.constant(0, F32) if value is None else d.reshape(d.tensor(value, "", initializer=False))
-    return d.expand(fill, *_natural(sizes_in(d, shape, "the shape")))
+@converts("ConstantOfShape", 9, 25)
+def constant_of_shape(g: OnnxBuilder, shape: Value, *, value: TensorProto | None = None) -> Value:
+    fill = g.constant(0, F32) if value is None else g.reshape(g.tensor(value, "", initializer=False))
+    return g.expand(fill, *_natural(sizes_in(g, shape, "the shape")))
 
 
-@rule("Shape", 1, 25)
-def shape_of(d: OnnxDraft, x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return d.measured(x.shape[start:end])
+@converts("Shape", 1, 25)
+def shape_of(g: OnnxBuilder, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return g.measured(x.shape[start:end])
 
 
-@rule("Size", 1, 25)
-def size_of(d: OnnxDraft, x: Value) -> Value:
-    return d.reshape(d.measured([x.type.numel]))
+@converts("Size", 1, 25)
+def size_of(g: OnnxBuilder, x: Value) -> Value:
+    return g.reshape(g.measured([x.type.numel]))
 
 
-@rule("Range", 11, 27)
-def arange(d: OnnxDraft, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+@converts("Range", 11, 27)
+def arange(g: OnnxBuilder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     require(stash_type == TensorProto.FLOAT or not start.dtype.is_half, f"stash_type {stash_type} is not implemented")
-    first, stop, step = d.number(start, "start"), d.number(limit, "limit"), d.number(delta, "delta")
-    return d(ops.Arange(start=first, stop=stop, step=step, dtype=start.dtype))
+    first, stop, step = g.number(start, "start"), g.number(limit, "limit"), g.number(delta, "delta")
+    return g(ops.Arange(start=first, stop=stop, step=step, dtype=start.dtype))
 
 
-@rule("EyeLike", 9, 22)
-def eye_like(d: OnnxDraft, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+@converts("EyeLike", 9, 22)
+def eye_like(g: OnnxBuilder, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     rows, columns = x.shape
-    diagonal = d(ops.Equal(), d(ops.Add(), d.positions(rows, 1), k), d.positions(columns))
-    return d.cast(diagonal, x.dtype if dtype is None else dtype_of(dtype))
+    diagonal = g(ops.Equal(), g(ops.Add(), g.positions(rows, 1), k), g.positions(columns))
+    return g.cast(diagonal, x.dtype if dtype is None else dtype_of(dtype))
 
 
-@rule("Reshape", 5, 25)
-def reshape(d: OnnxDraft, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    asked = sizes_in(d, shape, "the shape")
+@converts("Reshape", 5, 25)
+def reshape(g: OnnxBuilder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    asked = sizes_in(g, shape, "the shape")
     sizes = [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(asked)]
     if -1 not in sizes and (count := dims.product(sizes)) != x.type.numel:
-        d.free.equate(count, x.type.numel)
+        g.free.equate(count, x.type.numel)
         free = [[size for size in each if isinstance(size, Dim)] for each in (x.shape, sizes)]
         if dims.is_polynomial(count - x.type.numel) and len(free[0]) == len(free[1]):
             for old, new in zip(*free, strict=True):  # the sizes were taken from another input
-                d.free.equate(old, new)
-    return d.reshape(x, *sizes)
+                g.free.equate(old, new)
+    return g.reshape(x, *sizes)
 
 
-@rule("Flatten", 1, 25)
-def flatten(d: OnnxDraft, x: Value, *, axis: int = 1) -> Value:
+@converts("Flatten", 1, 25)
+def flatten(g: OnnxBuilder, x: Value, *, axis: int = 1) -> Value:
     require(-x.rank <= axis <= x.rank, f"axis {axis} is out of range for shape {list(x.shape)}")
     if axis == 1 and x.rank > 2:
-        return d(ops.Flatten(), x)
-    return d.reshape(x, dims.product(x.shape[:axis]), dims.product(x.shape[axis:]))
+        return g(ops.Flatten(), x)
+    return g.reshape(x, dims.product(x.shape[:axis]), dims.product(x.shape[axis:]))
 
 
-@rule("Squeeze", 1, 25)
-def squeeze(d: OnnxDraft, x: Value, given: Value | None = None, *, axes: Ints | None = None) -> Value:
-    if not (chosen := listed(d, given, axes, "axes")):
+@converts("Squeeze", 1, 25)
+def squeeze(g: OnnxBuilder, x: Value, given: Value | None = None, *, axes: Ints | None = None) -> Value:
+    if not (chosen := listed(g, given, axes, "axes")):
         chosen = [axis for axis, size in enumerate(x.shape) if size == 1]
         for name in dims.symbols(*x.shape):
-            d.note(f"A Squeeze without axes would drop {name} where it is 1. The spec keeps it.")
+            g.note(f"A Squeeze without axes would drop {name} where it is 1. The spec keeps it.")
     for axis in chosen:
-        x = d.fit(x, normal_axis(axis, x.type), 1)
-    return d.squeeze(x, *chosen)
+        x = g.fit(x, normal_axis(axis, x.type), 1)
+    return g.squeeze(x, *chosen)
 
 
-@rule("Unsqueeze", 1, 25)
-def unsqueeze(d: OnnxDraft, x: Value, given: Value | None = None, *, axes: Ints | None = None) -> Value:
-    return d.unsqueeze(x, *listed(d, given, axes, "axes") or ())
+@converts("Unsqueeze", 1, 25)
+def unsqueeze(g: OnnxBuilder, x: Value, given: Value | None = None, *, axes: Ints | None = None) -> Value:
+    return g.unsqueeze(x, *listed(g, given, axes, "axes") or ())
 
 
-@rule("Transpose", 1, 25)
-def transpose(d: OnnxDraft, x: Value, *, perm: Ints | None = None) -> Value:
-    return d.transpose(x, *(reversed(range(x.rank)) if perm is None else perm))
+@converts("Transpose", 1, 25)
+def transpose(g: OnnxBuilder, x: Value, *, perm: Ints | None = None) -> Value:
+    return g.transpose(x, *(reversed(range(x.rank)) if perm is None else perm))
 
 
-@rule("Concat", 4, 13)
-def concat(d: OnnxDraft, *parts: Value, axis: int) -> Value:
-    return joined(d, parts, axis)
+@converts("Concat", 4, 13)
+def concat(g: OnnxBuilder, *parts: Value, axis: int) -> Value:
+    return joined(g, parts, axis)
 
 
-@rule("Expand", 8, 13)
-def expand(d: OnnxDraft, x: Value, shape: Value) -> Value:
-    sizes = _natural(sizes_in(d, shape, "the shape"))
+@converts("Expand", 8, 13)
+def expand(g: OnnxBuilder, x: Value, shape: Value) -> Value:
+    sizes = _natural(sizes_in(g, shape, "the shape"))
     sizes = [*x.shape[: max(x.rank - len(sizes), 0)], *sizes]
     for axis in range(-x.rank, 0):
         if 1 not in (sizes[axis], x.shape[axis]):
-            d.common([sizes[axis], x.shape[axis]])
-            x = d.fit(x, axis, sizes[axis])
+            g.common([sizes[axis], x.shape[axis]])
+            x = g.fit(x, axis, sizes[axis])
         elif sizes[axis] == 1:
             sizes[axis] = x.shape[axis]
-    return d.expand(x, *sizes)
+    return g.expand(x, *sizes)
 
 
-@rule("Tile", 6, 13)
-def tile(d: OnnxDraft, x: Value, repeats: Value) -> Value:
-    return d.tile(x, *_natural(sizes_in(d, repeats, "repeats")))
+@converts("Tile", 6, 13)
+def tile(g: OnnxBuilder, x: Value, repeats: Value) -> Value:
+    return g.tile(x, *_natural(sizes_in(g, repeats, "repeats")))
 
 
-@rule("Slice", 1, 13)
+@converts("Slice", 1, 13)
 def slice_(
-    d: OnnxDraft,
+    g: OnnxBuilder,
     x: Value,
     *given: Value | None,
     starts: Sequence[Size] = (),
@@ -167,10 +167,10 @@ def slice_(
 ) -> Value:
     first, last, along, strides = (*given, None, None, None, None)[:4]
     if first is not None and last is not None:
-        starts, ends = sizes_in(d, first, "starts"), sizes_in(d, last, "ends")
-    axes = listed(d, along, axes, "axes") or range(len(starts))
+        starts, ends = sizes_in(g, first, "starts"), sizes_in(g, last, "ends")
+    axes = listed(g, along, axes, "axes") or range(len(starts))
     for axis, start, end, step in zip(
-        axes, starts, ends, listed(d, strides, None, "steps") or [1] * len(axes), strict=True
+        axes, starts, ends, listed(g, strides, None, "steps") or [1] * len(axes), strict=True
     ):
         size = x.shape[normal_axis(axis, x.type)]
         step = max(min(step, ENDLESS), -ENDLESS)  # a larger one takes the same element, and overflows a stride
@@ -181,13 +181,13 @@ def slice_(
         if step > 0 and isinstance(size, Dim) and isinstance(end, int) and -(2**31) < end < 0:
             end += size  # were that negative the result would be empty, so it need not be clamped
         beyond = isinstance(end, Dim) and dims.bounds(end - size)[0] >= 0 and step > 0
-        x = d.slice(x, axis, start, None if beyond else end, step)
+        x = g.slice(x, axis, start, None if beyond else end, step)
     return x
 
 
-@rule("Split", 2, 18)
+@converts("Split", 2, 18)
 def split_(
-    d: OnnxDraft,
+    g: OnnxBuilder,
     x: Value,
     given: Value | None = None,
     *,
@@ -195,27 +195,27 @@ def split_(
     split: Sequence[Size] | None = None,
     num_outputs: int | None = None,
 ) -> tuple[Value, ...]:
-    axis, count = normal_axis(axis, x.type), num_outputs or len(d.results)
-    require(count == len(d.results), f"num_outputs is {count}, and it has {len(d.results)} outputs")
-    if not (sizes := split if given is None else sizes_in(d, given, "split")):
+    axis, count = normal_axis(axis, x.type), num_outputs or len(g.results)
+    require(count == len(g.results), f"num_outputs is {count}, and it has {len(g.results)} outputs")
+    if not (sizes := split if given is None else sizes_in(g, given, "split")):
         if num_outputs is None:
-            d.free.equate(x.shape[axis] % count, 0)
+            g.free.equate(x.shape[axis] % count, 0)
         part = (x.shape[axis] + (count - 1 if num_outputs else 0)) // count
         sizes = [*[part] * (count - 1), x.shape[axis] - part * (count - 1) if num_outputs else part]
-    return cut(d, x, axis, sizes)
+    return cut(g, x, axis, sizes)
 
 
-def cut(d: OnnxDraft, x: Value, axis: int, sizes: Sequence[Size]) -> tuple[Value, ...]:
-    x = d.fit(x, axis, sum(_natural(sizes)))
+def cut(g: OnnxBuilder, x: Value, axis: int, sizes: Sequence[Size]) -> tuple[Value, ...]:
+    x = g.fit(x, axis, sum(_natural(sizes)))
     if 0 in sizes or len(sizes) == 1:
         require(x.shape[axis] == sum(sizes), f"the parts {list(sizes)} do not add up to the axis of {x.shape[axis]}")
-        return tuple(d.slice(x, axis, sum(sizes[:index]), sum(sizes[: index + 1])) for index in range(len(sizes)))
-    return d.apply(ops.Split(axis=axis, sizes=tuple(sizes)), x)
+        return tuple(g.slice(x, axis, sum(sizes[:index]), sum(sizes[: index + 1])) for index in range(len(sizes)))
+    return g.apply(ops.Split(axis=axis, sizes=tuple(sizes)), x)
 
 
-@rule("Pad", 2, 25)
+@converts("Pad", 2, 25)
 def pad(
-    d: OnnxDraft,
+    g: OnnxBuilder,
     x: Value,
     given: Value | None = None,
     fill: Value | None = None,
@@ -225,54 +225,56 @@ def pad(
     pads: Ints | None = None,
     value: float = 0,
 ) -> Value:
-    for amount in sizes_in(d, given, "pads") if given else ():
-        d.free.steady(amount)
-    amounts = listed(d, given, pads, "pads") or []
-    along = range(x.rank) if axes is None else [normal_axis(axis, x.type) for axis in d.ints(axes, "axes")]
+    for amount in sizes_in(g, given, "pads") if given else ():
+        g.free.steady(amount)
+    amounts = listed(g, given, pads, "pads") or []
+    along = range(x.rank) if axes is None else [normal_axis(axis, x.type) for axis in g.ints(axes, "axes")]
     pairs = dict(zip(along, zip(amounts[: len(along)], amounts[len(along) :], strict=True), strict=True))
-    value = value if fill is None or mode != "constant" or not fill.type.numel else d.number(fill, "constant_value")
-    return padded(d, x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], mode, value)
+    value = value if fill is None or mode != "constant" or not fill.type.numel else g.number(fill, "constant_value")
+    return padded(g, x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], mode, value)
 
 
-def padded(d: OnnxDraft, x: Value, pairs: Sequence[tuple[int, int]], mode: str = "constant", value: float = 0) -> Value:
+def padded(
+    g: OnnxBuilder, x: Value, pairs: Sequence[tuple[int, int]], mode: str = "constant", value: float = 0
+) -> Value:
     """The pairs are those of the last axes. A negative amount is cut off."""
     word = choose("mode", mode, {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"})
     pairs = [*[(0, 0)] * (x.rank - len(pairs)), *pairs]
 
     def cropped(x: Value) -> Value:
         for axis, (before, after) in enumerate(pairs):
-            x = d.slice(x, axis, max(-before, 0), after if after < 0 else None)
+            x = g.slice(x, axis, max(-before, 0), after if after < 0 else None)
         return x
 
     x = x if mode == "constant" else cropped(x)
     grown = [(max(before, 0), max(after, 0)) for before, after in pairs]
     for axis, size in enumerate(x.shape):
         if mode in ("reflect", "wrap") and isinstance(size, int) and max(grown[axis]) >= size:  # more than once round
-            x = d(ops.Gather(axis=axis), x, d.constant(np.pad(np.arange(size), grown[axis], mode)))  # type: ignore[call-overload]
+            x = g(ops.Gather(axis=axis), x, g.constant(np.pad(np.arange(size), grown[axis], mode)))  # type: ignore[call-overload]
             grown[axis] = (0, 0)
     if any(map(any, grown)):
-        x = d(ops.Pad.model_validate({"pads": grown, "value": value, "mode": word}), x)
+        x = g(ops.Pad.model_validate({"pads": grown, "value": value, "mode": word}), x)
     return cropped(x) if mode == "constant" else x
 
 
-@rule("DepthToSpace", 1, 28)
-def depth_to_space(d: OnnxDraft, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+@converts("DepthToSpace", 1, 28)
+def depth_to_space(g: OnnxBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (batch, channels, height, width), block = x.shape, (blocksize, blocksize)
     depth = fixed(channels, "x", "the channel count") // math.prod(block)
     layouts = {"DCR": ((*block, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, *block), (0, 1, 4, 2, 5, 3))}
     apart, perm = choose("mode", mode, layouts)
-    spread = d.transpose(d.reshape(x, batch, *apart, height, width), *perm)
-    return d.reshape(spread, batch, depth, height * blocksize, width * blocksize)
+    spread = g.transpose(g.reshape(x, batch, *apart, height, width), *perm)
+    return g.reshape(spread, batch, depth, height * blocksize, width * blocksize)
 
 
-@rule("SpaceToDepth", 1, 28)
-def space_to_depth(d: OnnxDraft, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+@converts("SpaceToDepth", 1, 28)
+def space_to_depth(g: OnnxBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = x.shape
     for size in (height, width):
-        d.free.equate(size % blocksize, 0)
-    apart = d.reshape(x, batch, channels, height // blocksize, blocksize, width // blocksize, blocksize)
-    stacked = d.transpose(apart, *choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}))
-    return d.reshape(stacked, batch, channels * blocksize**2, *stacked.shape[4:])
+        g.free.equate(size % blocksize, 0)
+    apart = g.reshape(x, batch, channels, height // blocksize, blocksize, width // blocksize, blocksize)
+    stacked = g.transpose(apart, *choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}))
+    return g.reshape(stacked, batch, channels * blocksize**2, *stacked.shape[4:])
 
 
 def _natural(sizes: Sequence[Size]) -> list[Size]:

@@ -14,9 +14,9 @@ from ....dims import Size
 from ....dtypes import I64
 from ....ir import Value
 from ....ops.contract.op import Array, fixed, normal_axis
-from ..draft import OnnxDraft
+from ..builder import OnnxBuilder
 from .movement import sizes_in
-from .table import Ints, choose, require, rule
+from .table import Ints, choose, converts, require
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda place: np.ceil(place - 0.5),
@@ -92,13 +92,13 @@ class _Method:
         return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
-def _along(d: OnnxDraft, x: Value, each: _Axis, method: _Method) -> Value:
+def _along(g: OnnxBuilder, x: Value, each: _Axis, method: _Method) -> Value:
     old, new = (fixed(size, "X", "for this way of resizing, a size") for size in (each.old, each.new))
     scale = np.float32(new / old if each.scale is None else each.scale)
     places, gather = method.places(old, new, scale), ops.Gather(axis=each.axis)
     if method.mode == "nearest":
         nearest = choose("nearest_mode", method.rounding, _ROUNDINGS)(places)
-        return d(gather, x, d.constant(nearest.clip(0, old - 1), I64))
+        return g(gather, x, g.constant(nearest.clip(0, old - 1), I64))
     squeeze = np.float32(min(float(scale), 1) if method.antialias else 1)
     reach = math.ceil((1 if method.mode == "linear" else 2) / squeeze)
     taps = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1, dtype=np.float32)
@@ -109,17 +109,17 @@ def _along(d: OnnxDraft, x: Value, each: _Axis, method: _Method) -> Value:
         weights /= weights.sum(1, keepdims=True)
     weights = weights.reshape(*taps.shape, *[1] * (x.rank - 1 - each.axis))
     require(x.dtype.is_float, f"interpolating {x.dtype} is not implemented")
-    picked = d(gather, x, d.constant(taps.clip(0, old - 1), I64))
-    return d(ops.Sum(axes=(each.axis + 1,)), d(ops.Mul(), picked, d.constant(weights, x.dtype)))
+    picked = g(gather, x, g.constant(taps.clip(0, old - 1), I64))
+    return g(ops.Sum(axes=(each.axis + 1,)), g(ops.Mul(), picked, g.constant(weights, x.dtype)))
 
 
-def _scaled(d: OnnxDraft, x: Value, axis: int, scale: float) -> _Axis:
+def _scaled(g: OnnxBuilder, x: Value, axis: int, scale: float) -> _Axis:
     require(0 < scale < math.inf, f"a scale of {scale} is not positive")
     old, ratio = x.shape[axis], Fraction(scale)
     if isinstance(old, int):
         new = int(np.float32(old) * np.float32(scale))  # as runtimes have it: 0.7 is a little less, yet 10 become 7
         return _Axis(axis, old, new, None if new == old * ratio else scale)
-    d.free.equate(old * ratio.numerator % ratio.denominator, 0)
+    g.free.equate(old * ratio.numerator % ratio.denominator, 0)
     whole = old * ratio.numerator % ratio.denominator == 0
     return _Axis(axis, old, old * ratio.numerator // ratio.denominator, None if whole else scale)
 
@@ -134,7 +134,7 @@ def _sized(x: Value, axes: Ints, sizes: Sequence[Size], policy: str) -> list[_Ax
     return [_Axis(axis, old, int(scale * old + 0.5), scale) for axis, (old, _) in zip(axes, pairs, strict=True)]
 
 
-def _resized(d: OnnxDraft, x: Value, axes: Sequence[_Axis], method: _Method) -> Value:
+def _resized(g: OnnxBuilder, x: Value, axes: Sequence[_Axis], method: _Method) -> Value:
     choose("mode", method.mode, dict.fromkeys(("nearest", "linear", "cubic")))
     moves = method.coordinates not in (*_CENTRED, "align_corners", "asymmetric")
     changed = [each for each in axes if each.new != each.old or each.scale is not None or moves]
@@ -144,16 +144,16 @@ def _resized(d: OnnxDraft, x: Value, axes: Sequence[_Axis], method: _Method) -> 
         sizes = {each.axis: each.new for each in changed}
         if (attributes := method.as_op(changed)) is not None:
             size = [1, *(sizes.get(axis, x.shape[axis]) for axis in range(2, x.rank))][-2:]
-            y = d(ops.Resize.model_validate({**attributes, "size": size}), x if x.rank == 4 else d.unsqueeze(x, 2))
-            return y if x.rank == 4 else d.squeeze(y, 2)
+            y = g(ops.Resize.model_validate({**attributes, "size": size}), x if x.rank == 4 else g.unsqueeze(x, 2))
+            return y if x.rank == 4 else g.squeeze(y, 2)
     for each in changed:
-        x = _along(d, x, each, method)
+        x = _along(g, x, each, method)
     return x
 
 
-@rule("Resize", 10, 19)
+@converts("Resize", 10, 19)
 def resize(
-    d: OnnxDraft,
+    g: OnnxBuilder,
     x: Value,
     roi: Value | None = None,
     scales: Value | None = None,
@@ -170,25 +170,25 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Value:
     """`roi` and `extrapolation_value` bear only on tf_crop_and_resize, which is refused."""
-    if d.version == 10:
-        return upsample(d, x, roi, mode=mode)
+    if g.version == 10:
+        return upsample(g, x, roi, mode=mode)
     axes = [normal_axis(axis, x.type) for axis in axes or range(x.rank)]
     method = _Method(mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, exclude_outside, antialias)
     if sizes is not None and sizes.type.numel:
-        return _resized(d, x, _sized(x, axes, sizes_in(d, sizes, "sizes"), keep_aspect_ratio_policy), method)
+        return _resized(g, x, _sized(x, axes, sizes_in(g, sizes, "sizes"), keep_aspect_ratio_policy), method)
     require(scales, "it has neither scales nor sizes")
-    factors = d.numbers(scales, "scales") if scales else []
-    return _resized(d, x, [_scaled(d, x, *pair) for pair in zip(axes, _plain(factors), strict=True)], method)
+    factors = g.numbers(scales, "scales") if scales else []
+    return _resized(g, x, [_scaled(g, x, *pair) for pair in zip(axes, _plain(factors), strict=True)], method)
 
 
-@rule("Upsample", 7, 9)
+@converts("Upsample", 7, 9)
 def upsample(
-    d: OnnxDraft, x: Value, given: Value | None = None, *, mode: str = "nearest", scales: Sequence[float] = ()
+    g: OnnxBuilder, x: Value, given: Value | None = None, *, mode: str = "nearest", scales: Sequence[float] = ()
 ) -> Value:
-    scales = scales if given is None else _plain(d.numbers(given, "scales"))
+    scales = scales if given is None else _plain(g.numbers(given, "scales"))
     require(min(scales) >= 1, "before version 11, runtimes disagree on how it shrinks")
-    axes = [_scaled(d, x, *pair) for pair in zip(range(x.rank), scales, strict=True)]
-    return _resized(d, x, axes, _Method(mode, "asymmetric", "floor"))
+    axes = [_scaled(g, x, *pair) for pair in zip(range(x.rank), scales, strict=True)]
+    return _resized(g, x, axes, _Method(mode, "asymmetric", "floor"))
 
 
 def _plain(scales: list[float]) -> list[float]:

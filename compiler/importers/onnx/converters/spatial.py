@@ -10,10 +10,10 @@ from .... import ops
 from ....dims import Size
 from ....ir import Value
 from ....ops.contract.op import fixed
-from ..draft import OnnxDraft
+from ..builder import OnnxBuilder
 from .elementwise import added
 from .movement import padded
-from .table import Ints, choose, require, rule
+from .table import Ints, choose, converts, require
 
 _MOST_TAPS = 64
 
@@ -52,14 +52,14 @@ def _windows(x: Value, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints,
     return [_Window(*column) for _, *column in zip(range(count), *columns, strict=True)]
 
 
-def _same(d: OnnxDraft, x: Value, windows: list[_Window], auto_pad: str) -> list[_Window]:
+def _same(g: OnnxBuilder, x: Value, windows: list[_Window], auto_pad: str) -> list[_Window]:
     """With the padding that gives `ceil(size / stride)` positions. It depends on the size's remainder."""
     if not auto_pad.startswith("SAME"):
         return windows
     result = []
     for size, window in zip(x.shape[2:], windows, strict=True):
         left = 1 if window.extent == 1 else (size - 1) % window.stride + 1
-        d.free.steady(left)
+        g.free.steady(left)
         result.append(window.padded_by(max(window.extent - fixed(left, "x", "the remainder of a size"), 0), auto_pad))
     return result
 
@@ -71,9 +71,9 @@ def _kernel(weight: Value, kernel_shape: Ints) -> list[int]:
     return kernel
 
 
-@rule("Conv", 1, 22)
+@converts("Conv", 1, 22)
 def conv(
-    d: OnnxDraft,
+    g: OnnxBuilder,
     x: Value,
     weight: Value,
     bias: Value | None = None,
@@ -85,22 +85,22 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    windows = _same(d, x, _windows(x, _kernel(weight, kernel_shape), strides, dilations, pads, auto_pad), auto_pad)
-    x = d.fit(x, 1, weight.shape[1] * group)
+    windows = _same(g, x, _windows(x, _kernel(weight, kernel_shape), strides, dilations, pads, auto_pad), auto_pad)
+    x = g.fit(x, 1, weight.shape[1] * group)
     shared = [w.shared if all(w.before == w.after for w in windows) else 0 for w in windows]
-    x = padded(d, x, [(w.before - both, w.after - both) for w, both in zip(windows, shared, strict=True)])
+    x = padded(g, x, [(w.before - both, w.after - both) for w, both in zip(windows, shared, strict=True)])
     stride, dilation = [w.stride for w in windows], [w.dilation for w in windows]
     op: ops.Op
     if len(windows) == 1:
         op = ops.Conv1d(stride=stride[0], padding=shared[0], dilation=dilation[0], groups=group)
     else:
         op = ops.Conv2d.model_validate({"stride": stride, "padding": shared, "dilation": dilation, "groups": group})
-    return d(op, x, weight, *filter(None, [bias]))
+    return g(op, x, weight, *filter(None, [bias]))
 
 
-@rule("ConvTranspose", 1, 22)
+@converts("ConvTranspose", 1, 22)
 def conv_transpose(
-    d: OnnxDraft,
+    g: OnnxBuilder,
     x: Value,
     weight: Value,
     bias: Value | None = None,
@@ -117,17 +117,17 @@ def conv_transpose(
     windows = _windows(x, _kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
     extras = list(output_padding or [0] * len(windows))
     if output_shape or auto_pad.startswith("SAME"):
-        require(d.version >= 11, "before version 11, runtimes disagree on the padding that it then has")
+        require(g.version >= 11, "before version 11, runtimes disagree on the padding that it then has")
         for axis, (size, window, extra) in enumerate(zip(x.shape[2:], windows, extras, strict=True)):
             wanted = output_shape[axis - len(windows)] if output_shape else size * window.stride
             total = fixed((size - 1) * window.stride + extra + window.extent - wanted, "x", "the padding")
             windows[axis] = window.padded_by(max(total, 0), auto_pad)
             extras[axis] += max(-total, 0)
-    x, flat = d.fit(x, 1, weight.shape[0]), len(windows) == 1
+    x, flat = g.fit(x, 1, weight.shape[0]), len(windows) == 1
     if flat:
         x, weight, windows, extras = (
-            d.unsqueeze(x, 2),
-            d.unsqueeze(weight, 2),
+            g.unsqueeze(x, 2),
+            g.unsqueeze(weight, 2),
             [_Window(1, 1, 1, 0, 0), *windows],
             [0, *extras],
         )
@@ -135,21 +135,21 @@ def conv_transpose(
     ends = [(w.before, w.before - w.after + extra) for w, extra in zip(windows, extras, strict=True)]
     if all(before >= 0 and 0 <= more < w.stride for w, (before, more) in zip(windows, ends, strict=True)):
         attributes |= {"padding": [before for before, _ in ends], "output_padding": [more for _, more in ends]}
-        y = d(ops.ConvTranspose2d.model_validate(attributes), x, weight, *filter(None, [bias]))
+        y = g(ops.ConvTranspose2d.model_validate(attributes), x, weight, *filter(None, [bias]))
     else:
-        y = d(ops.ConvTranspose2d.model_validate(attributes), x, weight)
-        y = padded(d, y, [(-before, more - before) for before, more in ends])
-        y = added(d, y, bias and d.unsqueeze(bias, 1, 2))
-    return d.squeeze(y, 2) if flat else y
+        y = g(ops.ConvTranspose2d.model_validate(attributes), x, weight)
+        y = padded(g, y, [(-before, more - before) for before, more in ends])
+        y = added(g, y, bias and g.unsqueeze(bias, 1, 2))
+    return g.squeeze(y, 2) if flat else y
 
 
-def _pooled(d: OnnxDraft, x: Value, windows: list[_Window], kind: type[ops.Op], **attributes: object) -> Value:
+def _pooled(g: OnnxBuilder, x: Value, windows: list[_Window], kind: type[ops.Op], **attributes: object) -> Value:
     """The spec's own op, on one or two axes and without dilation."""
     flat = len(windows) == 1
     windows = [_Window(1, 1, 1, 0, 0), *windows][-2:]
     attributes |= {"kernel": [w.kernel for w in windows], "stride": [w.stride for w in windows]}
-    y = d(kind.model_validate({**attributes, "padding": [w.before for w in windows]}), d.unsqueeze(x, 2) if flat else x)
-    return d.squeeze(y, 2) if flat else y
+    y = g(kind.model_validate({**attributes, "padding": [w.before for w in windows]}), g.unsqueeze(x, 2) if flat else x)
+    return g.squeeze(y, 2) if flat else y
 
 
 def _is_plain(x: Value, windows: list[_Window]) -> bool:
@@ -169,28 +169,28 @@ def _counts(x: Value, windows: list[_Window], ceil_mode: int) -> list[Size]:
     ]
 
 
-def _slide(d: OnnxDraft, x: Value, windows: list[_Window], counts: list[Size], fill: float | None) -> Value:
+def _slide(g: OnnxBuilder, x: Value, windows: list[_Window], counts: list[Size], fill: float | None) -> Value:
     """The largest of each window, with `fill` around the data. For None, the mean with zeros around it."""
     pairs = []
     for size, count, w in zip(x.shape[2:], counts, windows, strict=True):
         needed = (count - 1) * w.stride + w.extent - w.before - size
         pairs.append((w.before, max(needed, 0) if isinstance(needed, int) else w.after + w.stride - 1))
-    x = padded(d, x, pairs, value=fill or 0)
+    x = padded(g, x, pairs, value=fill or 0)
     if _is_plain(x, windows):
         bare = [_Window(w.kernel, w.stride, 1, 0, 0) for w in windows]
-        x = _pooled(d, x, bare, ops.AvgPool2d if fill is None else ops.MaxPool2d)
-        return reduce(lambda x, each: d.slice(x, each[0], 0, each[1]), enumerate(counts, 2), x)
+        x = _pooled(g, x, bare, ops.AvgPool2d if fill is None else ops.MaxPool2d)
+        return reduce(lambda x, each: g.slice(x, each[0], 0, each[1]), enumerate(counts, 2), x)
     for axis, (count, w) in enumerate(zip(counts, windows, strict=True), 2):
         require(w.kernel <= _MOST_TAPS, f"a dilated or 3-D kernel of {w.kernel} is not implemented")
         span = (count - 1) * w.stride + 1
-        taps = [d.slice(x, axis, start, start + span, w.stride) for start in range(0, w.extent, w.dilation)]
-        x = reduce(lambda a, b: d(ops.Add() if fill is None else ops.Maximum(), a, b), taps)
-    return x if fill is not None else d(ops.Div(), x, math.prod(w.kernel for w in windows))
+        taps = [g.slice(x, axis, start, start + span, w.stride) for start in range(0, w.extent, w.dilation)]
+        x = reduce(lambda a, b: g(ops.Add() if fill is None else ops.Maximum(), a, b), taps)
+    return x if fill is not None else g(ops.Div(), x, math.prod(w.kernel for w in windows))
 
 
-@rule("MaxPool", 1, 22)
+@converts("MaxPool", 1, 22)
 def max_pool(
-    d: OnnxDraft,
+    g: OnnxBuilder,
     x: Value,
     *,
     kernel_shape: Ints,
@@ -202,17 +202,17 @@ def max_pool(
     strides: Ints = (),
 ) -> Value:
     """`storage_order` bears only on the second output, which is not implemented."""
-    windows = _same(d, x, _windows(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
+    windows = _same(g, x, _windows(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
     ceil_mode = _ceil_mode(ceil_mode, auto_pad)
     if _is_direct(x, windows):
-        return _pooled(d, x, windows, ops.MaxPool2d, ceil_mode=bool(ceil_mode))
+        return _pooled(g, x, windows, ops.MaxPool2d, ceil_mode=bool(ceil_mode))
     lowest = -math.inf if x.dtype.is_float else -x.dtype.largest - 1
-    return _slide(d, x, windows, _counts(x, windows, ceil_mode), lowest)
+    return _slide(g, x, windows, _counts(x, windows, ceil_mode), lowest)
 
 
-@rule("AveragePool", 1, 22)
+@converts("AveragePool", 1, 22)
 def average_pool(
-    d: OnnxDraft,
+    g: OnnxBuilder,
     x: Value,
     *,
     kernel_shape: Ints,
@@ -223,20 +223,20 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    windows = _same(d, x, _windows(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
+    windows = _same(g, x, _windows(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
     ceil_mode, pairs = _ceil_mode(ceil_mode, auto_pad), [(w.before, w.after) for w in windows]
     if _is_direct(x, windows):
         counted = bool(count_include_pad) or not any(map(any, pairs))
-        return _pooled(d, x, windows, ops.AvgPool2d, ceil_mode=bool(ceil_mode), count_include_pad=counted)
+        return _pooled(g, x, windows, ops.AvgPool2d, ceil_mode=bool(ceil_mode), count_include_pad=counted)
     counts = _counts(x, windows, ceil_mode)
     if count_include_pad:
         agreed = not ceil_mode or any(map(any, pairs)) or all(w.dilation == 1 for w in windows)
         require(agreed, "dilated and unpadded, the onnx package counts what ceil_mode adds, and onnxruntime does not")
-        x, windows = padded(d, x, pairs), [_Window(w.kernel, w.stride, w.dilation, 0, 0) for w in windows]
-    mean = _slide(d, x, windows, counts, None)
+        x, windows = padded(g, x, pairs), [_Window(w.kernel, w.stride, w.dilation, 0, 0) for w in windows]
+    mean = _slide(g, x, windows, counts, None)
     if not ceil_mode and not any(w.before or w.after for w in windows):
         return mean
-    return d(ops.Div(), mean, _slide(d, d.full(1, x.dtype, 1, 1, *x.shape[2:]), windows, counts, None))
+    return g(ops.Div(), mean, _slide(g, g.full(1, x.dtype, 1, 1, *x.shape[2:]), windows, counts, None))
 
 
 def _ceil_mode(ceil_mode: int, auto_pad: str) -> int:
@@ -244,11 +244,11 @@ def _ceil_mode(ceil_mode: int, auto_pad: str) -> int:
     return ceil_mode and not auto_pad.startswith("SAME")
 
 
-@rule("GlobalAveragePool", 1, 22)
-def global_average_pool(d: OnnxDraft, x: Value) -> Value:
-    return d(ops.Mean(axes=tuple(range(2, x.rank)), keepdims=True), x)
+@converts("GlobalAveragePool", 1, 22)
+def global_average_pool(g: OnnxBuilder, x: Value) -> Value:
+    return g(ops.Mean(axes=tuple(range(2, x.rank)), keepdims=True), x)
 
 
-@rule("GlobalMaxPool", 1, 22)
-def global_max_pool(d: OnnxDraft, x: Value) -> Value:
-    return d(ops.Max(axes=tuple(range(2, x.rank)), keepdims=True), x)
+@converts("GlobalMaxPool", 1, 22)
+def global_max_pool(g: OnnxBuilder, x: Value) -> Value:
+    return g(ops.Max(axes=tuple(range(2, x.rank)), keepdims=True), x)

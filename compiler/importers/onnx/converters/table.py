@@ -1,7 +1,7 @@
-"""The table of rules.
+"""The table of converters.
 
-A rule takes the draft, then the node's inputs, then its attributes by keyword, and returns a value or a tuple of them.
-So its signature says what it implements: a node with any other attribute is refused. Only an input that it
+A converter takes the builder, then the node's inputs, then its attributes by keyword, and returns a value or a tuple
+of them. So its signature says what it implements: a node with any other attribute is refused. Only an input that it
 declares as `Any` may be a sequence.
 """
 
@@ -21,11 +21,11 @@ _Choice = TypeVar("_Choice")
 
 
 class UseBodyError(Exception):
-    """The rule leaves this node to the body that the onnx library defines its op by. Its text says why."""
+    """The converter leaves this node to the body that the onnx library defines its op by. Its text says why."""
 
 
 @dataclass(frozen=True)
-class Rule:
+class Converter:
     convert: Callable[..., Any]
     versions: range
     attributes: frozenset[str]
@@ -33,18 +33,18 @@ class Rule:
     """onnxruntime has the op, as version 1, where the onnx library has no schema for it."""
 
 
-RULES: dict[tuple[str, str], Rule] = {}
+CONVERTERS: dict[tuple[str, str], Converter] = {}
 
 
-def rule(
+def converts(
     op: str, first: int, last: int, *, domain: str = "", foreign: bool = False
 ) -> Callable[[_Function], _Function]:
-    """`first` and `last` are the oldest and newest version of the op whose meaning the rule was written for."""
+    """`first` and `last` are the oldest and newest version of the op whose meaning the converter was written for."""
 
     def enter(function: _Function) -> _Function:
         parameters = inspect.signature(function).parameters.values()
         attributes = frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
-        RULES[domain, op] = Rule(function, range(first, last + 1), attributes, foreign or bool(domain))
+        CONVERTERS[domain, op] = Converter(function, range(first, last + 1), attributes, foreign or bool(domain))
         return function
 
     return enter

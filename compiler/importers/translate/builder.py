@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from ... import dims
+from ...builder import BaseBuilder
 from ...dims import Dim, Size
 from ...dtypes import BOOL, I64, DType, Scalar
 from ...errors import GraphcError
 from ...expressions import RESERVED
 from ...ir import Node, TensorType, Value, leading_to, literal
-from ...ops import Arange, Cast, Concat, Expand, Op, Reshape, Slice, Transpose
+from ...ops import Arange, Concat, Expand, Op, Reshape, Slice
 from ...ops.contract.op import Array, normal_axis
 from ...passes.fold import evaluate_node, stored
 from . import sizes
@@ -42,13 +43,14 @@ def dtype_named(name: object) -> DType:
         raise ForeignDTypeError(f"a spec has no dtype {str(name).removeprefix('torch.')}") from None
 
 
-class Draft:
-    """Call it with an op and its operands to add a node. A node's `name` is the module path that it came from.
+class GraphBuilder(BaseBuilder):
+    """A whole graph, with its inputs and weights. A node's `name` is the module path that it came from.
 
     Tensors get their names in the spec last of all; until then only the declared ones have any that a person chose.
     """
 
     def __init__(self, name: str, *, checkpoint_keys: Iterable[str] | None = None) -> None:
+        super().__init__()
         self.name = name
         self.keyed = checkpoint_keys is not None
         """The labels of weights are keys in the model's own checkpoints, which the spec should read as they are."""
@@ -63,8 +65,7 @@ class Draft:
         self.transposed: set[str] = set()
         """The weights whose last two axes are the other way round under their label."""
         self.readers: Counter[str] = Counter()
-        """While a draft is rewritten: how often each value is read."""
-        self.nodes: list[Node] = []
+        """While the graph is rewritten: how often each value is read."""
         self.outputs: dict[str, Value] = {}
         self.notes: list[str] = []
         self._swapped: dict[str, Value] = {}
@@ -74,8 +75,8 @@ class Draft:
         self._fixed: set[str] = set()
         self._count = 0
 
-    def emptied(self) -> Draft:
-        """A draft with the same inputs and weights, and no nodes."""
+    def emptied(self) -> GraphBuilder:
+        """A builder with the same inputs and weights, and no nodes."""
         other = copy.copy(self)
         other.nodes, other.outputs, other.readers, other._producers, other._fixed = [], {}, Counter(), {}, set()
         other._known = {name: self._known[name] for name in self.weights}
@@ -141,41 +142,32 @@ class Draft:
         learned = dtype.is_float and array.size > 1
         return self.weight(label, array, dtype) if learned else self.constant(array, dtype, label)
 
-    def __call__(self, op: Op, *operands: Value | Scalar) -> Value:
-        (output,) = self.apply(op, *operands)
-        return output
-
     def apply(self, op: Op, *operands: Value | Scalar) -> tuple[Value, ...]:
-        """Add a node. A number takes the dtype of the last tensor. Raises GraphcError if the op does not fit."""
-        tensors = [operand for operand in operands if isinstance(operand, Value)]
-        inputs = tuple(v if isinstance(v, Value) else literal(v, tensors[-1].dtype) for v in operands)
+        """An empty result, and a small one that depends on constants alone, is a constant and takes no node."""
         if isinstance(op, Concat):
-            inputs = tuple(value for value in inputs if 0 not in value.shape) or inputs[:1]
-        op, types = op.typed([value.type for value in inputs])
+            operands = tuple(x for x in operands if isinstance(x, Value) and 0 not in x.shape) or operands[:1]
+        node = self.typed_node(op, *operands)
+        types = [value.type for value in node.outputs]
         shapes = [[max(size, 0) if isinstance(size, int) else size for size in type.shape] for type in types]
         if all(0 in shape for shape in shapes):
             return tuple(self._empty(type.with_shape(*shape)) for type, shape in zip(types, shapes, strict=True))
-        if any(0 in shape for shape in (*shapes, *(value.shape for value in inputs))):
+        if any(0 in shape for shape in (*shapes, *(value.shape for value in node.inputs))):
             raise GraphcError("a spec has no empty tensor")
-        list(op.guards(*(value.type for value in inputs)))
-        node = Node(self.path, op, inputs, tuple(self._value(type) for type in types))
-        if all(map(self.is_fixed, inputs)):
+        list(node.op.guards(*node.input_types))
+        if all(map(self.is_fixed, node.inputs)):
             small = all(isinstance(type.numel, int) and type.numel <= _FOLDED_AT_ONCE for type in types)
             if small and (arrays := self._evaluate(node)) is not None:
                 return tuple(self.constant(array, type.dtype) for array, type in zip(arrays, types, strict=True))
         return self.add(node)
 
     def add(self, node: Node) -> tuple[Value, ...]:
-        """Add a typed node as it is."""
-        self.nodes.append(node)
         self._producers.update((value.name, node) for value in node.outputs)
         if all(map(self.is_fixed, node.inputs)):
             self._fixed.update(value.name for value in node.outputs)
-        return node.outputs
+        return super().add(node)
 
     def unfolded(self, op: Op, *inputs: Value) -> Value:
-        op, (type,) = op.typed([value.type for value in inputs])
-        return self.add(Node(self.path, op, inputs, (self._value(type),)))[0]
+        return self.add(self.typed_node(op, *inputs))[0]
 
     def output(self, name: str, value: Value) -> None:
         if 0 in value.shape:
@@ -227,16 +219,10 @@ class Draft:
             raise GraphcError(f"{what} must be fixed, and is {numbers}; give those dims a size with --input")
         return [int(number) for number in numbers]
 
-    def cast(self, x: Value, dtype: DType) -> Value:
-        return x if x.dtype is dtype else self(Cast(to=dtype), x)
-
     def reshape(self, x: Value, *shape: Size) -> Value:
         if 0 in x.shape and (0 in shape or -1 in shape):
             return self._empty(x.type.with_shape(*(0 if size == -1 else size for size in shape)))
-        return x if x.shape == shape else self(Reshape(shape=shape), x)
-
-    def transpose(self, x: Value, *perm: int) -> Value:
-        return x if perm == tuple(range(x.rank)) else self(Transpose(perm=perm), x)
+        return super().reshape(x, *shape)
 
     def swap(self, x: Value, first: int, second: int) -> Value:
         perm = list(range(x.rank))
@@ -286,6 +272,9 @@ class Draft:
             wide += [size] if count == 1 else [count, size]
         tiled = self.expand(self.reshape(x, *narrow), *wide)
         return self.reshape(tiled, *(count * size for count, size in pairs))
+
+    def _named_node(self, op: Op, inputs: tuple[Value, ...], types: Sequence[TensorType]) -> Node:
+        return Node(self.path, op, inputs, tuple(map(self._value, types)))
 
     def _value(self, type: TensorType) -> Value:
         self._count += 1

@@ -1,4 +1,4 @@
-"""The draft that the rules write to. It knows the node at hand, and narrows the inputs where sizes must agree."""
+"""The builder of ONNX's converters. It knows the node at hand, and narrows the inputs where sizes must agree."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from ...dims import Dim, Size
 from ...dtypes import I64
 from ...errors import GraphcError
 from ...ir import Value
-from ..translate.draft import SMALL
-from ..translate.fitting import FittingDraft
+from ..translate.builder import SMALL
+from ..translate.fitting import FittingBuilder
 from .inputs import Inputs
 from .tensors import Store
 
@@ -22,7 +22,7 @@ Subgraph = Callable[..., list[Any]]
 """A graph attribute, as a function from its inputs to its outputs."""
 
 
-class OnnxDraft(FittingDraft):
+class OnnxBuilder(FittingBuilder):
     def __init__(self, name: str, inputs: Inputs, store: Store) -> None:
         super().__init__(name)
         self.free, self._store = inputs, store
