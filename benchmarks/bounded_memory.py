@@ -15,8 +15,7 @@ import torch
 
 import graphc
 from graphc.compiler.dims import concrete
-from graphc.golden import replay
-from graphc.golden.interpreter import dense, torch_dtype
+from graphc.golden.interpreter import dense, torch_dtype, walk
 from graphc.golden.sample import Sampler
 from graphc.runtimes.files.tensor_files import read_tensors, write_tensors
 from graphc.verifier.bench.worker.timing import machine
@@ -54,7 +53,7 @@ def write_dump(path: Path, graph: graphc.Graph, checkpoint: Path) -> None:
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
         yield from trial.inputs.items()
-        for node, _, results in replay.walk(graph.nodes, data.operands(trial), trial.sizes):
+        for node, _, results in walk(graph.nodes, data.operands(trial), trial.sizes):
             yield from ((v.state or v.name, dense(r, v.dtype)) for v, r in zip(node.outputs, results, strict=True))
 
     values = [*(input.value for input in graph.inputs.values()), *graph.computed()]

@@ -63,7 +63,7 @@ def division(graph: Graph) -> str:
         return f"{own / 1e6:,.1f} of {sum(sizes.values()) / 1e6:,.1f} MB"
 
     held = f"{each(graph.weights)} of weights" + (f" and {each(graph.state)} of state" if graph.state else "")
-    sums = sum(step.summed for step in found.steps.values())
+    sums = sum(step.summed for step in found.work.values())
     gathered = [name for name in found.shardings if name in found.gathered]
     collectives = f"{sums} all-reduce(s), {len(gathered)} all-gather(s)" + f": {listing(gathered)}" * bool(gathered)
     return f"on {graph.ranks} ranks: each holds {held}; {collectives}"

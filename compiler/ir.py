@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import dims
 from .dims import Shape, Size
@@ -98,6 +98,25 @@ class Frame:
     """The callee's own names for its inputs and outputs, by full name, in declared order."""
 
 
+class Sharding(NamedTuple):
+    axis: int
+    parts: tuple[int, ...]
+    """The runs of the axis. Each rank holds its even share of every one, in order."""
+
+    def entry(self) -> dict[str, Any]:
+        """As a manifest has it."""
+        return {"axis": self.axis, "parts": list(self.parts)}
+
+
+class DividedWork(NamedTuple):
+    """How the ranks share the work of a node."""
+
+    ranks: int
+    operands: tuple[Sharding | None, ...]
+    summed: bool
+    """Each rank computes a partial sum of the whole result."""
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Node:
     name: str
@@ -107,6 +126,8 @@ class Node:
     outputs: tuple[Value, ...]
     scope: tuple[Frame, ...] = ()
     span: Span | None = None
+    divided: DividedWork | None = None
+    """For the verifier, which allows for the rounding of partial sums."""
 
     @property
     def input_types(self) -> tuple[TensorType, ...]:
@@ -189,8 +210,8 @@ class Graph:
     spec_hash: str = ""
     ranks: int = 1
     """How many ranks a target divides it among. The nodes stay those of a single device."""
-    shardings: Mapping[str, tuple[int, tuple[int, ...]]] = field(default_factory=dict)
-    """For the verifier: the axis and the parts of each tensor that the ranks declare or compute in slices."""
+    shardings: Mapping[str, Sharding] = field(default_factory=dict)
+    """For the verifier: the tensors that the ranks declare or compute in slices."""
 
     def declarations(self) -> dict[str, Declaration]:
         return {**self.inputs, **self.weights, **self.state}

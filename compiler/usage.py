@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from . import dims
 from .ir import Graph, Node, Value
-from .ops import Cast, Expand, Flatten, Identity, Reshape, Transpose
 from .ops.contract.roles import Angles, Around, Between, Factor, Index, Level, Mask, Repeats, Role
+from .ops.contract.tensors import PerOutput, per_output
 
-_KEEPS_EVERY_ELEMENT = (Identity, Reshape, Flatten, Transpose, Cast, Expand)
 _MAX_ORIGINS = 16
 
 
@@ -70,10 +69,11 @@ class _Analysis:
         if isinstance(factor := roles.get(0), Factor):
             terms = math.sqrt(dims.substitute(factor.terms, self.graph.dims))
             products = self._scale_factor(node, factor, terms)
-            magnitude = self._size(node.inputs[0]) * self._size(node.inputs[1]) * terms
+            magnitudes: PerOutput[float] = self._size(node.inputs[0]) * self._size(node.inputs[1]) * terms
         else:
-            magnitude = node.op.magnitude(*map(self._size, node.inputs))
-        for position, value in enumerate(node.outputs):
+            magnitudes = node.op.magnitude(*map(self._size, node.inputs))
+        for position, magnitude in enumerate(per_output(magnitudes, len(node.outputs))):
+            value = node.outputs[position]
             self.rms[value.name] = min(max(magnitude, 1e-3), 1e3)
             self.origins[value.name] = (products or list(self._carried(node, position)))[:_MAX_ORIGINS]
 
@@ -121,7 +121,7 @@ class _Analysis:
         return [_Origin(origin.name, False, True) for origin in self._declared(scaled)]
 
     def _carried(self, node: Node, output: int) -> Iterator[_Origin]:
-        keeps = isinstance(node.op, _KEEPS_EVERY_ELEMENT) and node.inputs[0].dtype.is_integer
+        keeps = node.op.view and node.op.picks_along is None and node.inputs[0].dtype.is_integer
         for position in node.op.carried(output, len(node.inputs)):
             for origin in self.origins.get(node.inputs[position].name, ()):
                 yield origin._replace(whole=origin.whole and keeps)

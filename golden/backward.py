@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ def pull_back(
     wanted: Collection[str],
     sizes: Mapping[str, int],
     precision: torch.dtype,
-    instead: Callable[..., Tensor] | None = None,
+    instead: Callable[..., Any] | None = None,
 ) -> Iterator[tuple[Value, Tensor]]:
     """What the node adds to the gradient of each wanted operand, given those of its outputs by name."""
     leaves, traced = {}, list(operands)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..compiler.ir import Graph, Node, Value
-from ..compiler.ops import Gather, Linear, Matmul
+from ..compiler.ops.contract.roles import Index
 
 LARGE = 1 << 24
 """A matrix of more elements is never widened whole."""
@@ -54,15 +54,26 @@ def elements(value: Value) -> int:
 
 def is_blocked(node: Node, position: int) -> bool:
     """Whether the operand is a large matrix, each block of which gives its own columns of the result."""
-    is_factor = position == 1 and isinstance(node.op, Linear | Matmul) and node.inputs[1].rank == 2
-    return is_factor and elements(node.inputs[1]) > LARGE
+    return (
+        position == 1 and len(node.inputs) > 1 and elements(node.inputs[1]) > LARGE and _column_axis(node) is not None
+    )
+
+
+def _column_axis(node: Node) -> int | None:
+    product = node.op.as_product(*node.input_types)
+    return product.column_axis if product else None
+
+
+def is_lookup(node: Node) -> bool:
+    """Whether the second operand holds positions in the first."""
+    return isinstance(node.op.roles(*node.input_types).get(1), Index)
 
 
 def streamable(graph: Graph) -> set[str]:
     """The weights that a Streamed may stand in for."""
     names = {name for name, w in graph.weights.items() if w.type.rank == 2 and elements(w.value) > HUGE}
     for node in graph.nodes if names else ():
-        by_rows = 1 if isinstance(node.op, Linear) else 0 if isinstance(node.op, Gather) and not node.op.axis else None
+        by_rows = 1 if _column_axis(node) == 0 else 0 if node.op.picks_along == 0 and is_lookup(node) else None
         names -= {value.name for position, value in enumerate(node.inputs) if position != by_rows}
     return names - {value.name for value in graph.outputs.values()}
 
@@ -73,7 +84,7 @@ def pieces(node: Node, operands: Sequence[Any]) -> Iterator[tuple[slice | None, 
         yield None, list(operands)
         return
     x, matrix, *bias = operands
-    axis, start = int(isinstance(node.op, Matmul)), 0
+    axis, start = _column_axis(node) or 0, 0
     if isinstance(matrix, Streamed):
         blocks = matrix.blocks()
     else:
@@ -84,7 +95,7 @@ def pieces(node: Node, operands: Sequence[Any]) -> Iterator[tuple[slice | None, 
 
 
 def apply(node: Node, operands: Sequence[Any], function: Callable[..., Any], *like_result: Any) -> Any:
-    """`function(torch, *like_result, *operands)`, which is an op's `compute` or its `spread`."""
+    """`function(torch, *like_result, *operands)`, which is an op's `compute` or its `kernel_error`."""
     if operands and isinstance(table := operands[0], Streamed):
         return _rows(table, function(torch, torch.arange(table.shape[0]), *operands[1:]))
     result = None

@@ -2,35 +2,26 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ..compiler import dims
-from ..compiler.dtypes import F64
 from ..compiler.ir import Node
 from ..compiler.ops.contract.mistakes import Mistake
-from ..compiler.ops.contract.roles import Factor
 from . import blocks
 from .cache import Cache
-from .interpreter import Held, dense, evaluate, last_reads, literal_tensor, prepare
+from .interpreter import Held, evaluate, precision_of, prepare, rounded, walk
+from .partial_sums import DividedProduct
 
 _WORK_OF_A_NODE = 5_000_000
 _WORK_OF_AN_ELEMENT = 50
 
 
 def mistakes_of(node: Node, sizes: Mapping[str, int]) -> list[Mistake]:
-    return list(node.op.at(sizes).mistakes(*node.input_types))
-
-
-def operands_of(node: Node, known: Mapping[str, Held]) -> list[Held]:
-    return [literal_tensor(value) if value.is_literal else known[value.name] for value in node.inputs]
-
-
-def precision_of(node: Node) -> torch.dtype:
-    return torch.float64 if any(v.dtype is F64 for v in (*node.inputs, *node.outputs)) else torch.float32
+    op = node.op.at(sizes)
+    return [*(DividedProduct(op, node.divided).mistakes() if node.divided else ()), *op.mistakes(*node.input_types)]
 
 
 def needs_whole_matrix(node: Node, mistake: Mistake) -> bool:
@@ -54,28 +45,6 @@ def apply(
     return results if exact else rounded(node, results)
 
 
-def rounded(node: Node, results: Sequence[Held]) -> list[Held]:
-    return [
-        r if isinstance(r, Cache) else dense(r, value.dtype) for r, value in zip(results, node.outputs, strict=True)
-    ]
-
-
-def walk(
-    nodes: Sequence[Node], given: Mapping[str, Held], sizes: Mapping[str, int]
-) -> Iterator[tuple[Node, Mapping[str, Held], list[Held]]]:
-    """Each node with the tensors known before it, and its results. A result lasts while it is needed."""
-    live: dict[str, Held] = {}
-    known = ChainMap(live, given)  # type: ignore[arg-type]
-    last = last_reads(nodes)
-    for node in nodes:
-        results = apply(node, operands_of(node, known), sizes)
-        yield node, known, results
-        for value in node.inputs:
-            if last[value.name] is node:
-                live.pop(value.name, None)
-        live.update((v.name, r) for v, r in zip(node.outputs, results, strict=True) if v.name in last)
-
-
 def finish(
     nodes: Sequence[Node], given: Mapping[str, Held], sizes: Mapping[str, int], wanted: frozenset[str]
 ) -> dict[str, Held]:
@@ -89,14 +58,10 @@ def finish(
 def work(node: Node, sizes: Mapping[str, int]) -> int:
     """Roughly what the node costs, in multiply-adds. Limits on work give the same result on every machine."""
     counts = [int(dims.substitute(v.type.numel, sizes)) for v in (*node.outputs, *node.inputs) if not v.state]
-    role = node.op.roles(*node.input_types).get(0)
-    if isinstance(role, Factor):
-        return (
-            _WORK_OF_A_NODE
-            + counts[0] * int(dims.substitute(role.terms, sizes))
-            + _WORK_OF_AN_ELEMENT * sum(counts) // 2
-        )
-    return _WORK_OF_A_NODE + _WORK_OF_AN_ELEMENT * sum(counts[:1]) * (20 if node.op.dial == "scale" else 1)
+    if product := node.op.as_product(*node.input_types):
+        terms = int(dims.substitute(product.terms, sizes))
+        return _WORK_OF_A_NODE + counts[0] * terms + _WORK_OF_AN_ELEMENT * sum(counts) // 2
+    return _WORK_OF_A_NODE + _WORK_OF_AN_ELEMENT * sum(counts[:1]) * node.op.cost
 
 
 def plain_pair(truth: Held, other: Held) -> tuple[Tensor, Tensor]:

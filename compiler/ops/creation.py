@@ -11,7 +11,9 @@ from ..dtypes import BOOL, I64
 from ..ir import TensorType
 from .contract.attributes import Dtype, Nested, Number, NumberOrSize, map_nested, nested_shape
 from .contract.cases import Case, Rejects
-from .contract.op import Array, Numpy, Op, Tensor, Torch, expect
+from .contract.checks import expect
+from .contract.op import Op
+from .contract.tensors import Array, Numpy, Tensor, Torch
 
 
 class Constant(Op):

@@ -5,17 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
+from ..dtypes import BOOL
 from ..ir import Guard, TensorType
 from .contract.attributes import Int
 from .contract.cases import Case, Rejects
+from .contract.checks import at_least, expect, expect_index, normal_axis
+from .contract.division import Division, other_axes
 from .contract.mistakes import Mistake
-from .contract.op import Array, Numpy, Op, Tensor, Torch, at_least, expect, expect_index, normal_axis
+from .contract.op import Op
 from .contract.roles import Index, Role
+from .contract.tensors import Array, Numpy, Tensor, Torch
 from .movement import Movement
 
 
 class Lookup(Movement):
     operands: ClassVar[tuple[str, ...]] = ("table", "indices")
+    repeats_elements = True
     axis: Int = 0
 
     def resolve(self, table: TensorType, indices: TensorType) -> Op:
@@ -59,6 +64,17 @@ class Gather(Lookup):
     def fold(self, np: Numpy, table: Array, indices: Array) -> Array:
         self._check(table, indices)
         return table.take(indices, self.axis)
+
+    @property
+    def picks_along(self) -> int:
+        return self.axis
+
+    def divisions(self, table: TensorType, indices: TensorType) -> Iterator[Division]:
+        if table.dtype is not BOOL and isinstance(table.shape[self.axis], int):
+            yield Division((self.axis, None), (None,), summed=True)
+        for axis in other_axes(table, self.axis):
+            yield Division((axis, None), (axis if axis < self.axis else axis + indices.rank - 1,))
+        yield from (Division((None, axis), (self.axis + axis,)) for axis in range(indices.rank))
 
 
 class TakeAlong(Lookup):

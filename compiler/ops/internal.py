@@ -19,7 +19,7 @@ class Copy(Op):
 class Assign(Op):
     """Overwrites the storage of `state` with `x`."""
 
-    name, operands = "assign", ("state", "x")
+    name, operands, overwritten = "assign", ("state", "x"), (0,)
 
     def infer(self, state: TensorType, x: TensorType) -> TensorType:
         return state

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import ClassVar
 
 from .. import dims
 from ..dims import Dim
 from ..ir import Guard, TensorType, Value
 from .contract.attributes import Bound, Count, Int, Ints, Size
 from .contract.cases import Case, Rejects
+from .contract.checks import at_least, equal_sizes, expect, expect_one_dtype, normal_axis
+from .contract.division import Division, elementwise, first_only, other_axes, windows_of
 from .contract.mistakes import Mistake
-from .contract.op import Array, Numpy, Op, Tensor, Torch, at_least, equal_sizes, expect, expect_one_dtype, normal_axis
+from .contract.op import Builder, Op
+from .contract.tensors import Array, Numpy, Tensor, Torch
 
-if TYPE_CHECKING:
-    from ..builder import Builder
+MAX_REPEATS = 256
+"""A reshape that scatters a rank's slice into more runs than this takes the whole tensor."""
 
 
 class Movement(Op):
@@ -41,11 +44,45 @@ class Identity(Movement):
     def fold(self, np: Numpy, x: Array) -> Array:
         return x
 
+    def moves_axis(self, axis: int) -> int:
+        return axis
 
-class Reshape(Movement):
+    def divisions(self, x: TensorType) -> Iterable[Division]:
+        return elementwise(x)
+
+
+class _Reshaping(Movement):
+    view = True
+
+    def division(self, position: int, axis: int, taken_apart: Callable[[int], bool], x: TensorType) -> Division | None:
+        """The sharding moves to the outermost axis that shares elements with the old one, and is not taken apart.
+
+        In the flat tensor, an axis starts over every `period` elements and moves on every `step`. Where the two periods
+        differ, the longer axis holds the pattern of the shorter one several times over.
+        """
+        _, (y,) = self.typed([x])
+        period, step = dims.product(x.shape[axis:]), dims.product(x.shape[axis + 1 :])
+        for place, size in enumerate(y.shape):
+            inner = dims.product(y.shape[place + 1 :])
+            if size == 1 or dims.exact_quotient(inner, period) is not None:
+                continue  # it lies outside the old axis
+            if dims.exact_quotient(step, size * inner) is not None:
+                break  # it lies inside
+            if taken_apart(place) and dims.exact_quotient(step, inner) is None:
+                continue
+            if (own := size * inner) == period:
+                return Division((axis,), (place,))
+            for piece, repeats in enumerate((dims.exact_quotient(own, period), dims.exact_quotient(period, own))):
+                if isinstance(repeats, int) and repeats <= MAX_REPEATS:
+                    return Division((axis,), (place,), windows={piece: windows_of([1] * repeats) or ()})
+            break
+        return None
+
+
+class Reshape(_Reshaping):
     """The same elements in `shape`, where one size may be -1."""
 
-    name, view = "reshape", True
+    name = "reshape"
     shape: tuple[Size, ...]
     cases = (
         Case("[n, 12]", shape=["n", 3, -1]),
@@ -76,16 +113,19 @@ class Reshape(Movement):
         return equal_sizes(x.numel, count, "shape", message)
 
     def compute(self, torch: Torch, x: Tensor) -> Tensor:
-        return x.reshape(self.shape)
+        return x.reshape(dims.concrete(self.shape, {}))
 
     def fold(self, np: Numpy, x: Array) -> Array:
         return x.reshape(self.shape)
 
+    def on_one_rank(self, ranks: int, axis: int | None, outputs: Sequence[TensorType]) -> Op:
+        return self.replace(shape=outputs[0].shape)
 
-class Flatten(Movement):
+
+class Flatten(_Reshaping):
     """The axes from `start_axis` on, merged into one."""
 
-    name, view = "flatten", True
+    name = "flatten"
     start_axis: Int = 1
     cases = (Case("[n, 2, 3]"), Case("[n, 2, 3]", start_axis=0), Case("[n, 2, b, 3]", start_axis=-2))
 
@@ -110,7 +150,7 @@ class Flatten(Movement):
 class Expand(Movement):
     """`x` broadcast to `shape`, where -1 keeps a size."""
 
-    name, view = "expand", True
+    name, view, repeats_elements = "expand", True, True
     shape: tuple[Size, ...]
     cases = (
         Case("[n, 1]", shape=[2, -1, 3]),
@@ -132,10 +172,16 @@ class Expand(Movement):
         return x.with_shape(*self.shape)
 
     def compute(self, torch: Torch, x: Tensor) -> Tensor:
-        return x.expand(self.shape)
+        return x.expand(dims.concrete(self.shape, {}))
 
     def fold(self, np: Numpy, x: Array) -> Array:
         return np.broadcast_to(x, self.shape)
+
+    def divisions(self, x: TensorType) -> Iterable[Division]:
+        return (Division((axis,), (axis + len(self.shape) - x.rank,)) for axis in range(x.rank))
+
+    def on_one_rank(self, ranks: int, axis: int | None, outputs: Sequence[TensorType]) -> Op:
+        return self.replace(shape=outputs[0].shape)
 
 
 class Transpose(Movement):
@@ -171,6 +217,12 @@ class Transpose(Movement):
         inverse = [self.perm.index(axis) for axis in range(x.rank)]
         yield Mistake("layout", "reshaped instead of transposed", lambda torch, x: like_it(x, x))
         yield Mistake("layout", "the inverse permutation", lambda torch, x: like_it(x.permute(inverse), x))
+
+    def moves_axis(self, axis: int) -> int:
+        return self.perm.index(axis)
+
+    def divisions(self, x: TensorType) -> Iterable[Division]:
+        return (Division((axis,), (place,)) for place, axis in enumerate(self.perm))
 
 
 class Slice(Movement):
@@ -245,6 +297,22 @@ class Slice(Movement):
     def mistakes(self, x: TensorType) -> Iterator[Mistake]:
         yield self.with_operands("offset", "the slice one element late", lambda x: (x.roll(-1, self.axis),))
 
+    def as_written(self) -> Op:
+        return self.replace(stop=None) if self.stop == -1 else self
+
+    @property
+    def picks_along(self) -> int:
+        return self.axis
+
+    def divisions(self, x: TensorType) -> Iterator[Division]:
+        start, stop = self.span
+        if self.step == 1 and (runs := windows_of([start, stop - start, x.shape[self.axis] - stop])):
+            yield Division((self.axis,), (self.axis,), windows={1: [runs[1]]}, edges=self.span)
+        yield from first_only(other_axes(x, self.axis))
+
+    def on_one_rank(self, ranks: int, axis: int | None, outputs: Sequence[TensorType]) -> Op:
+        return self.replace(start=self.span[0] // ranks, stop=self.span[1] // ranks) if axis == self.axis else self
+
 
 class Split(Movement):
     """`x` cut along `axis` into `sizes`; by default into equal parts, one for each output."""
@@ -282,8 +350,8 @@ class Split(Movement):
         size, total = x.shape[self.axis], sum(self.sizes or ())
         return equal_sizes(size, total, "sizes", f"the parts add up to {total}, but the axis has {size}")
 
-    def compute(self, torch: Torch, x: Tensor) -> Tensor:
-        return x.split(self.sizes, self.axis)
+    def compute(self, torch: Torch, x: Tensor) -> tuple[Tensor, ...]:
+        return torch.split(x, self.sizes, self.axis)
 
     def decompose(self, b: Builder, x: Value) -> list[Value]:
         edges = itertools.accumulate(self.sizes or (), initial=0)
@@ -297,6 +365,19 @@ class Split(Movement):
             yield Mistake(
                 "order", "the parts interleaved", lambda _, x: x.unflatten(self.axis, dealt).unbind(self.axis + 1)
             )
+
+    @property
+    def picks_along(self) -> int:
+        return self.axis
+
+    def divisions(self, x: TensorType) -> Iterator[Division]:
+        count = len(self.sizes or ())
+        if runs := windows_of(self.sizes or ()):
+            yield Division((self.axis,), (self.axis,) * count, windows={1 + i: [run] for i, run in enumerate(runs)})
+        yield from first_only(other_axes(x, self.axis), 1, count)
+
+    def on_one_rank(self, ranks: int, axis: int | None, outputs: Sequence[TensorType]) -> Op:
+        return self.replace(sizes=tuple(y.shape[self.axis] for y in outputs))
 
 
 class Concat(Movement):
@@ -335,3 +416,8 @@ class Concat(Movement):
 
     def mistakes(self, *_: TensorType) -> Iterator[Mistake]:
         yield self.with_operands("order", "the parts in reverse order", lambda *parts: parts[::-1])
+
+    def divisions(self, *parts: TensorType) -> Iterator[Division]:
+        if runs := windows_of([part.shape[self.axis] for part in parts]):
+            yield Division((self.axis,) * len(parts), (self.axis,), windows={i: [run] for i, run in enumerate(runs)})
+        yield from (Division((axis,) * len(parts), (axis,)) for axis in other_axes(parts[0], self.axis))

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from .. import dims
 from ..dtypes import F16
 from ..ir import TensorType, Value
 from .contract.attributes import Count, Epsilon
 from .contract.cases import Case, Rejects
+from .contract.checks import expect, expect_float, expect_shape
+from .contract.division import Division, first_only, other_axes
 from .contract.mistakes import Mistake, overflowed
-from .contract.op import Noise, Op, Tensor, Torch, expect, expect_float, expect_shape
+from .contract.op import Builder, Op
 from .contract.roles import BIAS, GAIN, VARIANCE, Role
+from .contract.tensors import Noise, Tensor, Torch
 from .elementwise.arithmetic import Add, Mul, Sub
 from .elementwise.unary import Rsqrt
 from .reductions import Mean
-
-if TYPE_CHECKING:
-    from ..builder import Builder
-
 
 _NEGLIGIBLE_EPS = 1e-9
 
 
 class Norm(Op):
     eps: Epsilon = 1e-5
-    dial = "eps"
+    fittable_attribute = "eps"
 
     def mistakes(self, *_: TensorType) -> Iterator[Mistake]:
         for eps in (1e-3, 1e-5, 1e-6, 0.0):
@@ -65,7 +64,7 @@ class TrailingNorm(Norm):
         def dividing_by(root: Callable[..., Tensor], centres: bool = self.centres) -> Callable[..., Tensor]:
             """The norm, with `root(torch, squares, total, count)` as its divisor."""
 
-            def compute(torch: Torch, x: Tensor, weight: Tensor, bias: Tensor = 0) -> Tensor:
+            def compute(torch: Torch, x: Tensor, weight: Tensor, bias: Tensor | int = 0) -> Tensor:
                 total = partial(torch.sum, dim=tuple(range(-weight.ndim, 0)), keepdim=True)
                 x = x - total(x) / weight.numel() if centres else x
                 return x / root(torch, x.square(), total, weight.numel()) * weight + bias
@@ -92,6 +91,9 @@ class TrailingNorm(Norm):
                 "overflow", "float16 overflow in the sum of squares: a square itself overflows", each, rare=True
             )
 
+    def divisions(self, x: TensorType, weight: TensorType, *bias: TensorType) -> Iterable[Division]:
+        return first_only(range(x.rank - weight.rank), 2 + len(bias))
+
 
 class RmsNorm(TrailingNorm):
     """`x / sqrt(mean(x ** 2) + eps) * weight`, over the trailing axes that `weight` covers."""
@@ -109,7 +111,7 @@ class RmsNorm(TrailingNorm):
     def compute(self, torch: Torch, x: Tensor, weight: Tensor) -> Tensor:
         return x / (x.square().mean(tuple(range(-weight.ndim, 0)), keepdim=True) + self.eps).sqrt() * weight
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         # Some kernels round before they multiply by the weight.
         return y.abs() * (noise.store + 2 * noise.step + noise.of_sum(weight.numel()) / 2)
 
@@ -129,10 +131,12 @@ class LayerNorm(TrailingNorm):
         Rejects("[2, 8]", "[8]", "[4]", error="must be [8]"),
     )
 
-    def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+    def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.layer_norm(x, weight.shape, weight, bias, self.eps)
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+    def kernel_error(
+        self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
         axes = tuple(range(-weight.ndim, 0))
         variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
         of_mean = ((mean.square() + variance / weight.numel()) / (variance + self.eps)).sqrt() * weight.abs()
@@ -165,12 +169,14 @@ class GroupNorm(Norm):
         expect_shape("bias", bias, weight.shape, "weight")
         return x
 
-    def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+    def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         rows = x.reshape(len(x), self.groups, -1)
         y = torch.nn.functional.layer_norm(rows, rows.shape[2:], eps=self.eps).reshape(x.shape).movedim(1, -1) * weight
         return (y if bias is None else y + bias).movedim(-1, 1)
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+    def kernel_error(
+        self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
         rows, per_channel = x.reshape(len(x), self.groups, -1), (-1, *[1] * (x.ndim - 2))
         variance, mean = torch.var_mean(rows, 2, correction=0, keepdim=True)
         of_mean = ((mean.square() + variance / rows.shape[2]) / (variance + self.eps)).sqrt()
@@ -208,11 +214,19 @@ class GroupNorm(Norm):
         if len(types) == 3:
             yield self.with_operands("bias", "the bias left out", lambda x, weight, bias: (x, weight))
 
+    def divisions(self, *types: TensorType) -> Iterator[Division]:
+        if self.groups > 1:
+            yield Division((1, 0, 0)[: len(types)], (1,), units={"groups": self.groups})
+
+    def on_one_rank(self, ranks: int, axis: int | None, outputs: Sequence[TensorType]) -> Op:
+        return self.replace(groups=self.groups // ranks)
+
 
 class BatchNorm(Norm):
     """`(x - mean) / sqrt(var + eps) * weight + bias` along axis 1: the inference form."""
 
     name, operands = "batch_norm", ("x", "weight", "bias", "mean", "var")
+    not_learnt = (3, 4)
     cases = (
         Case("[n, 3, 4, 5]", *["weight [3]"] * 4),
         Case("[n, 6]", *["weight [6]"] * 4, eps=0.1),
@@ -233,7 +247,7 @@ class BatchNorm(Norm):
             return ((x.movedim(1, -1) - mean) / (var + self.eps).sqrt() * weight + bias).movedim(-1, 1)
         return torch.batch_norm(x, weight, bias, mean, var, False, 0.0, self.eps, False)
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, *statistics: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, *statistics: Tensor) -> Tensor:
         # Kernels fold the statistics into one rounded scale and one rounded shift.
         weight, bias, mean, var = (tensor.reshape(-1, *[1] * (x.ndim - 2)) for tensor in statistics)
         scale = weight / (var + self.eps).sqrt()
@@ -255,3 +269,6 @@ class BatchNorm(Norm):
         yield from super().mistakes(*types)
         yield self.with_operands("norm", "the batch's own statistics, as in training", own_statistics)
         yield self.with_operands("norm", "var taken as the deviation", lambda *given: (*given[:4], given[4].square()))
+
+    def divisions(self, x: TensorType, *_: TensorType) -> Iterable[Division]:
+        return Division((1, 0, 0, 0, 0), (1,)), *first_only(other_axes(x, 1), 5)

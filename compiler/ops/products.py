@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from ..dtypes import BF16, F16, F32, DType
 from ..ir import TensorType, Value
 from .contract.cases import Case, Rejects
+from .contract.checks import broadcast, expect, expect_float, expect_layout, expect_shape
+from .contract.division import Division, aligned, first_only
 from .contract.mistakes import Mistake
-from .contract.op import (
-    Array,
-    Noise,
-    Numpy,
-    Op,
-    Tensor,
-    Torch,
-    broadcast,
-    expect,
-    expect_float,
-    expect_layout,
-    expect_shape,
-)
-from .contract.roles import BIAS, Factor, Role
+from .contract.op import Builder, Op, Product
+from .contract.tensors import Array, Noise, Numpy, Tensor, Torch
 from .elementwise.arithmetic import Add
 
-if TYPE_CHECKING:
-    from ..builder import Builder
 
-
-def product_spread(torch: Torch, noise: Noise, y: Tensor, typical: Tensor, terms: int, bias: Tensor = None) -> Tensor:
+def product_error(
+    torch: Torch, noise: Noise, y: Tensor, typical: Tensor, terms: int, bias: Tensor | None = None
+) -> Tensor:
     """The error of `terms` products summed in turn, where `typical` is the size of a sum of such terms."""
     summed = torch.maximum(typical, y.abs())
     if bias is None:
@@ -38,9 +27,10 @@ def product_spread(torch: Torch, noise: Noise, y: Tensor, typical: Tensor, terms
     return torch.maximum(summed, bias.abs()) * noise.of_sum(terms) + (y - bias).abs() * noise.store
 
 
-def product_mistakes(op: Op, types: tuple[TensorType, ...], axes: tuple[int, int] | None) -> Iterator[Mistake]:
-    """Those of any sum of products. `axes` are the axes of the two factors that are summed over, if one each."""
-    dtype = types[0].dtype
+def product_mistakes(op: Op, *types: TensorType) -> Iterator[Mistake]:
+    """Those of any sum of products."""
+    product = op.as_product(*types)
+    dtype, axes = types[0].dtype, product.summed_axes if product else None
 
     def terms(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
         return x.narrow(axis, start, min(stop, x.shape[axis]) - start)
@@ -48,9 +38,11 @@ def product_mistakes(op: Op, types: tuple[TensorType, ...], axes: tuple[int, int
     def summing(spans: Callable[[int], list[tuple[int, int]]], stored: DType | None = None) -> Callable[..., Tensor]:
         def compute(torch: Torch, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
             assert axes is not None
-            total = None
+            total: Any = None
             for span in spans(a.shape[axes[0]]):
-                part = op.compute(torch, terms(a, axes[0], *span), terms(b, axes[1], *span), *bias[: total is None])
+                part: Any = op.compute(
+                    torch, terms(a, axes[0], *span), terms(b, axes[1], *span), *bias[: total is None]
+                )
                 total = part if total is None else part + total
                 total = total.to(getattr(torch, stored.value)) if stored else total
             return total
@@ -105,21 +97,31 @@ class Matmul(Op):
     def compute(self, torch: Torch, a: Tensor, b: Tensor) -> Tensor:
         return a @ b
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
         terms = a.shape[-1]
         typical = a.norm(dim=-1, keepdim=True) @ b.norm(dim=-min(b.ndim, 2), keepdim=True) / terms**0.5
-        return product_spread(torch, noise, y, typical, terms)
+        return product_error(torch, noise, y, typical, terms)
 
     def fold(self, np: Numpy, a: Array, b: Array) -> Array:
         return a @ b
 
-    def roles(self, a: TensorType, b: TensorType) -> Mapping[int, Role]:
-        return dict.fromkeys((0, 1), Factor(a.shape[-1]))
+    def as_product(self, a: TensorType, b: TensorType) -> Product:
+        return Product(a.shape[-1], (-1, -min(b.rank, 2)), 1 if b.rank == 2 else None)
 
     def mistakes(self, a: TensorType, b: TensorType) -> Iterator[Mistake]:
-        yield from product_mistakes(self, (a, b), (-1, -min(b.rank, 2)))
+        yield from product_mistakes(self, a, b)
         if b.rank > 1 and b.shape[-1] == b.shape[-2]:
             yield self.with_operands("layout", "b transposed", lambda a, b: (a, b.mT))
+
+    def divisions(self, a: TensorType, b: TensorType) -> Iterator[Division]:
+        batch = max(a.rank, b.rank, 2) - 2
+        yield Division((a.rank - 1, max(b.rank - 2, 0)), (None,), summed=True)
+        if a.rank > 1:
+            yield Division((a.rank - 2, None), (batch,))
+        if b.rank > 1:
+            yield Division((None, b.rank - 1), (batch + (a.rank > 1),))
+        for axis in range(batch):
+            yield Division(tuple(aligned(x.shape[:-2], batch - axis) for x in (a, b)), (axis,))
 
 
 class Linear(Op):
@@ -145,22 +147,30 @@ class Linear(Op):
         expect_shape("bias", bias, (rows,), "the rows of weight")
         return x.with_axis(-1, rows)
 
-    def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+    def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.linear(x, weight, bias)
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+    def kernel_error(
+        self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
         terms = x.shape[-1]
         typical = x.norm(dim=-1, keepdim=True) / terms**0.5 * weight.norm(dim=1)
-        return product_spread(torch, noise, y, typical, terms, bias)
+        return product_error(torch, noise, y, typical, terms, bias)
 
     def decompose(self, b: Builder, x: Value, weight: Value, bias: Value | None = None) -> Value:
         y = b(Matmul(), x, b.transpose(weight, 1, 0))
         return y if bias is None else b(Add(), y, bias)
 
-    def roles(self, x: TensorType, *_: TensorType) -> Mapping[int, Role]:
-        return {0: Factor(x.shape[-1]), 1: Factor(x.shape[-1]), 2: BIAS}
+    def as_product(self, x: TensorType, *_: TensorType) -> Product:
+        return Product(x.shape[-1], (-1, -1), 0)
 
     def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
-        yield from product_mistakes(self, types, (-1, -1))
+        yield from product_mistakes(self, *types)
         says = "the weight transposed: read as [in, out]"
         yield self.with_operands("layout", says, lambda x, w, *bias: (x, w.reshape(w.shape[::-1]).T, *bias))
+
+    def divisions(self, x: TensorType, *weights: TensorType) -> Iterator[Division]:
+        count, last = 1 + len(weights), x.rank - 1
+        yield Division((None, 0, 0)[:count], (last,))
+        yield Division((last, 1, None)[:count], (None,), summed=True)
+        yield from first_only(range(last), count)

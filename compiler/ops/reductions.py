@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar
 
 from ..dtypes import BOOL, I64
 from ..ir import TensorType, Value
 from .contract.attributes import Flag, Int, Ints
 from .contract.cases import Case, Rejects
+from .contract.checks import expect, expect_float, normal_axis
+from .contract.division import Division, first_only, other_axes
 from .contract.mistakes import Mistake, overflowed
-from .contract.op import Array, Noise, Numpy, Op, Tensor, Torch, expect, expect_float, normal_axis
+from .contract.op import Builder, Op
+from .contract.tensors import Accepted, Array, Candidate, Noise, Numpy, Tensor, Torch
 from .creation import Arange
 from .elementwise.arithmetic import Add, Div, Sub, Where
 from .elementwise.logic import Greater
 from .elementwise.unary import Exp, Log, Neg
 from .spatial.borders import Pad
-
-if TYPE_CHECKING:
-    from ..builder import Builder
 
 
 class Reduction(Op):
@@ -55,7 +55,7 @@ class Reduction(Op):
     def fold(self, np: Numpy, x: Array) -> Array:
         return getattr(x, self.name)(axis=self.axes, keepdims=self.keepdims)
 
-    def _sum_spread(self, torch: Torch, noise: Noise, total: Tensor, x: Tensor) -> Tensor:
+    def _sum_error(self, torch: Torch, noise: Noise, total: Tensor, x: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(x, dim=self.axes, keepdim=self.keepdims)
         return torch.maximum(norm, total.abs()) * noise.of_sum(x.numel() // total.numel())
 
@@ -67,6 +67,10 @@ class Reduction(Op):
             other = Sum if isinstance(self, Mean) else Mean
             yield Mistake("function", f"{other.name} in place of {self.name}", other(**dict(self)).compute)
 
+    def divisions(self, x: TensorType) -> Iterable[Division]:
+        kept = [axis for axis in range(x.rank) if axis not in self.reduced]
+        return (Division((axis,), (axis if self.keepdims else place,)) for place, axis in enumerate(kept))
+
 
 class Sum(Reduction):
     """The sum over `axes` (by default all), in the dtype of `x`."""
@@ -77,8 +81,8 @@ class Sum(Reduction):
     def compute(self, torch: Torch, x: Tensor) -> Tensor:
         return x.sum(self.axes, keepdim=self.keepdims, dtype=x.dtype)
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
-        return self._sum_spread(torch, noise, y, x)
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+        return self._sum_error(torch, noise, y, x)
 
 
 class Mean(Reduction):
@@ -93,29 +97,29 @@ class Mean(Reduction):
     def compute(self, torch: Torch, x: Tensor) -> Tensor:
         return x.mean(self.axes, keepdim=self.keepdims)
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         count = math.prod(x.shape[axis] for axis in self.reduced)
-        return self._sum_spread(torch, noise, y * count, x) / count + y.abs() * noise.store  # the sum may be rounded
+        return self._sum_error(torch, noise, y * count, x) / count + y.abs() * noise.store  # the sum may be rounded
 
 
 class Max(Reduction):
     """The largest element over `axes` (by default all)."""
 
-    name, exact = "max", True
+    name, exact, piecewise_gradient = "max", True, True
     cases = (*Reduction.cases, Case("int32[n, 5]", axes=1))
 
     def compute(self, torch: Torch, x: Tensor) -> Tensor:
-        return x.amax(self.axes, keepdim=self.keepdims)
+        return x.amax(self.reduced, keepdim=self.keepdims)
 
 
 class Min(Reduction):
     """The smallest element over `axes` (by default all)."""
 
-    name, exact = "min", True
+    name, exact, piecewise_gradient = "min", True, True
     cases = (Case("[2, n, 5]", axes=[0, 2], keepdims=True), Case("int32[n, 5]", axes=1))
 
     def compute(self, torch: Torch, x: Tensor) -> Tensor:
-        return x.amin(self.axes, keepdim=self.keepdims)
+        return x.amin(self.reduced, keepdim=self.keepdims)
 
     def decompose(self, b: Builder, x: Value) -> Value:
         return _mirrored(b, b(Max(**dict(self)), _mirrored(b, x)))
@@ -153,6 +157,9 @@ class AlongAxis(Op):
             if axis != self.axis:
                 yield self.with_attributes("axis", f"{self.name} along axis {axis} instead of {self.axis}", axis=axis)
 
+    def divisions(self, x: TensorType) -> Iterable[Division]:
+        return first_only(other_axes(x, self.axis))
+
 
 class Argmax(AlongAxis):
     """The int64 position of the largest element along `axis`."""
@@ -183,6 +190,19 @@ class Argmax(AlongAxis):
 
     def mistakes(self, x: TensorType) -> Iterator[Mistake]:
         yield Mistake("function", "argmin", lambda torch, x: x.argmin(self.axis))
+
+    def accepts(self, torch: Torch, candidate: Candidate, x: Tensor) -> Accepted | None:
+        """Any element that could be the largest."""
+        if not x.is_floating_point():
+            return None
+        x, (margin,), size = self.ranked(x), candidate.margins, x.shape[self.axis]
+        could_win = x + margin >= (x - margin).amax(self.axis, keepdim=True)
+        picked = candidate.values.long().clamp(0, size - 1)
+        close = could_win.gather(self.axis, picked.unsqueeze(self.axis)).squeeze(self.axis)
+        return Accepted(close & (picked == candidate.values), size > 1 and bool((margin > 0).any() and could_win.all()))
+
+    def divisions(self, x: TensorType) -> Iterable[Division]:
+        return (Division((axis,), (place,)) for place, axis in enumerate(other_axes(x, self.axis)))
 
 
 class Argmin(Argmax):
@@ -228,7 +248,7 @@ class Cumsum(AlongAxis):
     def fold(self, np: Numpy, x: Array) -> Array:
         return x.cumsum(self.axis)
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         return (y.square() + x.square()).cumsum(self.axis).sqrt() * noise.step  # every total so far was rounded
 
     def decompose(self, b: Builder, x: Value) -> Value:
@@ -257,12 +277,12 @@ class Cumsum(AlongAxis):
 class Softmax(AlongAxis):
     """`exp(x)` over its sum along `axis`."""
 
-    name = "softmax"
+    name, gradient_cancels = "softmax", True
 
     def compute(self, torch: Torch, x: Tensor) -> Tensor:
         return x.softmax(self.axis)
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         distance = (x.amax(self.axis, keepdim=True) - x).nan_to_num(0, 0)
         return y * (noise.store + (3 + distance) * noise.step + noise.of_sum(x.shape[self.axis]))
 
@@ -290,7 +310,7 @@ class LogSoftmax(AlongAxis):
     def compute(self, torch: Torch, x: Tensor) -> Tensor:
         return x.log_softmax(self.axis)
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         return (3 + x.abs() + y.abs()) * noise.step + noise.of_sum(x.shape[self.axis])
 
     def decompose(self, b: Builder, x: Value) -> Value:

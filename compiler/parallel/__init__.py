@@ -1,7 +1,7 @@
 """Tensor parallelism: from the single-device graph and its `shard` marks to the graph that every rank runs.
 
-`channels` says which axes each op carries a sharding along, `cuts` where a fused axis falls into parts, `plan` follows
-both through a graph, and `rewrite` writes one rank's graph with the collectives in `ops`.
+Each op says how its work can be divided. `fused_parts` finds where a fused axis falls into parts, `plan` follows both
+through a graph, and `rewrite` writes one rank's graph with the collectives in `ops`.
 """
 
 from __future__ import annotations

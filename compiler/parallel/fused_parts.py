@@ -7,31 +7,16 @@ fraction of the axis, so it stays the same through a reshape into heads, and bet
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
 from .. import dims
 from ..dims import Size
 from ..errors import GraphcError, Span
-
-
-class Window(NamedTuple):
-    """A run of an axis, in fractions of it."""
-
-    start: Fraction
-    length: Fraction
-
+from ..ops.contract.division import Window
 
 ALL = Window(Fraction(0), Fraction(1))
-
-
-def windows_of(sizes: Sequence[Size]) -> list[Window] | None:
-    """The runs of these sizes, one after another, if they are all fixed."""
-    if len(fixed := [size for size in sizes if isinstance(size, int)]) < len(sizes):
-        return None
-    starts, total = itertools.accumulate(fixed, initial=0), sum(fixed)
-    return [Window(Fraction(start, total), Fraction(size, total)) for start, size in zip(starts, fixed, strict=False)]
 
 
 class Extent(NamedTuple):

@@ -5,33 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
-from .. import ops
 from ..errors import GraphcError
-from ..ir import Declaration, Graph, Node, Value
-from .channels import Channel, channel_of, is_picked_from, needs_heads
-from .fused_parts import ALL, Axis, Extent, windows_of
+from ..ir import Declaration, DividedWork, Graph, Node, Sharding, Value
+from ..ops.contract.division import Division, windows_of
+from .fused_parts import ALL, Axis, Extent
 
 _ROUND = re.compile(r"\.\d+\.")
-
-
-class Sharding(NamedTuple):
-    axis: int
-    parts: tuple[int, ...]
-    """The runs of the axis. Each rank holds its even share of every one, in order."""
-
-    def entry(self) -> dict[str, Any]:
-        """As a manifest has it."""
-        return {"axis": self.axis, "parts": list(self.parts)}
-
-
-class Step(NamedTuple):
-    """A node whose work is divided."""
-
-    operands: tuple[Sharding | None, ...]
-    """How it takes each operand."""
-    summed: bool
 
 
 @dataclass(frozen=True)
@@ -40,7 +22,7 @@ class Plan:
     """The tensors that are declared or computed in slices."""
     gathered: frozenset[str]
     """Those of them that are also put together on every rank."""
-    steps: Mapping[Node, Step]
+    work: Mapping[Node, DividedWork]
 
 
 class _Held(NamedTuple):
@@ -54,7 +36,7 @@ class _Held(NamedTuple):
 
 class _Visit(NamedTuple):
     node: Node
-    channel: Channel | None
+    division: Division | None
     held: list[_Held | None]
     """For each operand as the node takes it, and then for each output."""
 
@@ -67,11 +49,11 @@ def plan(graph: Graph) -> Plan:
     for node in graph.nodes:
         planner.visit(node)
     gathered = planner.gathered | {value.name for value in graph.outputs.values() if value.name in planner.held}
-    steps = {
-        node: Step(tuple(None if held is None else held.sharding() for held in operands), summed)
-        for node, (operands, summed) in planner.steps.items()
+    work = {
+        node: DividedWork(graph.ranks, tuple(None if held is None else held.sharding() for held in operands), summed)
+        for node, (operands, summed) in planner.work.items()
     }
-    return Plan({name: held.sharding() for name, held in planner.held.items()}, frozenset(gathered), steps)
+    return Plan({name: held.sharding() for name, held in planner.held.items()}, frozenset(gathered), work)
 
 
 @dataclass
@@ -81,7 +63,7 @@ class _Planner:
     stored: set[str] = field(default_factory=set)
     """The sharded weights and state, and their views. No node may gather one, as each rank would then hold it all."""
     gathered: set[str] = field(default_factory=set)
-    steps: dict[Node, tuple[list[_Held | None], bool]] = field(default_factory=dict)
+    work: dict[Node, tuple[list[_Held | None], bool]] = field(default_factory=dict)
     readers: dict[str, list[Node]] = field(default_factory=dict)
     patterns: dict[object, Axis] = field(default_factory=dict)
     """The rounds of a repeat share the patterns of their weights and state, so that they stay alike."""
@@ -129,71 +111,86 @@ class _Planner:
         )
         last = self.visits.get(key := (node.span, *came))
         if last is None or last.node.op != node.op or last.node.input_types != node.input_types:
-            channel = self._choose(node, sharded)
-            last = self.visits[key] = _Visit(node, channel, self._divide(node, channel) if channel else [])
-        channel, count = last.channel, len(node.inputs)
+            division = self._choose(node, sharded)
+            last = self.visits[key] = _Visit(node, division, self._divide(node, division) if division else [])
+        division, count = last.division, len(node.inputs)
         for place, held in sharded.items():
-            if channel is None or channel.inputs[place] != held.axis:
-                if held.value.name in self.stored or needs_heads(node):
+            if division is None or division.inputs[place] != held.axis:
+                if held.value.name in self.stored or node.op.never_gathers:
                     raise GraphcError(self._why_not(node, place, sharded), node.span)
                 self.gathered.add(held.value.name)
-        if channel is None:
+        if division is None:
             return
-        self.steps[node] = last.held[:count], channel.summed
+        self.work[node] = last.held[:count], division.summed
         for value, made in zip(node.outputs, last.held[count:], strict=True):
             if made is not None:
                 self.held[value.name] = _Held(made.axis, made.pattern, value)
                 if node.op.view and node.inputs[0].name in self.stored:
                     self.stored.add(value.name)
 
-    def _choose(self, node: Node, sharded: Mapping[int, _Held]) -> Channel | None:
-        """The channel of a weight or of state, else that of the first operand that has one."""
+    def _choose(self, node: Node, sharded: Mapping[int, _Held]) -> Division | None:
+        """The division of a weight or of state, else that of the first operand that has one."""
         for place, held in sorted(sharded.items(), key=lambda item: item[1].value.name not in self.stored):
-            channel = channel_of(node, place, held.axis, self._taken_apart)
-            if channel is None:
+            division = self._division(node, place, held.axis)
+            if division is None:
                 continue
-            if held.value.name in self.stored or needs_heads(node):
-                return channel
-            wanted = [i for i, axis in enumerate(channel.inputs) if axis is not None]
-            to_cut = [node.inputs[i] for i in wanted if i not in sharded or sharded[i].axis != channel.inputs[i]]
-            if channel.summed and (to_cut or isinstance(node.op, ops.Gather)):
+            if held.value.name in self.stored or node.op.never_gathers:
+                return division
+            wanted = [i for i, axis in enumerate(division.inputs) if axis is not None]
+            to_cut = [node.inputs[i] for i in wanted if i not in sharded or sharded[i].axis != division.inputs[i]]
+            if division.summed and (to_cut or node.op.picks_along is not None):
                 continue  # only a mark asks for partial sums
-            if isinstance(node.op, ops.Slice) and channel.windows and any(n % self.graph.ranks for n in node.op.span):
+            if any(edge % self.graph.ranks for edge in division.edges):
                 continue
             if held.value.name in self.gathered and any(x.name not in self.graph.weights for x in to_cut):
                 continue  # a residual that is whole already stays so
-            if self.graph.shardings and not channel.summed and node.outputs[0].name not in self.graph.shardings:
+            if self.graph.shardings and not division.summed and node.outputs[0].name not in self.graph.shardings:
                 continue  # and in a part of the model too
-            return channel
+            return division
         return None
 
-    def _taken_apart(self, value: Value, axis: int) -> bool:
-        known = self.graph.shardings.get(value.name)
-        return known[0] != axis if known else is_picked_from(value, axis, self.readers)
+    def _division(self, node: Node, place: int, axis: int) -> Division | None:
+        return node.op.division(place, axis, partial(self._taken_apart, node.outputs[0]), *node.input_types)
 
-    def _divide(self, node: Node, channel: Channel) -> list[_Held | None]:
-        values, axes = (*node.inputs, *node.outputs), (*channel.inputs, *channel.outputs)
+    def _taken_apart(self, value: Value, place: int) -> bool:
+        """A reader picks single entries of that axis, perhaps after transposes."""
+        if known := self.graph.shardings.get(value.name):
+            return known.axis != place
+        views = [(value, place)]
+        for x, axis in views:  # the list grows
+            for node in self.readers.get(x.name, ()):
+                if (moved := node.op.moves_axis(axis)) is not None:
+                    views.append((node.outputs[0], moved))
+                picks = node.op.picks_along == axis and node.inputs[0] is x
+                if picks and all(y.type.numel * x.shape[axis] == x.type.numel for y in node.outputs):
+                    return True
+        return False
+
+    def _divide(self, node: Node, division: Division) -> list[_Held | None]:
+        values, axes = (*node.inputs, *node.outputs), (*division.inputs, *division.outputs)
         known = {
             place: held.pattern
             for place, x in enumerate(node.inputs)
             if (held := self.held.get(x.name)) and held.axis == axes[place]
         }
-        shared = next((known[place] for place in known if place not in channel.windows), None) or Axis(self.graph.ranks)
-        for unit, count in channel.units.items():
+        shared = next((known[place] for place in known if place not in division.windows), None) or Axis(
+            self.graph.ranks
+        )
+        for unit, count in division.units.items():
             shared.require(Extent(count, str(node), unit, node.span))
         found: list[_Held | None] = []
         for place, (value, axis) in enumerate(zip(values, axes, strict=True)):
             if axis is None:
                 found.append(None)
                 continue
-            if value.state and self.graph.state[value.state].shard is None and isinstance(node.op, ops.CacheWrite):
+            if value.state and self.graph.state[value.state].shard is None and node.op.overwritten:
                 raise GraphcError(f"{node}: its heads are sharded, so '{value.state}' needs `shard: 2`", node.span)
-            pattern = known.get(place) or (Axis(self.graph.ranks) if place in channel.windows else shared)
+            pattern = known.get(place) or (Axis(self.graph.ranks) if place in division.windows else shared)
             if place not in known:
                 pattern.require(Extent(value.shape[axis], f"{node}: '{value.name}'", f"along axis {axis}", node.span))
             found.append(_Held(axis, pattern, value))
         for place, held in enumerate(found):
-            for window in channel.windows.get(place, (ALL,)) if held and held.pattern is not shared else ():
+            for window in division.windows.get(place, (ALL,)) if held and held.pattern is not shared else ():
                 assert held is not None
                 shared.include(held.pattern, window)
         return found
@@ -212,10 +209,10 @@ class _Planner:
     def _why_not(self, node: Node, place: int, sharded: Mapping[int, _Held]) -> str:
         held = sharded[place]
         subject = f"'{held.value.state or held.value.name}' is {_layout(held)}"
-        if channel_of(node, place, held.axis, self._taken_apart):
+        if self._division(node, place, held.axis):
             others = (f"'{other.value.name}' is {_layout(other)}" for i, other in sharded.items() if i != place)
             return f"{node}: {subject}, which does not go with how {' and '.join(others)}"
-        able = [str(axis) for axis in range(held.value.rank) if channel_of(node, place, axis, self._taken_apart)]
+        able = [str(axis) for axis in range(held.value.rank) if self._division(node, place, axis)]
         way_out = f"it can carry axis {' or '.join(able)}" if able else "it needs that tensor whole"
         return f"{node}: {subject}, which {node.op.name} cannot carry; {way_out}"
 

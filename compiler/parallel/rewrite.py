@@ -8,11 +8,10 @@ from typing import Any
 
 from .. import ops
 from ..builder import Builder
-from ..ir import Declaration, Graph, Node, TensorType, Value
+from ..ir import Declaration, DividedWork, Graph, Node, Sharding, TensorType, Value
 from ..passes.expose import rows_name
 from .ops import AllGather, AllReduce, OwnSlice, Places
-from .plan import Plan, Sharding, Step
-from .yardsticks import plain
+from .plan import Plan
 
 
 def rank_graph(graph: Graph, plan: Plan) -> Graph:
@@ -57,7 +56,7 @@ class _Writer:
             elif name in self.plan.gathered:
                 nodes += self._gather(near, declaration.value)
         for node in graph.nodes:
-            nodes += self._divided(node, step) if (step := self.plan.steps.get(node)) else [node]
+            nodes += self._divided(node, work) if (work := self.plan.work.get(node)) else [node]
         outputs = {name: self.wholes.get(value.name, value) for name, value in graph.outputs.items()}
         updates = {name: self.slices.get(value.name, value) for name, value in graph.updates.items()}
         return replace(graph, weights=weights, state=state, nodes=tuple(nodes), outputs=outputs, updates=updates)
@@ -86,41 +85,33 @@ class _Writer:
             return self.slices[x.name]
         return b(OwnSlice(axis=wanted.axis, parts=wanted.parts, ranks=self.ranks), x)
 
-    def _divided(self, node: Node, step: Step) -> list[Node]:
-        b, op = Builder(node, self.taken), plain(node.op)
-        operands = tuple(self._operand(b, x, wanted) for x, wanted in zip(node.inputs, step.operands, strict=True))
-        if step.summed:
-            b.finish(self._summed(b, op, operands, step))
+    def _divided(self, node: Node, work: DividedWork) -> list[Node]:
+        b, op = Builder(node, self.taken), node.op
+        operands = tuple(self._operand(b, x, wanted) for x, wanted in zip(node.inputs, work.operands, strict=True))
+        if work.summed:
+            b.finish(self._summed(b, op, operands, work))
             return b.nodes
         for value in node.outputs:
             if value.name in self.plan.shardings:
                 name = b.fresh_name("slice") if value.name in self.plan.gathered and not value.state else value.name
                 self.slices[value.name] = Value(name, self._sliced(value), value.state)
         outputs = tuple(self.slices.get(value.name, value) for value in node.outputs)
-        b.add(Node(node.name, self._local(op, step, outputs), operands, outputs, node.scope, node.span))
+        axis = work.operands[0].axis if work.operands[0] else None
+        own = op.on_one_rank(self.ranks, axis, [value.type for value in outputs])
+        b.add(Node(node.name, own, operands, outputs, node.scope, node.span))
         return b.nodes + [made for y in node.outputs if y.name in self.plan.gathered for made in self._gather(node, y)]
 
-    def _summed(self, b: Builder, op: ops.Op, operands: tuple[Value, ...], step: Step) -> Value:
-        if isinstance(op, ops.Gather):  # the rank that has the row gives it, and the others give zeros
-            (table, indices), sharding = operands, step.operands[0]
+    def _summed(self, b: Builder, op: ops.Op, operands: tuple[Value, ...], work: DividedWork) -> Value:
+        if (
+            product := op.as_product(*(x.type for x in operands))
+        ) is None:  # a lookup: the ranks without the row give 0
+            (table, indices), sharding = operands, work.operands[0]
             assert sharding is not None
             places = b(ops.Gather(), b(Places(parts=sharding.parts, ranks=self.ranks)), indices)
-            elsewhere = b.reshape(b(ops.Less(), places, 0), *places.shape, *[1] * (table.rank - op.axis - 1))
+            elsewhere = b.reshape(b(ops.Less(), places, 0), *places.shape, *[1] * (table.rank - sharding.axis - 1))
             return b(AllReduce(), b(ops.Where(), elsewhere, 0, b(op, table, places)))
         total = b(AllReduce(), b(op, *operands[:2]))
         for bias in operands[2:]:
-            trailing = 0 if isinstance(op, ops.Linear) else total.rank - 2
+            trailing = total.rank - 1 - product.bias_axis % total.rank
             total = b(ops.Add(), total, b.reshape(bias, *bias.shape, *[1] * trailing))
         return total
-
-    def _local(self, op: ops.Op, step: Step, outputs: tuple[Value, ...]) -> ops.Op:
-        """The op with the sizes of one rank."""
-        axis = step.operands[0].axis if step.operands[0] else None
-        if isinstance(op, ops.Reshape | ops.Expand):
-            return op.replace(shape=outputs[0].shape)
-        if isinstance(op, ops.Split):
-            return op.replace(sizes=tuple(value.shape[op.axis] for value in outputs))
-        if isinstance(op, ops.Slice) and op.axis == axis:
-            return op.replace(start=op.span[0] // self.ranks, stop=op.span[1] // self.ranks)
-        groups = getattr(op, "groups", 1)
-        return op.replace(groups=groups // self.ranks) if groups > 1 and axis == 1 else op

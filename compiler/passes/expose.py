@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from ..builder import Builder
 from ..errors import GraphcError, suggest
 from ..ir import Graph
-from ..ops import CacheWrite, Gather
+from ..ops import Gather
 
 
 def matching(graph: Graph, patterns: Iterable[str]) -> list[str]:
@@ -41,8 +41,8 @@ def expose(graph: Graph, names: Collection[str]) -> Graph:
         for value in node.outputs:
             if value.name in wanted:
                 outputs[value.name] = value
-            if isinstance(node.op, CacheWrite) and rows_name(value.name) in wanted:
+            if node.op.overwritten and rows_name(value.name) in wanted:
                 b = Builder(node, taken)
-                outputs[rows_name(value.name)] = b(Gather(), b.reshape(value, -1, *value.shape[2:]), node.inputs[4])
+                outputs[rows_name(value.name)] = b(Gather(), b.reshape(value, -1, *value.shape[2:]), node.inputs[-1])
                 nodes += b.nodes
     return replace(graph, nodes=tuple(nodes), outputs=outputs)

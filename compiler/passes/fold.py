@@ -11,6 +11,7 @@ from ..builder import Builder, rewrite
 from ..dtypes import BF16, F32, DType
 from ..errors import GraphcError
 from ..ir import Graph, Node, TensorType, Value, literal
+from ..ops.contract.tensors import per_output
 
 MAX_FOLDED_ELEMENTS = 1 << 27
 """A larger tensor is left to the target."""
@@ -77,7 +78,8 @@ def _check_effort(graph: Graph) -> None:
         if (task := (repr(node.op), *operands)) not in tasks:
             tasks[task] = len(tasks)
             elements = sum(value.type.numel for value in node.outputs)
-            terms = node.inputs[0].shape[-1] if node.op.name in ("matmul", "linear") else 0
+            product = node.op.as_product(*node.input_types)
+            terms = product.terms if product and product.summed_axes else 0  # no convolution is folded
             total += dims.substitute(elements * (1 + terms // 32), {})
         if total > MAX_FOLDED_IN_ALL:
             amount = f"2 ** {MAX_FOLDED_IN_ALL.bit_length() - 1} elements"
@@ -100,7 +102,7 @@ def evaluate_node(node: Node, operands: Sequence[Any]) -> list[Any] | None:
     arrays = [np.asarray(data, "float64" if value.dtype.is_float else value.dtype.value) for data, value in pairs]
     with np.errstate(all="ignore"):
         if (result := node.op.fold(np, *arrays)) is not None:
-            return [result]
+            return list(per_output(result, len(node.outputs)))
     b = Builder(node, set())
     results = node.op.decompose(b, *node.inputs)
     if results is None:

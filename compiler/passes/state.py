@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..builder import Builder, Values, rewrite
 from ..ir import Graph, Node, Value
-from ..ops import CacheWrite, Identity
+from ..ops import Identity
 from ..ops.internal import Assign, Copy
 
 
@@ -19,16 +19,11 @@ def write_state_in_place(graph: Graph) -> Graph:
     return _copy_what_outlives(_make_writes_explicit(graph))
 
 
-def overwritten(node: Node) -> tuple[int, ...]:
-    """The positions of the operands whose storage the node's outputs take over."""
-    return node.op.caches if isinstance(node.op, CacheWrite) else (0,) if isinstance(node.op, Assign) else ()
-
-
 def _make_writes_explicit(graph: Graph) -> Graph:
     latest = {name: declaration.value for name, declaration in graph.state.items()}
 
     def make_explicit(b: Builder, node: Node) -> Values | None:
-        targets = overwritten(node)
+        targets = node.op.overwritten
         if not targets and not any(value.state for value in node.outputs):
             return None
         inputs, direct = list(node.inputs), set()
@@ -63,7 +58,7 @@ def _copy_what_outlives(graph: Graph) -> Graph:
         nodes.extend(b.nodes)
 
     for index, node in enumerate(graph.nodes):
-        targets = overwritten(node)
+        targets = node.op.overwritten
         others = {value.name for position, value in enumerate(node.inputs) if position not in targets}
         for state in filter(None, (node.inputs[position].state for position in targets)):
             for value in sharers.pop(state):

@@ -7,7 +7,7 @@ from ..errors import GraphcError, suggest
 from ..expressions import as_size, evaluate
 from ..ir import Frame, TensorType, Value
 from ..ops import Identity
-from ..ops.contract.op import equal_sizes
+from ..ops.contract.checks import equal_sizes
 from .body import Binding, Body, Cell, current
 from .callees import Callee, callee_scope, count_rounds, find_callee, length_of_round
 from .declarations import declared_type

@@ -11,7 +11,7 @@ from ..errors import GraphcError, suggest
 from ..expressions import as_number, describe, evaluate
 from ..ir import Declaration, Init, TensorType, Value
 from ..ops.contract.attributes import nested_shape
-from ..ops.contract.op import normal_axis
+from ..ops.contract.checks import normal_axis
 from .schema import INIT_KINDS, StateForm, TensorForm, WeightForm
 from .scope import Scope
 from .text.source import Key

@@ -11,7 +11,7 @@ from ..errors import GraphcError, suggest
 from ..expressions import as_number, evaluate
 from ..ir import Node, Value, literal
 from ..ops import OPS, Op
-from ..ops.contract.op import OperandError
+from ..ops.contract.checks import OperandError
 from .body import Body, Cell, current
 from .limits import excess_of_rank
 from .schema import NodeForm, explain

@@ -10,7 +10,6 @@ from typing import Any
 from .. import dims
 from ..dims import Dim
 from ..ir import Declaration, Graph, Node, Value
-from ..ops import Slice
 
 
 def as_spec(graph: Graph, sizes: Mapping[str, int], *, free: bool) -> dict[str, Any]:
@@ -40,9 +39,7 @@ def as_spec(graph: Graph, sizes: Mapping[str, int], *, free: bool) -> dict[str, 
 
 
 def _node(node: Node, sizes: Mapping[str, int] | None) -> dict[str, Any]:
-    op = node.op if sizes is None else node.op.at(sizes)
-    if isinstance(op, Slice) and op.stop == -1:  # resolved, it means through the first element
-        op = op.replace(stop=None)
+    op = (node.op if sizes is None else node.op.at(sizes)).as_written()
     fields = type(op).model_fields
     attributes = {key: _plain(value) for key, value in op if key not in op.internal and value != fields[key].default}
     outs = [_name(value) for value in node.outputs]

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from ...compiler.errors import GraphcError, suggest
 from ...compiler.ir import Graph
-from ...compiler.ops import CacheWrite, Gather, TakeAlong
 from ...compiler.ops.contract.roles import GAIN, Angles, Between, Factor, Level, Mask, Variance
-from ...compiler.ops.norms import Norm
 from ...compiler.usage import analyse
-from ...golden import replay
+from ...golden.blocks import is_lookup
+from ...golden.interpreter import walk
 from ...runtimes.files.lazy import Lazy, merged
 from .variants import Data, Trial
 
@@ -33,7 +32,7 @@ def add_rounds(data: Data, asked: Sequence[str]) -> None:
     """Add the default rounds, which change only what was sampled, and those that are asked for."""
     kinds, graph = _expand(asked), data.graph
     base = data.trials[0]
-    has_eps = any(isinstance(node.op, Norm) for node in graph.nodes)
+    has_eps = any(node.op.fittable_attribute == "eps" for node in graph.nodes)
     if data.sampled["inputs"]:
         if other := _first_that_fits(data, _other_sizes(graph.dims)):
             data.trials.append(base := replace(other, node_by_node="odd" in kinds))
@@ -139,8 +138,8 @@ def _scaled(data: Data, base: Trial, kind: str, factor: float, *, given_too: boo
 def _factors(graph: Graph, factor: float) -> dict[str, float]:
     """What sets the size of the activations: inputs, state that is read, tables, gains and biases, but no matrix."""
     usages, factors = analyse(graph), {}
-    tables = {node.inputs[0].name for node in graph.nodes if isinstance(node.op, Gather | TakeAlong)}
-    read = {v.state for node in graph.nodes if not isinstance(node.op, CacheWrite) for v in node.inputs}
+    tables = {node.inputs[0].name for node in graph.nodes if is_lookup(node)}
+    read = {v.state for node in graph.nodes if not node.op.overwritten for v in node.inputs}
     for name, declaration in graph.declarations().items():
         usage, fixed = usages[name], declaration.init and declaration.init.kind in ("values", "padding_mask")
         if not declaration.type.dtype.is_float or declaration.tied_to or fixed or name in graph.state.keys() - read:
@@ -166,7 +165,7 @@ def _stays_in_range(data: Data, trial: Trial) -> bool:
     if any(tensor.isposinf().any() for tensor in merged(trial.inputs, trial.replaced).values()):
         return False
     try:
-        for node, _, results in replay.walk(data.graph.nodes, data.operands(trial), trial.sizes):
+        for node, _, results in walk(data.graph.nodes, data.operands(trial), trial.sizes):
             for value, result in zip(node.outputs, results, strict=True):
                 if isinstance(result, Tensor) and value.dtype.is_float:
                     peak = result if node.op.exact else torch.abs(result)

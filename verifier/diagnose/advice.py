@@ -9,13 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ...compiler.dtypes import DType
 from ...compiler.errors import GraphcError
 from ...compiler.ir import Graph, Node
-from ...compiler.ops import CacheWrite
-from ...compiler.ops.contract.op import ROUNDING
-from ...golden import replay
+from ...compiler.ops.contract.tensors import ROUNDING
 from ...golden.backward import pull_back
-from ...golden.interpreter import Held, evaluate, last_reads, prepare
+from ...golden.interpreter import Held, Live, evaluate, operands_of, precision_of, prepare
 from ..data.variants import Data, Trial
 from ..judge.yardstick import underflow
 from ..report.verification import Advice
@@ -34,13 +33,14 @@ def has_half_precision(graph: Graph) -> bool:
 def range_advice(graph: Graph, peaks: Mapping[str, float]) -> Iterator[Advice]:
     """From the largest finite magnitude of each tensor that a node rounds."""
     for kind, floor, ceiling in (("overflow", 1, math.inf), ("near overflow", 1 / NEAR, 1)):
-        found: dict[Node, float] = {}
+        found: dict[Node, tuple[float, DType]] = {}
         for node in graph.nodes:
-            peak = max((peaks.get(value.name, 0.0) for value in node.outputs), default=0.0)
-            if peak and floor < peak / node.outputs[0].dtype.largest <= ceiling:
-                found[node] = peak
+            own = [(peaks[value.name], value.dtype) for value in node.outputs if peaks.get(value.name)]
+            peak, dtype = max(own, key=lambda pair: pair[0] / pair[1].largest, default=(0.0, graph.dtype))
+            if floor < peak / dtype.largest <= ceiling:
+                found[node] = peak, dtype
         for nodes in _by_line(list(found)):
-            peak, dtype = max(found[node] for node in nodes), nodes[0].outputs[0].dtype
+            peak, dtype = max(found[node] for node in nodes)
             how = "which overflows" if kind == "overflow" else f"within {NEAR} times of overflow in"
             yield _advice(kind, nodes, peak, f"reaches {peak:.4g}, {how} {dtype} (at most {dtype.largest:.5g})")
 
@@ -85,12 +85,12 @@ def _rounding_variances(
     """
     held: dict[str, Held] = {}
     known = ChainMap(held, given)  # type: ignore[arg-type]
-    stretches, last = _stretches(graph.nodes, sizes, memory), last_reads(graph.nodes)
+    stretches, last = _stretches(graph.nodes, sizes, memory), Live[Held](graph.nodes).last_reader
     outputs = {value.name for value in graph.outputs.values()}
 
     def compute(nodes: Sequence[Node]) -> None:
         for node in nodes:
-            results = _run(node, replay.operands_of(node, known), sizes)
+            results = _run(node, operands_of(node, known), sizes)
             held.update(zip((value.name for value in node.outputs), results, strict=True))
 
     try:
@@ -119,8 +119,8 @@ def _rounding_variances(
                     effect = (slope * noise.where(y != 0, 0)).nan_to_num(0, 0, 0).double().square().sum()
                     variances[node] = variances.get(node, 0.0) + float(effect)
             if slopes and any(value.name in held for value in node.inputs):
-                named, operands = {v.name: slope for v, slope in slopes.items()}, replay.operands_of(node, known)
-                for value, slope in pull_back(node, operands, named, held, sizes, replay.precision_of(node)):
+                named, operands = {v.name: slope for v, slope in slopes.items()}, operands_of(node, known)
+                for value, slope in pull_back(node, operands, named, held, sizes, precision_of(node)):
                     pulled[value.name] = slope.nan_to_num(0, 0, 0) + pulled.get(value.name, 0)
             for value in node.outputs:
                 del held[value.name]
@@ -129,26 +129,21 @@ def _rounding_variances(
 
 def _stretches(nodes: Sequence[Node], sizes: Mapping[str, int], memory: int) -> list[list[Node]]:
     """Consecutive nodes whose results fit in `memory`. Each is ended where few tensors wait for a later one."""
-    last = last_reads(nodes)
     stretches: list[list[Node]] = [[]]
-    waiting: dict[str, int] = {}
-    total = 0
+    waiting, total = Live[int](nodes), 0
     for node in nodes:
         if total > memory and 8 * sum(waiting.values()) < total:
             stretches, total = [*stretches, []], 0
         stretches[-1].append(node)
-        for value in node.inputs:
-            if last[value.name] is node:
-                waiting.pop(value.name, None)
+        waiting.release(node)
         for value in node.outputs:
             # A written cache is not widened, but holds on to the whole of what it was before.
-            size = value.type.nbytes(sizes) * (1 if isinstance(node.op, CacheWrite) else 2)
+            size = value.type.nbytes(sizes) * (1 if node.op.overwritten else 2)
             total += size
-            if value.name in last:
-                waiting[value.name] = size
+            waiting.keep(value.name, size)
     return stretches
 
 
 def _run(node: Node, operands: Sequence[Held], sizes: Mapping[str, int]) -> list[Held]:
-    precision = replay.precision_of(node)
+    precision = precision_of(node)
     return evaluate(node, prepare(node, operands, precision), sizes, precision)

@@ -15,12 +15,12 @@ from ...compiler.errors import GraphcError
 from ...compiler.ir import Graph, Node, TensorType, Value
 from ...compiler.ops.contract.mistakes import Mistake
 from ...golden import replay
-from ...golden.interpreter import Held, prepare
+from ...golden.interpreter import Held, operands_of, prepare, rounded, walk
 from ..data.harder_variants import KINDS, probing_rounds
 from ..data.variants import Data, Trial
 from ..judge.criterion import judge, norm
 from ..judge.tensors import EndToEnd, node_order, out_of_range
-from ..judge.yardstick import Reference
+from ..judge.yardstick import ErrorModel
 from ..progress import ticker
 from ..report.audit import Audit, Fault
 from ..settings import Settings
@@ -120,7 +120,7 @@ def _sites(
     for fault in faults:
         by_node.setdefault(fault.node.name, []).append(fault)
     tick = ticker(settings.progress, f"{step} {trial.label}".strip(), len(by_node))
-    for node, known, _ in replay.walk(data.graph.nodes, data.tensors(trial), trial.sizes) if by_node else ():
+    for node, known, _ in walk(data.graph.nodes, data.tensors(trial), trial.sizes) if by_node else ():
         if own := by_node.pop(node.name, None):
             mistakes = {mistake.says: mistake for mistake in replay.mistakes_of(node, trial.sizes)}
             yield node, known, [(fault, mistakes[fault.says]) for fault in own if fault.says in mistakes]
@@ -138,26 +138,26 @@ def _planted(node: Node, operands: Sequence[Held], trial: Trial, mistake: Mistak
 
 
 def _rounded(node: Node, results: Sequence[Held]) -> dict[str, Held]:
-    return {value.name: result for value, result in zip(node.outputs, replay.rounded(node, results), strict=True)}
+    return {value.name: result for value, result in zip(node.outputs, rounded(node, results), strict=True)}
 
 
 def _seen_at_node(data: Data, trial: Trial, faults: Sequence[Fault], settings: Settings) -> Iterator[Fault]:
     """Those that the node-by-node judge fails. It also notes which have any effect."""
-    reference = Reference(data.graph, data.tensors(trial), trial.sizes)
+    errors = ErrorModel(data.graph, data.tensors(trial), trial.sizes)
     for node, known, planted in _sites(data, trial, faults, settings, "planting node by node"):
-        operands = prepare(node, replay.operands_of(node, known), torch.float64)
-        reference.live.clear()
+        operands = prepare(node, operands_of(node, known), torch.float64)
+        errors.live.clear()
         for value, operand in zip(node.inputs, operands, strict=True):
-            reference.know(value.name, operand)
+            errors.know(value.name, operand)
         every = [True] * len(node.outputs)
-        expectations = list(reference.step(node, every, every))
+        expectations = list(errors.step(node, every, every))
         if trial.scaled and any(map(out_of_range, expectations)):
             continue
         for fault, mistake in planted:
             if (results := _planted(node, operands, trial, mistake)) is None:
                 continue
-            rounded = _rounded(node, results)
-            if any(judge(e, rounded[e.value.name], settings.tolerance).status == "failed" for e in expectations):
+            stored = _rounded(node, results)
+            if any(judge(e, stored[e.value.name], settings.tolerance).status == "failed" for e in expectations):
                 fault.matters = True
                 yield fault
             elif not fault.matters:
@@ -183,7 +183,7 @@ def _try_end_to_end(data: Data, trial: Trial, faults: Sequence[Fault], settings:
     expected = EndToEnd(data, trial, ticker(settings.progress, f"golden {trial.label}".strip(), len(graph.nodes)))
     wanted = frozenset(value.name for value in graph.results().values())
     for node, known, planted in _sites(data, trial, chosen, settings, "planting end to end"):
-        operands = prepare(node, replay.operands_of(node, known), torch.float64)
+        operands = prepare(node, operands_of(node, known), torch.float64)
         for fault, mistake in planted:
             if (results := _planted(node, operands, trial, mistake)) is None:
                 continue

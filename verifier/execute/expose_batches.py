@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ...compiler.ir import Graph, Node, Value
-from ...compiler.ops import CacheWrite
 from ...compiler.passes.expose import rows_name
 
 WINDOW_BYTES = 3 << 29
@@ -29,7 +28,7 @@ def windows(graph: Graph, sizes: Mapping[str, int]) -> Iterator[Window]:
 
     def exposure(node: Node, position: int, value: Value) -> tuple[str, int]:
         size = value.type.nbytes(sizes)
-        if isinstance(node.op, CacheWrite) and size > WHOLE_CACHE_BYTES:
+        if node.op.overwritten and size > WHOLE_CACHE_BYTES:
             return rows_name(value.name), node.inputs[position].type.nbytes(sizes)
         return value.name, size
 

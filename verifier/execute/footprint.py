@@ -12,11 +12,10 @@ from dataclasses import dataclass, replace
 from ...compiler import dims
 from ...compiler.errors import GraphcError
 from ...compiler.ir import Graph, Node, Value
-from ...compiler.ops import CacheWrite, Gather, Slice
 from ...golden import blocks
-from ...golden.interpreter import last_reads
+from ...golden.interpreter import Live
 from ...runtimes.process import system_limits
-from ..judge.yardstick import Reference
+from ..judge.yardstick import ErrorModel
 from . import expose_batches
 
 SKIP = "GRAPHC_SKIP_FIT_CHECK"
@@ -39,20 +38,19 @@ class Need:
 
 def judging(graph: Graph, sizes: Mapping[str, int], *, yardstick: bool = True) -> Need:
     """The node at which the judge holds most: the tensors that wait for later nodes, and the work on this one."""
-    draws = Reference(graph, {}, sizes).draw_count if yardstick else 0
-    streamed, last = blocks.streamable(graph), last_reads(graph.nodes)
+    draws = ErrorModel(graph, {}, sizes).draw_count if yardstick else 0
+    streamed, live = blocks.streamable(graph), Live[int](graph.nodes)
     outputs = {value.name for value in graph.outputs.values()}
-    live: dict[str, int] = {}
-    waiting, most, most_mapped, why = 0, 0, 0, ""
+    most, most_mapped, why = 0, 0, ""
 
     def count(value: Value) -> int:
         return int(dims.substitute(value.type.numel, sizes))
 
     for node in graph.nodes:
-        written = [] if isinstance(node.op, CacheWrite) else node.outputs
+        written = [] if node.op.overwritten else node.outputs
         work = sum(count(value) * _result_bytes(node, draws, value.name in outputs) for value in written)
         work += blocks.AT_ONCE * _BLOCK_BYTES if blocks.is_blocked(node, 1) else 0
-        mapped = 0
+        waiting, mapped = sum(live.values()), 0
         for position, value in enumerate(node.inputs):
             if value.name not in live and position not in node.op.caches:
                 work += count(value) * _widened_bytes(node, position)
@@ -61,11 +59,9 @@ def judging(graph: Graph, sizes: Mapping[str, int], *, yardstick: bool = True) -
         if waiting + work > most:
             most, why = waiting + work, f"the golden needs that at {node}"
         most_mapped = max(most_mapped, waiting + work + mapped)
-        for value in node.inputs:
-            waiting -= live.pop(value.name, 0) if last[value.name] is node else 0
-        for value in (value for value in written if value.name in last):
-            live[value.name] = count(value) * (8 + 4 * draws if draws else value.dtype.itemsize)
-            waiting += live[value.name]
+        live.release(node)
+        for value in written:
+            live.keep(value.name, count(value) * (8 + 4 * draws if draws else value.dtype.itemsize))
     inputs = _bytes_of(graph, "inputs", sizes)
     return Need(most + inputs, most_mapped + inputs, 0, why)
 
@@ -108,17 +104,12 @@ def require_fit(need: Need, sizes: Mapping[str, int], ways: Sequence[str]) -> No
         ways = [*ways, f"smaller inputs take less: {name} is {sizes[name]}, which -p or --inputs sets"]
     elsewhere = "TMPDIR names another folder for scratch files"
     in_memory = need.disk if need.disk and system_limits.scratch_is_memory() else 0
+    memory, scratch = system_limits.memory(), need.disk and system_limits.scratch()
     for size, kind, left, why, more in (
-        (need.memory, "memory", system_limits.memory(), need.why, []),
+        (need.memory, "memory", memory, need.why, []),
         (need.address_space, "address space", system_limits.address_space(), need.why, []),
-        (
-            need.disk,
-            "scratch disk",
-            need.disk and system_limits.scratch(),
-            "a target reads its weights there",
-            [elsewhere],
-        ),
-        (in_memory, "memory", system_limits.memory(), "the scratch folder is itself in memory", [elsewhere]),
+        (need.disk, "scratch disk", scratch, "a target reads its weights there", [elsewhere]),
+        (in_memory, "memory", memory, "the scratch folder is itself in memory", [elsewhere]),
     ):
         if left and size > left.size:
             head = f"this run needs about {size_text(size)} of {kind}, and {size_text(left.size)} is left {left.bound}"
@@ -139,7 +130,7 @@ def _result_bytes(node: Node, draws: int, is_output: bool) -> int:
 
 def _widened_bytes(node: Node, position: int) -> int:
     """For each element of an operand that is read as it is stored."""
-    whole = not isinstance(node.op, Gather | Slice) and not blocks.is_blocked(node, position)
+    whole = node.op.picks_along is None and not blocks.is_blocked(node, position)
     return 8 if whole and node.inputs[position].dtype.is_float else 0
 
 

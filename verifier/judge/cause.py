@@ -14,10 +14,10 @@ from ...compiler.dtypes import DType
 from ...compiler.errors import GraphcError
 from ...compiler.ir import Node
 from ...compiler.ops.contract.mistakes import Mistake
-from ...compiler.ops.contract.op import ROUNDING
+from ...compiler.ops.contract.tensors import ROUNDING
 from ...golden import blocks, replay
 from ...golden.cache import Cache
-from ...golden.interpreter import Held, torch_dtype
+from ...golden.interpreter import Held, operands_of, torch_dtype
 from ...runtimes.process import system_limits
 from ..report.verification import Finding
 from .criterion import RMS_LIMIT, Tolerance, norm, share_of_limit
@@ -28,7 +28,7 @@ WORK_LIMIT = 10**12
 """For one failure. Over a span of more nodes than this pays for, no mistake is tried."""
 _BYTES_OF_A_WHOLE_MATRIX = 20
 """For each element: a copy in float64, and as much again to spare."""
-_DIAL_DECADES = [step / 2 for step in range(-8, 9)]
+_DECADES = [step / 2 for step in range(-8, 9)]
 
 
 def explain(
@@ -46,20 +46,21 @@ def explain(
         return finding
     if isinstance(truth, Cache) and isinstance(actual, Tensor):
         actual = _as_writes(truth, actual)
-    trial = _Trial(expected, actual, span, known, sizes)
+    experiment = _Experiment(expected, actual, span, known, sizes)
     tried = [(node, mistake) for node in span for mistake in replay.mistakes_of(node, sizes) if _fits(node, mistake)]
     if len(tried) * sum(replay.work(node, sizes) for node in span) > WORK_LIMIT and len(span) > 1:
         tried = []
     exact = [(node, mistake) for node, mistake in tried if not mistake.noise]
-    if found := trial.best(exact) or (tried and trial.best([trial.dialled(n) for n in span if n.op.dial])):
+    fittable = [node for node in span if node.op.fittable_attribute]
+    if found := experiment.best(exact) or (tried and experiment.best([experiment.fitted(node) for node in fittable])):
         node, mistake = found
         return replace(finding, cause=f"it equals {mistake.says}", cause_kind=mistake.kind, cause_node=node.name)
     if isinstance(truth, Tensor) and isinstance(actual, Tensor):
         wrong = share_of_limit(expected, actual, tolerance) > 1
-        if described := pattern(truth.double(), actual.double(), wrong, RMS_LIMIT * trial.yardstick):
+        if described := pattern(truth.double(), actual.double(), wrong, RMS_LIMIT * experiment.yardstick):
             return replace(finding, cause=described[1], cause_kind=described[0])
     for node, mistake in tried:
-        if mistake.noise and trial.has_noise_of(node, mistake):
+        if mistake.noise and experiment.has_noise_of(node, mistake):
             says = f"its errors are of the size and kind that {mistake.says} makes"
             return replace(finding, cause=says, cause_kind=mistake.kind, cause_node=node.name)
     return finding
@@ -67,8 +68,8 @@ def explain(
 
 def _fits(node: Node, mistake: Mistake) -> bool:
     """Naming a cause is not worth losing the verdict to a lack of memory."""
-    rooms = (system_limits.memory(), system_limits.address_space()) if replay.needs_whole_matrix(node, mistake) else ()
-    return all(left.size > _BYTES_OF_A_WHOLE_MATRIX * blocks.elements(node.inputs[1]) for left in rooms if left)
+    limits = (system_limits.memory(), system_limits.address_space()) if replay.needs_whole_matrix(node, mistake) else ()
+    return all(left.size > _BYTES_OF_A_WHOLE_MATRIX * blocks.elements(node.inputs[1]) for left in limits if left)
 
 
 def _as_writes(truth: Cache, actual: Tensor) -> Cache:
@@ -79,7 +80,7 @@ def _as_writes(truth: Cache, actual: Tensor) -> Cache:
 
 
 @dataclass
-class _Trial:
+class _Experiment:
     expected: Expectation
     actual: Held
     span: Sequence[Node]
@@ -98,7 +99,7 @@ class _Trial:
         known = ChainMap(live, self.known)  # type: ignore[arg-type]
         try:
             for node in self.span:
-                operands = replay.operands_of(node, known)
+                operands = operands_of(node, known)
                 if shake and not node.op.exact:
                     operands = [
                         x if blocks.is_blocked(node, position) else shake(x, node.inputs[position].dtype)
@@ -140,20 +141,20 @@ class _Trial:
             else None
         )
 
-    def dialled(self, node: Node) -> tuple[Node, Mistake]:
-        """The value of the op's `dial` that comes nearest to the actual values."""
-        dial = str(node.op.dial)
-        own = getattr(node.op, dial)
+    def fitted(self, node: Node) -> tuple[Node, Mistake]:
+        """The value of the op's `fittable_attribute` that comes nearest to the actual values."""
+        key = str(node.op.fittable_attribute)
+        own = getattr(node.op, key)
 
         def setting(decades: float) -> Mistake:
             value = (own or 1e-6) * 10**decades
-            return node.op.with_attributes(dial, f"{dial} {value:.3g} instead of {own:.3g}", **{dial: value})
+            return node.op.with_attributes(key, f"{key} {value:.3g} instead of {own:.3g}", **{key: value})
 
         def error(decades: float) -> Tensor:
             result = self.run(node, setting(decades))
             return torch.tensor([math.inf]) if result is None else torch.sub(*replay.plain_pair(result, self.actual))
 
-        place = min(_DIAL_DECADES, key=lambda decades: norm(error(decades).nan_to_num(math.inf)))
+        place = min(_DECADES, key=lambda decades: norm(error(decades).nan_to_num(math.inf)))
         for _ in range(5):  # Gauss-Newton
             here = error(place)
             slope = (error(place + 1e-3) - here) / 1e-3

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...compiler.dtypes import F64
 from ...compiler.errors import GraphcError
-from ...compiler.ops import Argmax
+from ...compiler.ops.contract.tensors import Candidate
 from ...golden.cache import Cache
 from ...golden.interpreter import Held, dense, torch_dtype
 from ..report.verification import Finding
@@ -100,21 +100,17 @@ def _differ(a: Tensor, b: Tensor) -> Tensor:
 
 def _judge_whole_numbers(finding: Finding, expected: Expectation, truth: Tensor, actual: Tensor) -> Finding:
     wrong = actual != truth
-    undecided = torch.zeros_like(wrong)
-    if expected.node and isinstance(op := expected.node.op, Argmax) and expected.margins:
-        (x,), (margin,) = expected.operands, expected.margins
-        assert isinstance(x, Tensor)
-        x = op.ranked(x)
-        picked = actual.long().clamp(0, x.shape[op.axis] - 1)
-        close = (x + margin).gather(op.axis, picked.unsqueeze(op.axis)).squeeze(op.axis) >= (x - margin).amax(op.axis)
-        undecided = wrong & close & (picked == actual)
-        hopeless = x.shape[op.axis] > 1 and bool(
-            (margin > 0).any() and (x + margin >= (x - margin).amax(op.axis, True)).all()
-        )
-    else:
+    accepted, node = None, expected.node
+    if node and expected.margins:
+        candidate = Candidate(node.outputs.index(expected.value), actual, list(expected.margins))
+        accepted = node.op.accepts(torch, candidate, *expected.operands)
+    if accepted is None:
+        undecided = torch.zeros_like(wrong)
         for draw in expected.track.draws:
             undecided |= draw != truth
         hopeless = bool(undecided.all())
+    else:
+        undecided, hopeless = wrong & accepted.where, accepted.anything
     finding = replace(finding, left_out=int(undecided.sum()))
     if (wrong := wrong & ~undecided).any():
         return _mismatch(finding, wrong, truth, actual, "differ, where it must be exact")

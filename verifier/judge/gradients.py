@@ -7,8 +7,10 @@ the yardstick is measured by draws that round as an honest backward pass would.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,40 +18,16 @@ from torch import Tensor
 from ...compiler import dims
 from ...compiler.errors import GraphcError, UnsupportedError
 from ...compiler.ir import Graph, Node, Value
-from ...compiler.ops import (
-    AdaptiveMaxPool2d,
-    Attention,
-    BatchNorm,
-    CacheWrite,
-    Expand,
-    Gather,
-    Maximum,
-    Minimum,
-    Neg,
-    Pad,
-    Sdpa,
-    Softmax,
-    TakeAlong,
-)
-from ...compiler.ops.contract.op import ROUNDING, Noise
-from ...compiler.ops.contract.roles import Factor
-from ...compiler.ops.movement import Movement
+from ...compiler.ops.contract.tensors import ROUNDING, Noise, Torch, as_argument
 from ...compiler.passes import drop_dead_nodes
 from ...golden import replay
 from ...golden.backward import pull_back
-from ...golden.interpreter import Held, dense, torch_dtype
+from ...golden.interpreter import Held, dense, precision_of, torch_dtype
 from ...runtimes.training import gradient_name
 from ..data.variants import Data, Trial
 from ..report.verification import Finding
 from .criterion import Tolerance, judge
-from .yardstick import Expectation, Reference, Track, measured_error
-
-Ties = Mapping[type, Callable[..., Tensor]]
-_FIRST_WINS_TIES: Ties = {
-    Maximum: lambda _, a, b: torch.where(a >= b, a, b),
-    Minimum: lambda _, a, b: torch.where(a <= b, a, b),
-}
-"""At a tie torch splits the gradient, and TensorFlow gives it to one operand. Both are right."""
+from .yardstick import ErrorModel, Expectation, Track, measured_error
 
 
 def differentiated(graph: Graph) -> Graph:
@@ -61,7 +39,7 @@ def differentiated(graph: Graph) -> Graph:
             if value.state in graph.updates:
                 message = f"{node}: no gradient passes through '{value.state}', which is state that the graph writes"
                 raise UnsupportedError(message, node.span)
-        if isinstance(node.op, CacheWrite):
+        if node.op.overwritten:
             raise UnsupportedError(f"{node}: no gradient passes through a write to a cache", node.span)
     if not _varying(part) & {value.name for value in outputs.values()}:
         raise GraphcError(f"{graph.name} has no gradient: no float output depends on a float input or weight")
@@ -69,9 +47,9 @@ def differentiated(graph: Graph) -> Graph:
 
 
 def statistics(graph: Graph) -> list[str]:
-    """The weights that are a batch norm's mean or variance. They are not learnt, and have no gradient to judge."""
-    norms = (node for node in graph.nodes if isinstance(node.op, BatchNorm))
-    return [value.name for node in norms for value in node.inputs[3:] if value.name in graph.weights]
+    """The weights that are not learnt, such as a batch norm's mean and variance. They have no gradient to judge."""
+    operands = (node.inputs[position] for node in graph.nodes for position in node.op.not_learnt)
+    return [value.name for value in operands if value.name in graph.weights]
 
 
 def kinks(graph: Graph) -> list[str]:
@@ -83,7 +61,7 @@ def kinks(graph: Graph) -> list[str]:
     for node in differentiated(graph).nodes:
         if node.op.decides:
             names.update(value.name for value in node.outputs)
-        elif node.op.kinked or (node.op.exact and not isinstance(node.op, Movement | Neg)):
+        if node.op.piecewise_gradient:
             names.update(value.name for value in node.inputs)
     return [value.name for value in graph.computed() if value.name in names]
 
@@ -99,16 +77,16 @@ def judge_gradients(
 ) -> list[Finding]:
     """From the outputs backwards. Each finding has the last node that reads the input or the weight."""
 
-    def judged(ties: Ties) -> list[Finding]:
-        found = (judge(e, tensors[e.value.name], tolerance) for e in _expectations(data, trial, tensors, ties))
+    def judged(first_wins: bool) -> list[Finding]:
+        found = (judge(e, tensors[e.value.name], tolerance) for e in _expectations(data, trial, tensors, first_wins))
         return [replace(finding, sizes=data.label_of(trial)) for finding in found]
 
     def failures(findings: list[Finding]) -> int:
         return sum(finding.status == "failed" for finding in findings)
 
-    findings = judged({})
-    if failures(findings) and any(type(node.op) in _FIRST_WINS_TIES for node in data.graph.nodes):
-        return min(findings, judged(_FIRST_WINS_TIES), key=failures)
+    findings = judged(first_wins=False)
+    if failures(findings) and any(node.op.first_wins_ties() for node in data.graph.nodes):
+        return min(findings, judged(first_wins=True), key=failures)
     return findings
 
 
@@ -121,23 +99,23 @@ def _varying(graph: Graph) -> set[str]:
     return names
 
 
-def _expectations(data: Data, trial: Trial, tensors: Mapping[str, Tensor], ties: Ties) -> Iterator[Expectation]:
+def _expectations(data: Data, trial: Trial, tensors: Mapping[str, Tensor], first_wins: bool) -> Iterator[Expectation]:
     graph, sizes = differentiated(data.graph), trial.sizes
-    reference, own, varying = Reference(graph, data.tensors(trial), sizes), set(kinks(data.graph)), _varying(graph)
+    errors, own, varying = ErrorModel(graph, data.tensors(trial), sizes), set(kinks(data.graph)), _varying(graph)
     tracks: dict[str, Track] = {}
     for node in graph.nodes:
         unjudged = [False] * len(node.outputs)
-        list(reference.step(node, unjudged, unjudged))
-        for name in (value.name for value in node.outputs if value.name in reference.live):
+        list(errors.step(node, unjudged, unjudged))
+        for name in (value.name for value in node.outputs if value.name in errors.live):
             if name in own:
-                reference.know(name, tensors[name])
-            tracks[name] = reference.live[name]
+                errors.know(name, tensors[name])
+            tracks[name] = errors.live[name]
 
     def stored_as(value: Value) -> str:
         return (value.name in graph.weights and graph.weights[value.name].tied_to) or value.name
 
     # The first pass is the truth, and the others are draws.
-    passes: list[dict[str, Tensor]] = [{} for _ in range(1 + max(reference.draw_count, 2))]
+    passes: list[dict[str, Tensor]] = [{} for _ in range(1 + max(errors.draw_count, 2))]
     for name, probe in probes(data.graph, sizes).items():
         for slopes in passes:
             slopes[stored_as(graph.outputs[name])] = probe.double()
@@ -149,12 +127,14 @@ def _expectations(data: Data, trial: Trial, tensors: Mapping[str, Tensor], ties:
     generator = torch.Generator().manual_seed(0)
 
     for node in reversed(graph.nodes):
-        known = [tracks.get(value.name) or reference.track(value) for value in node.inputs]
+        known = [tracks.get(value.name) or errors.track(value) for value in node.inputs]
+        instead = node.op.first_wins_ties() if first_wins else None
+        if node.op.decides:
+            instead = partial(_following, node, sizes, tensors)
         for number, slopes in enumerate(passes):
             given = {value.name: slopes.pop(value.name) for value in node.outputs if value.name in slopes}
             operands: list[Held] = [t.draws[number % len(t.draws)] if number and t.draws else t.truth for t in known]
-            precision = replay.precision_of(node) if number else torch.float64
-            instead = ties.get(type(node.op))
+            precision = precision_of(node) if number else torch.float64
             for value, slope in pull_back(node, operands, given, varying, sizes, precision, instead) if given else ():
                 if number:
                     slope = slope + _cancellation(node, value, operands, given, sizes, generator)
@@ -173,14 +153,19 @@ def _expectations(data: Data, trial: Trial, tensors: Mapping[str, Tensor], ties:
                 yield Expectation(replace(value, name=gradient_name(name)), readers[name][-1], track, error)
 
 
+def _following(node: Node, sizes: Mapping[str, int], tensors: Mapping[str, Tensor], _: Torch, *operands: Held) -> Any:
+    """The node, with the choices that the candidate made."""
+    return node.op.at(sizes).following(torch, as_argument([tensors[value.name] for value in node.outputs]), *operands)
+
+
 def _honest(slope: Tensor, node: Node, operand: Value, sizes: Mapping[str, int], generator: torch.Generator) -> Tensor:
     """With what a backward kernel may add: a rounding of its intermediate results, and a sum in any order."""
-    if node.op.exact and not isinstance(node.op, Gather | TakeAlong | Expand | Pad | AdaptiveMaxPool2d):
+    if node.op.exact and not node.op.repeats_elements:
         return slope
-    role = node.op.roles(*node.input_types).get(0)
-    products = node.outputs[0].type.numel * (role.terms if isinstance(role, Factor) else 1)
+    product = node.op.as_product(*node.input_types)
+    products = node.outputs[0].type.numel * (product.terms if product else 1)
     terms = math.ceil(dims.substitute(products, sizes) / slope.numel())
-    noise = Noise(ROUNDING * operand.dtype.roundoff, ROUNDING * operand.dtype.wide.roundoff)
+    noise = Noise.of(operand.dtype)
     size = torch.hypot(slope, slope.nan_to_num(0, 0, 0).square().mean().sqrt()).nan_to_num(0, 0, 0)
     return slope + size * (noise.store + noise.of_sum(terms)) * torch.randn(slope.shape, generator=generator)
 
@@ -194,12 +179,9 @@ def _cancellation(
     generator: torch.Generator,
 ) -> Tensor | float:
     """A softmax's gradient is a difference, which keeps the rounding errors of its terms however small it is itself."""
-    if not isinstance(node.op, Softmax | Attention | Sdpa) or operand != node.inputs[0]:
+    if not node.op.gradient_cancels or operand != node.inputs[0]:
         return 0.0
-    (y,) = replay.apply(node, operands, sizes)
-    term = slopes[node.outputs[0].name] * dense(y, operand.dtype.wide)
-    if not isinstance(node.op, Softmax):  # it reaches q through the keys
-        keys = dense(operands[1], operand.dtype.wide)
-        term = term.sum(-1, keepdim=True) * node.op.factor * keys.square().mean().sqrt()
-    error = term.nan_to_num(0, 0, 0).to(replay.precision_of(node)) * (2 * ROUNDING * operand.dtype.wide.roundoff)
+    y, wide = replay.apply(node, operands, sizes)[0], operand.dtype.wide
+    term = node.op.cancelling_terms(slopes[node.outputs[0].name] * dense(y, wide), *(dense(x, wide) for x in operands))
+    error = term.nan_to_num(0, 0, 0).to(precision_of(node)) * (2 * ROUNDING * operand.dtype.wide.roundoff)
     return error * torch.randn(dims.concrete(operand.shape, sizes), generator=generator)

@@ -16,7 +16,6 @@ from ...compiler.errors import listing
 from ...compiler.ir import Graph, Node
 from ...compiler.manifest import slices_of
 from ...compiler.parallel.plan import plan
-from ...compiler.parallel.yardsticks import with_yardsticks
 from ...golden.cache import Cache
 from ...golden.interpreter import Held, dense
 from ..report.verification import Finding
@@ -29,7 +28,9 @@ def divided(graph: Graph) -> Graph:
     if graph.ranks == 1:
         return graph
     found = plan(graph)
-    return replace(with_yardsticks(graph, found.steps), shardings=found.shardings)
+    products = {node: work for node, work in found.work.items() if node.op.as_product(*node.input_types)}
+    nodes = tuple(replace(node, divided=products.get(node)) for node in graph.nodes)
+    return replace(graph, nodes=nodes, shardings=found.shardings)
 
 
 def copies_of(name: str, ranks: int, tensors: Container[str]) -> dict[int, str]:

@@ -24,7 +24,7 @@ from .cause import explain
 from .criterion import Tolerance
 from .error_map import error_map
 from .ranks import copies_of, disagree_before, judge_on_ranks
-from .yardstick import MOST_DRAWS, Expectation, Reference, Track
+from .yardstick import MOST_DRAWS, ErrorModel, Expectation, Track
 
 Tick = Callable[[], None]
 """Called after each node."""
@@ -39,13 +39,13 @@ class EndToEnd:
 
     def __init__(self, data: Data, trial: Trial, tick: Tick, *, once: bool = False) -> None:
         """With `once`, the golden runs during the one call of `judge`, and no layer's state is kept after its turn."""
-        self._reference = partial(Reference, data.graph, data.operands(trial), trial.sizes)
-        reference = self._reference()
-        self._once, self._draw_count = once, reference.draw_count
+        self._errors = partial(ErrorModel, data.graph, data.operands(trial), trial.sizes)
+        errors = self._errors()
+        self._once, self._draw_count = once, errors.draw_count
         self._graph, self._order = data.graph, node_order(data.graph)
-        self.trial, self.peaks = trial, reference.peaks
+        self.trial, self.peaks = trial, errors.peaks
         self._label, self._names = data.label_of(trial), list(data.graph.results())
-        expected = _expected_results(reference, tick)
+        expected = _expected_results(errors, tick)
         self._expected = expected if once else list(expected)
 
     def judge(self, tensors: Mapping[str, Held], tolerance: Tolerance | None) -> list[Finding]:
@@ -59,9 +59,9 @@ class EndToEnd:
         near = misses and all(miss is not None and miss < NEAR_MISS for miss in misses)
         if not near or tolerance is not None or self._draw_count >= MOST_DRAWS:
             return findings
-        reference = self._reference()
-        reference.draw_count = self._draw_count = MOST_DRAWS
-        expected = _expected_results(reference, lambda: None)
+        errors = self._errors()
+        errors.draw_count = self._draw_count = MOST_DRAWS
+        expected = _expected_results(errors, lambda: None)
         self._expected = expected if self._once else list(expected)
         return self._findings(tensors, tolerance)
 
@@ -76,17 +76,17 @@ class EndToEnd:
         return [replace(_ordered(f, self._order), tensor=name, sizes=self._label) for name, f in findings]
 
 
-def _expected_results(reference: Reference, tick: Tick) -> Iterator[tuple[str, Expectation]]:
-    results, names = reference.graph.results(), dict[str, list[str]]()
+def _expected_results(errors: ErrorModel, tick: Tick) -> Iterator[tuple[str, Expectation]]:
+    results, names = errors.graph.results(), dict[str, list[str]]()
     for name, value in results.items():
         names.setdefault(value.name, []).append(name)
-    for node in reference.graph.nodes:
+    for node in errors.graph.nodes:
         judged = [value.name in names for value in node.outputs]
-        for expected in reference.step(node, judged, [False] * len(judged)):
+        for expected in errors.step(node, judged, [False] * len(judged)):
             yield from ((name, expected) for name in names.pop(expected.value.name))
         tick()
     for name in (name for unwritten in names.values() for name in unwritten):
-        yield name, Expectation(results[name], None, reference.track(results[name]))
+        yield name, Expectation(results[name], None, errors.track(results[name]))
 
 
 class NodeByNode:
@@ -97,7 +97,7 @@ class NodeByNode:
         self._graph, self.trial, self._label = data.graph, trial, data.label_of(trial)
         self._tolerance, self._error_maps = tolerance, error_maps
         self._explained = 0
-        self._reference = Reference(data.graph, data.operands(trial), trial.sizes)
+        self._errors = ErrorModel(data.graph, data.operands(trial), trial.sizes)
         self._order = node_order(data.graph)
         self._final_names = {value.name: name for name, value in data.graph.updates.items()}
         self._lost: set[str] = set()
@@ -105,7 +105,7 @@ class NodeByNode:
     def judge(self, nodes: Sequence[Node], tensors: Mapping[str, Tensor], tick: Tick) -> None:
         """Go on through these nodes. Their operands are taken afresh, since `tensors` may be of another run."""
         for value in {value.name: value for node in nodes for value in node.inputs}.values():
-            if value.name in self._reference.live and (key := self._key(value, tensors)) == value.name:
+            if value.name in self._errors.live and (key := self._key(value, tensors)) == value.name:
                 self._know(value, _read(tensors, key))
         for node in nodes:
             self._judge_node(node, tensors)
@@ -127,9 +127,9 @@ class NodeByNode:
         try:
             if any(value.name in self._lost for value in node.inputs):
                 raise GraphcError("an operand could not be computed")
-            live = {v.name: self._reference.live[v.name] for v in node.inputs if v.name in self._reference.live}
-            operands = [self._reference.track(node.inputs[p]).truth for p in (*node.op.caches, -1) if node.op.caches]
-            expectations = list(self._reference.step(node, present, present))
+            live = {v.name: self._errors.live[v.name] for v in node.inputs if v.name in self._errors.live}
+            operands = [self._errors.track(node.inputs[p]).truth for p in (*node.op.caches, -1) if node.op.caches]
+            expectations = list(self._errors.step(node, present, present))
         except GraphcError as error:  # an earlier node gave indices or lengths that make no sense
             for value in node.outputs:
                 self._lost.add(value.name)
@@ -171,7 +171,7 @@ class NodeByNode:
         tensors: Mapping[str, Tensor],
     ) -> Finding:
         span = [self._graph.nodes[self._order[name]] for name in finding.span]
-        written, declared = {v.name for node in span for v in node.outputs}, self._reference.tensors
+        written, declared = {v.name for node in span for v in node.outputs}, self._errors.tensors
         readers: dict[str, Callable[[], Held]] = {}
         for value in (v for node in span for v in node.inputs if not v.is_literal and v.name not in written):
             if value.name in live:
@@ -185,7 +185,7 @@ class NodeByNode:
 
     def _know(self, value: Value, actual: Held) -> None:
         self._lost.discard(value.name)
-        self._reference.know(value.name, actual if isinstance(actual, Cache) else actual.to(torch_dtype(value.dtype)))
+        self._errors.know(value.name, actual if isinstance(actual, Cache) else actual.to(torch_dtype(value.dtype)))
 
 
 def _with_rows(before: Held, slots: Held, rows: Held) -> Cache:

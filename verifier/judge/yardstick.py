@@ -1,28 +1,29 @@
 """The truth for each tensor, and the error that an honest kernel may make in it.
 
-One node on known operands has an analytic yardstick: the op's `spread`, and one rounding. Across several nodes the
-yardstick is measured: a few *draws* run beside the float64 truth, with those errors injected at every node.
+One node on known operands has an analytic yardstick: the op's `kernel_error`, and one rounding. Across several nodes
+the yardstick is measured: a few *draws* run beside the float64 truth, with those errors injected at every node.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...compiler import dims
-from ...compiler.dtypes import F16, DType
+from ...compiler.dtypes import F16, I64, DType
 from ...compiler.errors import GraphcError
 from ...compiler.ir import Graph, Node, Value
-from ...compiler.ops.contract.op import ROUNDING, Noise
+from ...compiler.ops.contract.tensors import ROUNDING, Noise, as_argument, per_output
 from ...golden import blocks
 from ...golden.cache import Cache
-from ...golden.interpreter import Held, evaluate, last_reads, literal_tensor, prepare, torch_dtype
-from ...golden.replay import precision_of
+from ...golden.interpreter import Held, Live, dense, evaluate, literal_tensor, precision_of, prepare, torch_dtype
+from ...golden.partial_sums import DividedProduct
 
 MARGIN = 6
 """A decision may go either way when its operands are within this many yardsticks of the boundary."""
@@ -55,15 +56,14 @@ class Expectation:
     """With `operands`, kept for a node that decides."""
 
 
-class Reference:
+class ErrorModel:
     """Steps through the nodes, holding only the values that a later node reads."""
 
     def __init__(self, graph: Graph, tensors: Mapping[str, Tensor], sizes: Mapping[str, int]) -> None:
         self.graph, self.tensors, self.sizes = graph, tensors, sizes
-        self.live: dict[str, Track] = {}
+        self.live = Live[Track](graph.nodes)
         self.peaks: dict[str, float] = {}
         """The largest finite magnitude of each tensor so far that a node rounds."""
-        self._last_reads = last_reads(graph.nodes)
         self.draw_count = _draw_count(graph, sizes)
         self._generator = torch.Generator().manual_seed(0)
 
@@ -74,52 +74,50 @@ class Reference:
 
     def know(self, name: str, tensor: Held) -> None:
         """From here on, take this as the exact value."""
-        if name in self._last_reads:
-            self.live[name] = Track(tensor)
+        self.live.keep(name, Track(tensor))
 
     def step(self, node: Node, judged: Sequence[bool], known_after: Sequence[bool]) -> Iterator[Expectation]:
         """Compute the node, and give the expectation of each output that is `judged`."""
         tracks = [self.track(value) for value in node.inputs]
-        for value in node.inputs:
-            if self._last_reads[value.name] is node:
-                self.live.pop(value.name, None)
+        self.live.release(node)
         operands = prepare(node, [track.truth for track in tracks], torch.float64)
         truths = evaluate(node, operands, self.sizes, torch.float64)
         uncertain = any(track.draws for track in tracks)
         bridged = frozenset({node.name}).union(*(track.bridged for track in tracks))
-        spreads = self._spreads(node, operands, truths)
+        kernel_errors = self._kernel_errors(node, operands, truths)
         draws = self._redo(node, tracks, truths) if uncertain else [truths] * self.draw_count
         margins = self._flip_close_calls(node, tracks, operands, truths, draws)
 
-        for position, (value, truth, spread) in enumerate(zip(node.outputs, truths, spreads, strict=True)):
+        for position, (value, truth, of_kernel) in enumerate(zip(node.outputs, truths, kernel_errors, strict=True)):
             own = [draw[position] for draw in draws] if uncertain or not node.op.exact else []
             error = None
             if isinstance(truth, Tensor) and value.dtype.is_float and not node.op.exact:
                 self.peaks[value.name] = _peak(truth)
                 carried_on = uncertain or not known_after[position]
-                own = [self._honest(draw, spread, value.dtype, index) for index, draw in enumerate(own) if carried_on]
-                error = _local_error(truth, spread, value.dtype) if judged[position] else None
-            elif not uncertain:
-                own = []
+                own = [
+                    self._honest(draw, of_kernel, value.dtype, index) for index, draw in enumerate(own) if carried_on
+                ]
+                error = _local_error(truth, of_kernel, value.dtype) if judged[position] else None
+            elif not uncertain:  # only a close call makes a whole number uncertain
+                is_open = margins and not value.dtype.is_float and _differ(draws[-1][position], truth)
+                own = [draw[position] for draw in draws] if is_open else []
             track = Track(truth, own, bridged)
-            if value.name in self._last_reads:
-                self.live[value.name] = track
+            self.live.keep(value.name, track)
             if judged[position]:
                 if uncertain and value.dtype.is_float:
                     measured = measured_error(track)
                     error = measured if error is None else torch.maximum(measured, error)
-                shown = track if uncertain else replace(track, draws=())
+                shown = track if uncertain or not value.dtype.is_float else replace(track, draws=())
                 yield Expectation(value, node, shown, error, operands if margins else (), margins)
 
-    def _spreads(self, node: Node, operands: Sequence[Held], truths: Sequence[Held]) -> Sequence[Tensor | None]:
-        dtype, spread = node.outputs[0].dtype, None
-        if dtype.is_float and not node.op.exact:
-            noise = Noise(ROUNDING * dtype.roundoff, ROUNDING * dtype.wide.roundoff)
-            own = node.op.at(self.sizes).spread
-            spread = blocks.apply(node, operands, lambda torch, *rest: own(torch, noise, *rest), truths[0])
-        spreads = spread if isinstance(spread, tuple) else [spread] * len(truths)
-        precision = torch_dtype(dtype.wide)
-        return [None if s is None else s.to(precision).nan_to_num_(0, 0, 0) for s in spreads]
+    def _kernel_errors(self, node: Node, operands: Sequence[Held], truths: list[Held]) -> list[Tensor | None]:
+        dtypes, found = [value.dtype for value in node.outputs], None
+        if not node.op.exact and any(dtype.is_float for dtype in dtypes):
+            op, noise = node.op.at(self.sizes), as_argument([Noise.of(dtype) for dtype in dtypes])
+            own: Callable[..., Any] = (DividedProduct(op, node.divided) if node.divided else op).kernel_error
+            found = blocks.apply(node, operands, lambda torch, *rest: own(torch, noise, *rest), as_argument(truths))
+        pairs = zip(per_output(found, len(dtypes)), dtypes, strict=True)
+        return [None if e is None else e.to(torch_dtype(dtype.wide)).nan_to_num_(0, 0, 0) for e, dtype in pairs]
 
     def _redo(self, node: Node, tracks: Sequence[Track], truths: list[Held]) -> list[list[Held]]:
         """The node's outputs from each draw of its operands."""
@@ -138,7 +136,7 @@ class Reference:
         self, node: Node, tracks: Sequence[Track], operands: Sequence[Held], truths: list[Held], draws: list[list[Held]]
     ) -> list[Tensor]:
         """Make the last draw decide every close call the other way, and return the operands' margins."""
-        if not node.op.decides or not node.inputs[0].dtype.is_float:
+        if not node.op.decides or not (node.op.open_ties or node.inputs[0].dtype.is_float):
             return []
         tracks = [  # such an op reads the whole of a cache, and not only the rows that were written
             Track(x, [draw.dense(torch.float64) if isinstance(draw, Cache) else draw for draw in t.draws])
@@ -146,20 +144,20 @@ class Reference:
             else t
             for t, x in zip(tracks, operands, strict=True)
         ]
-        margins = [MARGIN * smoothed(measured_error(t)) if t.draws else torch.zeros(()) for t in tracks]
-        draws[-1] = [node.op.close_call(torch, truths[0], margins, *operands)]
+        margins = [_margin(track, value.dtype) for track, value in zip(tracks, node.inputs, strict=True)]
+        draws[-1] = list(per_output(node.op.close_call(torch, as_argument(truths), margins, *operands), len(truths)))
         return margins
 
-    def _honest(self, result: Held, spread: Tensor | None, dtype: DType, index: int) -> Tensor:
+    def _honest(self, result: Held, of_kernel: Tensor | None, dtype: DType, index: int) -> Tensor:
         """A result as an honest kernel might give it. The first draw rounds as is; the others, as if by chance."""
         assert isinstance(result, Tensor)
         stored, precision = torch_dtype(dtype), torch_dtype(dtype.wide)
         if index:
             chance = (result.abs() * (ROUNDING * dtype.roundoff)).where(result.to(stored) != result, 0)
-            spread = (chance if spread is None else torch.hypot(chance, spread)).nan_to_num_(0, 0, 0)
-        if spread is not None:
+            of_kernel = (chance if of_kernel is None else torch.hypot(chance, of_kernel)).nan_to_num_(0, 0, 0)
+        if of_kernel is not None:
             wide = result if dtype.is_half else result.double()
-            result = torch.addcmul(wide, spread, self._normal(result.shape))
+            result = torch.addcmul(wide, of_kernel, self._normal(result.shape))
         return result.to(stored).to(precision)
 
     def _normal(self, shape: torch.Size) -> Tensor:
@@ -178,6 +176,18 @@ def _noise_pool() -> Tensor:
     return torch.randn(2 * _NOISE_POOL, generator=torch.Generator().manual_seed(1), dtype=torch.float32)
 
 
+def _differ(a: Held, b: Held) -> bool:
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and not torch.equal(a, b)
+
+
+def _margin(track: Track, dtype: DType) -> Tensor:
+    """How far a kernel's own copy of an operand may be from the truth."""
+    if dtype.is_float:
+        return MARGIN * smoothed(measured_error(track)) if track.draws else torch.zeros(())
+    gaps = ((dense(draw, I64) - dense(track.truth, I64)).abs() for draw in track.draws)
+    return functools.reduce(torch.maximum, gaps, torch.zeros((), dtype=torch.int64))
+
+
 def _peak(x: Tensor) -> float:
     peak = max(abs(float(bound)) for bound in x.aminmax())
     return peak if math.isfinite(peak) else float(x.nan_to_num(0, 0, 0).abs().max())
@@ -191,10 +201,10 @@ def _draw_count(graph: Graph, sizes: Mapping[str, int]) -> int:
     return MOST_DRAWS if work < 3e6 else 5 if smallest < 1000 else 3 if work < 3e7 or decides else 1
 
 
-def _local_error(truth: Tensor, spread: Tensor | None, dtype: DType) -> Tensor:
+def _local_error(truth: Tensor, of_kernel: Tensor | None, dtype: DType) -> Tensor:
     rounding = truth.to(torch_dtype(dtype.wide)).abs().mul_(ROUNDING * dtype.roundoff)
     rounding.nan_to_num_(0, 0, 0)
-    return rounding if spread is None else torch.hypot(rounding, spread)
+    return rounding if of_kernel is None else torch.hypot(rounding, of_kernel)
 
 
 def underflow(dtype: DType) -> float:

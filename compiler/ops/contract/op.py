@@ -1,95 +1,134 @@
-"""What every op defines, and the checks that their shape rules share."""
+"""What every op defines. Nothing outside an op knows more of it than this."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
 from ... import dims
-from ...dims import Dim, Shape, Size
-from ...errors import GraphcError
-from ...ir import Guard, TensorType
+from ...dims import Dim, Size
+from ...dtypes import DType, Scalar
+from ...ir import Guard, TensorType, Value
 from .attributes import map_nested
 from .cases import Case
+from .checks import OperandError as OperandError
+from .checks import at_least as at_least
+from .checks import broadcast as broadcast
+from .checks import equal_sizes as equal_sizes
+from .checks import expect as expect  # TEMP
+from .checks import expect_float as expect_float
+from .checks import expect_layout as expect_layout
+from .checks import expect_shape as expect_shape
+from .checks import fixed as fixed
+from .checks import normal_axis as normal_axis
+from .division import Division
 from .mistakes import Mistake
-from .roles import Role
+from .roles import BIAS, Factor, Role
+from .tensors import Accepted, Candidate, Numpy, PerOutput, Tensor, Torch
+from .tensors import Array as Array  # TEMP
+
+
+class Product(NamedTuple):
+    """Each element of the result is a sum of products of the first two operands. A third operand is a bias."""
+
+    terms: Size
+    summed_axes: tuple[int, int] | None = None
+    """The axis of each factor that is summed over, if it is one axis."""
+    column_axis: int | None = None
+    """If the second factor is a matrix: its axis that becomes the last axis of the result."""
+    bias_axis: int = -1
+    """The axis of the result that the bias runs along."""
+
+
+class Builder(Protocol):
+    """What a decomposition writes its nodes with."""
+
+    def __call__(self, op: Op, /, *operands: Value | Scalar) -> Value: ...
+    def apply(self, op: Op, /, *operands: Value | Scalar) -> tuple[Value, ...]: ...
+    def cast(self, x: Value, dtype: DType, /) -> Value: ...
+    def widen(self, x: Value, /) -> Value: ...
+    def reshape(self, x: Value, /, *shape: Size) -> Value: ...
+    def transpose(self, x: Value, /, *perm: int) -> Value: ...
+    def narrow(self, x: Value, axis: int, start: Size, length: Size, /) -> Value: ...
+
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
+    from typing_extensions import Self, TypeVarTuple, Unpack
 
-# The compiler imports no framework. The golden and the constant folder hand theirs in.
-Torch: TypeAlias = Any
-Tensor: TypeAlias = Any
-Numpy: TypeAlias = Any
-Array: TypeAlias = Any
+    First = TypeVarTuple("First")
+    X = TypeVar("X")
+    R = TypeVar("R")
+    Method: TypeAlias = (
+        Callable[[Any, Unpack[First], X], R]
+        | Callable[[Any, Unpack[First]], R]
+        | Callable[[Any, Unpack[First], X, X], R]
+        | Callable[[Any, Unpack[First], X, X, X], R]
+        | Callable[[Any, Unpack[First], X, X, X, X], R]
+        | Callable[[Any, Unpack[First], X, X, X, X, X], R]
+    )
+    """A method that takes the `First` arguments and then an `X` for each operand, and returns `R`."""
 
-ROUNDING = 0.43
-"""The RMS relative error of one rounding, in units of the largest."""
+    class _Signatures(BaseModel):
+        """mypy checks each override against these. A method of `Op` cannot say "an X for each of my operands"."""
+
+        resolve: ClassVar[Method[TensorType, Op]]
+        infer: ClassVar[Method[TensorType, PerOutput[TensorType]]]
+        guards: ClassVar[Method[TensorType, Iterable[Guard]]]
+        compute: ClassVar[Method[Torch, Tensor, PerOutput[Tensor]]]
+        fold: ClassVar[Method[Numpy, Array, PerOutput[Array] | None]]
+        decompose: ClassVar[Method[Builder, Value, Value | Sequence[Value] | None]]
+        as_product: ClassVar[Method[TensorType, Product | None]]
+        kernel_error: ClassVar[Method[Torch, Any, Any, Tensor, PerOutput[Tensor | None]]]
+        close_call: ClassVar[Method[Torch, Any, Sequence[Tensor], Tensor, PerOutput[Tensor]]]
+        accepts: ClassVar[Method[Torch, Candidate, Tensor, Accepted | None]]
+        following: ClassVar[Method[Torch, Any, Tensor, PerOutput[Tensor]]]
+        mistakes: ClassVar[Method[TensorType, Iterable[Mistake]]]
+        cancelling_terms: ClassVar[Method[Tensor, Tensor, Tensor]]
+        roles: ClassVar[Method[TensorType, Mapping[int, Role]]]
+        magnitude: ClassVar[Method[float, PerOutput[float]]]
+        divisions: ClassVar[Method[TensorType, Iterable[Division]]]
+        division: ClassVar[Method[int, int, Callable[[int], bool], TensorType, Division | None]]
+
+else:
+    _Signatures = BaseModel
 
 
-class Noise(NamedTuple):
-    """The RMS relative error of one rounding to the stored dtype, and of one step of a kernel's arithmetic."""
+class Op(_Signatures):
+    """One op, whole: its fields are its attributes, and most of its methods take one argument for each operand.
 
-    store: float
-    step: float
-
-    def of_sum(self, terms: int) -> float:
-        """The relative error of adding that many terms one after another."""
-        return float(self.step * (1 + terms / 2) ** 0.5)
-
-
-class OperandError(GraphcError):
-    """A shape rule's complaint about one operand or attribute, so that the loader can point at it."""
-
-    def __init__(self, message: str, about: str) -> None:
-        super().__init__(message)
-        self.about = about
-
-
-class Op(BaseModel):
-    """One op, whole: its fields are its attributes, and its methods take one argument for each operand.
-
+    An op with several outputs takes and gives a tuple wherever an op with one output has a single item.
     `infer`, `compute` and `cases` are required. The rest have defaults.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
+    # Its form in a spec
+
     name: ClassVar[str]
     operands: ClassVar[tuple[str, ...]]
     """Their names. `bias?` is optional, and `x...` is any number."""
     cases: ClassVar[tuple[Case, ...]] = ()
-    exact: ClassVar[bool] = False
-    """It moves or selects elements, so no rounding is allowed."""
-    kinked: ClassVar[bool] = False
-    """It is not `exact`, and yet its gradient jumps where an operand crosses a boundary."""
-    view: ClassVar[bool] = False
-    """A backend may give a result that shares the storage of the first operand."""
     takes_numbers: ClassVar[bool] = False
     """A number may stand for an operand."""
     internal: ClassVar[tuple[str, ...]] = ()
     """The fields that a spec may not set."""
-    caches: ClassVar[tuple[int, ...]] = ()
-    """The operands that are paged caches. `compute` gets them as `golden.cache.Cache`."""
-    dial: ClassVar[str | None] = None
-    """A positive attribute that a port may have set to any value. A failure's cause is sought over its range."""
 
     @property
     def hint(self) -> str:
         """A word for the name of an unnamed result."""
         return self.name
 
-    @property
-    def decides(self) -> bool:
-        """The result jumps where a float operand crosses a boundary, as a comparison's does."""
-        return False
-
     def resolve(self, *types: Any, **_: Any) -> Op:
         """The same op with explicit attributes: no negative axis, no -1 and no default that depends on a shape."""
         return self
 
-    def infer(self, *types: Any, **_: Any) -> TensorType | tuple[TensorType, ...]:
+    def as_written(self) -> Op:
+        """The resolved op, with attributes that a spec reads back with the same meaning."""
+        return self
+
+    def infer(self, *types: Any, **_: Any) -> PerOutput[TensorType]:
         """The types of the outputs. Raises GraphcError with the cause; the caller adds the place."""
         raise NotImplementedError
 
@@ -97,23 +136,85 @@ class Op(BaseModel):
         """What `infer` took on trust about the free dims."""
         return ()
 
-    def compute(self, *torch_and_tensors: Any, **_: Any) -> Tensor:
+    # Its meaning
+
+    exact: ClassVar[bool] = False
+    """It moves or selects elements, so no rounding is allowed."""
+    view: ClassVar[bool] = False
+    """A backend may give a result that shares the storage of the first operand."""
+    caches: ClassVar[tuple[int, ...]] = ()
+    """The operands that are paged caches. `compute` gets them as `golden.cache.Cache`."""
+    overwritten: ClassVar[tuple[int, ...]] = ()
+    """For each output, the operand whose storage it takes over. A write to caches has its slots as the last operand."""
+
+    def compute(self, torch: Torch, /, *tensors: Any, **_: Any) -> PerOutput[Tensor]:
         """The meaning, in torch, for the golden alone. Floats come in float64 or float32."""
         raise NotImplementedError
 
-    def spread(self, *torch_noise_result_and_tensors: Any, **_: Any) -> Tensor:
-        """The RMS error of each element in the least exact of honest kernels, apart from the final rounding."""
+    def fold(self, np: Numpy, /, *arrays: Any, **_: Any) -> PerOutput[Array] | None:
+        """The meaning, in numpy, for operands that are constants. Without it the decomposition is folded."""
         return None
 
-    def close_call(self, *torch_result_margins_and_tensors: Any, **_: Any) -> Tensor:
+    def decompose(self, b: Builder, /, *values: Any, **_: Any) -> Value | Sequence[Value] | None:
+        """The op in simpler ones, for a target that has no rule for it. None if these attributes have no such form."""
+        return None
+
+    def as_product(self, *types: Any, **_: Any) -> Product | None:
+        """A product gets scaled sample data, bounded memory in the golden, and a yardstick for partial sums."""
+        return None
+
+    @property
+    def picks_along(self) -> int | None:
+        """The axis along which it takes whole entries of its first operand, if that is all it does."""
+        return None
+
+    def moves_axis(self, axis: int) -> int | None:
+        """Where that axis is in the result, if the op does no more than put the axes in some order."""
+        return None
+
+    # What the verifier allows, and the faults that it knows
+
+    fittable_attribute: ClassVar[str | None] = None
+    """A positive attribute that a port may have set to any value. A failure's cause is sought over its range."""
+    cost: ClassVar[int] = 1
+    """The work for one element of the result, where an elementwise op has 1. A product's follows from its terms."""
+    open_ties: ClassVar[bool] = False
+    """Kernels break ties in different ways, so even integer operands can be a close call."""
+
+    @property
+    def decides(self) -> bool:
+        """The result jumps where a float operand crosses a boundary, as a comparison's does."""
+        return False
+
+    def kernel_error(self, torch: Torch, noise: Any, y: Any, /, *tensors: Any, **_: Any) -> PerOutput[Tensor | None]:
+        """The RMS error of each element in the least exact of honest kernels, apart from the final rounding.
+
+        `noise` is a Noise and `y` the true result, for each output.
+        """
+        return None
+
+    def close_call(
+        self, torch: Torch, y: Any, margins: Sequence[Tensor], /, *tensors: Any, **_: Any
+    ) -> PerOutput[Tensor]:
         """For an op that `decides`: another result, wherever operands that are off by their margins could give one."""
         raise NotImplementedError
+
+    def accepts(self, torch: Torch, candidate: Candidate, /, *tensors: Any, **_: Any) -> Accepted | None:
+        """For an op that `decides`: which elements of an integer output are right, though not the golden's.
+
+        By default, any value is accepted where an honest run differs from the golden.
+        """
+        return None
+
+    def following(self, torch: Torch, y: Any, /, *tensors: Any, **_: Any) -> PerOutput[Tensor]:
+        """For an op that `decides`: `compute`, with the choices that gave the results `y`. Gradients follow them."""
+        return self.compute(torch, *tensors)
 
     def mistakes(self, *types: Any, **_: Any) -> Iterable[Mistake]:
         """The wrong conventions that ports follow. Each keeps the shape of the result."""
         return ()
 
-    def with_attributes(self, kind: str, says: str, **attributes: Any) -> Mistake:
+    def with_attributes(self, kind: str, says: str, **attributes: object) -> Mistake:
         """The mistake of computing this op with other attributes."""
         return Mistake(kind, says, self.replace(**attributes).compute)
 
@@ -121,25 +222,63 @@ class Op(BaseModel):
         """The mistake of computing this op on what `change` makes of its operands."""
         return Mistake(kind, says, lambda torch, *operands: self.compute(torch, *change(*operands)))
 
-    def fold(self, *numpy_and_arrays: Any, **_: Any) -> Array:
-        """The meaning, in numpy, for operands that are constants. Without it the decomposition is folded."""
+    # Its gradient
+
+    piecewise_gradient: ClassVar[bool] = False
+    """The gradient jumps where an operand crosses a boundary, as a ReLU's does."""
+    repeats_elements: ClassVar[bool] = False
+    """It is `exact`, but may read an element many times, so its gradient is a sum."""
+    not_learnt: ClassVar[tuple[int, ...]] = ()
+    """The operands that training leaves as they are."""
+    gradient_cancels: ClassVar[bool] = False
+    """The first operand's gradient is a difference of larger terms, as a softmax's is."""
+
+    def cancelling_terms(self, weighted: Tensor, /, *tensors: Any, **_: Any) -> Tensor:
+        """The size of those terms. `weighted` is the result times the result's gradient."""
+        return weighted
+
+    def first_wins_ties(self) -> Callable[..., Tensor] | None:
+        """`compute`, but at a tie the first operand gets the whole gradient. torch splits it; TensorFlow does this."""
         return None
 
-    def decompose(self, *builder_and_values: Any, **_: Any) -> Any:
-        """The op in simpler ones, for a target that has no rule for it. None if these attributes have no such form."""
-        return None
+    # Its sample data
 
     def roles(self, *types: Any, **_: Any) -> Mapping[int, Role]:
         """What the op expects of its operands, by position."""
-        return {}
+        product = self.as_product(*types)
+        return {0: Factor(product.terms), 1: Factor(product.terms), 2: BIAS} if product else {}
 
     def carried(self, output: int, count: int) -> Iterable[int]:
         """Which of `count` operands must meet a role that is asked of that output."""
         return ()
 
-    def magnitude(self, *rms: Any, **_: Any) -> float:
+    def magnitude(self, *rms: Any, **_: Any) -> PerOutput[float]:
         """The RMS of the result, roughly, from those of the operands."""
         return float(rms[0]) if rms else 1.0
+
+    # Tensor parallelism
+
+    never_gathers: ClassVar[bool] = False
+    """A sharding that it cannot carry is an error. Gathering would repeat a layer's attention on every rank."""
+
+    def divisions(self, *types: Any, **_: Any) -> Iterable[Division]:
+        """The ways in which each rank can run it on its own slices, the best first. With none, it runs whole."""
+        return ()
+
+    def division(
+        self, position: int, axis: int, taken_apart: Callable[[int], bool], /, *types: Any, **_: Any
+    ) -> Division | None:
+        """The way that has that axis of that operand sharded.
+
+        `taken_apart` says whether an axis of the result only tells fused tensors apart, as in `[T, 3, H, D]`.
+        """
+        return next((division for division in self.divisions(*types) if division.inputs[position] == axis), None)
+
+    def on_one_rank(self, ranks: int, axis: int | None, outputs: Sequence[TensorType]) -> Op:
+        """The op with one rank's sizes in its attributes. The first operand is sharded along `axis`."""
+        return self
+
+    # Not to be overridden
 
     def typed(self, types: Sequence[TensorType]) -> tuple[Op, tuple[TensorType, ...]]:
         """The resolved op and the types of its outputs."""
@@ -147,7 +286,7 @@ class Op(BaseModel):
         result = op.infer(*types)
         return op, (result,) if isinstance(result, TensorType) else result
 
-    def replace(self, **attributes: Any) -> Self:
+    def replace(self, **attributes: object) -> Self:
         return self.model_copy(update=attributes)
 
     def free_dims(self) -> tuple[str, ...]:
@@ -162,76 +301,3 @@ class Op(BaseModel):
             return dims.substitute(item, sizes) if isinstance(item, Dim) else item
 
         return self.replace(**{key: map_nested(fix, value) for key, value in self}) if self.free_dims() else self
-
-
-def expect(condition: object, about: str, message: str) -> None:
-    if not condition:
-        raise OperandError(message, about)
-
-
-def expect_float(**operands: TensorType | None) -> None:
-    """The operands have one float dtype."""
-    name, first = next(iter(operands.items()))
-    assert first is not None
-    expect(first.dtype.is_float, name, f"{name} must be a float tensor, and is {first}; add a cast")
-    expect_one_dtype(**operands)
-
-
-def expect_one_dtype(**operands: TensorType | None) -> None:
-    (first_name, first), *rest = ((name, type) for name, type in operands.items() if type is not None)
-    for name, other in rest:
-        if other.dtype is not first.dtype:
-            message = f"{name} is {other.dtype}, but {first_name} is {first.dtype}; nothing is promoted, so add a cast"
-            raise OperandError(message, name)
-
-
-def expect_index(**operands: TensorType) -> None:
-    for name, type in operands.items():
-        expect(type.dtype in ("int32", "int64"), name, f"{name} must be int32 or int64, and is {type.dtype}")
-
-
-def expect_layout(name: str, type: TensorType, *axes: str) -> Shape:
-    """The shape, which must have one size for each named axis."""
-    if type.rank != len(axes):
-        raise OperandError(f"{name} must be [{', '.join(axes)}], and has shape {list(type.shape)}", name)
-    return type.shape
-
-
-def expect_shape(name: str, type: TensorType | None, shape: Shape, because: str) -> None:
-    if type is not None and type.shape != shape:
-        raise OperandError(f"{name} has shape {list(type.shape)}, but must be {list(shape)} to match {because}", name)
-
-
-def fixed(size: Size, about: str, what: str) -> int:
-    if isinstance(size, Dim):
-        raise OperandError(f"{what} is {size}, which is free at run time; it must be fixed, so use a param", about)
-    return size
-
-
-def normal_axis(axis: int, x: TensorType, about: str = "axis") -> int:
-    expect(-x.rank <= axis < x.rank, about, f"axis {axis} is out of range for shape {list(x.shape)}")
-    return axis % x.rank
-
-
-def broadcast(about: str, *shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
-    result = []
-    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        distinct = {size for size in sizes if size != 1}
-        if len(distinct) > 1:
-            raise OperandError(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast", about)
-        result.append(distinct.pop() if distinct else 1)
-    return tuple(result)
-
-
-def equal_sizes(a: Size, b: Size, about: str, message: str) -> list[Guard]:
-    """No guard if the sizes are always equal, one if a rounded division leaves it open, else an error."""
-    expect(a == b or not dims.is_polynomial(a - b), about, message)
-    return [] if a == b else [Guard(a - b, True, message)]
-
-
-def at_least(size: Size, least: Size, about: str, message: str) -> list[Guard]:
-    """No guard if the size is always large enough, one if that depends on the dims, else an error."""
-    low, high = dims.bounds(size - least)
-    expect(high >= 0, about, message)
-    return [] if low >= 0 else [Guard(size - least, False, message)]

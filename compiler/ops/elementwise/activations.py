@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from ...ir import TensorType, Value
 from ..contract.attributes import Finite, Word
 from ..contract.cases import Case, Rejects
 from ..contract.mistakes import Mistake
-from ..contract.op import Array, Noise, Numpy, Tensor, Torch
+from ..contract.op import Builder
+from ..contract.tensors import Array, Noise, Numpy, Tensor, Torch
 from .arithmetic import Add, Clip, Div, Minimum, Mul, Sub, Where
 from .logic import Greater
 from .unary import Erf, Exp, Log, Lookalikes, Sigmoid, Smooth, Tanh
-
-if TYPE_CHECKING:
-    from ...builder import Builder
 
 _SOFTPLUS_IS_LINEAR = 20
 
@@ -30,17 +28,17 @@ class _Activation(Smooth):
     def compute(self, torch: Torch, x: Tensor) -> Tensor:
         return getattr(torch.nn.functional, self.name)(x, *(value for _, value in self))
 
-    def fold(self, np: Numpy, x: Array) -> Array:
+    def fold(self, np: Numpy, x: Array) -> None:
         return None
 
 
 class LeakyRelu(_Activation):
     """`x` where it is positive, else `slope * x`."""
 
-    name, kinked = "leaky_relu", True
+    name, piecewise_gradient = "leaky_relu", True
     lookalikes: ClassVar[Lookalikes] = {"plain ReLU": lambda torch, x: x.relu()}
     slope: Finite = 0.01
-    dial = "slope"
+    fittable_attribute = "slope"
     cases = (Case("[n, 37]", slope=0.3), Rejects("[2]", slope="inf", error="finite"))
 
     def decompose(self, b: Builder, x: Value) -> Value:
@@ -55,13 +53,13 @@ class LeakyRelu(_Activation):
 class Elu(_Activation):
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
 
-    name, kinked = "elu", True
+    name, piecewise_gradient = "elu", True
     lookalikes: ClassVar[Lookalikes] = {"ReLU in place of ELU": lambda torch, x: x.relu()}
     alpha: Finite = 1
-    dial = "alpha"
+    fittable_attribute = "alpha"
     cases = (Case("[n, 37]", alpha=1.3),)
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         return (3 * y.abs() + (x < 0) * 2 * abs(self.alpha)) * noise.step  # most kernels subtract 1 from a rounded exp
 
     def decompose(self, b: Builder, x: Value) -> Value:
@@ -84,7 +82,7 @@ class Softplus(_Activation):
 class Hardsigmoid(_Activation):
     """`x / 6 + 1 / 2`, kept from 0 to 1."""
 
-    name, absolute, kinked = "hardsigmoid", 1.0, True
+    name, absolute, piecewise_gradient = "hardsigmoid", 1.0, True
     lookalikes: ClassVar[Lookalikes] = {
         "a slope of 0.2, as in ONNX": lambda torch, x: (x * 0.2 + 0.5).clamp(0, 1),
         "sigmoid in place of hard sigmoid": lambda torch, x: x.sigmoid(),
@@ -103,7 +101,7 @@ class _Gated(_Activation):
     gain = 0.6
     cases: ClassVar[tuple[Case, ...]] = Smooth.cases
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         return y.abs() * noise.store + x.abs() * (2 * noise.step)
 
 
@@ -153,7 +151,7 @@ class Gelu(_Gated):
 class Hardswish(_Gated):
     """`x * hardsigmoid(x)`."""
 
-    name, kinked, cases = "hardswish", True, _Activation.cases
+    name, piecewise_gradient, cases = "hardswish", True, _Activation.cases
     lookalikes: ClassVar[Lookalikes] = {"SiLU in place of hard swish": lambda torch, x: torch.nn.functional.silu(x)}
 
     def decompose(self, b: Builder, x: Value) -> Value:

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, ClassVar, Literal
 
 from ...dtypes import BOOL
 from ...ir import TensorType, Value
 from ..contract.attributes import Dtype, Number, Word
 from ..contract.cases import Case, Rejects
+from ..contract.checks import broadcast, expect, expect_one_dtype
+from ..contract.division import Division, elementwise
 from ..contract.mistakes import Mistake
-from ..contract.op import Array, Noise, Numpy, Op, Tensor, Torch, broadcast, expect, expect_one_dtype
+from ..contract.op import Builder, Op
 from ..contract.roles import POSITIVE, Role
-
-if TYPE_CHECKING:
-    from ...builder import Builder
+from ..contract.tensors import Array, Noise, Numpy, Tensor, Torch
 
 
-class Binary(Op):
+class Elementwise(Op):
+    takes_numbers = True
+
+    def divisions(self, *types: TensorType) -> Iterable[Division]:
+        return elementwise(*types)
+
+
+class Binary(Elementwise):
     """An op that torch and numpy both have, under the name `function`."""
 
     operands = ("a", "b")
-    takes_numbers = True
     function: ClassVar[str]
     cases: ClassVar[tuple[Case, ...]] = (
         Case("[n, 5]", "[n, 5]"),
@@ -59,7 +65,7 @@ class Binary(Op):
 
 
 class _Additive(Binary):
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
         # A fused kernel adds an operand that it has not rounded yet, which shows where the two cancel.
         return torch.maximum(a.abs(), b.abs()) * (0.7 * noise.store)
 
@@ -117,7 +123,7 @@ class Div(Binary):
         expect(b.is_floating_point() or b.all(), "b", "an integer is divided by zero")
         return torch.div(a, b, rounding_mode=self.rounding if self.decides else None)
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
         if not self.decides:
             return y.abs() * (2 * noise.step)  # times a rounded reciprocal
         quotient = a / b  # just under a whole number, it may round up to it before the floor is taken
@@ -158,7 +164,7 @@ class Pow(Binary):
         expect(b.is_floating_point() or (b >= 0).all(), "b", "an integer is raised to a negative power")
         return torch.pow(a, b)
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return y.abs() * (3 + (b * a.abs().log()).abs().nan_to_num(0, 0)) * noise.step
 
     def fold(self, np: Numpy, a: Array, b: Array) -> Array:
@@ -172,19 +178,25 @@ class Pow(Binary):
 class Maximum(Binary):
     """The larger of `a` and `b`."""
 
-    name, function, exact = "maximum", "maximum", True
+    name, function, exact, piecewise_gradient = "maximum", "maximum", True, True
+
+    def first_wins_ties(self) -> Callable[..., Tensor]:
+        return lambda torch, a, b: torch.where(a >= b, a, b)
 
 
 class Minimum(Binary):
     """The smaller of `a` and `b`."""
 
-    name, function, exact = "minimum", "minimum", True
+    name, function, exact, piecewise_gradient = "minimum", "minimum", True, True
+
+    def first_wins_ties(self) -> Callable[..., Tensor]:
+        return lambda torch, a, b: torch.where(a <= b, a, b)
 
 
-class Where(Op):
+class Where(Elementwise):
     """`a` where `cond` is true, else `b`."""
 
-    name, operands, exact, takes_numbers = "where", ("cond", "a", "b"), True, True
+    name, operands, exact, piecewise_gradient = "where", ("cond", "a", "b"), True, True
     cases = (
         Case("bool[n, 4]", "[n, 4]", "[n, 4]"),
         Case("bool[n, 1]", "[4]", "[1]"),
@@ -212,10 +224,10 @@ class Where(Op):
         yield self.with_operands("operands", "the two branches swapped", lambda cond, a, b: (cond, b, a))
 
 
-class Clip(Op):
+class Clip(Elementwise):
     """`x`, kept from `min` to `max`. Either may be left out."""
 
-    name, operands, exact, takes_numbers = "clip", ("x",), True, True
+    name, operands, exact, piecewise_gradient = "clip", ("x",), True, True
     min: Number | None = None
     max: Number | None = None
     cases = (
@@ -252,10 +264,10 @@ class Clip(Op):
         yield Mistake("skipped", "clip not applied", lambda torch, x: x)
 
 
-class Cast(Op):
+class Cast(Elementwise):
     """`x` in the dtype `to`. A float becomes an integer by truncation."""
 
-    name, operands, view, takes_numbers = "cast", ("x",), True, True
+    name, operands, view = "cast", ("x",), True
     to: Dtype
     cases = (
         Case("[n, 5]", to="float32"),

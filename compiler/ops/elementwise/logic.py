@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from ...dtypes import BOOL
 from ...ir import TensorType, Value
 from ..contract.cases import Case, Rejects
+from ..contract.checks import broadcast, expect, expect_one_dtype
 from ..contract.mistakes import Mistake
-from ..contract.op import Array, Numpy, Op, Tensor, Torch, broadcast, expect, expect_one_dtype
+from ..contract.op import Builder
 from ..contract.roles import Repeats, Role
-from .arithmetic import Binary
-
-if TYPE_CHECKING:
-    from ...builder import Builder
+from ..contract.tensors import Array, Numpy, Tensor, Torch
+from .arithmetic import Binary, Elementwise
 
 
 class Comparison(Binary):
@@ -131,10 +130,10 @@ class LogicalXor(Logical):
         return b(LogicalAnd(), b(LogicalOr(), x, y), b(LogicalNot(), b(LogicalAnd(), x, y)))
 
 
-class LogicalNot(Op):
+class LogicalNot(Elementwise):
     """True where `x` is false."""
 
-    name, operands, takes_numbers = "logical_not", ("x",), True
+    name, operands = "logical_not", ("x",)
     cases = (Case("bool[n, 5]"), Rejects("[2]", error="must be bool"))
 
     def infer(self, x: TensorType) -> TensorType:

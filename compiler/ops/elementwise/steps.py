@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from ...dtypes import BOOL
 from ...ir import TensorType, Value, literal
 from ..contract.attributes import Word
 from ..contract.cases import Case, Rejects
+from ..contract.checks import expect, expect_float
 from ..contract.mistakes import Mistake
-from ..contract.op import Array, Numpy, Tensor, Torch, expect, expect_float
+from ..contract.op import Builder
 from ..contract.roles import POSITIVE, Role
+from ..contract.tensors import Array, Numpy, Tensor, Torch
 from .arithmetic import Add, Binary, Div, Mul, Sub, Where
 from .logic import Equal, Greater, Less, LogicalAnd, LogicalOr, LogicalXor, NotEqual
 from .unary import Lookalikes, Neg, Unary
-
-if TYPE_CHECKING:
-    from ...builder import Builder
 
 
 class Step(Unary):

@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from ...dtypes import BOOL
 from ...ir import TensorType, Value
 from ..contract.cases import Case, Rejects
+from ..contract.checks import expect, expect_float
 from ..contract.mistakes import Mistake
-from ..contract.op import Array, Noise, Numpy, Op, Tensor, Torch, expect, expect_float
+from ..contract.op import Builder
 from ..contract.roles import POSITIVE, Role
-from .arithmetic import Div, Maximum
-
-if TYPE_CHECKING:
-    from ...builder import Builder
+from ..contract.tensors import Array, Noise, Numpy, Tensor, Torch
+from .arithmetic import Div, Elementwise, Maximum
 
 Lookalikes = Mapping[str, Callable[[Torch, Tensor], Tensor]]
 
 
-class Unary(Op):
+class Unary(Elementwise):
     """An op that torch has under the same name."""
 
     operands: ClassVar[tuple[str, ...]] = ("x",)
-    takes_numbers = True
     gain: ClassVar[float] = 1.0
     """The RMS of the result where that of x is 1."""
     lookalikes: ClassVar[Lookalikes] = {}
@@ -63,7 +61,7 @@ class Neg(_Signed):
 class Abs(_Signed):
     """`|x|`."""
 
-    name = "abs"
+    name, piecewise_gradient = "abs", True
 
     def fold(self, np: Numpy, x: Array) -> Array:
         return np.abs(x)
@@ -72,7 +70,7 @@ class Abs(_Signed):
 class Relu(_Signed):
     """`max(x, 0)`."""
 
-    name, gain = "relu", 0.7
+    name, gain, piecewise_gradient = "relu", 0.7, True
     lookalikes: ClassVar[Lookalikes] = {"leaky ReLU": lambda torch, x: torch.nn.functional.leaky_relu(x)}
 
     def decompose(self, b: Builder, x: Value) -> Value:
@@ -94,10 +92,10 @@ class Smooth(Unary):
         expect_float(x=x)
         return x
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         return (3 * y.abs() + self.absolute) * noise.step
 
-    def fold(self, np: Numpy, x: Array) -> Array:
+    def fold(self, np: Numpy, x: Array) -> Array | None:
         return getattr(np, self.name)(x)
 
 
@@ -122,7 +120,7 @@ class Exp(Smooth):
     name, gain = "exp", 2.7
     lookalikes: ClassVar[Lookalikes] = {"2 ** x": lambda torch, x: x.exp2()}
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         return y * (3 + x.abs()) * noise.step
 
 

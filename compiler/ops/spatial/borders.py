@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal
 
 from ...dims import Size
 from ...ir import Guard, TensorType, Value
 from ..contract.attributes import Natural, Number, Word
 from ..contract.cases import Case, Rejects
+from ..contract.checks import at_least, expect
+from ..contract.division import Division, first_only
 from ..contract.mistakes import Mistake
-from ..contract.op import Array, Numpy, Op, Tensor, Torch, at_least, expect
+from ..contract.op import Builder, Op
+from ..contract.tensors import Array, Numpy, Tensor, Torch
 from ..movement import Concat, Expand, Movement, Slice
-
-if TYPE_CHECKING:
-    from ...builder import Builder
 
 _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -26,7 +26,7 @@ class Pad(Movement):
     By `mode`, the border is `value`, the mirror image of `x` about its edge, that edge, or the other end of `x`.
     """
 
-    name = "pad"
+    name, repeats_elements = "pad", True
     pads: tuple[tuple[Natural, Natural], ...]
     value: Number = 0
     mode: Annotated[Literal["constant", "reflect", "replicate", "circular"], Word] = "constant"
@@ -98,3 +98,6 @@ class Pad(Movement):
             yield self.with_attributes("padding", "padded with zeros", mode="constant")
         if self.mode in ("reflect", "circular"):
             yield self.with_attributes("padding", "the edge repeated as padding", mode="replicate")
+
+    def divisions(self, x: TensorType) -> Iterable[Division]:
+        return first_only(axis for axis, pair in enumerate(self.pads) if pair == (0, 0))

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from ... import dims
 from ...ir import TensorType, Value
 from ..contract.attributes import Count, CountPair, Natural, NaturalPair
 from ..contract.cases import Case, Rejects
+from ..contract.checks import expect, expect_float, expect_layout, expect_shape, fixed
 from ..contract.mistakes import Mistake
-from ..contract.op import Tensor, Torch, expect, expect_float, expect_layout, expect_shape, fixed
+from ..contract.op import Builder
+from ..contract.tensors import Tensor, Torch
 from ..movement import Expand, Slice
 from ..products import product_mistakes
 from .borders import Pad
-from .windows import Conv2d, Convolution
-
-if TYPE_CHECKING:
-    from ...builder import Builder
+from .windows import Conv2d, Convolution, Correlation
 
 
-class Conv1d(Convolution):
+class Conv1d(Correlation):
     """Cross-correlation of `x` `[N, C, L]` with `weight` `[out, in / groups, k]`, padded with zeros."""
 
     name = "conv1d"
@@ -38,9 +36,9 @@ class Conv1d(Convolution):
     def infer(self, x: TensorType, weight: TensorType, bias: TensorType | None = None) -> TensorType:
         expect_layout("x", x, "N", "C", "L")
         expect_layout("weight", weight, "out", "in / groups", "k")
-        return self._correlated(x, weight, bias, self.groups, (self.stride,), (self.padding,), (self.dilation,))
+        return self._correlated(x, weight, bias, (self.stride,), (self.padding,), (self.dilation,))
 
-    def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+    def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.conv1d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
     def decompose(self, b: Builder, x: Value, weight: Value, *bias: Value) -> Value:
@@ -51,7 +49,7 @@ class Conv1d(Convolution):
         return b.reshape(y, *y.shape[:2], y.shape[3])
 
     def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
-        yield from product_mistakes(self, types, None)
+        yield from product_mistakes(self, *types)
         yield self.with_operands("kernel", "the kernel flipped", lambda x, w, *bias: (x, w.flip(2), *bias))
 
 
@@ -85,7 +83,7 @@ class ConvTranspose2d(Convolution):
         sizes = ((n - 1) * s - 2 * p + d * (k - 1) + 1 + extra for n, k, s, p, d, extra in axes)
         return x.with_shape(batch, share * self.groups, *sizes)
 
-    def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+    def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.conv_transpose2d(x, weight, bias, **dict(self))
 
     def _terms(self, weight: dims.Shape) -> dims.Size:
@@ -125,7 +123,7 @@ class ConvTranspose2d(Convolution):
         return b.reshape(b.transpose(w, 0, 2, 1, 3), -1, channels // self.groups, rows, columns)
 
     def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
-        yield from product_mistakes(self, types, None)
+        yield from product_mistakes(self, *types)
         yield self.with_operands("kernel", "the kernel flipped", lambda x, w, *bias: (x, w.flip(2, 3), *bias))
         if types[1].shape[0] == types[1].shape[1]:
             says = "the weight read as [out, in]"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from ... import dims
 from ...dims import Dim, Size
@@ -11,8 +11,10 @@ from ...dtypes import F32, I64, DType
 from ...ir import TensorType, Value, literal
 from ..contract.attributes import CountPair, Flag, SizePair, Word
 from ..contract.cases import Case, Rejects
+from ..contract.checks import expect, expect_float, expect_layout
 from ..contract.mistakes import Mistake
-from ..contract.op import Noise, Op, Tensor, Torch, expect, expect_float, expect_layout
+from ..contract.op import Builder, Op
+from ..contract.tensors import Noise, Tensor, Torch
 from ..creation import Arange
 from ..elementwise.arithmetic import Add, Div, Maximum, Minimum, Mul, Sub, Where
 from ..elementwise.logic import Less
@@ -21,10 +23,7 @@ from ..elementwise.unary import Abs
 from ..indexing import Gather
 from ..movement import Concat, Expand
 from ..reductions import Max, Mean, Reduction, Sum
-from .windows import AvgPool2d, MaxPool2d, Pool2d
-
-if TYPE_CHECKING:
-    from ...builder import Builder
+from .windows import AvgPool2d, MaxPool2d, Planar, Pool2d
 
 CUBIC = -0.75
 """The slope of the bicubic kernel at a distance of 1."""
@@ -35,8 +34,7 @@ def _image_of(x: TensorType, size: dims.Shape) -> TensorType:
     return x.with_shape(*expect_layout("x", x, "N", "C", "H", "W")[:2], *size)
 
 
-class AdaptivePool2d(Op):
-    operands = ("x",)
+class AdaptivePool2d(Planar):
     size: CountPair
     reduction: ClassVar[type[Reduction]]
     pool: ClassVar[type[Pool2d]]
@@ -75,7 +73,7 @@ class AdaptiveAvgPool2d(AdaptivePool2d):
 
     name, reduction, pool = "adaptive_avg_pool2d", Mean, AvgPool2d
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         terms = -(-x.shape[2] // y.shape[2]) * -(-x.shape[3] // y.shape[3])
         typical = torch.maximum((self.compute(torch, x.square()) / terms).sqrt(), y.abs())
         return typical * noise.of_sum(terms) + y.abs() * noise.store  # the sum may be rounded
@@ -88,6 +86,7 @@ class AdaptiveMaxPool2d(AdaptivePool2d):
     """The largest element of each of the windows that `adaptive_avg_pool2d` has."""
 
     name, reduction, pool, exact = "adaptive_max_pool2d", Max, MaxPool2d, True
+    piecewise_gradient = repeats_elements = True
 
     def magnitude(self, x: float) -> float:
         return 2 * x
@@ -96,10 +95,10 @@ class AdaptiveMaxPool2d(AdaptivePool2d):
         yield Mistake("function", "average pooling", AdaptiveAvgPool2d(size=self.size).compute)
 
 
-class Resize(Op):
+class Resize(Planar):
     """NCHW `x` at `size`, which may hold free dims, as `torch.nn.functional.interpolate` without antialiasing."""
 
-    name, operands = "resize", ("x",)
+    name = "resize"
     size: SizePair
     mode: Annotated[Literal["nearest", "nearest_exact", "bilinear", "bicubic"], Word] = "nearest"
     align_corners: Flag = False
@@ -132,7 +131,7 @@ class Resize(Op):
             x = x.index_select(axis, interpolate(places, (1, count), mode=self.mode.replace("_", "-")).flatten().long())
         return x
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor | None:
         if self.picks:
             return None
         # A kernel rounds each coordinate, which moves the result by that much of the slope around it.

@@ -2,29 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar
 
 from ... import dims
 from ...dims import Size
 from ...ir import TensorType
 from ..contract.attributes import Count, CountPair, Flag, NaturalPair
 from ..contract.cases import Case, Rejects
+from ..contract.checks import expect, expect_float, expect_layout, expect_shape, fixed
+from ..contract.division import Division, first_only
 from ..contract.mistakes import Mistake
-from ..contract.op import Noise, Op, Tensor, Torch, expect, expect_float, expect_layout, expect_shape, fixed
-from ..contract.roles import BIAS, Factor, Role
-from ..products import product_mistakes, product_spread
+from ..contract.op import Op, Product
+from ..contract.tensors import Noise, Tensor, Torch
+from ..products import product_error, product_mistakes
 
 
 class Convolution(Op):
     operands = ("x", "weight", "bias?")
 
+    def _terms(self, weight: dims.Shape) -> Size:
+        """The number of products in one element of the result."""
+        return dims.product(weight[1:])
+
+    def kernel_error(
+        self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        typical = torch.clamp(self.compute(torch, x.square(), weight.square()), min=0).sqrt()
+        per_channel = None if bias is None else bias.reshape(-1, *[1] * (x.ndim - 2))
+        return product_error(torch, noise, y, typical, dims.substitute(self._terms(weight.shape), {}), per_channel)
+
+    def as_product(self, x: TensorType, weight: TensorType, *_: TensorType) -> Product:
+        return Product(self._terms(weight.shape), bias_axis=1)
+
+
+class Correlation(Convolution):
+    """A convolution that is not transposed."""
+
+    if TYPE_CHECKING:  # each subclass declares it, after its other attributes
+        groups: Count = 1
+
     def _correlated(
-        self, x: TensorType, weight: TensorType, bias: TensorType | None, groups: int, *geometry: tuple[int, ...]
+        self, x: TensorType, weight: TensorType, bias: TensorType | None, *geometry: tuple[int, ...]
     ) -> TensorType:
-        """The type of a cross-correlation. `geometry` is its stride, its padding and its dilation."""
+        """The type of the result. `geometry` is the stride, the padding and the dilation."""
         expect_float(x=x, weight=weight, bias=bias)
-        batch, channels, *image = x.shape
+        (batch, channels, *image), groups = x.shape, self.groups
         filters, _, *kernel = (fixed(size, "weight", "a size of weight") for size in weight.shape)
         message = f"{groups} groups do not divide {channels} input and {filters} output channels"
         expect(channels % groups == 0 and filters % groups == 0, "groups", message)
@@ -33,21 +56,20 @@ class Convolution(Op):
         axes = zip(image, kernel, *geometry, strict=True)
         return x.with_shape(batch, filters, *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes))
 
-    def _terms(self, weight: dims.Shape) -> Size:
-        """The number of products in one element of the result."""
-        return dims.product(weight[1:])
+    def divisions(self, *types: TensorType) -> Iterator[Division]:
+        count = len(types)
+        if self.groups > 1:
+            yield Division((1, 0, 0)[:count], (1,), units={"groups": self.groups})
+        else:
+            yield Division((None, 0, 0)[:count], (1,))
+            yield Division((1, 1, None)[:count], (None,), summed=True)
+        yield from first_only([0], count)
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
-        typical = self.compute(torch, x.square(), weight.square()).clamp(min=0).sqrt()
-        per_channel = None if bias is None else bias.reshape(-1, *[1] * (x.ndim - 2))
-        return product_spread(torch, noise, y, typical, dims.substitute(self._terms(weight.shape), {}), per_channel)
-
-    def roles(self, x: TensorType, weight: TensorType, *_: TensorType) -> Mapping[int, Role]:
-        terms = Factor(self._terms(weight.shape))
-        return {0: terms, 1: terms, 2: BIAS}
+    def on_one_rank(self, ranks: int, axis: int | None, outputs: Sequence[TensorType]) -> Op:
+        return self.replace(groups=self.groups // ranks) if self.groups > 1 and axis == 1 else self
 
 
-class Conv2d(Convolution):
+class Conv2d(Correlation):
     """Cross-correlation of NCHW `x` with `weight` `[out, in / groups, kh, kw]`, padded with zeros."""
 
     name = "conv2d"
@@ -68,9 +90,9 @@ class Conv2d(Convolution):
     def infer(self, x: TensorType, weight: TensorType, bias: TensorType | None = None) -> TensorType:
         expect_layout("x", x, "N", "C", "H", "W")
         expect_layout("weight", weight, "out", "in / groups", "kh", "kw")
-        return self._correlated(x, weight, bias, self.groups, self.stride, self.padding, self.dilation)
+        return self._correlated(x, weight, bias, self.stride, self.padding, self.dilation)
 
-    def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+    def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
     def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
@@ -84,7 +106,7 @@ class Conv2d(Convolution):
         def channels_last(x: Tensor, w: Tensor, *bias: Tensor) -> tuple[Tensor, ...]:
             return x, w.reshape(len(w), *w.shape[2:], -1).permute(0, 3, 1, 2), *bias
 
-        yield from product_mistakes(self, types, None)
+        yield from product_mistakes(self, *types)
         yield self.with_operands("kernel", "the kernel flipped", lambda x, w, *bias: (x, w.flip(2, 3), *bias))
         yield self.with_operands("layout", "the weight read as channels-last", channels_last)
         if any(self.padding):
@@ -92,8 +114,16 @@ class Conv2d(Convolution):
             yield Mistake("padding", "the edge repeated as padding", padded("replicate", shift=False))
 
 
-class Pool2d(Op):
+class Planar(Op):
+    """An op that takes each plane of an NCHW image by itself."""
+
     operands = ("x",)
+
+    def divisions(self, x: TensorType) -> Iterable[Division]:
+        return first_only([0, 1])
+
+
+class Pool2d(Planar):
     kernel: CountPair
     stride: CountPair | None = None
     padding: NaturalPair = (0, 0)
@@ -130,7 +160,7 @@ class Pool2d(Op):
 class MaxPool2d(Pool2d):
     """The largest element of each window. Padding never wins. `stride` defaults to `kernel`."""
 
-    name, exact = "max_pool2d", True
+    name, exact, piecewise_gradient = "max_pool2d", True, True
 
     def compute(self, torch: Torch, x: Tensor) -> Tensor:
         return torch.nn.functional.max_pool2d(x, self.kernel, self.stride, self.padding, ceil_mode=self.ceil_mode)
@@ -164,7 +194,7 @@ class AvgPool2d(Pool2d):
         pool = torch.nn.functional.avg_pool2d
         return pool(x, self.kernel, self.stride, self.padding, self.ceil_mode, self.count_include_pad)
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         summed = self.compute(torch, x.abs()) * noise.of_sum(self.kernel[0] * self.kernel[1])
         return summed + y.abs() * noise.store  # the sum may be rounded
 

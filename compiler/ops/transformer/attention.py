@@ -4,36 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...dtypes import BOOL, I64
 from ...ir import TensorType, Value
 from ..contract.attributes import Flag, Float
 from ..contract.cases import Case, Rejects
+from ..contract.checks import broadcast, expect, expect_float, expect_index, expect_layout, expect_shape, fixed
+from ..contract.division import Division, aligned, head_axis
 from ..contract.mistakes import Mistake
-from ..contract.op import (
-    Noise,
-    Op,
-    Tensor,
-    Torch,
-    broadcast,
-    expect,
-    expect_float,
-    expect_index,
-    expect_layout,
-    expect_shape,
-    fixed,
-)
+from ..contract.op import Builder, Op
 from ..contract.roles import Lengths, Level, Mask, Role
+from ..contract.tensors import Noise, Tensor, Torch
 from ..creation import Arange
 from ..elementwise.arithmetic import Add, Mul, Where
 from ..elementwise.logic import Equal, Greater
 from ..movement import Expand
 from ..products import Matmul
 from ..reductions import Max, Softmax
-
-if TYPE_CHECKING:
-    from ...builder import Builder
 
 SCORE_DEVIATION = 2.0
 """Sample data aims at scores with this spread, at which softmax is neither flat nor saturated."""
@@ -42,14 +30,14 @@ _SMALL_SCORE_ERROR = 0.25
 _SCORES_AT_ONCE = 1 << 23
 
 # Queries [..., H, S, D], keys and values [..., Hk, L, D], and a term to add to the scores or None.
-Problem = tuple[Tensor, Tensor, Tensor, Tensor]
+Problem = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 
 class Attending(Op):
     """`softmax(scale * q @ k.T) @ v`, where head h reads kv head `h // (H / Hk)`. Subclasses supply the layout."""
 
     scale: Float | None = None
-    dial = "scale"
+    fittable_attribute, cost, never_gathers, gradient_cancels = "scale", 20, True, True
 
     @property
     def factor(self) -> float:
@@ -83,7 +71,7 @@ class Attending(Op):
     def _join(self, torch: Torch, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts, -2).transpose(0, 1)
 
-    def _weights(self, q: Tensor, k: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    def _weights(self, q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         scores = q * self.factor @ _per_head(k, q).mT
         if bias is None:
             return scores, scores.softmax(-1)
@@ -98,7 +86,7 @@ class Attending(Op):
     def _solve(self, torch: Torch, problems: Iterator[Problem]) -> Tensor:
         return self._join(torch, [self._weights(q, k, bias)[1] @ _per_head(v, q) for q, k, v, bias in problems])
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, *tensors: Tensor) -> Tensor:
+    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, *tensors: Tensor) -> Tensor:
         """Scores, a scaled q and the probabilities may each be rounded; this carries that to the output."""
         parts = []
         for q, k, v, bias in self._problems(torch, *tensors):
@@ -120,6 +108,9 @@ class Attending(Op):
             of_sums = (squared @ v_squared + out.square()) * (noise.store**2 + noise.of_sum(k.shape[-2]) ** 2)
             parts.append((of_scores.clamp(min=0) * per_square + of_sums).sqrt())
         return self._join(torch, parts)
+
+    def cancelling_terms(self, weighted: Tensor, q: Tensor, k: Tensor, *_: Tensor) -> Tensor:
+        return weighted.sum(-1, keepdim=True) * self.factor * k.square().mean().sqrt()  # they reach q through the keys
 
     def mistakes(self, q: TensorType, k: TensorType, *_: TensorType) -> Iterator[Mistake]:
         heads, size = fixed(q.shape[1], "q", "the head count"), fixed(q.shape[-1], "q", "the head size")
@@ -164,7 +155,7 @@ def _per_head(kv: Tensor, q: Tensor) -> Tensor:
     return kv if group == 1 else kv.repeat_interleave(group, -3)
 
 
-def _row_blocks(torch: Torch, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, causal: bool) -> Iterator[Problem]:
+def _row_blocks(torch: Torch, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool) -> Iterator[Problem]:
     """The problem in blocks of queries, so that long sequences fit in memory."""
     queries, keys = q.shape[-2], k.shape[-2]
     step = max(1, _SCORES_AT_ONCE // (q.shape[:-2].numel() * keys))
@@ -209,7 +200,7 @@ class Attention(Attending):
         lengths = seq_len.tolist()
         message = f"the lengths {lengths} must be positive and add up to the {len(q)} tokens"
         expect(sum(lengths) == len(q) and min(lengths) > 0, "seq_len", message)
-        for sequence in zip(*(x.transpose(0, 1).split(lengths, 1) for x in (q, k, v)), strict=True):
+        for sequence in zip(*(torch.split(x.transpose(0, 1), lengths, 1) for x in (q, k, v)), strict=True):
             yield from _row_blocks(torch, sequence[0], sequence[1], sequence[2], None, self.causal)
 
     def roles(self, q: TensorType, *_: TensorType) -> Mapping[int, Role]:
@@ -219,6 +210,9 @@ class Attention(Attending):
         yield from (*super().mistakes(*types), *self._mask_mistakes(self.causal))
         says = "the packed sequences attend to one another"
         yield self.with_operands("sequences", says, lambda q, k, v, lengths: (q, k, v, lengths.sum()[None]))
+
+    def divisions(self, q: TensorType, k: TensorType, v: TensorType, seq_len: TensorType) -> Iterator[Division]:
+        yield Division((1, head_axis(k, 1), head_axis(v, 1), None), (1,))
 
 
 class Sdpa(Attending):
@@ -254,7 +248,7 @@ class Sdpa(Attending):
             expect(broadcast("mask", scores, mask.shape) == scores, "mask", message)
         return q.with_axis(3, v.shape[3])
 
-    def _problems(self, torch: Torch, q: Tensor, k: Tensor, v: Tensor, mask: Tensor = None) -> Iterator[Problem]:
+    def _problems(self, torch: Torch, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Iterator[Problem]:
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.where(mask, q.new_zeros(()), -math.inf)
         return _row_blocks(torch, q, k, v, mask, self.causal)
@@ -299,3 +293,7 @@ class Sdpa(Attending):
                 yield self.with_operands("mask", "the mask inverted", lambda q, k, v, mask: (q, k, v, ~mask))
         elif self.causal:
             yield Mistake("mask", "the causal mask counted from the bottom right", from_the_end)
+
+    def divisions(self, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> Iterator[Division]:
+        yield Division((1, head_axis(k, 1), head_axis(v, 1), *(aligned(x.shape, 3) for x in mask)), (1,))
+        yield Division((0, 0, 0, *(aligned(x.shape, 4) for x in mask)), (0,))

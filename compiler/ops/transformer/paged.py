@@ -7,9 +7,12 @@ from typing import Any
 
 from ...ir import TensorType
 from ..contract.cases import Case, Rejects
+from ..contract.checks import expect, expect_float, expect_index, expect_layout, expect_shape
+from ..contract.division import Division, head_axis
 from ..contract.mistakes import Mistake
-from ..contract.op import Op, Tensor, Torch, expect, expect_float, expect_index, expect_layout, expect_shape
+from ..contract.op import Op
 from ..contract.roles import BlockTable, ContextLengths, Role, Slots
+from ..contract.tensors import Tensor, Torch
 from .attention import Attending, Problem
 
 
@@ -25,7 +28,8 @@ class CacheWrite(Op):
     """
 
     name, operands = "cache_write", ("k", "v", "k_cache", "v_cache", "slots")
-    exact, caches = True, (2, 3)
+    exact, never_gathers = True, True
+    caches = overwritten = (2, 3)
     cases = (
         Case("[n, 2, 16]", "[n, 2, 16]", "state [3, 16, 2, 16]", "state [3, 16, 2, 16]", "int32[n]", outputs=0),
         Case("[n, 1, 3]", "[n, 1, 5]", "state [5, 4, 1, 3]", "state [5, 4, 1, 5]", "int64[n]", outputs=0),
@@ -44,7 +48,7 @@ class CacheWrite(Op):
         expect_shape("v", v, (tokens, *v_cache.shape[2:]), "slots and v_cache")
         return k_cache, v_cache
 
-    def compute(self, torch: Torch, k: Tensor, v: Tensor, k_cache: Any, v_cache: Any, slots: Tensor) -> Tensor:
+    def compute(self, torch: Torch, k: Tensor, v: Tensor, k_cache: Any, v_cache: Any, slots: Tensor) -> tuple[Any, Any]:
         last = int(slots.max())
         expect(last < k_cache.capacity, "slots", f"slot {last} is beyond the {k_cache.capacity} rows of the cache")
         kept = slots >= 0
@@ -58,7 +62,9 @@ class CacheWrite(Op):
 
     def mistakes(self, k: TensorType, v: TensorType, *_: TensorType) -> Iterator[Mistake]:
         def placed(says: str, place: Callable[[Tensor, int], Tensor]) -> Mistake:
-            def compute(torch: Torch, k: Tensor, v: Tensor, k_cache: Any, v_cache: Any, slots: Tensor) -> Tensor:
+            def compute(
+                torch: Torch, k: Tensor, v: Tensor, k_cache: Any, v_cache: Any, slots: Tensor
+            ) -> tuple[Any, Any]:
                 return self.compute(torch, k, v, k_cache, v_cache, place(slots, k_cache.capacity))
 
             return Mistake("slots", says, compute)
@@ -69,12 +75,15 @@ class CacheWrite(Op):
         if k == v:
             yield self.with_operands("operands", "k and v swapped", lambda k, v, *rest: (v, k, *rest))
 
+    def divisions(self, *_: TensorType) -> Iterator[Division]:
+        yield Division((1, 1, 2, 2, None), (2, 2))
+
 
 class PagedAttention(Attending):
     """One query `[B, H, D]` for each sequence, over the first `context_lens[b]` rows of its `block_tables[b]`."""
 
     name, operands = "paged_attention", ("q", "k_cache", "v_cache", "block_tables", "context_lens")
-    caches = (1, 2)
+    caches, gradient_cancels = (1, 2), False
     cases = (
         Case("[b, 4, 16]", "state [12, 16, 2, 16]", "state [12, 16, 2, 16]", "int32[b, 3]", "int32[b]"),
         Case("[b, 2, 32]", "[24, 16, 2, 32]", "[24, 16, 2, 32]", "int64[b, n]", "int64[b]", scale=0.3),
@@ -125,3 +134,6 @@ class PagedAttention(Attending):
         yield self.with_operands("context", "the newest token left out of the context", short)
         yield self.with_operands("context", "the last block read to its end", whole_blocks)
         yield self.with_operands("context", "a sequence's blocks taken to be consecutive", in_order)
+
+    def divisions(self, q: TensorType, k_cache: TensorType, v_cache: TensorType, *_: TensorType) -> Iterator[Division]:
+        yield Division((1, head_axis(k_cache, 2), head_axis(v_cache, 2), None, None), (1,))

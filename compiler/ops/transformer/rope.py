@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from ...dtypes import F32
 from ...ir import TensorType, Value
 from ..contract.attributes import Word
 from ..contract.cases import Case, Rejects
+from ..contract.checks import expect, expect_float, expect_layout, expect_shape, fixed
+from ..contract.division import Division, head_axis
 from ..contract.mistakes import Mistake
-from ..contract.op import Noise, Op, Tensor, Torch, expect, expect_float, expect_layout, expect_shape, fixed
+from ..contract.op import Builder, Op
 from ..contract.roles import Angles, Role
+from ..contract.tensors import Noise, Tensor, Torch
 from ..elementwise.arithmetic import Add, Mul
 from ..elementwise.unary import Neg
 from ..movement import Concat, Split
-
-if TYPE_CHECKING:
-    from ...builder import Builder
 
 
 class Rope(Op):
@@ -26,7 +26,7 @@ class Rope(Op):
     With `half`, a row of the tables holds the angles and then the same again; with `interleaved`, each twice running.
     """
 
-    name, operands = "rope", ("q", "k", "cos", "sin")
+    name, operands, never_gathers = "rope", ("q", "k", "cos", "sin"), True
     style: Annotated[Literal["half", "interleaved"], Word] = "half"
     cases = (
         Case("[n, 64]", "[n, 32]", "[n, 16]", "[n, 16]", outputs=2),
@@ -60,12 +60,14 @@ class Rope(Op):
             turned = torch.stack((-heads[..., 1::2], heads[..., 0::2]), -1).flatten(-2)
         return (heads * cos[:, None]).reshape(x.shape), (turned * sin[:, None]).reshape(x.shape)
 
-    def compute(self, torch: Torch, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def compute(self, torch: Torch, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         return tuple(torch.add(*self._terms(torch, x, cos, sin)) for x in (q, k))
 
-    def spread(self, torch: Torch, noise: Noise, y: Tensor, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def kernel_error(
+        self, torch: Torch, noise: tuple[Noise, ...], y: tuple[Tensor, ...], q: Tensor, k: Tensor, *tables: Tensor
+    ) -> tuple[Tensor, ...]:
         # The tables and both products may be rounded.
-        return tuple(torch.hypot(*self._terms(torch, x, cos, sin)) * (1.4 * noise.store) for x in (q, k))
+        return tuple(torch.hypot(*self._terms(torch, x, *tables)) * (1.4 * noise[0].store) for x in (q, k))
 
     def decompose(self, b: Builder, q: Value, k: Value, cos: Value, sin: Value) -> list[Value]:
         tokens, width = cos.shape
@@ -89,7 +91,7 @@ class Rope(Op):
     def mistakes(self, *_: TensorType) -> Iterator[Mistake]:
         other = self.replace(style="interleaved" if self.style == "half" else "half")
 
-        def with_its_tables(torch: Torch, q: Tensor, k: Tensor, *tables: Tensor) -> Tensor:
+        def with_its_tables(torch: Torch, q: Tensor, k: Tensor, *tables: Tensor) -> tuple[Tensor, ...]:
             if self.style == "half":
                 return other.compute(torch, q, k, *(t.chunk(2, 1)[0].repeat_interleave(2, 1) for t in tables))
             return other.compute(torch, q, k, *(t[:, ::2].repeat(1, 2) for t in tables))
@@ -101,3 +103,9 @@ class Rope(Op):
         says = "each token rotated by the angles of the one before"
         yield self.with_operands("positions", says, lambda q, k, cos, sin: (q, k, cos.roll(1, 0), sin.roll(1, 0)))
         yield Mistake("skipped", "rope not applied", lambda torch, q, k, cos, sin: (q, k))
+
+    def divisions(self, q: TensorType, k: TensorType, cos: TensorType, sin: TensorType) -> Iterator[Division]:
+        widths = [cos.shape[1] if x.rank == 2 else 1 for x in (q, k)]
+        axes = (1, head_axis(k, 1, widths[1]))
+        counts = {"query heads": q.shape[1] // widths[0], "key heads": k.shape[1] // widths[1]}
+        yield Division((*axes, None, None), axes, units=dict(list(counts.items())[: 1 if axes[1] is None else 2]))

@@ -13,7 +13,6 @@ from ...ir import Graph, Node, TensorType, Value
 from ...ops import Cast, Flatten, Identity, Op, Reshape
 from ...ops.internal import Copy
 from ...passes import Pass
-from ...passes.state import overwritten
 from ..codegen.python import number
 from .ops import MAX_RANK, Host, Kernel, params_source, shape_source
 
@@ -34,6 +33,7 @@ class Lowering(Builder):
     def add(self, node: Node) -> tuple[Value, ...]:
         if isinstance(node.op, Kernel | Host | Reshape):
             return super().add(node)
+        results: Values | None
         if rule := self._rules.get(type(node.op)):
             results = rule(self, node.op, *node.inputs)
         elif (results := node.op.decompose(self, *node.inputs)) is None:
@@ -119,7 +119,7 @@ def lower_with(rules: Mapping[type[Op], Rule]) -> Pass:
             for view in (each for each in b.nodes if isinstance(each.op, Reshape)):
                 if view.inputs[0].state or view.inputs[0].name in of_state:
                     of_state.add(view.outputs[0].name)
-            if node.op.view or overwritten(node):
+            if node.op.view or node.op.overwritten:
                 of_state.update(old.name for old, x in zip(node.outputs, results, strict=True) if x.name in of_state)
                 return results
             return [b(Copy(), x) if x.state or x.name in of_state else x for x in results]

@@ -31,7 +31,7 @@ def test_llama_is_divided_by_heads_with_two_sums_a_layer():
     assert found.shardings["layers.7.qkv_heads"] == (1, (9, 3, 3))
     assert found.shardings["layers.7.gate_up_w"] == (0, (1536, 1536))
     assert found.shardings["layers.7.down_w"] == (1, (1536,))
-    assert sum(step.summed for step in found.steps.values()) == 1 + 2 * 30
+    assert sum(work.summed for work in found.work.values()) == 1 + 2 * 30
     assert found.gathered == {"logits"}
 
 

@@ -8,7 +8,7 @@ from support import golden, spec
 import graphc
 from graphc.compiler.ops import OPS, Op
 from graphc.golden import replay
-from graphc.golden.interpreter import dense
+from graphc.golden.interpreter import dense, operands_of
 
 
 def cause(graph, tensors, inputs=None):
@@ -30,7 +30,7 @@ def test_every_declared_mistake_computes_and_keeps_the_shape(name):
     mistakes = replay.mistakes_of(node, graph.dims)
     assert len({mistake.says for mistake in mistakes}) == len(mistakes)
     for mistake in mistakes:
-        results = replay.apply(node, replay.operands_of(node, tensors), graph.dims, mistake, exact=True)
+        results = replay.apply(node, operands_of(node, tensors), graph.dims, mistake, exact=True)
         for value, result in zip(node.outputs, results, strict=True):
             assert dense(result, value.dtype).shape == tensors[value.name].shape, mistake.says
 

@@ -1,0 +1,79 @@
+"""What running on ranks adds to a product: the roundings of its partial sums, and the mistakes of dividing it.
+
+The product's meaning stays the same, so the golden runs the graph unsharded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..compiler.ir import DividedWork
+from ..compiler.manifest import slices_of
+from ..compiler.ops.contract.checks import expect
+from ..compiler.ops.contract.mistakes import Mistake
+from ..compiler.ops.contract.op import Op
+from ..compiler.ops.contract.tensors import Noise, Torch
+
+
+@dataclass(frozen=True)
+class DividedProduct:
+    op: Op
+    work: DividedWork
+
+    def kernel_error(self, _: Torch, noise: Noise, y: Tensor, *operands: Tensor) -> Tensor:
+        """Each partial sum is rounded, and so is the running total after each but the last of the additions.
+
+        The order of those is the collective's own, so a total of k partial sums is taken as the mean over all orders.
+        """
+        own, n = self.op.kernel_error(torch, noise, y, *operands), self.work.ranks
+        assert isinstance(own, Tensor)
+        if not self.work.summed:
+            return own
+        total = squares = y.new_zeros(())
+        for rank in range(n):
+            part = self._alone(rank, torch, *operands[:2])
+            total, squares = total + part, squares + part.square()
+        rounded = sum(((n - k) * squares + (k - 1) * total**2) * (k / (n * (n - 1))) for k in range(2, n)) + squares
+        return (own.square() + rounded * noise.store**2).sqrt()
+
+    def mistakes(self) -> Iterator[Mistake]:
+        ranks, shardings, summed = self.work
+        if summed:
+            for rank in range(ranks):
+                says = f"the partial sum of rank {rank} alone: the all-reduce is missing"
+                yield Mistake("all-reduce", says, partial(self._alone, rank))
+            if len(shardings) == 3:
+                says = f"the bias added on each of the {ranks} ranks, before the all-reduce"
+                yield self.op.with_operands("bias", says, lambda a, b, bias: (a, b, ranks * bias))
+        if (weight := shardings[1]) and len(weight.parts) > 1:
+            parts = ", ".join(map(str, weight.parts))
+            says = f"the weight cut into {ranks} runs, where each of its parts ({parts}) should be cut"
+            yield self.op.with_operands("shard", says, lambda a, *rest: (a, *map(self._cut_evenly, (1, 2), rest)))
+
+    def _slice(self, position: int, x: Tensor, rank: int, *, evenly: bool = False) -> Tensor:
+        sharding = self.work.operands[position]
+        assert sharding is not None
+        axis, parts = sharding
+        runs = slices_of([1] if evenly else parts, x.shape[axis], rank, self.work.ranks)
+        pieces = [x.narrow(axis, run.start, len(run)) for run in runs]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
+
+    def _alone(self, rank: int, _: Torch, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
+        result = self.op.compute(torch, self._slice(0, a, rank), self._slice(1, b, rank), *bias)
+        assert isinstance(result, Tensor)
+        return result
+
+    def _cut_evenly(self, position: int, x: Tensor) -> Tensor:
+        if (sharding := self.work.operands[position]) is None:
+            return x
+        result, (axis, parts), ranks = torch.empty_like(x), sharding, self.work.ranks
+        expect(x.shape[axis] == sum(parts), "weight", "a block of the weight does not show where it is cut")
+        for rank in range(ranks):
+            places = [place for run in slices_of(parts, x.shape[axis], rank, ranks) for place in run]
+            result.index_copy_(axis, torch.tensor(places), self._slice(position, x, rank, evenly=True))
+        return result
