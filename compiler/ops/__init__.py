@@ -25,6 +25,7 @@ from .movement import Concat, Expand, Flatten, Identity, Reshape, Slice, Split, 
 from .norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
 from .products import Linear, Matmul
 from .reductions import Argmax, Argmin, Cumsum, LogSoftmax, Max, Mean, Min, Softmax, Sum
+from .selection import TopK
 from .spatial.borders import Pad
 from .spatial.convolutions import Conv1d, ConvTranspose2d
 from .spatial.resampling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, Resize
@@ -42,7 +43,7 @@ __all__ = [
     "Max", "MaxPool2d", "Maximum", "Mean", "Min", "Minimum", "Mod", "Mul", "Neg", "NotEqual", "Op", "Pad",
     "PagedAttention", "Pow", "Relu", "Reshape", "Resize", "RmsNorm", "Rope", "Round", "Rsqrt", "Sdpa", "Sigmoid",
     "Sign", "Silu", "Sin", "Slice", "Softmax", "Softplus", "Split", "Sqrt", "Sub", "Sum", "TakeAlong", "Tanh",
-    "Transpose", "Where",
+    "TopK", "Transpose", "Where",
 ]  # fmt: skip
 
 OPS: dict[str, type[Op]] = {op.name: op for op in (globals()[name] for name in __all__ if name not in ("OPS", "Op"))}
