@@ -8,13 +8,13 @@ from pathlib import Path
 
 from ...compiler.errors import GraphcError, listing
 from ...compiler.targets import get_target
+from ...compiler.tensor_tables import read_table
 from ...runtimes.backends.base import require_runtime
 from ...runtimes.process.worker import Worker
 from ..settings import Settings
 from .race import Entry
 from .report import Row
 from .worker.frozen import dataset_file
-from .worker.tables import read_table
 
 USUAL_SIZES = [2**power for power in range(12)]
 

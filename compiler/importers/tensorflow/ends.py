@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import re
 import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -14,6 +13,7 @@ import numpy as np
 from ...dims import Size
 from ...errors import GraphcError, listing
 from ...ir import Value
+from ...tensor_tables import read_names
 from ..base import InputForm, Request
 from ..translate.builder import dtype_named
 from ..translate.fitting import FittingBuilder
@@ -33,8 +33,7 @@ _SAMPLE_BATCH, _SAMPLE_SIDE, _SAMPLE_LENGTH = 2, 64, 16
 def find_outputs(graph: Graph, path: Path, request: Request, notes: list[str]) -> list[Port]:
     names, table = list(request.to_tensors), path.with_name("output_tensors.csv")
     if not names and path.name == "model.pb" and table.is_file():
-        rows = csv.reader(table.read_text(encoding="utf-8", errors="replace").splitlines()[1:])
-        names = [row[1].strip() for row in rows if len(row) > 1]
+        names = read_names(table)
         notes.append(f"The outputs are those in {table.name}.")
     if names:
         return list(dict.fromkeys(map(graph.find, names)))

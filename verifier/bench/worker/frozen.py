@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ....compiler.errors import GraphcError, suggest
+from ....compiler.tensor_tables import Listed, read_table, tensor_name
 from . import profiles, timing
 from .contender import Contender
-from .tables import Listed, read_table, tensor_name
 
 RANDOM_INTEGERS_BELOW = 10
 

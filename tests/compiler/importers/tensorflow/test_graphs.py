@@ -115,6 +115,14 @@ def test_a_cut_behind_an_op_that_tensorflow_lacks(tmp_path, command):
     assert list(imported[0].weights) == ["table"]
 
 
+def test_the_outputs_are_read_from_a_table_that_a_spreadsheet_saved(tmp_path):
+    with tf.Graph().as_default() as graph:
+        tf.negative(tf.tanh(v1.placeholder(tf.float32, [4], name="x"), "inner"), "last")
+    (tmp_path / "model.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    (tmp_path / "output_tensors.csv").write_text("Outputs\nname;shape;dtype\ninner:0;[4];float32\n", "utf-16")
+    assert list(graphc.import_model(tmp_path / "model.pb")[0].outputs) == ["inner"]
+
+
 def test_a_constant_that_a_function_returns_is_an_output(tmp_path):
     graph_def = keras_models.freeze(lambda x: (x + 1, tf.constant(TABLE)), tf.TensorSpec([None, 4], name="x"))
     assert_matches(import_graph(tmp_path, graph_def), {"x": TABLE[:2]}, [TABLE[:2] + 1, TABLE])

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ....compiler.errors import GraphcError, Span, suggest
+from .errors import GraphcError, Span, suggest
 
 DTYPES = ("float32", "float16", "bfloat16", "float64", "int8", "uint8", "int32", "int64", "bool", "string")
 _SPELLINGS = {"float": "float32", "half": "float16", "double": "float64", "str": "string"}
@@ -33,6 +33,24 @@ class _Row(NamedTuple):
 
 def read_table(path: Path) -> list[Listed]:
     """Each row has a tensor's name, its shape and its dtype. Titles above the table and other columns are skipped."""
+    rows, columns = _table(path)
+    if not rows:
+        raise GraphcError(f"{path} lists no tensor: {_EXAMPLE}")
+    return [_listed(row, columns) for row in rows]
+
+
+def read_names(path: Path) -> list[str]:
+    """A row needs no shape or dtype for this. Where nothing shows the name's column, it is the second."""
+    rows, columns = _table(path)
+    names = []
+    for row in rows:
+        found = None if columns else _by_content(row)
+        names += found[:1] if found else row.cells[columns[0] if columns else 1 :][:1]
+    return [name for name in names if name]
+
+
+def _table(path: Path) -> tuple[list[_Row], list[int] | None]:
+    """The rows that list tensors, and the columns that a header gives."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -43,12 +61,10 @@ def read_table(path: Path) -> list[Listed]:
     for rows in readings:
         for position, row in enumerate(rows):
             if (columns := _header(row.cells)) and rows[position + 1 :]:
-                return [_listed(*_by_header(row, columns), row.span) for row in rows[position + 1 :]]
+                return rows[position + 1 :], columns
     rows = max(readings, key=lambda rows: sum(map(_is_data, rows)))
     first = next((position for position, row in enumerate(rows) if _is_data(row)), 1)
-    if not rows[first:]:
-        raise GraphcError(f"{path} lists no tensor: {_EXAMPLE}")
-    return [_listed(*_by_content(row), row.span) for row in rows[first:]]
+    return rows[first:], None
 
 
 def _rows(path: Path, lines: list[str], delimiter: str) -> list[_Row]:
@@ -77,18 +93,11 @@ def _header(cells: list[str]) -> list[int] | None:
     return [columns[0] for columns in found] if all(len(columns) == 1 for columns in found) else None
 
 
-def _by_header(row: _Row, columns: list[int]) -> tuple[str, str, str]:
-    if len(row.cells) <= max(columns) or not row.cells[columns[0]]:
-        raise GraphcError("a row has a tensor's name, a shape and a dtype", row.span)
-    name, shape, dtype = (row.cells[column] for column in columns)
-    return name, shape, dtype
-
-
 def _is_data(row: _Row) -> bool:
     return len(row.cells) > 2 and any(cell.startswith(("[", "(")) or _dtype(cell) in DTYPES for cell in row.cells)
 
 
-def _by_content(row: _Row) -> tuple[str, str, str]:
+def _by_content(row: _Row) -> list[str] | None:
     """With no header that is understood, brackets show the shape, and the index is a number."""
     cells = [cell for cell in row.cells if cell and not re.fullmatch(r"\d+(\.0)?", cell)]
     shape = next((cell for cell in cells if cell.startswith(("[", "("))), None)
@@ -97,9 +106,7 @@ def _by_content(row: _Row) -> tuple[str, str, str]:
     if dtype:
         others.remove(dtype)
     names = [cell for cell in others if re.search(r":\d+$", cell)] or others
-    if shape is None or len(names) != 1:
-        raise GraphcError("cannot tell the columns apart; head them name, shape and dtype", row.span)
-    return names[0], shape, dtype
+    return None if shape is None or len(names) != 1 else [names[0], shape, dtype]
 
 
 def _dtype(cell: str) -> str:
@@ -107,7 +114,13 @@ def _dtype(cell: str) -> str:
     return _SPELLINGS.get(written, written)
 
 
-def _listed(name: str, shape: str, dtype: str, span: Span) -> Listed:
+def _listed(row: _Row, columns: list[int] | None) -> Listed:
+    cells, span = row
+    if columns and (len(cells) <= max(columns) or not cells[columns[0]]):
+        raise GraphcError("a row has a tensor's name, a shape and a dtype", span)
+    if not (found := [cells[column] for column in columns] if columns else _by_content(row)):
+        raise GraphcError("cannot tell the columns apart; head them name, shape and dtype", span)
+    name, shape, dtype = found
     if (known := _dtype(dtype)) not in DTYPES:
         raise GraphcError(f"unknown dtype '{dtype}'" + suggest(known, DTYPES, list_up_to=len(DTYPES)), span)
     inside = re.match(r"[\[(](.*?)[\])]", shape)
