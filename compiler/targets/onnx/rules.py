@@ -204,6 +204,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.LogSoftmax: lambda c, op, x: call("op.LogSoftmax", x, axis=op.axis),
     ops.Argmax: lambda c, op, x: call("op.ArgMax", x, axis=op.axis, keepdims=0),
     ops.Argmin: lambda c, op, x: call("op.ArgMin", x, axis=op.axis, keepdims=0),
+    ops.TopK: lambda c, op, x: call("op.TopK", x, [op.k], axis=op.axis, outputs=2),
     ops.Cumsum: lambda c, op, x: call("op.CumSum", x, literal(c, op.axis, I64)),
     ops.Min: reduction("ReduceMin"),
     ops.Sum: reduction("ReduceSum"),

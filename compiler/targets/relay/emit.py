@@ -15,7 +15,7 @@ _GLOBALS = (
     *("np", "relay", "bfloat16", "executor", "exporter", "Scope", "scope", "main", "module", "load", "export"),
     *("sizes_of", "inputs", "float", "min", "max", "range", "divmod", "half_linear", "largest", "argmax", "gather"),
     *("divide_integers", "integer_power", "attend", "packed_attention", "paged_attention", "cache_write"),
-    "take_along",
+    *("take_along", "sort_keys", "top_by_keys"),
 )
 
 

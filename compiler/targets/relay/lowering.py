@@ -18,7 +18,7 @@ _INEXACT_IN_HALF = (
 
 _TAKE_BFLOAT16 = (
     *(ops.Identity, ops.Reshape, ops.Expand, ops.Transpose, ops.Slice, ops.Concat, ops.Gather, ops.Pad, ops.Where),
-    *(ops.CacheWrite, ops.PagedAttention, ops.Cast, ops.Constant, ops.Arange, ops.TakeAlong),
+    *(ops.CacheWrite, ops.PagedAttention, ops.Cast, ops.Constant, ops.Arange, ops.TakeAlong, ops.TopK),
 )
 """A bfloat16 is held as its bits. These ops only move them, or convert them in their own rule."""
 

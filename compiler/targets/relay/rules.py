@@ -104,6 +104,14 @@ def lower_take_along(c: Context, op: ops.TakeAlong, x: str, indices: str) -> str
     return c.helper("take_along", checks(c), x, indices, axis=op.axis, size=c.size(size))
 
 
+def lower_topk(c: Context, op: ops.TopK, x: str) -> str:
+    """`relay.topk` misplaces a NaN, so floats are ranked as integers."""
+    keys = x
+    if c.dtype.is_float:
+        keys = c.helper("sort_keys", cast(x, c.dtype, c.dtype.wide), quote("int64" if c.dtype is F64 else "int32"))
+    return c.helper("top_by_keys", x, keys, k=op.k, axis=op.axis)
+
+
 def lower_resize(c: Context, op: ops.Resize, x: str) -> str:
     options = {"method": quote("linear")} if op.mode == "bilinear" else {"method": quote("cubic"), "cubic_alpha": CUBIC}
     centres = quote("align_corners" if op.align_corners else "half_pixel")
@@ -214,6 +222,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Softmax: along_axis("relay.nn.softmax"),
     ops.LogSoftmax: along_axis("relay.nn.log_softmax"),
     ops.Argmax: lambda c, op, x: c.helper("argmax", x, axis=op.axis),
+    ops.TopK: lower_topk,
     ops.Sum: lower_reduction,
     ops.Mean: lower_reduction,
     ops.Max: lower_reduction,

@@ -185,6 +185,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Softmax: lambda c, op, x: rounded_once(c, "tf.nn.softmax", x, axis=op.axis),
     ops.LogSoftmax: lambda c, op, x: rounded_once(c, "tf.nn.log_softmax", x, axis=op.axis),
     **dict.fromkeys((ops.Argmax, ops.Argmin), lambda c, op, x: call(f"tf.{op.name}", x, op.axis)),
+    ops.TopK: lambda c, op, x: call("ops.top_k", x, op.k, op.axis),
     ops.Cumsum: lower_cumsum,
     ops.Min: reduction("tf.reduce_min"),
     ops.Sum: reduction("tf.reduce_sum"),

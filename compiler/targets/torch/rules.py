@@ -211,6 +211,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Softmax: lambda c, op, x: f"{x}.softmax({op.axis})",
     ops.LogSoftmax: lambda c, op, x: c.helper("fine_log_softmax", x, dim=op.axis),
     **dict.fromkeys((ops.Argmax, ops.Argmin), lambda c, op, x: f"{x}.{op.name}({op.axis})"),
+    ops.TopK: lambda c, op, x: call(f"{x}.topk", op.k, op.axis),
     ops.Cumsum: lower_cumsum,
     ops.Sum: reduction("sum"),
     ops.Mean: reduction("mean"),

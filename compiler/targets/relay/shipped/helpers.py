@@ -28,6 +28,20 @@ def argmax(x: Expr, axis: int) -> Expr:
     return relay.cast(relay.maximum(relay.argmax(x, axis=axis), relay.const(0)), "int64")
 
 
+def sort_keys(x: Expr, integer: str) -> Expr:
+    """Integers of the floats' width and in their order, with every NaN above infinity."""
+    bits, zero = relay.reinterpret(x, integer), relay.const(0, integer)
+    magnitude = relay.bitwise_and(bits, relay.const(np.iinfo(integer).max, integer))
+    signed = relay.where(relay.less(bits, zero), relay.negative(magnitude), magnitude)
+    return relay.where(relay.isnan(x), magnitude, signed)
+
+
+def top_by_keys(x: Expr, keys: Expr, k: int, axis: int) -> tuple[Expr, Expr]:
+    """The elements of `x` with the `k` largest keys, and their positions."""
+    indices = relay.topk(keys, k, axis, ret_type="indices")
+    return relay.gather(x, axis, indices), relay.cast(indices, "int64")
+
+
 def gather(checks: Checks, table: Expr, indices: Expr, axis: int, size: int) -> Expr:
     checks.within(indices, -size, size - 1, "an index")
     return relay.take(table, relay.cast(indices, "int32"), axis=axis, mode="wrap")

@@ -76,6 +76,23 @@ def take_along(x, indices, axis):
     return tf.transpose(take(tf.transpose(x, swapped), tf.transpose(indices, swapped), last, last), swapped)
 
 
+def _sort_keys(x):
+    """Integers in the order of the floats, with every NaN above infinity."""
+    bits = tf.bitcast(wide(x), tf.int64 if x.dtype == tf.float64 else tf.int32)
+    magnitude = tf.bitwise.bitwise_and(bits, bits.dtype.max)
+    return tf.where((bits < 0) & ~tf.math.is_nan(x), -magnitude, magnitude)
+
+
+def top_k(x, k, axis):
+    """The values and their int64 positions. `tf.math.top_k` takes only the last axis, and misplaces a NaN."""
+    last = x.shape.rank - 1
+    if axis != last:
+        swapped = [{axis: last, last: axis}.get(each, each) for each in range(last + 1)]
+        return [tf.transpose(result, swapped) for result in top_k(tf.transpose(x, swapped), k, last)]
+    indices = tf.math.top_k(_sort_keys(x) if x.dtype.is_floating else x, k).indices
+    return tf.gather(x, indices, axis=last, batch_dims=last), tf.cast(indices, tf.int64)
+
+
 def fmod(a, b):
     """tf.truncatemod has no gradient."""
     rest = tf.math.floormod(tf.abs(a), tf.abs(b))
