@@ -3,6 +3,8 @@
 Each package imports only those before it: formulas, codegen, building, ops, products, and convolution or attention.
 """
 
+# ruff: noqa: F401 (every import is for `model.py` to use)
+
 from .attention.contiguous import attention, sdpa
 from .attention.paging import paged_attention, write_cache
 from .building.library import export, load
@@ -19,51 +21,3 @@ from .ops.pooling import Pool, pool2d
 from .ops.reductions import argmax, batch_norm, layer_norm, log_softmax, reduce, rms_norm, softmax
 from .ops.rope import rope
 from .products.linear import Head, gated_linear, linear, matmul
-
-__all__ = [
-    "BatchNorm",
-    "Clip",
-    "Head",
-    "Machine",
-    "Module",
-    "Pool",
-    "Tensor",
-    "apply",
-    "arange",
-    "argmax",
-    "attention",
-    "batch_norm",
-    "cast",
-    "clip",
-    "compile_module",
-    "concat",
-    "conv2d",
-    "expand",
-    "export",
-    "flatten",
-    "full",
-    "gated_linear",
-    "gather",
-    "halves",
-    "larger",
-    "layer_norm",
-    "linear",
-    "load",
-    "log_softmax",
-    "matmul",
-    "pad",
-    "paged_attention",
-    "pool2d",
-    "reduce",
-    "reshape",
-    "rms_norm",
-    "rope",
-    "sdpa",
-    "smaller",
-    "softmax",
-    "split",
-    "take_along",
-    "take_range",
-    "transpose",
-    "write_cache",
-]

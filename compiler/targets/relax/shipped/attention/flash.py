@@ -14,14 +14,13 @@ from tvm import tirx
 
 from ..building.module import Tensor
 from ..codegen.arrays import Array
-from ..codegen.machine import CACHE_LINE
 from ..codegen.maths import multiply_add, softmax_weight
 from ..codegen.program import Program, joined
 from ..formulas.dtypes import spread
 from ..formulas.formula import Scope
 from ..formulas.scalars import higher
 from ..formulas.shapes import Expr, as_index, broadcast_index, ceil_div, ravel, round_up, smaller, unravel
-from ..products.tile import Tile, unroll_for
+from ..products.tile import Tile, row_stride, unroll_for
 
 KEY_BLOCK = 96
 TASK_QUERIES = 256
@@ -77,8 +76,7 @@ class Kernel:
         share = ceil_div(typical_batch * typical_heads * typical_queries, 2 * machine.threads)
         self.panels = max(1, min(TASK_QUERIES, share) // self.width)
         self.key_size, self.value_size = problem.k.shape[3], problem.v.shape[3]
-        self.key_stride = (ceil_div(self.key_size, CACHE_LINE) | 1) * CACHE_LINE
-        self.value_stride = (ceil_div(self.value_size, CACHE_LINE) | 1) * CACHE_LINE
+        self.key_stride, self.value_stride = row_stride(self.key_size), row_stride(self.value_size)
 
     def run(self) -> None:
         program, problem, capacity = self.program, self.problem, self.panels * self.width
@@ -115,8 +113,8 @@ class Kernel:
         self.results = program.scratch("results", capacity * self.value_size + program.lanes * self.width)
         self.peaks, self.totals = program.scratch("peaks", capacity), program.scratch("totals", capacity)
         self.decays = program.scratch("decays", self.width)
-        self.staging_stride = round_up(max(self.key_size, self.value_size), program.lanes)
-        self.staging = program.scratch("staging", program.lanes * self.staging_stride)
+        self.strip_stride = round_up(max(self.key_size, self.value_size), program.lanes)
+        self.strip = program.scratch("staging", program.lanes * self.strip_stride)
         self.starts, self.stops = (program.scratch(name, capacity, "int32") for name in ("starts", "stops"))
         program.fill(self.results, 0, capacity * self.value_size, 0)
         program.fill(self.peaks, 0, capacity, -math.inf)
@@ -143,10 +141,10 @@ class Kernel:
                     array.store(slot, bound.astype("int32"))
                 with program.loop(self.key_size) as at:
                     value = program.read(self.problem.q, [self.batch, self.head, query, at])
-                    self.staging.store(lane * self.staging_stride + at, value)
+                    self.strip.store(lane * self.strip_stride + at, value)
             # What a ragged last square writes past this panel, the next one overwrites.
             with program.loop(ceil_div(self.key_size, lanes), "square") as square:
-                rows = [self.staging.load(lane * self.staging_stride + square * lanes, lanes) for lane in range(lanes)]
+                rows = [self.strip.load(lane * self.strip_stride + square * lanes, lanes) for lane in range(lanes)]
                 start = program.let((panel * self.key_size + square * lanes) * self.width + vector * lanes)
                 for at, column in enumerate(program.transposed(rows)):
                     self.queries.store(start + at * self.width, column)
@@ -251,7 +249,7 @@ class Kernel:
             with program.loop(ceil_div(self.value_size, lanes), "square") as square:
                 columns = [self.results.load(source + (square * lanes + at) * self.width, lanes) for at in range(lanes)]
                 for lane, row in enumerate(program.transposed([column / divisor for column in columns])):
-                    self.staging.store(lane * self.staging_stride + square * lanes, row)
+                    self.strip.store(lane * self.strip_stride + square * lanes, row)
             with program.loop(smaller(lanes, count - slot), "lane") as lane:
                 start = program.let(ravel([self.batch, self.first + slot + lane, self.head, 0], shape))
-                program.copy(self.out, start, self.staging, lane * self.staging_stride, self.value_size)
+                program.copy(self.out, start, self.strip, lane * self.strip_stride, self.value_size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import add
 
 from tvm import tirx
 
@@ -62,13 +63,9 @@ def _heads_per_task(q: Tensor, keys: Tensor) -> int:
     """Heads with the same keys go together, as far as that leaves every core an even share."""
     if not is_known(q.shape[1], keys.shape[2]):
         return 1
-    total, threads, group = (
-        q.module.typical(product(q.shape[:2])),
-        q.module.machine.threads,
-        q.shape[1] // keys.shape[2],
-    )
+    total, group = q.module.typical(product(q.shape[:2])), q.shape[1] // keys.shape[2]
     sizes = [size for size in range(1, group + 1) if group % size == 0]
-    return min(sizes, key=lambda size: ceil_div(total // size, threads) * (size + 0.5))
+    return min(sizes, key=lambda size: ceil_div(total // size, q.module.machine.threads) * (size + 0.5))
 
 
 class _Heads:
@@ -141,7 +138,7 @@ class _Heads:
         partial = program.constant(0, lanes)
         for at in range(0, size - lanes + 1, lanes):
             partial = multiply_add(query.load(start + at, lanes), keys.load(row + at, lanes), partial)
-        total = program.fold_lanes(partial, lambda a, b: a + b)
+        total = program.fold_lanes(partial, add)
         for at in range(size // lanes * lanes, size):
             total = multiply_add(query.load(start + at), keys.load(row + at), total)
         return total

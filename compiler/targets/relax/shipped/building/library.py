@@ -30,12 +30,12 @@ def export(define: Definition, folder: Path, machine: Machine) -> None:
     """Write the library, and a record of its arguments, into the folder of the source that `define` is in."""
     executable, record = _compile(define, machine)
     name = _library_name(folder, machine)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as staging:
         with _without_notices():
-            executable.export_library(str(Path(scratch, name)))
-        Path(scratch, RECORD).write_text(json.dumps({"library": name, **record}, indent=1) + "\n", encoding="utf-8")
+            executable.export_library(str(Path(staging, name)))
+        Path(staging, RECORD).write_text(json.dumps({"library": name, **record}, indent=1) + "\n", encoding="utf-8")
         for each in (RECORD, name):  # `load` trusts a library that is there, so it arrives whole and last
-            os.replace(Path(scratch, each), folder / each)
+            os.replace(Path(staging, each), folder / each)
 
 
 def load(

@@ -59,11 +59,8 @@ def _cpu_pipeline() -> tuple[Any, Any, Any]:
     """CPU kernels are written flat, tiled and vectorised, so they skip TVM's loop passes and go straight to LLVM."""
     passes = tirx.transform
     lower = tvm.transform.Sequential([passes.MakePackedAPI(), passes.BF16StorageLegalize()])
-
-    def finalize() -> Any:
-        return tvm.transform.Sequential([passes.LowerTVMBuiltin(), passes.Apply(_finalize)])
-
-    return lower, finalize, compilation_pipeline.finalize_device_passes
+    finalize = tvm.transform.Sequential([passes.LowerTVMBuiltin(), passes.Apply(_finalize)])
+    return lower, lambda: finalize, compilation_pipeline.finalize_device_passes
 
 
 def _finalize(function: Any) -> Any:

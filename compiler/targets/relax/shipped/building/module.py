@@ -179,7 +179,7 @@ class Module:
         `body` runs only for the first call with this name, these settings and operands of these types.
         """
         define = partial(self._define_loops, result, body)
-        return self._call(name, operands, result, define, settings, in_place, is_unique=in_place)
+        return self._call(name, operands, result, define, settings, in_place)
 
     def _evaluate(
         self, name: str, tensor: Tensor, result: Tensor, in_place: bool = False, is_unique: bool = False
@@ -188,7 +188,7 @@ class Module:
             define = partial(self._define_stages, tensor)
         else:
             define = partial(self._define_loops, result, lambda program, out: loops.evaluate(program, tensor, out))
-        return self._call(name, [tensor], result, define, (), in_place, in_place or is_unique)
+        return self._call(name, [tensor], result, define, (), in_place, is_unique)
 
     def _define_loops(self, result: Tensor, body: Callable[[Program, Array], None], sources: Sequence[Operand]) -> Any:
         program = Program(self.machine)
@@ -216,20 +216,15 @@ class Module:
         define: Callable[[Sequence[Operand]], Any],
         settings: Hashable,
         in_place: bool,
-        is_unique: bool,
+        is_unique: bool = False,
     ) -> Tensor:
         sources: list[Operand] = []
-        key = (
-            name,
-            settings,
-            _shape_text(result.shape),
-            result.dtype,
-            *(_describe(operand, sources) for operand in operands),
-        )
+        described = tuple(_describe(operand, sources) for operand in operands)
+        key = (name, settings, _shape_text(result.shape), result.dtype, described)
         if key not in self._kernels:
             self._kernels[key] = self._add_kernel(name, define(sources), [*sources, result])
         kernel = self._kernels[key]
-        if not is_unique and not any(source.is_state for source in sources):
+        if not (in_place or is_unique or any(source.is_state for source in sources)):
             if (earlier := self._calls.setdefault((key, *sources), result)) is not result:
                 return earlier
             is_fixed = is_known(*result.shape) and not kernel.uses_dims
@@ -238,9 +233,8 @@ class Module:
         return result
 
     def _add_kernel(self, name: str, function: Any, tensors: Sequence[Operand]) -> Kernel:
-        mentioned = tirx.analysis.undefined_vars(function.body)
         sizes = [size for tensor in tensors for size in tensor.shape if not is_known(size)]
-        mentioned = [*mentioned, *(variable for size in sizes for variable in tirx.analysis.undefined_vars(size))]
+        mentioned = [variable for each in (function.body, *sizes) for variable in tirx.analysis.undefined_vars(each)]
         used = [dim for dim in self.signature.dims.values() if any(dim.same_as(other) for other in mentioned)]
         dims = self._unbound_dims(tensors, used)
         *buffers, out = [parameter for parameter in function.params if tirx.is_buffer_var(parameter)]

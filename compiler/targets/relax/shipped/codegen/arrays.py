@@ -47,16 +47,14 @@ class Array:
     dtype: str
 
     def load(self, offset: Expr, lanes: int = 1) -> Expr:
-        return _widen(self.load_raw(offset, lanes), self.dtype)
+        return _widen(self._load_raw(offset, lanes), self.dtype)
 
     def store(self, offset: Expr, value: Expr) -> None:
-        self.store_raw(offset, _narrow(self.memory, value, self.dtype))
-
-    def load_raw(self, offset: Expr, lanes: int = 1) -> Expr:
-        return tirx.BufferLoad(self.buffer, [_span(offset, lanes)])
-
-    def store_raw(self, offset: Expr, raw: Expr) -> None:
+        raw = _narrow(self.memory, value, self.dtype)
         self.memory.emit(tirx.BufferStore(self.buffer, raw, [_span(offset, lanes_of(raw))]))
+
+    def _load_raw(self, offset: Expr, lanes: int = 1) -> Expr:
+        return tirx.BufferLoad(self.buffer, [_span(offset, lanes)])
 
     @property
     def value(self) -> Expr:
@@ -73,7 +71,7 @@ class Array:
 
     def prefetch(self, offset: Expr, cache_level: int) -> None:
         """Start fetching a cache line. An offset past the end is harmless."""
-        address = tirx.address_of(self.load_raw(offset))
+        address = tirx.address_of(self._load_raw(offset))
         self.memory.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 4 - cache_level, 1)))
 
 

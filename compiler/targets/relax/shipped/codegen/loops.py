@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from tvm import tirx
@@ -33,6 +33,9 @@ SHORT_ROW = 4
 PARTIAL_SUMS = 32
 TRANSPOSED_BLOCK = 64
 
+_Piece = tuple[Expr, Callable[[Expr], Index]]
+"""The length of a piece of a row, and the index of each step along it."""
+
 
 def identity(reduction: Reduction) -> Expr:
     dtype = reduction.dtype
@@ -60,16 +63,15 @@ def evaluate(program: Program, tensor: Operand, out: Array) -> None:
         while lead > 1 and is_known(*tensor.shape[lead - 1 :]) and product(tensor.shape[lead - 1 :]) <= SHORT_ROW:
             lead -= 1
         with (
-            _row_pieces(program, tensor.shape[:lead], ROW_PIECE, cycles) as (length, place),
+            _row_pieces(program, tensor.shape[:lead], ROW_PIECE, cycles) as (length, index_at),
             program.loop(length) as step,
             _nest(program, tensor.shape[lead:]) as rest,
         ):
-            index = [*place.at(step), *rest]
+            index = [*index_at(step), *rest]
             out.store(ravel(index, tensor.shape), program.read(tensor, index))
-    elif definition.contiguous and definition.extents:
-        _reduce_along_rows(program, definition, tensor.shape, out, cycles * product(definition.extents) // 2)
     else:
-        _reduce_across_rows(program, definition, tensor.shape, out, cycles * product(definition.extents) // 2)
+        reduce = _reduce_along_rows if definition.contiguous and definition.extents else _reduce_across_rows
+        reduce(program, definition, tensor.shape, out, cycles * product(definition.extents) // 2)
 
 
 def _is_transposition(program: Program, tensor: Operand) -> bool:
@@ -102,18 +104,8 @@ def _transpose_by_squares(program: Program, tensor: Operand, out: Array, cycles:
                 out.store(ravel([*replaced(index, axis, top + y + row), left + x], shape), vector)
 
 
-class _Place:
-    """The start of a piece of a row."""
-
-    def __init__(self, index: Index) -> None:
-        self.index = index
-
-    def at(self, step: Expr) -> Index:
-        return [*self.index[:-1], self.index[-1] + step] if self.index else []
-
-
 @contextmanager
-def _row_pieces(program: Program, shape: Shape, piece: int, cycles: Expr) -> Iterator[tuple[Expr, _Place]]:
+def _row_pieces(program: Program, shape: Shape, piece: int, cycles: Expr) -> Iterator[_Piece]:
     *outer, width = shape or (1,)
     if is_known(width):
         piece = max(1, min(piece, width))
@@ -122,7 +114,7 @@ def _row_pieces(program: Program, shape: Shape, piece: int, cycles: Expr) -> Ite
         *row, part = map(program.let, unravel(task, grid))
         start = program.let(part * piece)
         length = piece if is_multiple(width, piece) else program.let(smaller(piece, width - start))
-        yield length, _Place([*row, start] if shape else [])
+        yield length, lambda step: [*row, start + step] if shape else []
 
 
 @contextmanager
@@ -160,13 +152,13 @@ def _reduce_along_rows(program: Program, reduction: Reduction, shape: Shape, out
 def _reduce_across_rows(program: Program, reduction: Reduction, shape: Shape, out: Array, cycles: Expr) -> None:
     """A piece of a row of results at a time, each in its own lane."""
     piece = 256
-    with _row_pieces(program, shape, piece, cycles) as (length, place):
+    with _row_pieces(program, shape, piece, cycles) as (length, index_at):
         totals = program.scratch("totals", piece, reduction.dtype)
         with program.loop(length) as lane:
             totals.store(lane, identity(reduction))
         with _nest(program, reduction.extents) as steps, program.loop(length) as lane:
-            term = reduction.term(program, place.at(lane), steps)
+            term = reduction.term(program, index_at(lane), steps)
             totals.store(lane, combine(program, reduction, totals.load(lane), term))
         with program.loop(length) as lane:
-            index = place.at(lane)
+            index = index_at(lane)
             out.store(ravel(index, shape), reduction.finish(program, index, program.let(totals.load(lane))))

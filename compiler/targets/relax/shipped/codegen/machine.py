@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import tvm
 
+from ..formulas.shapes import ceil_div, round_up
+
 CACHE_LINE = 16
 """In float32 elements."""
 SUMS_IN_FLIGHT = 8
@@ -72,10 +74,10 @@ class Machine:
 
     def tile_vectors(self, columns: int) -> int:
         """How many vectors wide a register tile is, for the least time on `columns` and their padding."""
-        needed = -(-columns // self.lanes)
+        needed = ceil_div(columns, self.lanes)
         # A tile one vector wide needs a load for each multiply-add.
         costs = {4: 1.0, 3: 1.05, 2: 1.1, 1: 1.6} if (self.lanes, self.registers) == (4, 32) else {2: 1, 3: 1.1, 1: 1.6}
-        return min(costs, key=lambda width: -(-needed // width) * width * costs[width])
+        return min(costs, key=lambda width: round_up(needed, width) * costs[width])
 
     def tile_rows(self, vectors: int) -> int:
         """How many rows a tile has when three quarters of the registers hold its sums."""

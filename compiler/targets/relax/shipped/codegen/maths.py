@@ -34,13 +34,13 @@ ROUNDING_SHIFT = 1.5 * 2**23
 NEGLIGIBLE = -80.0
 """A score this far below the peak gets no weight, which keeps slow subnormal numbers out of the products."""
 
-INSTRUCTIONS = {name: f"llvm.{name}" for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "nearbyint")}
+INSTRUCTIONS = ("sqrt", "fabs", "floor", "ceil", "trunc", "nearbyint")
 
 
 def call(scope: Scope, function: str, *arguments: Expr) -> Expr:
     dtype = type_of(arguments[0])
     if function in INSTRUCTIONS:
-        return _intrinsic(INSTRUCTIONS[function], *arguments)
+        return _intrinsic(f"llvm.{function}", *arguments)
     if dtype == "float32" and function in POLYNOMIALS:
         return POLYNOMIALS[function](scope, *arguments)
     return tirx.call_pure_extern(dtype, function + ("f" if dtype == "float32" else ""), *arguments)

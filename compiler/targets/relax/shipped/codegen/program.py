@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..formulas.dtypes import lanes_of, type_of
+from ..formulas.dtypes import lanes_of, spread, type_of
 from ..formulas.formula import Operand, Reduction
 from ..formulas.shapes import Expr, Index, as_index, equals, is_known, is_multiple, ravel
 from . import maths
@@ -75,13 +75,11 @@ class Program(Memory):
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
-        if isinstance(condition, bool):
-            condition = tirx.const(condition, "bool")
-        with self._block(lambda body: tirx.IfThenElse(tvm.runtime.convert(condition), body, None)):
+        with self._block(lambda body: tirx.IfThenElse(condition, body, None)):
             yield
 
     @contextmanager
-    def otherwise(self) -> Iterator[None]:
+    def _otherwise(self) -> Iterator[None]:
         """The other branch of the `when` just closed."""
         branch = self._statements.pop()
         with self._block(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body)):
@@ -94,7 +92,7 @@ class Program(Memory):
             return
         with self.when(condition):
             then()
-        with self.otherwise():
+        with self._otherwise():
             otherwise()
 
     def each_vector(self, count: Expr, visit: Callable[[Expr, int], None], whole: Expr | None = None) -> None:
@@ -124,8 +122,7 @@ class Program(Memory):
         self.each_vector(count, lambda at, lanes: array.store(start + at, self.constant(number, lanes)))
 
     def constant(self, number: float, lanes: int) -> Expr:
-        value = tirx.const(number, "float32")
-        return value if lanes == 1 else tirx.Broadcast(value, lanes)
+        return spread(tirx.const(number, "float32"), lanes)
 
     def read(self, tensor: Operand, index: Index) -> Expr:
         if tensor.formula is None:
@@ -142,7 +139,7 @@ class Program(Memory):
             result = self.scratch("chosen", 1, type_of(value))
             self._statements = branch
             result.value = value
-        with self.otherwise():
+        with self._otherwise():
             result.value = otherwise()
         return result.value
 

@@ -33,8 +33,9 @@ from ..formulas.shapes import (
     smaller,
     unravel,
 )
+from ..ops.windows import Pair
 from ..products.epilogue import Epilogue
-from ..products.tile import Prefetch, Tile, unroll_for
+from ..products.tile import Prefetch, Tile, row_stride, unroll_for
 
 POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
 """Interpolation points. Those for 4x4 tiles have under half the rounding error of the usual 1 and 2."""
@@ -73,9 +74,7 @@ def transforms(size: int) -> tuple[Any, Any, Any]:
     return inputs, powers(3) / divisors[:, None], powers(size).T
 
 
-def convolve(
-    image: Tensor, weight: Tensor, padding: tuple[int, int], size: int, epilogue: Epilogue, shape: Shape
-) -> Tensor:
+def convolve(image: Tensor, weight: Tensor, padding: Pair, size: int, epilogue: Epilogue, shape: Shape) -> Tensor:
     """`image` is channels-last and unpadded; `shape` is the result's, after any pooling."""
     module = image.module
     filters = _transform_filters(weight, size, module.machine.tile_vectors(weight.shape[0]) * module.machine.lanes)
@@ -108,7 +107,7 @@ class _Kernel:
     program: Program
     image: Tensor
     filters: Tensor
-    padding: tuple[int, int]
+    padding: Pair
     size: int
     epilogue: Epilogue
     shape: Shape
@@ -120,19 +119,18 @@ class _Kernel:
         self.window = self.epilogue.pool.kernel if self.epilogue.pool else (1, 1)
         self.grid = (self.shape[0], *(ceil_div(self.shape[1 + axis] * self.window[axis], self.size) for axis in (0, 1)))
         self.rows = machine.tile_rows(self.width // machine.lanes)
-        self.stride = (ceil_div(self.channels, CACHE_LINE) | 1) * CACHE_LINE
-        block_units = (
-            min(max(BLOCK_ELEMENTS * machine.lanes // (self.points * self.channels), FEWEST_TILES), MOST_TILES)
-            // self.rows
-        )
-        self.input_plane = (block_units * self.rows * self.stride // CACHE_LINE | 1) * CACHE_LINE
+        self.stride = row_stride(self.channels)
+        fitting_tiles = BLOCK_ELEMENTS * machine.lanes // (self.points * self.channels)
+        block_units = min(max(fitting_tiles, FEWEST_TILES), MOST_TILES) // self.rows
+        self.input_plane = row_stride(block_units * self.rows * self.stride)
         self.sum_plane = block_units * self.rows * self.width + CACHE_LINE
 
         tiles = program.let(product(self.grid))
         units = program.let(ceil_div(tiles, self.rows))
-        has_few_tiles = self.image.module.typical(product(self.grid)) < machine.threads * block_units * self.rows
+        typical_tiles = self.image.module.typical(product(self.grid))
+        has_few_tiles = typical_tiles < machine.threads * block_units * self.rows
         groups = min(panels, machine.threads) if has_few_tiles else 1
-        self.typical_units = max(1, min(block_units, self.image.module.typical(product(self.grid)) // self.rows))
+        self.typical_units = max(1, min(block_units, typical_tiles // self.rows))
         blocks = program.let(smaller(round_up(ceil_div(units, block_units), machine.threads // groups), units))
         with program.tasks(groups * blocks) as task:
             group, block = map(program.let, unravel(task, (groups, blocks)))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from operator import gt, lt
 
 from tvm import tirx
 
@@ -13,23 +15,16 @@ from .formula import Scope
 from .shapes import Expr
 
 
-def maximum(scope: Scope, a: Expr, b: Expr) -> Expr:
+def _extreme(beats: Callable[[Expr, Expr], Expr], scope: Scope, a: Expr, b: Expr) -> Expr:
+    """The maximum or the minimum. It is NaN if either value is."""
     a, b = scope.let(a), scope.let(b)
-    return _keeping_nan(a, tirx.Select(a > b, a, b))
-
-
-def minimum(scope: Scope, a: Expr, b: Expr) -> Expr:
-    a, b = scope.let(a), scope.let(b)
-    return _keeping_nan(a, tirx.Select(a < b, a, b))
+    winner = tirx.Select(beats(a, b), a, b)
+    return tirx.Select(tirx.isnan(a), a, winner) if is_float(type_of(a)) else winner
 
 
 def higher(a: Expr, b: Expr) -> Expr:
     """The maximum in one instruction, for a softmax's peak: a NaN in `b` is passed over."""
     return tirx.Select(b > a, b, a)
-
-
-def _keeping_nan(a: Expr, value: Expr) -> Expr:
-    return tirx.Select(tirx.isnan(a), a, value) if is_float(type_of(a)) else value
 
 
 def absolute(scope: Scope, x: Expr) -> Expr:
@@ -40,20 +35,8 @@ def negate(scope: Scope, x: Expr) -> Expr:
     return x * number_like(-1, x)
 
 
-def relu(scope: Scope, x: Expr) -> Expr:
-    return tirx.Select(x < number_like(0, x), number_like(0, x), x)
-
-
 def _over_one_plus_exp(scope: Scope, numerator: Expr, x: Expr) -> Expr:
     return numerator / (number_like(1, x) + scope.call("exp", negate(scope, x)))
-
-
-def sigmoid(scope: Scope, x: Expr) -> Expr:
-    return _over_one_plus_exp(scope, number_like(1, x), x)
-
-
-def silu(scope: Scope, x: Expr) -> Expr:
-    return _over_one_plus_exp(scope, x, x)
 
 
 def hardsigmoid(scope: Scope, x: Expr) -> Expr:
@@ -137,6 +120,7 @@ def _library(function: str) -> Callable[[Scope, Expr], Expr]:
     return lambda scope, x: scope.call(function, x)
 
 
+COMPARISONS = {"equal": tirx.EQ, "less": tirx.LT, "greater": tirx.GT, "less_equal": tirx.LE, "greater_equal": tirx.GE}
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{name: _library(name) for name in ("exp", "log", "sqrt", "sin", "cos", "erf", "tanh", "floor", "ceil")},
     "round": _library("nearbyint"),
@@ -150,13 +134,9 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "pow": power,
     "square": lambda scope, x: x * x,
     "cube": lambda scope, x: x * x * x,
-    "maximum": maximum,
-    "minimum": minimum,
-    "equal": lambda scope, a, b: tirx.EQ(a, b),
-    "less": lambda scope, a, b: tirx.LT(a, b),
-    "greater": lambda scope, a, b: tirx.GT(a, b),
-    "less_equal": lambda scope, a, b: tirx.LE(a, b),
-    "greater_equal": lambda scope, a, b: tirx.GE(a, b),
+    "maximum": partial(_extreme, gt),
+    "minimum": partial(_extreme, lt),
+    **{name: lambda scope, a, b, compare=compare: compare(a, b) for name, compare in COMPARISONS.items()},
     "logical_and": lambda scope, a, b: a & b,
     "logical_or": lambda scope, a, b: a | b,
     "logical_xor": lambda scope, a, b: a ^ b,
@@ -165,9 +145,9 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "neg": negate,
     "abs": absolute,
     "rsqrt": lambda scope, x: number_like(1, x) / scope.call("sqrt", x),
-    "relu": relu,
-    "sigmoid": sigmoid,
-    "silu": silu,
+    "relu": lambda scope, x: tirx.Select(x < number_like(0, x), number_like(0, x), x),
+    "sigmoid": lambda scope, x: _over_one_plus_exp(scope, number_like(1, x), x),
+    "silu": lambda scope, x: _over_one_plus_exp(scope, x, x),
     "hardsigmoid": hardsigmoid,
     "hardswish": lambda scope, x: x * hardsigmoid(scope, x),
     "gelu": gelu,

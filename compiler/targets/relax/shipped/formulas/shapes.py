@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -55,10 +56,7 @@ def round_up(a: Expr, multiple: int) -> Expr:
 
 
 def product(sizes: Sequence[Expr]) -> Expr:
-    total = 1
-    for size in sizes:
-        total = total * size
-    return total
+    return math.prod(sizes)
 
 
 def ravel(index: Index, shape: Shape) -> Expr:

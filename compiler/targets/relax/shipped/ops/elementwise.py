@@ -7,13 +7,11 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from ..building.module import Module, Tensor
-from ..formulas import scalars
 from ..formulas.dtypes import compute_type, is_float, scalar
 from ..formulas.formula import Scope
+from ..formulas.scalars import COMPARISONS, FUNCTIONS
 from ..formulas.shapes import Expr, Index, as_index, broadcast_index, broadcast_shape
 from .images import from_channels_last, to_channels_last
-
-COMPARISONS = ("equal", "less", "greater", "less_equal", "greater_equal")
 
 
 def apply(function: str, *operands: Tensor | float) -> Tensor:
@@ -24,21 +22,22 @@ def apply(function: str, *operands: Tensor | float) -> Tensor:
 
     def element(scope: Scope, *values: Expr) -> Expr:
         if like.dtype == "bool" and function != "where":
-            result = scalars.FUNCTIONS[function](scope, *(value.astype("int8") for value in values))
+            result = FUNCTIONS[function](scope, *(value.astype("int8") for value in values))
             return result if function in COMPARISONS else tirx.NE(result, tirx.const(0, "int8"))
-        return scope.rounded(scalars.FUNCTIONS[function](scope, *values), dtype)
+        return FUNCTIONS[function](scope, *values)
 
     return broadcast(function, tensors, dtype, element)
 
 
 def broadcast(name: str, operands: Sequence[Tensor], dtype: str, element: Callable[..., Expr]) -> Tensor:
-    """`element(scope, *values)` at every index. If an operand is a channels-last image, so is the result."""
+    """`element(scope, *values)` at every index, rounded. If an operand is a channels-last image, so is the result."""
     shape = broadcast_shape(*(operand.shape for operand in operands))
     if len(shape) == 4 and any(operand.channels_last for operand in operands):
         return from_channels_last(broadcast(name, [to_channels_last(each) for each in operands], dtype, element))
 
     def definition(scope: Scope, index: Index) -> Expr:
-        return element(scope, *(scope.read(operand, broadcast_index(index, operand.shape)) for operand in operands))
+        values = [scope.read(operand, broadcast_index(index, operand.shape)) for operand in operands]
+        return scope.rounded(element(scope, *values), dtype)
 
     def memory_axis() -> int | None:
         return next((operand.memory_axis for operand in operands if str(operand.shape) == str(shape)), None)
@@ -52,7 +51,7 @@ def cast(x: Tensor, dtype: str) -> Tensor:
             return value if x.dtype == "bool" else tirx.Not(tirx.EQ(value, tirx.const(0, compute_type(x.dtype))))
         if is_float(x.dtype) and dtype == "int8":
             value = value.astype("int32")
-        return scope.rounded(value.astype(compute_type(dtype)), dtype)
+        return value.astype(compute_type(dtype))
 
     return x if x.dtype == dtype else broadcast("cast", [x], dtype, element)
 

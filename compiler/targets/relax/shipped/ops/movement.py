@@ -39,29 +39,23 @@ def expand(x: Tensor, shape: Sequence[Expr]) -> Tensor:
     )
 
 
-def take_range(x: Tensor, axis: int, start: Expr, stop: Expr, step: int = 1) -> Tensor:
-    """The positions `range(start, stop, step)` along an axis, all of which must exist."""
+def _part(name: str, x: Tensor, axis: int, start: Expr, length: Expr, step: int = 1) -> Tensor:
     axis %= x.rank
-    length = ceil_div(stop - start if step > 0 else start - stop, abs(step))
 
     def definition(scope: Scope, index: Index) -> Expr:
         return scope.read(x, replaced(index, axis, start + index[axis] * step))
 
-    return x.module.compute(
-        "slice", [x], replaced(x.shape, axis, length), x.dtype, definition, (axis, str(start), step)
-    )
+    return x.module.compute(name, [x], replaced(x.shape, axis, length), x.dtype, definition, (axis, str(start), step))
+
+
+def take_range(x: Tensor, axis: int, start: Expr, stop: Expr, step: int = 1) -> Tensor:
+    """The positions `range(start, stop, step)` along an axis, all of which must exist."""
+    return _part("slice", x, axis, start, ceil_div(stop - start if step > 0 else start - stop, abs(step)), step)
 
 
 def split(x: Tensor, axis: int, sizes: Sequence[Expr]) -> list[Tensor]:
-    axis %= x.rank
-
-    def part(start: Expr, size: Expr) -> Tensor:
-        def definition(scope: Scope, index: Index) -> Expr:
-            return scope.read(x, replaced(index, axis, start + index[axis]))
-
-        return x.module.compute("split", [x], replaced(x.shape, axis, size), x.dtype, definition, (axis, str(start)))
-
-    return [part(start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
+    starts = accumulate(sizes, initial=0)
+    return [_part("split", x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
 def halves(weight: Tensor) -> list[Tensor]:

@@ -16,15 +16,15 @@ from ..formulas.formula import Reduction, Scope
 from ..formulas.scalars import FUNCTIONS
 from ..formulas.shapes import Expr, Index, as_index, larger, simplify, smaller
 from .images import from_channels_last, to_channels_last
-from .windows import Window, can_slide
+from .windows import Pair, Window, can_slide
 
 
 @dataclass(frozen=True)
 class Pool:
     kind: Literal["max", "avg"]
-    kernel: tuple[int, int]
-    stride: tuple[int, int]
-    padding: tuple[int, int] = (0, 0)
+    kernel: Pair
+    stride: Pair
+    padding: Pair = (0, 0)
     ceil_mode: bool = False
     count_include_pad: bool = True
 

@@ -49,6 +49,10 @@ def _count(x: Tensor, axes: Sequence[int]) -> Expr:
     return as_index(product([x.shape[axis] for axis in axes] if x.rank else [])).astype(compute_type(x.dtype))
 
 
+def _mean(x: Tensor, axes: Sequence[int], dtype: str) -> Tensor:
+    return _reduce("mean", "sum", [x], axes, dtype, finish=lambda scope, total: total / _count(x, axes))
+
+
 def _squeeze(reduced: Tensor, axes: Sequence[int]) -> Tensor:
     dropped = {axis % max(reduced.rank, 1) for axis in axes}
     return reduced.module.view(reduced, [size for axis, size in enumerate(reduced.shape) if axis not in dropped])
@@ -57,10 +61,7 @@ def _squeeze(reduced: Tensor, axes: Sequence[int]) -> Tensor:
 def reduce(kind: Literal["sum", "mean", "max", "min"], x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     if x.dtype == "bool":
         return cast(reduce(kind, cast(x, "int8"), axes, keepdims), "bool")
-    if kind == "mean":
-        result = _reduce(kind, "sum", [x], axes, x.dtype, finish=lambda scope, total: total / _count(x, axes))
-    else:
-        result = _reduce(kind, kind, [x], axes, x.dtype)
+    result = _mean(x, axes, x.dtype) if kind == "mean" else _reduce(kind, kind, [x], axes, x.dtype)
     return result if keepdims else _squeeze(result, axes)
 
 
@@ -89,19 +90,14 @@ def _softmax_statistics(x: Tensor, axis: int) -> list[Tensor]:
 def softmax(x: Tensor, axis: int) -> Tensor:
     if x.module.machine.is_tiled(x.dtype) and x.rank and axis % x.rank == x.rank - 1:
         return softmax_of_rows(x)
-
-    def element(scope: Scope, value: Expr, peak: Expr, total: Expr) -> Expr:
-        return scope.rounded(scope.call("exp", value - peak) / total, x.dtype)
-
-    return broadcast("softmax", _softmax_statistics(x, axis), x.dtype, element)
+    operands = _softmax_statistics(x, axis)
+    return broadcast("softmax", operands, x.dtype, lambda scope, a, peak, total: scope.call("exp", a - peak) / total)
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
-    def element(scope: Scope, value: Expr, peak: Expr, log_total: Expr) -> Expr:
-        return scope.rounded(value - peak - log_total, x.dtype)
-
     x, peak, total = _softmax_statistics(x, axis)
-    return broadcast("log_softmax", [x, peak, apply("log", total)], x.dtype, element)
+    operands = [x, peak, apply("log", total)]
+    return broadcast("log_softmax", operands, x.dtype, lambda scope, a, peak, log_total: a - peak - log_total)
 
 
 def _inverse_deviation(operands: Sequence[Tensor], axes: Sequence[int], eps: float) -> Tensor:
@@ -120,17 +116,17 @@ def _inverse_deviation(operands: Sequence[Tensor], axes: Sequence[int], eps: flo
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     scale = _inverse_deviation([x.module.store(x)], range(x.rank - weight.rank, x.rank), eps)
-    return broadcast("rms_norm", [x, scale, weight], x.dtype, lambda scope, a, b, c: scope.rounded(a * b * c, x.dtype))
+    return broadcast("rms_norm", [x, scale, weight], x.dtype, lambda scope, a, b, c: a * b * c)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     axes = range(x.rank - weight.rank, x.rank)
     x = x.module.store(x)
-    mean = _reduce("mean", "sum", [x], axes, compute_type(x.dtype), finish=lambda scope, total: total / _count(x, axes))
+    mean = _mean(x, axes, compute_type(x.dtype))
 
     def element(scope: Scope, value: Expr, centre: Expr, scale: Expr, gain: Expr, shift: Expr = None) -> Expr:
         value = (value - centre) * scale * gain
-        return scope.rounded(value if shift is None else value + shift, x.dtype)
+        return value if shift is None else value + shift
 
     operands = [x, mean, _inverse_deviation([x, mean], axes, eps), weight, *([bias] if bias else [])]
     return broadcast("layer_norm", operands, x.dtype, element)
@@ -142,7 +138,7 @@ def batch_norm_scale(weight: Tensor, variance: Tensor, eps: float) -> Tensor:
 
 def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
     def element(scope: Scope, value: Expr, centre: Expr, scale: Expr, shift: Expr) -> Expr:
-        return scope.rounded((value - centre) * scale + shift, x.dtype)
+        return (value - centre) * scale + shift
 
     per_channel = (x.shape[1], *[1] * (x.rank - 2))
     vectors = [x.module.view(vector, per_channel) for vector in (mean, batch_norm_scale(weight, variance, eps), bias)]

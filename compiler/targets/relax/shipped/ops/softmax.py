@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from operator import add
 
 from ..building.module import Tensor
 from ..codegen.arrays import Array
@@ -42,7 +43,7 @@ def soften(program: Program, scores: Array, start: Expr, length: Expr) -> Expr:
             scores.store(at, weights)
             subtotals.value = subtotals.value + weights
         totals.value = totals.value + subtotals.value
-    return program.fold_lanes(totals.value, lambda a, b: a + b)
+    return program.fold_lanes(totals.value, add)
 
 
 def softmax_of_rows(x: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from operator import add
 
 from ..building.module import Tensor
 from ..codegen.arrays import Array
@@ -48,13 +49,13 @@ class Epilogue:
         """The result at `offset` in memory, from one vector of sums for each place in the pooling window."""
 
         def greatest(values: Sequence[Expr]) -> Expr:
-            return reduce(lambda a, b: scalars.maximum(program, a, b), values)
+            return reduce(partial(scalars.FUNCTIONS["maximum"], program), values)
 
         if self.pool and self.pool.kind == "max" and self.scale is None and self.activation in INCREASING:
             sums = [greatest(sums)]
         values = [self._one(program, total, column, offset, lanes) for total in sums]
         if self.pool and self.pool.kind == "avg":
-            return reduce(lambda a, b: a + b, values) / program.constant(len(values), lanes)
+            return reduce(add, values) / program.constant(len(values), lanes)
         return greatest(values)
 
     def _one(self, program: Program, value: Expr, column: Expr, offset: Expr, lanes: int) -> Expr:
@@ -151,7 +152,7 @@ class ProjectingWriter(Writer):
         program = self.program
         with program.loop(count, "row") as step, program.loop(self.outputs) as output:
             row = first_row + step
-            total = program.fold_lanes(self.dots.load(self._slot(row, output), program.lanes), lambda a, b: a + b)
+            total = program.fold_lanes(self.dots.load(self._slot(row, output), program.lanes), add)
             self.out.store(
                 row * self.outputs + output, total + program.read(self.bias, [output]) if self.bias else total
             )

@@ -19,7 +19,7 @@ from ..codegen.program import Program
 from ..formulas.shapes import Expr, ceil_div, is_known, is_multiple, larger, round_up, smaller, unravel
 from .epilogue import Writer
 from .panels import Panels
-from .tile import Prefetch, Tile, unroll_for
+from .tile import Prefetch, Tile, row_stride, unroll_for
 
 DEPTH_BLOCK = 512
 ROW_BLOCK_ELEMENTS = 3072
@@ -136,17 +136,16 @@ class _Task:
     def run(self) -> None:
         program, blocking, panels = self.program, self.blocking, self.panels
         capacity = blocking.block_units * blocking.unit_rows
-        # An odd number of cache lines between rows spreads a tile's rows over the cache's sets.
-        self.stride = (ceil_div(blocking.depth_block, CACHE_LINE) | 1) * CACHE_LINE
+        self.stride = row_stride(blocking.depth_block)
         self.left = program.scratch("left", capacity * self.stride)
         self.right = None if panels.is_plain else program.scratch("right", blocking.depth_block * panels.width)
-        self.passes = larger(ceil_div(panels.depth, blocking.depth_block), 1)
-        self.is_one_pass = is_known(self.passes) and self.passes == 1
-        held_rows = blocking.unit_rows if self.is_one_pass else capacity * blocking.group_panels
+        self.depth_blocks = larger(ceil_div(panels.depth, blocking.depth_block), 1)
+        self.is_one_block = is_known(self.depth_blocks) and self.depth_blocks == 1
+        held_rows = blocking.unit_rows if self.is_one_block else capacity * blocking.group_panels
         self.sums = program.scratch("sums", held_rows * panels.width)
         self.writer.begin(capacity)
-        with program.loop(self.passes, "pass") as pass_:
-            first = program.let(pass_ * blocking.depth_block)
+        with program.loop(self.depth_blocks, "pass") as block:
+            first = program.let(block * blocking.depth_block)
             depth = blocking.depth_block
             if not is_multiple(panels.depth, depth):
                 depth = program.let(smaller(depth, panels.depth - first))
@@ -154,10 +153,10 @@ class _Task:
                 row = program.let(smaller(self.first_row + step, self.rows.count - 1))
                 self.rows.copy(self.left, program.let(step * self.stride), self.batch, row, first, depth)
             with program.loop(self.panel_count, "panel") as panel:
-                self._sweep(pass_, first, depth, panel)
+                self._sweep(block, first, depth, panel)
         self.writer.end(self.first_row, smaller(self.units * blocking.unit_rows, self.rows.count - self.first_row))
 
-    def _sweep(self, pass_: Expr, first: Expr, depth: Expr, panel: Expr) -> None:
+    def _sweep(self, block: Expr, first: Expr, depth: Expr, panel: Expr) -> None:
         """Multiply the copied rows by one depth block of one panel."""
         program, blocking, panels, width = self.program, self.blocking, self.panels, self.panels.width
         start = program.let(((self.batch_start + self.first_panel + panel) * panels.depth + first) * width)
@@ -180,14 +179,14 @@ class _Task:
                 unroll,
                 prefetch,
             )
-            if not self.is_one_pass:
-                with program.when(pass_ > 0):
+            if not self.is_one_block:
+                with program.when(block > 0):
                     tile.add(self.sums, held)
             tile.store(self.sums, held)
 
         with program.loop(self.units, "unit") as unit:
             first_held = (panel * blocking.block_units + unit) * blocking.unit_rows * width
-            held = 0 if self.is_one_pass else program.let(first_held)
+            held = 0 if self.is_one_block else program.let(first_held)
             with program.loop(unit_tiles, "tile") as part:
                 number = program.let(unit * unit_tiles + part)
                 place = (number, held + part * (blocking.tile_rows * width))
@@ -197,13 +196,13 @@ class _Task:
                     partial(one_tile, blocking.last_tile_rows, *place),
                     partial(one_tile, blocking.tile_rows, *place),
                 )
-            with program.when(pass_ + 1 >= self.passes):
+            with program.when(block + 1 >= self.depth_blocks):
                 row = program.let(self.first_row + unit * blocking.unit_rows)
                 count = program.let(smaller(blocking.unit_rows, self.rows.count - row))
                 self.writer.write(self.sums, held, width, self.batch, self.first_panel + panel, row, count)
 
     def _prefetcher(self, start: Expr, depth: Expr, panel: Expr, unroll: int, tiles: Expr) -> Prefetch | None:
-        """Spreads the fetch of the next block of weights evenly over the rounds of all this block's tiles."""
+        """Spreads the fetch of the next block of weights evenly over the iterations of all this block's tiles."""
         program, panels = self.program, self.panels
         array = program.arrays[panels.data]
         if panels.stay_in_cache:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial, reduce
+from operator import add
 
 from tvm import tirx
 
@@ -47,7 +48,7 @@ def _one_row(program: Program, left: Array, panels: Panels, writer: Writer) -> N
         panels.with_array(program, lambda array: _stream(tile, left, panels, array, panel))
         sums = program.scratch("sums", panels.width)
         for vector, parts in enumerate(zip(*tile.sums, strict=True)):
-            sums.store(vector * program.lanes, reduce(lambda a, b: a + b, (part.value for part in parts)))
+            sums.store(vector * program.lanes, reduce(add, (part.value for part in parts)))
         writer.write(sums, 0, panels.width, 0, panel, 0, 1)
 
 

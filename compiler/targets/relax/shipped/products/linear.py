@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..building.module import Tensor
@@ -117,12 +118,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return ravel(broadcast_index(unravel(batch, outer), tensor.shape[:-2]), tensor.shape[:-2])
 
     def body(program: Program, out: Array) -> None:
-        def copy(scratch: Array, offset: Expr, batch: Expr, row: Expr, first: Expr, length: Expr) -> None:
-            start = program.let((own_batch(a, batch) * rows + row) * depth + first)
-            program.copy(scratch, offset, program.arrays[a], start, length, depth)
-
+        left = _stored_rows(program, a, rows, lambda batch: own_batch(a, batch))
         writer = Writer(program, Epilogue(), out, rows, columns)
-        gemm.multiply(program, gemm.Rows(rows, copy), panels, writer, product(outer), lambda batch: own_batch(b, batch))
+        gemm.multiply(program, left, panels, writer, product(outer), lambda batch: own_batch(b, batch))
 
     result = module.tensor((*outer, rows, columns), a.dtype)
     return module.launch("matmul", [module.store(a), *panels.operands], result, body, str(b.shape))
@@ -157,23 +155,27 @@ def _can_project(x: Tensor, weight: Tensor, head: Head) -> bool:
     return is_small and x.module.typical(_row_count(x)) > gemv.FEW_ROWS
 
 
+def _stored_rows(program: Program, x: Tensor, rows: Expr, own_batch: Callable[[Expr], Expr]) -> gemm.Rows:
+    def copy(scratch: Array, offset: Expr, batch: Expr, row: Expr, first: Expr, length: Expr) -> None:
+        start = program.let((own_batch(batch) * rows + row) * x.shape[-1] + first)
+        program.copy(scratch, offset, program.arrays[x], start, length, x.shape[-1])
+
+    return gemm.Rows(rows, copy)
+
+
 def _multiply(x: Tensor, panels: Panels, columns: Expr, epilogue: Epilogue, head: Head | None = None) -> Tensor:
     module, rows, depth = x.module, _row_count(x), x.shape[-1]
     extras = [module.store(tensor) for tensor in ((head.weight, head.bias) if head else ()) if tensor]
 
     def body(program: Program, out: Array) -> None:
-        left = program.arrays[x]
+        left = _stored_rows(program, x, rows, lambda batch: 0)
         writer = Writer(program, epilogue, out, rows, columns)
-
-        def copy(scratch: Array, offset: Expr, batch: Expr, row: Expr, first: Expr, length: Expr) -> None:
-            program.copy(scratch, offset, left, program.let(row * depth + first), length, depth)
-
         if head is not None:
             writer = ProjectingWriter(writer, head.weight, head.bias)
         program.either(
             head is None and is_known(depth) and rows <= gemv.FEW_ROWS,
-            lambda: gemv.multiply(program, left, rows, panels, writer),
-            lambda: gemm.multiply(program, gemm.Rows(rows, copy), panels, writer, whole_rows=head is not None),
+            lambda: gemv.multiply(program, program.arrays[x], rows, panels, writer),
+            lambda: gemm.multiply(program, left, panels, writer, whole_rows=head is not None),
         )
 
     result = module.tensor((*x.shape[:-1], head.weight.shape[0] if head else columns), x.dtype)

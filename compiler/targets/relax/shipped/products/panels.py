@@ -56,14 +56,12 @@ class Panels:
 
     def with_array(self, program: Program, visit: Callable[[Array], None]) -> None:
         """Call `visit` on the data in whichever type it turns out to have."""
-        array = program.arrays[self.data]
-        if self.lost_bits is None:
-            visit(array)
-            return
-        with program.when(tirx.EQ(program.read(self.lost_bits, []), tirx.const(0, "int32"))):
-            visit(array.viewed_as("bfloat16"))
-        with program.otherwise():
-            visit(array)
+        _in_stored_type(program, program.arrays[self.data], self.lost_bits, visit)
+
+
+def _in_stored_type(program: Program, array: Array, lost_bits: Tensor | None, visit: Callable[[Array], None]) -> None:
+    is_compact = lost_bits is not None and tirx.EQ(program.read(lost_bits, []), tirx.const(0, "int32"))
+    program.either(is_compact, lambda: visit(array.viewed_as("bfloat16")), lambda: visit(array))
 
 
 def pack(
@@ -95,10 +93,7 @@ def pack(
             with program.tasks(product(shape[:3])) as row, program.loop(width) as lane:
                 array.store(row * width + lane, program.read(data, [*unravel(row, shape[:3]), lane]))
 
-        with program.when(tirx.EQ(program.read(lost_bits, []), tirx.const(0, "int32"))):
-            write(out.viewed_as("bfloat16"))
-        with program.otherwise():
-            write(out)
+        _in_stored_type(program, out, lost_bits, write)
 
     return Panels(module.launch(name, [data, lost_bits], module.tensor(shape, dtype), body), lost_bits)
 

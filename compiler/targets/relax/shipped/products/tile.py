@@ -9,13 +9,13 @@ from ..codegen.machine import CACHE_LINE
 from ..codegen.maths import multiply_add
 from ..codegen.program import Program
 from ..formulas.dtypes import spread
-from ..formulas.shapes import Expr, as_index, is_multiple, smaller
+from ..formulas.shapes import Expr, as_index, ceil_div, is_multiple, smaller
 
 
 class Prefetch:
     """Fetches an array into the second-level cache from `start` on, at `pace` elements a step, `steps` at a time."""
 
-    def __init__(self, array: Array, start: Expr, pace: Expr, steps: int = 1) -> None:
+    def __init__(self, array: Array, start: Expr, pace: Expr, steps: int) -> None:
         self.array, self.steps = array, steps
         self.position = array.memory.variable(as_index(start))
         self.pace = array.memory.let(smaller(pace, 4 * CACHE_LINE // ITEM_BYTES[array.dtype]))
@@ -47,11 +47,11 @@ class Tile:
         """Add the product of `left(step, row)` and a panel of `depth` rows; `unroll` must divide `depth`."""
         program, lanes = self.program, self.program.lanes
         right_start = program.let(right_start)
-        with program.loop(depth // unroll, "round") as round_:
+        with program.loop(depth // unroll, "round") as iteration:
             if prefetch is not None:
                 prefetch.advance()
             for part in range(unroll):
-                step = program.let(round_ * unroll + part)
+                step = program.let(iteration * unroll + part)
                 start = program.let(right_start + step * (self.vectors * lanes))
                 columns = [program.let(right.load(start + vector * lanes, lanes)) for vector in range(self.vectors)]
                 for row, sums in enumerate(self.sums):
@@ -76,3 +76,8 @@ class Tile:
 
 def unroll_for(*depths: Expr) -> int:
     return next(unroll for unroll in (4, 2, 1) if all(is_multiple(depth, unroll) for depth in depths))
+
+
+def row_stride(length: int) -> int:
+    """An odd number of cache lines between rows spreads a tile's rows over the cache's sets."""
+    return int(ceil_div(length, CACHE_LINE) | 1) * CACHE_LINE
