@@ -6,12 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
-from ... import dims
-from ...dims import Shape
 from ...ir import Node
 from ..codegen.outline import Call, Function
 from ..codegen.python import Namer, indented, listed, quote, range_source, wrapped
-from .ops import Kernel, size_source
+from .hooks import hook_between
+from .ops import Kernel
+from .spelling import entries_source, hook_source, value_source
 
 _ATTRIBUTES = (
     *("add_input_output", "add_operation", "add_reshape", "build", "execute_as_single", "forward", "input_names"),
@@ -74,9 +74,9 @@ class GraphClass:
         attribute = f"self.{self._names.fresh(name)}"
         inputs = [quote(value.name) for value in node.inputs[: len(node.inputs) - op.unread]]
         outputs = listed(quote(value.name) for value in node.outputs)
-        params = f"json.dumps({op.params})"
+        params = f"json.dumps({value_source(op.params)})"
         if len(params) > 106:
-            params = "\n".join(wrapped("json.dumps({", re.split(r', (?=")', op.params[1:-1]), "})", 12))
+            params = "\n".join(wrapped("json.dumps({", entries_source(op.params), "})", 12))
         return [
             *wrapped(f"{attribute} = BaseOperation(", [quote(op.op_type), params, quote(name)], ")"),
             *wrapped("self.add_operation(", [attribute, listed(inputs), outputs], ")"),
@@ -84,9 +84,9 @@ class GraphClass:
 
     def _hook(self, node: Node) -> list[str]:
         (source,), (view,) = node.inputs, node.outputs
-        function = f"lambda shape: {_reshaped(source.shape, view.shape)}"
-        self.needs_sizes |= "sizes[" in function
-        return wrapped("self.add_reshape(", [quote(source.name), quote(view.name), function], ")")
+        hook = hook_between(source.shape, view.shape)
+        self.needs_sizes |= hook.reads_dims
+        return wrapped("self.add_reshape(", [quote(source.name), quote(view.name), hook_source(hook)], ")")
 
     def _call(self, step: Call) -> list[str]:
         callee = self._known[step.function]
@@ -132,22 +132,3 @@ class GraphClass:
 def graph_name(name: str) -> str:
     """ATB allows 128 ASCII letters, digits and underscores."""
     return re.sub(r"[^A-Za-z0-9_]", "_", name)[:100]
-
-
-def _reshaped(source: Shape, target: Shape) -> str:
-    """The target shape in terms of `shape`, the source's. A dim that this does not give is read from `sizes`."""
-    known: dict[str, dims.Size] = {}
-    for index, name, factor, offset in dims.solving_order(source):
-        axis = dims.symbol(f"shape[{index}]")
-        known[name] = (axis - dims.substitute(offset, known)) // dims.substitute(factor, known)
-    sizes: list[dims.Size | None] = []
-    for size in target:
-        if isinstance(size, dims.Dim) and size in source:
-            sizes.append(dims.symbol(f"shape[{source.index(size)}]"))
-        else:
-            sizes.append(dims.substitute(size, known) if known.keys() >= set(dims.symbols(size)) else None)
-    if sizes.count(None) == 1:
-        rest = dims.product(size for size in sizes if size is not None)
-        axes = (size if isinstance(size, int) else dims.symbol(f"shape[{i}]") for i, size in enumerate(source))
-        sizes[sizes.index(None)] = dims.product(axes) // rest
-    return listed(size_source(given) if size is None else size for size, given in zip(sizes, target, strict=True))

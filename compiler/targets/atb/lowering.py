@@ -6,15 +6,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 from ...builder import Builder, Values, rewrite
-from ...dims import Shape
+from ...dims import Dim, Shape
 from ...dtypes import BF16, F16, F32, F64, I32, DType, Scalar
 from ...errors import UnsupportedError
 from ...ir import Graph, Node, TensorType, Value
 from ...ops import Cast, Flatten, Identity, Op, Reshape
 from ...ops.internal import Copy
-from ...passes import Pass
-from ..codegen.python import number
-from .ops import MAX_RANK, Host, Kernel, params_source, shape_source
+from .ops import MAX_RANK, Host, Kernel, Param, Params
 
 HALF = (F16, BF16)
 FLOAT = (F16, BF16, F32)
@@ -53,23 +51,16 @@ class Lowering(Builder):
         self.refuse(cause)
 
     def kernels(
-        self,
-        op_type: str,
-        params: Mapping[str, Any],
-        inputs: Sequence[Value],
-        results: Sequence[TensorType],
-        **more: Any,
+        self, op_type: str, params: Params, inputs: Sequence[Value], results: Sequence[TensorType], **more: Any
     ) -> tuple[Value, ...]:
         """Add a kernel whose outputs have exactly these types."""
         if max(type.rank for type in (*results, *(value.type for value in inputs))) > MAX_RANK:
             self.refuse(f"ATB takes tensors of at most {MAX_RANK} axes", "merge axes with a reshape")
         more.setdefault("label", op_type.lower())
-        op = Kernel(op_type=op_type, params=params_source(params), results=tuple(results), **more)
+        op = Kernel(op_type=op_type, params=params, results=tuple(results), **more)
         return self.apply(op, *map(self.tensor, inputs))
 
-    def kernel(
-        self, op_type: str, params: Mapping[str, Any], inputs: Sequence[Value], result: TensorType, **more: Any
-    ) -> Value:
+    def kernel(self, op_type: str, params: Params, inputs: Sequence[Value], result: TensorType, **more: Any) -> Value:
         """Add a kernel with one output, which may have rank 0."""
         (output,) = self.kernels(op_type, params, inputs, [result if result.rank else result.with_shape(1)], **more)
         return self.reshape(output, *result.shape)
@@ -81,13 +72,16 @@ class Lowering(Builder):
     def reshape(self, x: Value, *shape: Any) -> Value:
         return super().reshape(self.tensor(x) if x.is_literal and shape else x, *shape)
 
-    def host(self, label: str, expression: str, result: TensorType, *operands: Value, each_call: bool = False) -> Value:
-        each_call = each_call or "sizes[" in expression
-        return self(Host(expression=expression, result=result, label=label, each_call=each_call), *operands)
+    def host(
+        self, label: str, table: str, result: TensorType, *operands: Value, each_call: bool = False, **params: Param
+    ) -> Value:
+        """Add a table of that kind. One that depends on a free dim is made on each call."""
+        groups = (result.shape, *(value if isinstance(value, tuple) else (value,) for value in params.values()))
+        each_call = each_call or any(isinstance(size, Dim) for group in groups for size in group)
+        return self(Host(label=label, table=table, params=params, result=result, each_call=each_call), *operands)
 
     def full(self, shape: Shape, value: Scalar, dtype: DType, label: str = "number") -> Value:
-        source = f"torch.full({shape_source(shape)}, {number(value, dtype)}, dtype=torch.{dtype})"
-        return self.host(label, source, TensorType(dtype, shape))
+        return self.host(label, "full", TensorType(dtype, shape), fill=value)
 
     def is_stored(self, x: Value) -> bool:
         return x.is_constant or x.name in self.graph.weights
@@ -101,29 +95,27 @@ class Lowering(Builder):
             source = writer.inputs[0]
         if not source.dtype.is_integer or not (source.is_constant or source.name in self.graph.declarations()):
             self.refuse(f"ATB reads lengths on the host, and '{x.name}' is computed in the graph", "make it an input")
-        return self.host("lengths", "{0}.int().reshape(-1)", TensorType(I32, x.shape), source, each_call=True)
+        return self.host("lengths", "lengths", TensorType(I32, x.shape), source, each_call=True)
 
 
-def lower_with(rules: Mapping[type[Op], Rule]) -> Pass:
-    def lower(graph: Graph) -> Graph:
-        writers = {value.name: node for node in graph.nodes for value in node.outputs}
+def lower_to_kernels(graph: Graph, rules: Mapping[type[Op], Rule]) -> Graph:
+    """Replace each node by kernels, views and host tables."""
+    writers = {value.name: node for node in graph.nodes for value in node.outputs}
 
-        def builder(node: Node, taken: set[str]) -> Lowering:
-            return Lowering(node, taken, graph, rules, writers)
+    def builder(node: Node, taken: set[str]) -> Lowering:
+        return Lowering(node, taken, graph, rules, writers)
 
-        of_state: set[str] = set()
+    of_state: set[str] = set()
 
-        def apart_from_state(b: Builder, node: Node) -> Values:
-            """A rule with nothing to do gives its operand. Unless the op is a view, that must outlast a write."""
-            results = b.add(node)
-            for view in (each for each in b.nodes if isinstance(each.op, Reshape)):
-                if view.inputs[0].state or view.inputs[0].name in of_state:
-                    of_state.add(view.outputs[0].name)
-            if node.op.view or node.op.overwritten:
-                of_state.update(old.name for old, x in zip(node.outputs, results, strict=True) if x.name in of_state)
-                return results
-            return [b(Copy(), x) if x.state or x.name in of_state else x for x in results]
+    def apart_from_state(b: Builder, node: Node) -> Values:
+        """A rule with nothing to do gives its operand. Unless the op is a view, that must outlast a write."""
+        results = b.add(node)
+        for view in (each for each in b.nodes if isinstance(each.op, Reshape)):
+            if view.inputs[0].state or view.inputs[0].name in of_state:
+                of_state.add(view.outputs[0].name)
+        if node.op.view or node.op.overwritten:
+            of_state.update(old.name for old, x in zip(node.outputs, results, strict=True) if x.name in of_state)
+            return results
+        return [b(Copy(), x) if x.state or x.name in of_state else x for x in results]
 
-        return rewrite(graph, apart_from_state, builder)
-
-    return lower
+    return rewrite(graph, apart_from_state, builder)

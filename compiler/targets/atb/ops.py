@@ -5,10 +5,13 @@ A bool tensor is int8 to ATB, and one of rank 0 has shape [1].
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from enum import Enum
 from typing import Any
 
-from ...dims import Shape, Size, render
+from pydantic import InstanceOf
+
+from ...dims import Shape, Size
 from ...dtypes import I64
 from ...ir import TensorType
 from ...ops import Op
@@ -16,16 +19,43 @@ from ...ops import Op
 MAX_RANK = 8
 
 
-class Kernel(Op):
-    """One BaseOperation."""
+class AtRunTime(Enum):
+    """Stands in a kernel's parameters for what only the running program knows."""
 
-    name, operands = "kernel", ("x...",)
-    op_type: str
-    params: str
-    """The source of its parameter dict."""
-    results: Any
-    """The types of its outputs."""
+    PROCESS_GROUP = "process group"
+
+    def __repr__(self) -> str:
+        return f"<{self.value}>"
+
+
+Param = Size | float | str | AtRunTime | Sequence["Param"] | Mapping[str, "Param"]
+Params = Mapping[str, Param]
+
+
+class _Lowered(Op):
+    operands = ("x...",)
     label: str
+    """The word in the names of its results."""
+    params: Mapping[str, Any] = {}
+
+    @property
+    def hint(self) -> str:
+        return self.label
+
+    def __eq__(self, other: object) -> bool:
+        """The params must also read alike, since 0.0 == -0.0."""
+        return isinstance(other, _Lowered) and vars(self) == vars(other) and repr(self.params) == repr(other.params)
+
+    def __hash__(self) -> int:
+        return hash(self.label)
+
+
+class Kernel(_Lowered):
+    """One of ATB's native operations. Its `params` have the keys of ATB's JSON, and none of them is a `Dim`."""
+
+    name = "kernel"
+    op_type: str
+    results: tuple[InstanceOf[TensorType], ...]
     bound: tuple[int, ...] = ()
     """The operands that need a copy on the host."""
     overwrites: tuple[int, ...] = ()
@@ -35,43 +65,21 @@ class Kernel(Op):
     shared: bool = False
     """Two of these on the same operands may be merged."""
 
-    @property
-    def hint(self) -> str:
-        return self.label
-
     def infer(self, *_: TensorType) -> tuple[TensorType, ...]:
-        return tuple(self.results)
+        return self.results
 
 
-class Host(Op):
+class Host(_Lowered):
     """A table, mask or number that torch makes on the host: once at load, or on each call if it depends on one."""
 
-    name, operands = "host", ("x...",)
-    expression: str
-    """Python source, in which `{0}` is the first operand and `sizes` holds the free dims."""
-    result: Any
-    label: str
+    name = "host"
+    table: str
+    """Its kind. `spelling.TABLES` says how each is made from its operands and `params`."""
+    result: InstanceOf[TensorType]
     each_call: bool = False
 
-    @property
-    def hint(self) -> str:
-        return self.label
-
     def infer(self, *_: TensorType) -> TensorType:
-        result: TensorType = self.result
-        return result
-
-
-def dim_source(name: str) -> str:
-    return f'sizes["{name}"]'
-
-
-def size_source(size: Size) -> str:
-    return render(size, dim_source)
-
-
-def shape_source(shape: Shape) -> str:
-    return "[" + ", ".join(map(size_source, shape)) + "]"
+        return self.result
 
 
 def passed_shape(type: TensorType) -> Shape:
@@ -79,15 +87,9 @@ def passed_shape(type: TensorType) -> Shape:
     return type.shape if 1 <= type.rank <= 4 else (type.numel,)
 
 
-def params_source(params: Any) -> str:
-    if isinstance(params, Mapping):
-        return "{" + ", ".join(f'"{key}": {params_source(value)}' for key, value in params.items()) + "}"
-    return f'"{params}"' if isinstance(params, str) else repr(list(params) if isinstance(params, tuple) else params)
-
-
 def copy_of(x: TensorType, label: str = "copy") -> Kernel:
     """ATB has no identity. A whole Slice is one, or for int64 a Transpose that moves nothing."""
     if x.dtype is I64:
-        return Kernel(op_type="Transpose", params=params_source({"perm": [*range(x.rank)]}), results=(x,), label=label)
-    params = params_source({"offsets": [0] * x.rank, "size": [-1] * x.rank})
+        return Kernel(op_type="Transpose", params={"perm": [*range(x.rank)]}, results=(x,), label=label)
+    params = {"offsets": [0] * x.rank, "size": [-1] * x.rank}
     return Kernel(op_type="Slice", params=params, results=(x,), label=label)

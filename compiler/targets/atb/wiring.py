@@ -7,28 +7,21 @@ just before the kernel that reads it. The caller reshapes the outputs, which cos
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from ...builder import Builder, rewrite
+from ...builder import Builder
 from ...dims import Shape
-from ...ir import Declaration, Frame, Graph, Node, Value
+from ...ir import Declaration, Graph, Node, Value
 from ...ops import Reshape
 from .ops import Host, Kernel, copy_of, passed_shape
 
 
-@dataclass(frozen=True)
-class Wired:
-    graph: Graph
-    """Kernels, and the views that they read. Every value has the shape that ATB sees, and is read or written."""
-    hosted: tuple[Node, ...]
-    each_call: frozenset[str]
-    """The host-made tensors that are made anew for each call."""
-    results: Mapping[str, Value]
-    """For each output of the spec, the value that holds its data."""
+def wire(graph: Graph) -> tuple[Graph, dict[str, Value]]:
+    """A graph of the kernels and the views that they read, and the value that holds each output of the spec.
 
-
-def wire(graph: Graph) -> Wired:
-    return _Wiring(_merge_alike(graph)).run()
+    Every value in that graph has the shape that ATB sees, and is read or written. Host tables are inputs or weights.
+    """
+    return _Wiring(graph).run()
 
 
 def names_in(graph: Graph) -> set[str]:
@@ -37,42 +30,6 @@ def names_in(graph: Graph) -> set[str]:
 
 def views_in(graph: Graph) -> dict[str, Node]:
     return {node.outputs[0].name: node for node in graph.nodes if isinstance(node.op, Reshape)}
-
-
-def _merge_alike(graph: Graph) -> Graph:
-    made: dict[object, tuple[Value, ...]] = {}
-
-    def merge(b: Builder, node: Node) -> tuple[Value, ...] | None:
-        op = node.op
-        if isinstance(op, Host):
-            key: object = op.expression, op.each_call
-        elif isinstance(op, Kernel) and op.shared:
-            key = op, node.scope
-        else:
-            return None
-        first = made.setdefault((key, tuple(value.name for value in node.inputs)), node.outputs)
-        return None if first is node.outputs else first
-
-    return _name_shared_tables(rewrite(graph, merge))
-
-
-def _name_shared_tables(graph: Graph) -> Graph:
-    """A host-made tensor that other calls read too is named for what it is, and not for its first reader."""
-    readers: dict[str, set[tuple[Frame, ...]]] = {}
-    for node in graph.nodes:
-        for value in node.inputs:
-            readers.setdefault(value.name, set()).add(node.scope)
-    taken = names_in(graph)
-    renamed = {}
-    for node in graph.nodes:
-        (value, *_), op = node.outputs, node.op
-        if isinstance(op, Host) and node.scope and len(readers.get(value.name, ())) > 1 and op.label not in taken:
-            taken.add(op.label)
-            renamed[value.name] = replace(value, name=op.label)
-    nodes = (
-        replace(n, outputs=(renamed[n.outputs[0].name],)) if n.outputs[0].name in renamed else n for n in graph.nodes
-    )
-    return rewrite(replace(graph, nodes=tuple(nodes)), lambda b, node: None, replaced=renamed)
 
 
 class _Wiring:
@@ -86,7 +43,7 @@ class _Wiring:
         self.carried = self._carried_views()
 
     def _carried_views(self) -> set[str]:
-        """Views that cross into or out of a round of a repeat. Copying them lets every round be one class."""
+        """Views that cross into or out of an iteration of a repeat. Copying them lets all iterations be one class."""
         views = views_in(self.graph)
         return {
             value.name
@@ -97,7 +54,7 @@ class _Wiring:
             and any(frame.round is not None for frame in set(node.scope) ^ set(views[value.name].scope))
         }
 
-    def run(self) -> Wired:
+    def run(self) -> tuple[Graph, dict[str, Value]]:
         for node in self.graph.nodes:
             if isinstance(node.op, Kernel):
                 self._kernel(node, node.op)
@@ -114,13 +71,11 @@ class _Wiring:
                 holder = self._copy(self.made_by[holder.name], holder, passed_shape(holder.type), top=True)
             results[name] = holder
 
-        hosted = tuple(node for node in self.graph.nodes if isinstance(node.op, Host))
-        read = {value.name: value for node in self.nodes for value in node.inputs}
-        each_call = frozenset(n.outputs[0].name for n in hosted if isinstance(n.op, Host) and n.op.each_call)
         inputs, weights = dict(self.graph.inputs), dict(self.graph.weights)
-        for (value,) in (node.outputs for node in hosted):
-            (inputs if value.name in each_call else weights)[value.name] = Declaration(value)
-        used = {value.state or name for name, value in read.items()}
+        for node in self.graph.nodes:
+            if isinstance(node.op, Host):
+                (inputs if node.op.each_call else weights)[node.outputs[0].name] = Declaration(node.outputs[0])
+        used = {value.state or value.name for node in self.nodes for value in node.inputs}
 
         def passed(declared: Mapping[str, Declaration]) -> dict[str, Declaration]:
             return {name: Declaration(self._holder(d.value)) for name, d in declared.items() if name in used}
@@ -134,7 +89,7 @@ class _Wiring:
             outputs={value.name: value for value in results.values() if value.name in self.made_by},
             updates={},
         )
-        return Wired(graph, hosted, each_call, results)
+        return graph, results
 
     def _holder(self, value: Value) -> Value:
         """The tensor that holds the value's data. One that no kernel made comes from torch."""

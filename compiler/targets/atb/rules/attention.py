@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from .... import dims, ops
 from ....dims import Size
 from ....dtypes import BF16, BOOL, F16, I32
 from ....ir import TensorType, Value, literal
 from ..lowering import HALF, Lowering, Rule
-from ..ops import shape_source, size_source
+from ..ops import Param
 from .products import linear
 
 _MAX_HEAD_SIZE = 576
@@ -37,10 +36,9 @@ def lower_rope(b: Lowering, op: ops.Rope, q: Value, k: Value, cos: Value, sin: V
         cause = "ATB's Rope needs a head size from 16 to 4096, rows of k that are a multiple of 16 wide, and rows of q"
         b.refuse(f"{cause} a multiple of those; these are {size}, {widths[1]} and {widths[0]}", "change the head size")
     rows = [b.reshape(x, tokens, width) for x, width in zip((q, k), widths, strict=True)]
-    tables = [
-        b.cast(table, BF16) if q.dtype is BF16 else table for table in (cos, sin)
-    ]  # float32 goes with float16 only
-    count = b.host("token_count", f"torch.tensor([{size_source(tokens)}], dtype=torch.int32)", TensorType(I32, (1,)))
+    # A float32 table goes with float16 only.
+    tables = [b.cast(table, BF16) if q.dtype is BF16 else table for table in (cos, sin)]
+    count = b.host("token_count", "tensor", TensorType(I32, (1,)), values=(tokens,))
     params = {"rotaryCoeff": 2 if op.style == "half" else size}
     rotated = b.kernels("Rope", params, [*rows, *tables, count], [x.type for x in rows], label="rotated")
     return [b.reshape(new, *old.shape) for new, old in zip(rotated, (q, k), strict=True)]
@@ -48,7 +46,7 @@ def lower_rope(b: Lowering, op: ops.Rope, q: Value, k: Value, cos: Value, sin: V
 
 def _self_attention(b: Lowering, op: ops.Attention | ops.Sdpa, q: Value, k: Value, v: Value, lengths: Value) -> Value:
     _head_sizes(b, k, v)
-    params: dict[str, Any] = {
+    params: dict[str, Param] = {
         "headNum": q.shape[1],
         "kvHeadNum": k.shape[1],
         "qkScale": op.factor,
@@ -60,8 +58,7 @@ def _self_attention(b: Lowering, op: ops.Attention | ops.Sdpa, q: Value, k: Valu
     if op.causal:
         # In both kernels that are used, 1 blocks. A 128 x 128 tile with isTriuMask serves every length.
         params |= {"maskType": "MASK_TYPE_NORM", "isTriuMask": 1}
-        tile = f"torch.ones(128, 128).triu(1).to(torch.{q.dtype})"
-        operands.append(b.host("causal_mask", tile, q.type.with_shape(128, 128)))
+        operands.append(b.host("causal_mask", "causal_tile", q.type.with_shape(128, 128), size=128))
     result = q.type.with_axis(2, v.shape[2])
     return b.kernel("SelfAttention", params, [*operands, lengths], result, label="attention", bound=(len(operands),))
 
@@ -76,8 +73,7 @@ def lower_sdpa(b: Lowering, op: ops.Sdpa, q: Value, k: Value, v: Value, mask: Va
     batch, heads, queries, _ = q.shape
     if mask is not None or queries != k.shape[2]:
         return _masked_attention(b, op, q, k, v, mask)
-    source = f"torch.full({shape_source((batch,))}, {size_source(queries)}, dtype=torch.int32)"
-    lengths = b.host("lengths", source, TensorType(I32, (batch,)), each_call=True)
+    lengths = b.host("lengths", "full", TensorType(I32, (batch,)), each_call=True, fill=queries)
     q, k, v = (b.reshape(b.transpose(x, 0, 2, 1, 3), batch * queries, x.shape[1], x.shape[3]) for x in (q, k, v))
     attended = _self_attention(b, op, q, k, v, lengths)
     return b.transpose(b.reshape(attended, batch, queries, heads, v.shape[2]), 0, 2, 1, 3)
@@ -90,8 +86,7 @@ def _masked_attention(b: Lowering, op: ops.Sdpa, q: Value, k: Value, v: Value, m
     if mask is not None and mask.dtype is BOOL:
         mask = b(ops.Where(), mask, literal(0, q.dtype), literal(-math.inf, q.dtype))
     if op.causal:
-        source = f'torch.full({shape_source((queries, keys))}, float("-inf")).triu(1).to(torch.{q.dtype})'
-        future = b.host("future", source, q.type.with_shape(queries, keys))
+        future = b.host("future", "future_mask", q.type.with_shape(queries, keys))
         mask = future if mask is None else b(ops.Add(), mask, future)
     # The scale's power of two goes on q, which is exact and keeps the half-precision product from overflowing.
     rest, exponent = math.frexp(op.factor)

@@ -9,18 +9,10 @@ from ....ir import Graph, Node, TensorType, Value
 from ....parallel.ops import AllGather, AllReduce, LinearAllReduce, OwnSlice, Places
 from ....passes.fuse import Flow
 from ..lowering import FLOAT, HALF, Lowering, Rule
-from ..ops import size_source
+from ..ops import AtRunTime, Params
 from .movement import take
 
-
-class _OwnGroup:
-    """Stands in a kernel's parameters for the group's id, which only the running program knows."""
-
-    def __repr__(self) -> str:
-        return "process_group()"
-
-
-_GROUP = {"processGroup": _OwnGroup()}
+_GROUP = {"processGroup": AtRunTime.PROCESS_GROUP}
 
 
 def fuse_linear_all_reduce(graph: Graph) -> Graph:
@@ -42,7 +34,7 @@ def lower_linear_all_reduce(b: Lowering, op: LinearAllReduce, x: Value, weight: 
     b.need("matrix product", x, HALF)
     result = op.infer(x.type, weight.type)
     rows = b.reshape(x, dims.product(x.shape[:-1]), x.shape[-1])
-    params = {"transWeight": op.transposed, "backend": "hccl", **_GROUP}
+    params: Params = {"transWeight": op.transposed, "backend": "hccl", **_GROUP}
     y = b.kernel("LinearParallel", params, [rows, weight], rows.type.with_axis(-1, result.shape[-1]))
     return b.reshape(y, *result.shape)
 
@@ -62,16 +54,17 @@ def lower_all_gather(b: Lowering, op: AllGather, x: Value) -> Value:
     if len(op.parts) == 1:
         return whole
     size *= op.ranks
-    source = f"ranks.joined(torch.arange({size_source(size)}).int().chunk(ranks.COUNT), 0, {list(op.parts)})"
-    return take(b, whole, b.host("order", source, TensorType(I32, (size,))), op.axis, "all-gather of fused parts")
+    order = b.host("order", "joined_order", TensorType(I32, (size,)), size=size, parts=op.parts)
+    return take(b, whole, order, op.axis, "all-gather of fused parts")
 
 
 def lower_own_slice(b: Lowering, op: OwnSlice, x: Value) -> Value:
     result = op.infer(x.type)
     if b.is_stored(x):
-        return b.host("own", f"ranks.own_slice({{0}}, {op.axis}, {list(op.parts)})", result, x)
-    source = f"ranks.own_slice(torch.arange({size_source(x.shape[op.axis])}).int(), 0, {list(op.parts)})"
-    return take(b, x, b.host("own", source, TensorType(I32, (result.shape[op.axis],))), op.axis, "slice for a rank")
+        return b.host("own", "own_slice", result, x, axis=op.axis, parts=op.parts)
+    table = TensorType(I32, (result.shape[op.axis],))
+    own = b.host("own", "own_positions", table, size=x.shape[op.axis], parts=op.parts)
+    return take(b, x, own, op.axis, "slice for a rank")
 
 
 RULES: dict[type[ops.Op], Rule] = {
@@ -79,5 +72,5 @@ RULES: dict[type[ops.Op], Rule] = {
     LinearAllReduce: lower_linear_all_reduce,
     AllGather: lower_all_gather,
     OwnSlice: lower_own_slice,
-    Places: lambda b, op: b.host("places", f"ranks.places({list(op.parts)})", op.infer()),
+    Places: lambda b, op: b.host("places", "own_places", op.infer(), parts=op.parts),
 }

@@ -150,7 +150,7 @@ def lower_where(b: Lowering, op: ops.Op, condition: Value, x: Value, y: Value) -
         whole = b(ops.Expand(shape=shape), tensor)
         return b.kernel("Fill", {"withMask": True, "value": [value]}, [whole, mask], whole.type)
 
-    def fits(value: Value) -> bool:  # the parameter is a float32 in JSON
+    def fits(value: Value) -> bool:  # the parameter is a float32
         return value.is_literal and abs(value.data) < (math.inf if value.dtype.is_float else 1 << 24)
 
     if fits(x):
@@ -175,7 +175,7 @@ def _cast_at_its_source(b: Lowering, x: Value, dtype: DType) -> Value | None:
     """ATB makes no float of an integer. One that was only moved, as a mask is, is converted as it is handed over."""
     is_input, writer = x.name in b.graph.inputs, b.writers.get(x.name)
     if is_input or b.is_stored(x):
-        return b.host("floats", f"{{0}}.to(torch.{dtype})", TensorType(dtype, x.shape), x, each_call=is_input)
+        return b.host("floats", "cast", TensorType(dtype, x.shape), x, each_call=is_input)
     if writer is None or x.state:
         return None
     if isinstance(writer.op, ops.Arange):

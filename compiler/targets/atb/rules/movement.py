@@ -9,9 +9,8 @@ from ....dims import Dim, Size
 from ....dtypes import BOOL, F16, F64, I8, I32, I64
 from ....ir import TensorType, Value
 from ....ops.internal import Assign, Copy
-from ...codegen.python import nested
 from ..lowering import FLOAT, HALF, Lowering, Rule
-from ..ops import copy_of, passed_shape, shape_source, size_source
+from ..ops import Params, copy_of, passed_shape
 from .elementwise import elewise
 
 _SLICED = (*FLOAT, I8, BOOL, I32)
@@ -28,8 +27,7 @@ def take(b: Lowering, x: Value, indices: Value, axis: int, what: str = "gather",
 
 
 def positions(b: Lowering, start: Size, stop: Size, step: Size, count: Size) -> Value:
-    bounds = ", ".join(map(size_source, (start, stop) if step == 1 else (start, stop, step)))
-    return b.host("positions", f"torch.arange({bounds}, dtype=torch.int32)", TensorType(I32, (count,)))
+    return b.host("positions", "positions", TensorType(I32, (count,)), start=start, stop=stop, step=step)
 
 
 def _from_the_front(b: Lowering, indices: Value, size: Size) -> Value:
@@ -38,9 +36,8 @@ def _from_the_front(b: Lowering, indices: Value, size: Size) -> Value:
         return b.reshape(positions(b, size + indices.data, size + indices.data + 1, 1, 1))
     if indices.is_constant and (indices.is_literal or indices.data.min() >= 0):
         return indices
-    count = size_source(size)
-    offset = b.host("size", f"torch.tensor([{count}], dtype=torch.{indices.dtype})", TensorType(indices.dtype, (1,)))
-    twice = b.host("wrap", f"torch.arange({count}, dtype=torch.int32).repeat(2)", TensorType(I32, (2 * size,)))
+    offset = b.host("size", "tensor", TensorType(indices.dtype, (1,)), values=(size,))
+    twice = b.host("wrap", "positions_twice", TensorType(I32, (2 * size,)), count=size)
     shifted = b.kernel(
         "Elewise", {"elewiseType": "ELEWISE_ADD"}, [indices, offset], indices.type, label="shifted", shared=True
     )
@@ -56,14 +53,13 @@ def lower_take_along(b: Lowering, op: ops.TakeAlong, x: Value, indices: Value) -
     size, stride = x.shape[op.axis], dims.product(x.shape[op.axis + 1 :])
     steps = take(b, positions(b, 0, size * stride, stride, size), _from_the_front(b, indices, size), 0)
     lines = indices.type.with_axis(op.axis, 1).shape
-    every = f"torch.arange({size_source(x.type.numel)}, dtype=torch.int32).view({shape_source(x.shape)})"
-    starts = b.host("starts", f"{every}[{', '.join(f':{size_source(n)}' for n in lines)}]", TensorType(I32, lines))
+    starts = b.host("starts", "line_starts", TensorType(I32, lines), count=x.type.numel, whole=x.shape, lines=lines)
     return take(b, b.reshape(x, -1), b(ops.Add(), steps, starts), 0, op.name)
 
 
 def lower_copy(b: Lowering, op: Copy, x: Value) -> Value:
     if x.dtype is F64 and b.is_stored(x):
-        return b.host("copy", "{0}", x.type, x)
+        return b.host("copy", "copy", x.type, x)
     b.need("tensors", x, (*_SLICED, I64))
     tensor = b.tensor(x)
     return b.reshape(b(copy_of(tensor.type), tensor), *x.shape)
@@ -100,7 +96,7 @@ def lower_split(b: Lowering, op: ops.Split, x: Value) -> Any:
     equal = len(set(sizes)) == 1
     if len(sizes) not in (2, 3) or x.dtype not in HALF or not (equal or all(isinstance(s, int) for s in sizes)):
         return op.decompose(b, x)
-    params = {"splitDim": op.axis, "splitNum": len(sizes), **({} if equal else {"splitSizes": sizes})}
+    params: Params = {"splitDim": op.axis, "splitNum": len(sizes), **({} if equal else {"splitSizes": sizes})}
     return b.kernels("Split", params, [x], op.infer(x.type))
 
 
@@ -140,9 +136,8 @@ def lower_pad(b: Lowering, op: ops.Pad, x: Value) -> Value:
 
 
 def lower_arange(b: Lowering, op: ops.Arange) -> Value:
-    start = op.start if isinstance(op.start, float) else size_source(op.start)
-    steps = f"torch.arange({size_source(op.count)}{', dtype=torch.float64' if op.dtype.is_float else ''})"
-    return b.host("arange", f"({start} + {op.step} * {steps}).to(torch.{op.dtype})", op.infer())
+    table = "float_range" if op.dtype.is_float else "integer_range"
+    return b.host("arange", table, op.infer(), start=op.start, step=op.step, count=op.count)
 
 
 RULES: dict[type[ops.Op], Rule] = {
@@ -156,9 +151,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.TakeAlong: lower_take_along,
     ops.Pad: lower_pad,
     ops.Arange: lower_arange,
-    ops.Constant: lambda b, op: b.host(
-        "constant", f"torch.tensor({nested(op.value)}, dtype=torch.{op.dtype})", op.infer()
-    ),
+    ops.Constant: lambda b, op: b.host("constant", "tensor", op.infer(), values=op.value),
     Copy: lower_copy,
     Assign: lower_assign,
 }

@@ -6,6 +6,7 @@ from .... import ops
 from ....ir import Value
 from ....ops.norms import Norm
 from ..lowering import FLOAT, HALF, Lowering, Rule
+from ..ops import Params
 
 _SMALLEST_EPSILON = 2e-38
 
@@ -25,7 +26,7 @@ def lower_rms_norm(b: Lowering, op: ops.RmsNorm, x: Value, weight: Value) -> Val
             "pad the width, or use another target",
         )
     rows = b.reshape(x, *x.shape[: -weight.rank], width)
-    params = {"layerType": "RMS_NORM_NORM", "normParam": {"epsilon": _epsilon(b, op)}}
+    params: Params = {"layerType": "RMS_NORM_NORM", "normParam": {"epsilon": _epsilon(b, op)}}
     return b.reshape(b.kernel("RmsNorm", params, [rows, b.reshape(weight, width)], rows.type), *x.shape)
 
 
@@ -52,13 +53,10 @@ def lower_batch_norm(b: Lowering, op: ops.BatchNorm, x: Value, *statistics: Valu
     b.need("batch_norm", x, HALF)
     if computed := [value.name for value in statistics if not b.is_stored(value)]:
         b.refuse(f"ATB has no float32 root, so '{computed[0]}' must be known at load", "declare it under weights")
-    scale = f"{{0}}.double() / ({{3}}.double() + {op.eps}).sqrt()"
-    factors = [
-        b.reshape(
-            b.host(label, f"({source}).to(torch.{x.dtype})", statistics[0].type, *statistics), -1, *[1] * (x.rank - 2)
-        )
-        for label, source in (("scale", scale), ("shift", f"{{1}} - {{2}} * {scale}"))
-    ]
+    factors = []
+    for label, table in (("scale", "norm_scale"), ("shift", "norm_shift")):
+        factor = b.host(label, table, statistics[0].type, *statistics, eps=op.eps)
+        factors.append(b.reshape(factor, -1, *[1] * (x.rank - 2)))
     return b(ops.Add(), b(ops.Mul(), x, factors[0]), factors[1])
 
 

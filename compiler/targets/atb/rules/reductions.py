@@ -7,12 +7,12 @@ that keeps one element, since Reduce has none for float16.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from .... import dims, ops
 from ....dtypes import F32, I32, I64
 from ....ir import TensorType, Value
 from ..lowering import FLOAT, HALF, Lowering, Rule
-from ..ops import size_source
 from .products import linear
 
 
@@ -31,16 +31,14 @@ def largest(b: Lowering, x: Value) -> tuple[Value, ...]:
     return b.kernels("Sort", {"num": [1]}, [x], [one, TensorType(I32, one.shape)])
 
 
-def mean_of_last_axis(b: Lowering, x: Value, counts: str, shape: dims.Shape) -> Value:
-    """Sums over the last axis, in `shape`, divided by the float32 tensor that `counts` makes.
+def mean_of_last_axis(b: Lowering, x: Value, shape: dims.Shape, table: str, **params: Any) -> Value:
+    """Sums over the last axis, in `shape`, divided by that kind of float32 table.
 
-    The terms are scaled by a power of two, which is exact, so that no sum overflows.
+    The terms are scaled by a power of two, which is exact, so that no sum overflows. The table is scaled alike.
     """
-    terms = size_source(x.shape[-1])
-    row = b.host(
-        "share", f"torch.full([1, {terms}], share({terms}), dtype=torch.{x.dtype})", x.type.with_shape(1, x.shape[-1])
-    )
-    divisors = b.host("counts", f"{counts} * share({terms})", TensorType(F32, shape[-1:]))
+    terms = x.shape[-1]
+    row = b.host("share", "share_row", x.type.with_shape(1, terms), terms=terms)
+    divisors = b.host("counts", table, TensorType(F32, shape[-1:]), terms=terms, **params)
     return b.cast(b(ops.Div(), b.widen(b.reshape(linear(b, x, row), *shape)), divisors), x.dtype)
 
 
@@ -53,8 +51,7 @@ def lower_sum(b: Lowering, op: ops.Sum, x: Value) -> Value:
 def lower_mean(b: Lowering, op: ops.Mean, x: Value) -> Value:
     b.need("mean", x, HALF)
     rows = as_rows(b, x, op.reduced)
-    count = f"torch.tensor([{size_source(rows.shape[1])}], dtype=torch.float32)"
-    return b.reshape(mean_of_last_axis(b, rows, count, (rows.shape[0], 1)), *op.infer(x.type).shape)
+    return b.reshape(mean_of_last_axis(b, rows, (rows.shape[0], 1), "mean_divisor"), *op.infer(x.type).shape)
 
 
 def lower_max(b: Lowering, op: ops.Max, x: Value) -> Value:

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 from .... import ops
 from ....dims import Size
 from ....dtypes import F32, I32
 from ....ir import TensorType, Value
 from ....ops.spatial.windows import Pool2d
-from ...codegen.python import quote
 from ..lowering import FLOAT, HALF, Lowering, Rule
-from ..ops import shape_source, size_source
 from .movement import take
 from .products import linear
 from .reductions import largest, mean_of_last_axis
 
 
-def _geometry(op: ops.Conv2d | Pool2d, x: Value, result: TensorType, kernel: tuple[Size, ...]) -> str:
-    """The arguments of the generated file's `taps`."""
+def _geometry(op: ops.Conv2d | Pool2d, x: Value, result: TensorType, kernel: tuple[Size, ...]) -> dict[str, Any]:
+    """The params of a table of windows."""
     stride, dilation = (op.stride, op.dilation) if isinstance(op, ops.Conv2d) else (op.strides, (1, 1))
     parts = {"image": x.shape[2:], "out": result.shape[2:], "kernel": kernel, "stride": stride, "padding": op.padding}
-    return ", ".join(f"{key}={shape_source(sizes)}" for key, sizes in {**parts, "dilation": dilation}.items())
+    return {**parts, "dilation": dilation}
 
 
 def _with_zero(b: Lowering, rows: Value) -> Value:
@@ -35,8 +34,8 @@ def lower_conv2d(b: Lowering, op: ops.Conv2d, x: Value, weight: Value, bias: Val
     batch, filters, height, width = result.shape
     places, terms = height * width, weight.type.numel // filters
     flat = b.reshape(x, batch * groups, x.type.numel // (batch * groups))
-    source = f"windows({weight.shape[1]}, {_geometry(op, x, result, weight.shape[2:])})"
-    windows = b.host("windows", source, TensorType(I32, (places, terms)))
+    geometry = _geometry(op, x, result, weight.shape[2:])
+    windows = b.host("windows", "windows", TensorType(I32, (places, terms)), channels=weight.shape[1], **geometry)
     patches = take(b, _with_zero(b, flat) if any(op.padding) else flat, windows, 1, label="patches")
     if groups == 1:
         y = linear(b, patches, b.reshape(weight, filters, terms), bias)
@@ -52,7 +51,7 @@ def lower_conv2d(b: Lowering, op: ops.Conv2d, x: Value, weight: Value, bias: Val
     return b.reshape(b.transpose(b.reshape(y, groups, batch, places, share), 1, 0, 3, 2), *result.shape)
 
 
-def _planes(b: Lowering, op: Pool2d, x: Value) -> tuple[Value, TensorType, str]:
+def _planes(b: Lowering, op: Pool2d, x: Value) -> tuple[Value, TensorType, dict[str, Any]]:
     """One row for each channel of each image, the type of the table of windows, and its geometry."""
     result = op.infer(x.type)
     table = TensorType(I32, (result.shape[2] * result.shape[3], op.kernel[0] * op.kernel[1]))
@@ -62,7 +61,7 @@ def _planes(b: Lowering, op: Pool2d, x: Value) -> tuple[Value, TensorType, str]:
 def lower_max_pool2d(b: Lowering, op: ops.MaxPool2d, x: Value) -> Value:
     b.need("pooling", x, FLOAT)
     planes, table, geometry = _planes(b, op, x)
-    windows = take(b, planes, b.host("windows", f"clamped_windows({geometry})", table), 1, label="patches")
+    windows = take(b, planes, b.host("windows", "clamped_windows", table, **geometry), 1, label="patches")
     return b.reshape(largest(b, windows)[0], *op.infer(x.type).shape)
 
 
@@ -70,9 +69,10 @@ def lower_avg_pool2d(b: Lowering, op: ops.AvgPool2d, x: Value) -> Value:
     b.need("average pooling", x, HALF)
     planes, table, geometry = _planes(b, op, x)
     padded = _with_zero(b, planes) if any(op.padding) or op.ceil_mode else planes
-    windows = take(b, padded, b.host("windows", f"windows(1, {geometry})", table), 1, label="patches")
-    counts = f"window_sizes({op.count_include_pad}, {geometry})"
-    return b.reshape(mean_of_last_axis(b, windows, counts, windows.shape[:2]), *op.infer(x.type).shape)
+    windows = take(b, padded, b.host("windows", "windows", table, channels=1, **geometry), 1, label="patches")
+    geometry["count_padding"] = op.count_include_pad
+    means = mean_of_last_axis(b, windows, windows.shape[:2], "window_divisors", **geometry)
+    return b.reshape(means, *op.infer(x.type).shape)
 
 
 def lower_adaptive_avg_pool2d(b: Lowering, op: ops.AdaptiveAvgPool2d, x: Value) -> Value:
@@ -82,10 +82,10 @@ def lower_adaptive_avg_pool2d(b: Lowering, op: ops.AdaptiveAvgPool2d, x: Value) 
     (height, width), (rows, columns) = x.shape[2:], op.size
     planes = _with_zero(b, b.reshape(x, x.shape[0] * x.shape[1], height * width))
     table = TensorType(I32, (rows * columns, (height // rows + 2) * (width // columns + 2)))
-    source = f"adaptive_places({shape_source((height, width))}, {shape_source(op.size)})"
-    windows = take(b, planes, b.host("windows", source, table), 1, label="patches")
-    counts = f"({source} < {size_source(height * width)}).sum(1).float()"
-    return b.reshape(mean_of_last_axis(b, windows, counts, windows.shape[:2]), *op.infer(x.type).shape)
+    geometry: dict[str, Any] = {"image": (height, width), "out": op.size}
+    windows = take(b, planes, b.host("windows", "adaptive_windows", table, **geometry), 1, label="patches")
+    means = mean_of_last_axis(b, windows, windows.shape[:2], "adaptive_divisors", area=height * width, **geometry)
+    return b.reshape(means, *op.infer(x.type).shape)
 
 
 def lower_resize(b: Lowering, op: ops.Resize, x: Value) -> Value:
@@ -93,16 +93,17 @@ def lower_resize(b: Lowering, op: ops.Resize, x: Value) -> Value:
     b.need("resize", x, FLOAT)
     y = x if op.picks else b.widen(x)
     for axis, count in enumerate(op.size, 2):
-        sizes = f"{size_source(x.shape[axis])}, {size_source(count)}"
+        places = TensorType(I32, (count,))
+        sizes: dict[str, Any] = {"size": x.shape[axis], "count": count}
         if op.picks:
-            source = f"nearest_places({sizes}, {0.0 if op.mode == 'nearest' else 0.5})"
-            y = take(b, y, b.host("places", source, TensorType(I32, (count,))), axis)
+            offset = 0.0 if op.mode == "nearest" else 0.5
+            y = take(b, y, b.host("places", "nearest_places", places, **sizes, offset=offset), axis)
             continue
         terms, along = [], TensorType(F32, (count, *[1] * (3 - axis)))
         for tap in (0, 1) if op.mode == "bilinear" else (-1, 0, 1, 2):
-            source = f"resize_tap({sizes}, {tap}, {quote(op.mode)}, {op.align_corners})"
-            taken = take(b, y, b.host("places", f"{source}[0]", TensorType(I32, (count,))), axis)
-            divisors = b.host("divisors", f"1 / {source}[1]", TensorType(F32, (count,)))
+            params: dict[str, Any] = sizes | {"tap": tap, "mode": op.mode, "align_corners": op.align_corners}
+            taken = take(b, y, b.host("places", "tap_places", places, **params), axis)
+            divisors = b.host("divisors", "tap_divisors", TensorType(F32, (count,)), **params)
             terms.append(b(ops.Div(), taken, b.reshape(divisors, *along.shape)))
         y = functools.reduce(functools.partial(b, ops.Add()), terms)
     return b.cast(y, x.dtype)
