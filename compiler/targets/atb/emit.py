@@ -26,7 +26,7 @@ def emit(graph: Graph, options: Options) -> Files:
         name = names.fresh(class_name(function.name)) if nested else "Model"
         classes[function] = GraphClass(function, name, classes, nested=nested)
 
-    helpers = {helper for op, _ in program.tables.values() for helper in TABLES[op.table].helpers}
+    helpers = {helper for op, _ in program.tables.values() for helper in TABLES[op.kind].helpers}
     shapes = [(f"inputs[{quote(name)}].shape", input.type.shape) for name, input in graph.inputs.items()]
     source = render(
         "atb",

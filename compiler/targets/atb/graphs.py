@@ -78,7 +78,7 @@ class GraphClass:
         if len(params) > 106:
             params = "\n".join(wrapped("json.dumps({", entries_source(op.params), "})", 12))
         return [
-            *wrapped(f"{attribute} = BaseOperation(", [quote(op.op_type), params, quote(name)], ")"),
+            *wrapped(f"{attribute} = BaseOperation(", [quote(op.kind), params, quote(name)], ")"),
             *wrapped("self.add_operation(", [attribute, listed(inputs), outputs], ")"),
         ]
 

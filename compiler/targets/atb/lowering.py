@@ -51,18 +51,18 @@ class Lowering(Builder):
         self.refuse(cause)
 
     def kernels(
-        self, op_type: str, params: Params, inputs: Sequence[Value], results: Sequence[TensorType], **more: Any
+        self, kind: str, params: Params, inputs: Sequence[Value], results: Sequence[TensorType], **more: Any
     ) -> tuple[Value, ...]:
         """Add a kernel whose outputs have exactly these types."""
         if max(type.rank for type in (*results, *(value.type for value in inputs))) > MAX_RANK:
             self.refuse(f"ATB takes tensors of at most {MAX_RANK} axes", "merge axes with a reshape")
-        more.setdefault("label", op_type.lower())
-        op = Kernel(op_type=op_type, params=params, results=tuple(results), **more)
+        more.setdefault("label", kind.lower())
+        op = Kernel(kind=kind, params=params, results=tuple(results), **more)
         return self.apply(op, *map(self.tensor, inputs))
 
-    def kernel(self, op_type: str, params: Params, inputs: Sequence[Value], result: TensorType, **more: Any) -> Value:
+    def kernel(self, kind: str, params: Params, inputs: Sequence[Value], result: TensorType, **more: Any) -> Value:
         """Add a kernel with one output, which may have rank 0."""
-        (output,) = self.kernels(op_type, params, inputs, [result if result.rank else result.with_shape(1)], **more)
+        (output,) = self.kernels(kind, params, inputs, [result if result.rank else result.with_shape(1)], **more)
         return self.reshape(output, *result.shape)
 
     def tensor(self, x: Value) -> Value:
@@ -73,12 +73,12 @@ class Lowering(Builder):
         return super().reshape(self.tensor(x) if x.is_literal and shape else x, *shape)
 
     def host(
-        self, label: str, table: str, result: TensorType, *operands: Value, each_call: bool = False, **params: Param
+        self, label: str, kind: str, result: TensorType, *operands: Value, each_call: bool = False, **params: Param
     ) -> Value:
         """Add a table of that kind. One that depends on a free dim is made on each call."""
         groups = (result.shape, *(value if isinstance(value, tuple) else (value,) for value in params.values()))
         each_call = each_call or any(isinstance(size, Dim) for group in groups for size in group)
-        return self(Host(label=label, table=table, params=params, result=result, each_call=each_call), *operands)
+        return self(Host(kind=kind, params=params, results=(result,), label=label, each_call=each_call), *operands)
 
     def full(self, shape: Shape, value: Scalar, dtype: DType, label: str = "number") -> Value:
         return self.host(label, "full", TensorType(dtype, shape), fill=value)

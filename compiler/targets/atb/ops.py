@@ -34,13 +34,18 @@ Params = Mapping[str, Param]
 
 class _Lowered(Op):
     operands = ("x...",)
+    kind: str
+    params: Mapping[str, Any] = {}
+    results: tuple[InstanceOf[TensorType], ...]
     label: str
     """The word in the names of its results."""
-    params: Mapping[str, Any] = {}
 
     @property
     def hint(self) -> str:
         return self.label
+
+    def infer(self, *_: TensorType) -> tuple[TensorType, ...]:
+        return self.results
 
     def __eq__(self, other: object) -> bool:
         """The params must also read alike, since 0.0 == -0.0."""
@@ -51,11 +56,9 @@ class _Lowered(Op):
 
 
 class Kernel(_Lowered):
-    """One of ATB's native operations. Its `params` have the keys of ATB's JSON, and none of them is a `Dim`."""
+    """One of ATB's native operations. `kind` and `params` are as in ATB's JSON, and no param is a `Dim`."""
 
     name = "kernel"
-    op_type: str
-    results: tuple[InstanceOf[TensorType], ...]
     bound: tuple[int, ...] = ()
     """The operands that need a copy on the host."""
     overwrites: tuple[int, ...] = ()
@@ -65,21 +68,13 @@ class Kernel(_Lowered):
     shared: bool = False
     """Two of these on the same operands may be merged."""
 
-    def infer(self, *_: TensorType) -> tuple[TensorType, ...]:
-        return self.results
-
 
 class Host(_Lowered):
-    """A table, mask or number that torch makes on the host: once at load, or on each call if it depends on one."""
+    """A table, mask or number that torch makes on the host. `spelling.TABLES` says what each `kind` is."""
 
     name = "host"
-    table: str
-    """Its kind. `spelling.TABLES` says how each is made from its operands and `params`."""
-    result: InstanceOf[TensorType]
     each_call: bool = False
-
-    def infer(self, *_: TensorType) -> TensorType:
-        return self.result
+    """It is made on each call, and not once at load."""
 
 
 def passed_shape(type: TensorType) -> Shape:
@@ -90,6 +85,6 @@ def passed_shape(type: TensorType) -> Shape:
 def copy_of(x: TensorType, label: str = "copy") -> Kernel:
     """ATB has no identity. A whole Slice is one, or for int64 a Transpose that moves nothing."""
     if x.dtype is I64:
-        return Kernel(op_type="Transpose", params={"perm": [*range(x.rank)]}, results=(x,), label=label)
+        return Kernel(kind="Transpose", params={"perm": [*range(x.rank)]}, results=(x,), label=label)
     params = {"offsets": [0] * x.rank, "size": [-1] * x.rank}
-    return Kernel(op_type="Slice", params=params, results=(x,), label=label)
+    return Kernel(kind="Slice", params=params, results=(x,), label=label)

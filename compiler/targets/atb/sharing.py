@@ -17,7 +17,7 @@ def merge_alike(graph: Graph) -> Graph:
     def merge(b: Builder, node: Node) -> tuple[Value, ...] | None:
         op = node.op
         if isinstance(op, Host):
-            key: object = op.table, repr(op.params), op.result, op.each_call
+            key: object = op.kind, repr(op.params), op.results, op.each_call
         elif isinstance(op, Kernel) and op.shared:
             key = op, node.scope
         else:

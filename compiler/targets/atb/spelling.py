@@ -10,8 +10,6 @@ from ..codegen.python import listed, number, quote
 from .hooks import Hook
 from .ops import AtRunTime, Host, Param
 
-_AT_RUN_TIME = {AtRunTime.PROCESS_GROUP: "process_group()"}
-
 
 def dim_source(name: str) -> str:
     return f'sizes["{name}"]'
@@ -25,8 +23,8 @@ def value_source(value: Param) -> str:
             return number(value)
         case str():
             return quote(value)
-        case AtRunTime():
-            return _AT_RUN_TIME[value]
+        case AtRunTime.PROCESS_GROUP:
+            return "process_group()"
         case Mapping():
             return "{" + ", ".join(entries_source(value)) + "}"
     return listed(map(value_source, value))
@@ -104,12 +102,12 @@ TABLES = {
 
 
 def table_source(op: Host, operands: Sequence[str]) -> str:
-    form, dtype = TABLES[op.table].form, op.result.dtype
+    form, (result,) = TABLES[op.kind].form, op.results
     fields = {key: value_source(value) for key, value in op.params.items()}
     if isinstance(fill := op.params.get("fill"), int | float):
-        fields["fill"] = number(fill, dtype)
+        fields["fill"] = number(fill, result.dtype)
     form = form(op.params) if callable(form) else form
-    return form.format(*operands, shape=value_source(op.result.shape), dtype=f"torch.{dtype}", **fields)
+    return form.format(*operands, shape=value_source(result.shape), dtype=f"torch.{result.dtype}", **fields)
 
 
 def hook_source(hook: Hook) -> str:

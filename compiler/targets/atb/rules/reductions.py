@@ -31,14 +31,14 @@ def largest(b: Lowering, x: Value) -> tuple[Value, ...]:
     return b.kernels("Sort", {"num": [1]}, [x], [one, TensorType(I32, one.shape)])
 
 
-def mean_of_last_axis(b: Lowering, x: Value, shape: dims.Shape, table: str, **params: Any) -> Value:
+def mean_of_last_axis(b: Lowering, x: Value, shape: dims.Shape, kind: str, **params: Any) -> Value:
     """Sums over the last axis, in `shape`, divided by that kind of float32 table.
 
     The terms are scaled by a power of two, which is exact, so that no sum overflows. The table is scaled alike.
     """
     terms = x.shape[-1]
     row = b.host("share", "share_row", x.type.with_shape(1, terms), terms=terms)
-    divisors = b.host("counts", table, TensorType(F32, shape[-1:]), terms=terms, **params)
+    divisors = b.host("counts", kind, TensorType(F32, shape[-1:]), terms=terms, **params)
     return b.cast(b(ops.Div(), b.widen(b.reshape(linear(b, x, row), *shape)), divisors), x.dtype)
 
 
