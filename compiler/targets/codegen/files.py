@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,7 @@ def shipped_functions(target: str, file: str, wanted: Container[str]) -> str:
                     lines[header.start : header.stop] = [_bare_header(part), *[""] * (len(header) - 1)]
             first = min([function.lineno, *(decorator.lineno for decorator in function.decorator_list)])
             found += ["\n\n", *lines[first - 1 : function.end_lineno]]
-    return "".join(found)
+    return re.sub(r"  # type: ignore\[.*", "", "".join(found))
 
 
 def _bare_header(function: ast.FunctionDef) -> str:

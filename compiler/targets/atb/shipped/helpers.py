@@ -14,7 +14,7 @@ def taps(image: Pair, out: Pair, kernel: Pair, stride: Pair, padding: Pair, dila
         torch.arange(count)[:, None] * step - border + torch.arange(size) * gap
         for count, size, step, border, gap in zip(out, kernel, stride, padding, dilation)
     )
-    grids = torch.broadcast_tensors(rows[:, None, :, None], columns[None, :, None, :])
+    grids = torch.broadcast_tensors(rows[:, None, :, None], columns[None, :, None, :])  # type: ignore[no-untyped-call]
     return [grid.reshape(out[0] * out[1], -1) for grid in grids]
 
 
@@ -37,8 +37,8 @@ def window_sizes(count_padding: bool, image: Pair, padding: Pair, **geometry: Pa
     inside = True
     for places, size, border in zip(taps(image, padding=padding, **geometry), image, padding):
         margin = border if count_padding else 0
-        inside = (places >= -margin) & (places < size + margin) & inside
-    return inside.sum(1).float()
+        inside = (places >= -margin) & (places < size + margin) & inside  # type: ignore[assignment]
+    return inside.sum(1).float()  # type: ignore[attr-defined, no-any-return]
 
 
 def share(count: int) -> float:
