@@ -28,7 +28,7 @@ _PATTERNS = (
     products.over_leading_axes,
     products.with_padding,
     formulas.activation,
-    formulas.norm,
+    formulas.trailing_norm,
     exported.softmax,
     exported.swap_of_batches,
     exported.group_norm,

@@ -15,12 +15,12 @@ from ..base import Imported, Original, Request
 from ..to_spec import finishing
 from ..translate.builder import ForeignDTypeError, GraphBuilder
 from ..translate.steps import Step, translate
-from . import elementwise, idioms, session
+from . import elementwise, session
 from .branches import decide_branches
 from .call import CONVERTERS, Call
 from .ends import PLACEHOLDERS, AgreeingBuilder, AgreementError, Inputs, find_outputs, where_to_cut
+from .formulas import Formulas
 from .graph import FREEZE, Graph, Node, Port, library, read_graph_def
-from .matching import Matcher
 from .names import Names
 from .spatial import undo_space_to_batch
 from .tensors import Tensor, stored
@@ -101,6 +101,7 @@ class _Translation:
         self.names = Names(nodes)
         self.tensors: dict[Port, Tensor] = {}
         self.refused: set[str] = set()
+        self.formulas = Formulas(builder, graph, self.tensors)
 
     def declare(self, inputs: Inputs, ports: Sequence[Port]) -> None:
         for port in ports:
@@ -139,8 +140,8 @@ class _Translation:
         self.refused.add(node.name)
         try:
             if node.op in CONVERTERS:
-                result = idioms.fused(c, Matcher(self.graph, self.tensors))
-                results = result or CONVERTERS[node.op](c, *(self.tensors[port] for port in ports))
+                results = CONVERTERS[node.op](c, *(self.tensors[port] for port in ports))
+                results = self.formulas.ending_at(c) or results
                 c.refuse_unread()
             else:
                 results = self._constant(c)

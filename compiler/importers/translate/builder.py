@@ -101,7 +101,7 @@ class GraphBuilder(BaseBuilder):
         return self._symbols[label]
 
     def input(self, name: str, dtype: DType, shape: Iterable[Size]) -> Value:
-        self.inputs[name] = value = self._value(TensorType(dtype, tuple(shape)))
+        self.inputs[name] = value = self.unknown(TensorType(dtype, tuple(shape)))
         if 0 in value.shape:
             raise GraphcError(f"the input '{name}' is {value.type}, and a spec has no empty tensor")
         return value
@@ -110,7 +110,7 @@ class GraphBuilder(BaseBuilder):
         """A learned tensor, which is never folded. bfloat16 comes as float32 values, with `dtype` saying so."""
         if not array.size:
             return self.constant(array, dtype)
-        value = self._value(TensorType(dtype or dtype_named(array.dtype), array.shape))
+        value = self.unknown(TensorType(dtype or dtype_named(array.dtype), array.shape))
         self.weights[value.name], self.labels[value.name], self._known[value.name] = value, label, array
         return value
 
@@ -131,7 +131,7 @@ class GraphBuilder(BaseBuilder):
         array = stored(array, dtype)
         if not array.shape:
             return literal(array.item(), dtype)
-        value = replace(self._value(TensorType(dtype, array.shape)), data=array)
+        value = replace(self.unknown(TensorType(dtype, array.shape)), data=array)
         if label:
             self.labels[value.name] = label
         return value
@@ -274,14 +274,15 @@ class GraphBuilder(BaseBuilder):
         return self.reshape(tiled, *(count * size for count, size in pairs))
 
     def _named_node(self, op: Op, inputs: tuple[Value, ...], types: Sequence[TensorType]) -> Node:
-        return Node(self.path, op, inputs, tuple(map(self._value, types)))
+        return Node(self.path, op, inputs, tuple(map(self.unknown, types)))
 
-    def _value(self, type: TensorType) -> Value:
+    def unknown(self, type: TensorType) -> Value:
+        """A new value that no node writes yet."""
         self._count += 1
         return Value(f"%{self._count}", type)
 
     def _empty(self, type: TensorType) -> Value:
-        return replace(self._value(type), data=stored(np.zeros(dims.concrete(type.shape, self.dims)), type.dtype))
+        return replace(self.unknown(type), data=stored(np.zeros(dims.concrete(type.shape, self.dims)), type.dtype))
 
     def _of_sizes(self, array: Array, dtype: DType) -> Value:
         """Nodes that make the sizes a tensor. They are dead unless something computes with it at run time."""

@@ -128,7 +128,7 @@ def test_a_constant_that_a_function_returns_is_an_output(tmp_path):
     assert_matches(import_graph(tmp_path, graph_def), {"x": TABLE[:2]}, [TABLE[:2] + 1, TABLE])
 
 
-def test_a_cut_inside_an_idiom_is_respected(tmp_path):
+def test_a_cut_inside_a_formula_is_respected(tmp_path):
     with tf.Graph().as_default() as graph:
         x = v1.placeholder(tf.float32, [None], name="x")
         tf.multiply(x, tf.sigmoid(x, "gate"), "y")

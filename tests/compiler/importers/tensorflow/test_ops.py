@@ -187,13 +187,27 @@ def trace(function, *shape):
         (lambda x: nn.batch_normalization(x, *nn.moments(x, [1], keepdims=True), -V, V, 0.1), None),
         (lambda x: x * math.rsqrt(tf.reduce_mean(tf.square(x), -1) + 0.1) * V, None),
         (lambda x: x * tf.sigmoid(x * 1.001), None),
+        (lambda x: x * nn.relu6(x + 3) / 6, ["hardswish"]),
+        (lambda x: nn.relu6(x + 2) / 6, ["add", "clip", "div"]),
+        (lambda x: (x - V) / tf.sqrt(tf.constant(V * V) + 0.1), ["transpose", "batch_norm", "transpose"]),
     ],
 )
-def test_an_idiom_is_one_op_and_a_near_miss_is_not(tmp_path, function, expected):
+def test_a_formula_is_one_op_and_a_near_miss_is_not(tmp_path, function, expected):
     imported, x = import_graph(tmp_path, trace(function, 3, 3, 3)), floats(3, 3, 3)
     assert_matches(imported, {"x": x}, [function(tf.constant(x))])
     if expected:
         assert kinds(imported) == expected
+
+
+def test_a_layer_norm_of_the_channels_is_found_in_an_image_that_is_held_in_nchw(tmp_path):
+    def function(x):
+        y = nn.conv2d(x, K[..., :3], 1, "SAME")
+        mean = tf.reduce_mean(y, -1, True)
+        return (y - mean) * math.rsqrt(tf.reduce_mean(tf.square(y), -1, True) - tf.square(mean) + 0.1) * V
+
+    imported, x = import_graph(tmp_path, trace(function, 2, 4, 5, 3)), floats(2, 4, 5, 3)
+    assert_matches(imported, {"x": x}, [function(tf.constant(x))])
+    assert kinds(imported)[-2:] == ["transpose", "layer_norm"]
 
 
 def test_free_height_and_width(tmp_path):
