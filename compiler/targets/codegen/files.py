@@ -31,8 +31,9 @@ def entry_point(target: str, tensors: str, devices: Sequence[str], ranks: int) -
 
 def shipped_files(target: str) -> Files:
     """The modules in the target's `shipped` folder, but for `helpers.py`, whose functions go into `model.py`."""
-    paths = sorted((_TARGETS / target / "shipped").glob("*.py"))
-    return {path.name: path.read_text(encoding="utf-8") for path in paths if path.name != "helpers.py"}
+    folder = _TARGETS / target / "shipped"
+    paths = (path for path in sorted(folder.rglob("*.py")) if path != folder / "helpers.py")
+    return {path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8") for path in paths}
 
 
 def shipped_functions(target: str, file: str, wanted: Container[str]) -> str:

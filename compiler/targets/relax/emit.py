@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
-from pathlib import Path
 
 from ... import dims
 from ...ir import Graph, Node, Value
 from ..base import Options
-from ..codegen.files import Files, constants_file, render
+from ..codegen.files import Files, constants_file, render, shipped_files
 from ..codegen.outline import Call, Function
 from ..codegen.python import BUILTINS, CallSource, Namer, call, number, quote, wrapped
 from ..codegen.writer import File, Writer, storage
@@ -30,14 +28,8 @@ def emit(graph: Graph, options: Options) -> Files:
         has_constants=bool(constants),
         has_extrema=any("min(" in str(size) or "max(" in str(size) for size in _sizes(graph)),
     )
-    return {"model.py": source, **constants, **_kernel_library()}
-
-
-@functools.cache
-def _kernel_library() -> Files:
-    folder = Path(__file__).with_name("shipped")
-    paths = sorted(folder.rglob("*.py"))
-    return {f"relax_kernels/{path.relative_to(folder).as_posix()}": path.read_text(encoding="utf-8") for path in paths}
+    library = {f"relax_kernels/{name}": text for name, text in shipped_files("relax").items()}
+    return {"model.py": source, **constants, **library}
 
 
 def _sizes(graph: Graph) -> set[object]:
