@@ -1,6 +1,7 @@
 """Specs and artifacts of earlier releases, which this one must open and run. Add to them, and never change one.
 
-The stored outputs are the golden's, and the torch and onnx targets agreed with them when they were stored.
+The stored outputs are the golden's, and the torch and onnx targets agreed with them when they were stored. The stored
+relax and relay artifacts hold the source alone, since a compiled library suits only one processor.
 """
 
 import ast
@@ -18,6 +19,7 @@ from graphc.compiler.dtypes import DType
 from graphc.compiler.ops import OPS
 from graphc.compiler.spec import schema
 from graphc.compiler.spec.text import source
+from graphc.compiler.targets import NAMES
 from graphc.runtimes.session import Session
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -69,7 +71,7 @@ def test_the_stored_specs_use_every_feature():
     assert set(expressions._FUNCTIONS) <= {part.id for part in parts if isinstance(part, ast.Name)}
 
 
-@pytest.mark.parametrize("target", ["torch", "atb", "onnx"])
+@pytest.mark.parametrize("target", NAMES)
 def test_a_stored_artifact_still_runs_and_can_be_rebuilt_in_place(tmp_path, target):
     with zipfile.ZipFile(FIXTURES / "artifacts_1" / f"{target}.zip") as stored:
         stored.extractall(tmp_path)
