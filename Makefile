@@ -8,7 +8,7 @@ WITH_RELAY := GRAPHC_RELAY_PYTHON="$(CURDIR)/.venv-relay/bin/python"
 # The tests start hundreds of Python processes. Each module is compiled once, on its first import, and not by pip.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-random test-oldest fuzz lint bench chromium .venv-relay
+.PHONY: demo test test-long test-random test-oldest fuzz generated lint bench chromium .venv-relay
 
 demo: .venv/.core
 	$(BIN)/graphc build llama_layer --target atb -o build/llama_layer/atb
@@ -23,6 +23,10 @@ test-long: .venv/.dev .venv/.mnist .venv-relay
 # ARGS='--help' lists its options.
 test-random: .venv/.dev .venv-relay
 	$(WITH_RELAY) PYTHONPATH=tests $(BIN)/python -m random_graphs $(ARGS)
+
+# The pages and lists that follow from the ops and the targets, and a stored spec for each new op, attribute or word.
+generated: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python -m generated
 
 # atheris needs Linux and Python 3.11 or later.
 FUZZ_SECONDS ?= 300

@@ -9,10 +9,18 @@ from graphc.compiler.ops import OPS
 from graphc.compiler.ops.contract.cases import Rejects
 
 DTYPES = ("float32", "float16", "bfloat16")
-CASES = {
-    f"{name}:{case}": case.spec(name) for name, op in OPS.items() for case in op.cases if not isinstance(case, Rejects)
-}
+
+
+def specs_of(op_name, cases):
+    return {f"{op_name}:{case}": case.spec(op_name) for case in cases if not isinstance(case, Rejects)}
+
+
+CASES = {case: spec for name, op in OPS.items() for case, spec in specs_of(name, op.cases).items()}
 CASES |= {name: trap.spec for name, trap in TRAPS.items()}
+
+
+def cases_of(op_name):
+    return [case for case in CASES if case.startswith(f"{op_name}:")]
 
 
 def refusals_file(target):

@@ -1,12 +1,13 @@
 """Every case of every op, and every trap, on every target and in every dtype.
 
 A target gives the golden's values or refuses at compile time. `refusals/TARGET.txt` lists exactly which cases it
-refuses, so a gap cannot open or close unnoticed. To rewrite the lists: python tests/conformance/refusals.py
+refuses, so a gap cannot open or close unnoticed. `make generated` rewrites the lists.
 """
 
 import pytest
 import torch
 from conformance.cases import CASES, DTYPES, TRAPS, refusals
+from generated import STALE
 from support import SLOW_TO_COMPILE, assert_verified, case
 
 import graphc
@@ -34,10 +35,14 @@ def test_case_matches_the_golden(verify_on, target, name, dtype):
     if f"{name} {dtype}" in refusals(target):
         with pytest.raises(graphc.UnsupportedError) as refusal:
             get_target(target).generate(graph, Options())
+            pytest.fail(f"{target} takes this case, which is listed as refused; {STALE}")
         assert any(f"'{node.name}'" in str(refusal.value) for node in graph.nodes)
         return
     trap = TRAPS.get(name)
-    assert_verified(verify_on(target, graph, inputs=trap and trap.inputs))
+    try:
+        assert_verified(verify_on(target, graph, inputs=trap and trap.inputs))
+    except graphc.UnsupportedError as refusal:
+        pytest.fail(f"{refusal}\nThis case is not listed as refused. If that is meant, {STALE}")
     if trap:
         model = graphc.compile(graph, target)
         results = {**model(trap.inputs), **model.state}

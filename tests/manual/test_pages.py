@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import pytest
-from manual import op_page
 from support import assert_verified, golden, spec
 from typer.main import get_command
 
@@ -14,10 +13,6 @@ from graphc.compiler import ops
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = sorted(ROOT.glob("docs/**/*.md"))
-
-
-def test_the_page_of_ops_is_current():
-    assert op_page.PAGE.read_text() == op_page.text()
 
 
 def test_the_example_of_a_new_op_works_on_a_target_that_never_heard_of_it(monkeypatch):

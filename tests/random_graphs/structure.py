@@ -7,10 +7,12 @@ from conformance.cases import CASES, refusals
 from random_graphs.draft import PARAM, Draft, UnfitError
 from random_graphs.operands import existing, is_fixed, like, subject
 from random_graphs.recipes import IDIOMS, RECIPES, movement
+from random_graphs.recipes.from_cases import from_cases
 
 from graphc.compiler import dims
 from graphc.compiler.dtypes import BOOL
 from graphc.compiler.ir import TensorType
+from graphc.compiler.ops import OPS
 
 _MOST_NODES = 7
 """Past this many, a step is a single op. TVM's compile time, which grows with the nodes, is most of a run's."""
@@ -20,7 +22,7 @@ _MOST_NODES = 7
 def _ops(for_atb):
     """Data movement counts twice, since it is what makes the layouts that other ops trip over."""
     taken = {name.partition(":")[0] for name in CASES if not for_atb or f"{name} float16" not in refusals("atb")}
-    return [op for op in (*RECIPES, *movement.RECIPES) if op in taken]
+    return [op for op in (*RECIPES, *movement.RECIPES, *sorted(OPS.keys() - RECIPES.keys())) if op in taken]
 
 
 def steps(d, percent, most):
@@ -36,7 +38,7 @@ def _step(d):
     kind = d.dice.between(0, 99) if len(d.nodes) < _MOST_NODES * d.style.scale else 0
     if kind < 78:
         op = d.dice.pick(_ops(d.style.for_atb))
-        RECIPES[op](d, op)
+        RECIPES.get(op, from_cases)(d, op)
     elif kind < 82:
         d.dice.pick(IDIOMS)(d)
     elif kind < 91 or (d.caller and d.caller.caller):

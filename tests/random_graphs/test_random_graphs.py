@@ -3,11 +3,12 @@
 For a long run: make test-random
 """
 
+import itertools
 from collections import Counter
 from pathlib import Path
 
 import pytest
-from random_graphs import cases
+from random_graphs import cases, structure
 from random_graphs.check import check
 from random_graphs.features import FEATURES, features_of, ops_of
 from random_graphs.generator import case_of
@@ -29,8 +30,24 @@ SEEDS = {
 FOUND = sorted(Path(__file__).with_name("found").glob("*/*.yaml"))
 
 
-def test_every_op_has_a_recipe():
-    assert RECIPES.keys() == OPS.keys()
+def test_every_recipe_is_for_an_op():
+    assert RECIPES.keys() <= OPS.keys()
+
+
+def test_any_op_could_be_drawn_from_its_cases_alone(monkeypatch):
+    """A new op is, so that way of drawing is tried on all the ops that there are."""
+    monkeypatch.setattr(structure, "RECIPES", {})
+    monkeypatch.setattr(structure, "_ops", lambda for_atb: [next(in_turn)])
+    in_turn, left = itertools.cycle(OPS), set(OPS)
+    for seed in range(1000):
+        case = case_of(seed)
+        if drawn := left & set(ops_of(graphc.load(case.spec))):
+            verdict = check(case, "torch")
+            assert verdict.status != "failed", (verdict, case.spec)
+            left -= drawn if verdict.status == "passed" else set()
+        if not left:
+            break
+    assert not left
 
 
 def test_specs_are_valid_and_reach_every_op_and_feature():

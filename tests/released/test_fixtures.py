@@ -1,46 +1,35 @@
 """Specs and artifacts of earlier releases, which this one must open and run. Add to them, and never change one.
 
-The stored outputs are the golden's, and the torch and onnx targets agreed with them when they were stored. The stored
-relax and relay artifacts hold the source alone, since a compiled library suits only one processor.
+The stored outputs are the golden's, and the torch target agreed with them when they were stored. The stored relax and
+relay artifacts hold the source alone, since a compiled library suits only one processor.
 """
 
 import ast
-import typing
 import zipfile
 
 import pytest
 import torch
+from generated.fixtures import FIXTURES, check, stored_specs
 from safetensors.torch import load_file
-from support import ROOT, golden
 
 import graphc
 from graphc.compiler import expressions
 from graphc.compiler.dtypes import DType
-from graphc.compiler.ops import OPS
 from graphc.compiler.spec import schema
 from graphc.compiler.spec.text import source
 from graphc.compiler.targets import NAMES
 from graphc.runtimes.session import Session
 
-FIXTURES = ROOT / "tests" / "fixtures"
-SPECS = sorted(FIXTURES.glob("version_*"))
+SPECS = stored_specs(FIXTURES)
 
 
 @pytest.mark.parametrize("folder", SPECS, ids=lambda folder: folder.name)
 def test_a_stored_spec_still_gives_its_stored_outputs(folder):
-    graph = graphc.load(folder / "model.yaml")
-    inputs, weights, expected = (load_file(folder / f"{name}.safetensors") for name in ("inputs", "weights", "outputs"))
-    model, truth = graphc.compile(graph, "torch", weights=weights), golden(graph, inputs, weights)
-    model.state.update({name: inputs[name] for name in graph.state if name in inputs})
-    actual = {**model(**{name: inputs[name] for name in graph.inputs}), **model.state}
-    assert actual.keys() == expected.keys()
-    for name, right in expected.items():
-        torch.testing.assert_close(truth[name].to(right.dtype), right, rtol=1e-9, atol=1e-12, msg=name)
-        torch.testing.assert_close(actual[name].to(right.dtype), right, rtol=1e-5, atol=1e-5, msg=name)
+    check(folder)
 
 
 def test_the_stored_specs_use_every_feature():
-    """For a new key, op, attribute or word, store another spec in a new folder."""
+    """For a new key, dtype or function, store a spec in a new `version_*` folder. `make generated` sees to the ops."""
     files = [source.read(path).data for folder in SPECS for path in folder.glob("*.yaml")]
     called = [graph for file in files for graph in file.get("graphs", {}).values()]
     nodes = [node for graph in files + called for node in graph["nodes"]]
@@ -56,16 +45,9 @@ def test_the_stored_specs_use_every_feature():
 
     graphs = [graphc.load(folder / "model.yaml") for folder in SPECS]
     assert {value.dtype for graph in graphs for value in graph.computed()} == set(DType)
-    for name, op in OPS.items():
-        own = [node for node in nodes if node.get("op") == name]
-        assert own and not (op.model_fields.keys() - op.internal).difference(*own), name
-        resolved = [node.op for graph in graphs for node in graph.nodes if node.op.name == name]
-        for key, field in op.model_fields.items():
-            if typing.get_origin(field.annotation) is typing.Literal:
-                assert {getattr(each, key) for each in resolved} == set(typing.get_args(field.annotation)), (name, key)
 
     parts = []
-    for text in (param for file in files for param in file["params"].values() if isinstance(param, str)):
+    for text in (param for file in files for param in file.get("params", {}).values() if isinstance(param, str)):
         parts += ast.walk(ast.parse(text))
     assert {*expressions._OPERATORS, ast.And, ast.Or, ast.Not, ast.IfExp} <= {type(part) for part in parts}
     assert set(expressions._FUNCTIONS) <= {part.id for part in parts if isinstance(part, ast.Name)}

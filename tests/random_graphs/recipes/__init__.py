@@ -1,4 +1,7 @@
-"""How to draw a valid node of each op. A recipe takes the draft and the op's name, and keeps data in its domain."""
+"""How to draw a valid node of each op. A recipe takes the draft and the op's name, and keeps data in its domain.
+
+An op that is not in `RECIPES` is drawn by `from_cases`.
+"""
 
 from random_graphs.recipes import attention, elementwise, layers, movement
 

@@ -107,6 +107,17 @@ def along_axis(among):
     return recipe
 
 
+def top_k(d, op):
+    """Any order of ties is right, so only `take_along` may read the indices: its result is the same for each order."""
+    x = subject(d, NUMBERS, range(1, 7))
+    axis = any_axis(d, x)
+    size = d.size(x.shape[axis])
+    values, indices = d.node(op, x, k=d.dice.pick((1, size, d.dice.between(1, size))), axis=axis, shared=False)
+    d.pool.append(values)
+    if d.dice.chance(30):
+        d.node("take_along", x, indices, axis=axis)
+
+
 def _each(names, recipe):
     return dict.fromkeys(names.split(), recipe)
 
@@ -130,5 +141,6 @@ RECIPES = {
     **_each("sum max min", reduction(NUMBERS)),
     "mean": reduction(FLOATS),
     **_each("argmax argmin cumsum", along_axis(NUMBERS)),
+    "topk": top_k,
     **_each("softmax log_softmax", along_axis(FLOATS)),
 }

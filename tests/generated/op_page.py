@@ -1,11 +1,12 @@
-"""Rewrites docs/ops.md from the ops' definitions."""
+"""docs/ops.md, from the ops' definitions."""
 
 import inspect
-from pathlib import Path
+
+from support import ROOT
 
 from graphc.compiler.ops import OPS
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "ops.md"
+PAGE = ROOT / "docs" / "ops.md"
 HEAD = """# Ops
 
 Each op has PyTorch's meaning, unless stated. Axes may be negative, and `?` marks an optional operand or attribute.
@@ -13,7 +14,7 @@ Of several words, the first is the default. In half precision a composite op com
 What depends on constants alone is folded at build time.
 [support.md](support.md) says which target takes which op.
 
-This page is generated. To rewrite it: `python tests/manual/op_page.py`.
+This page is generated. To rewrite it: `make generated`.
 
 | Op | Operands | Attributes, with their defaults | Meaning |
 |---|---|---|---|
@@ -35,7 +36,3 @@ def text():
         meaning = " ".join(inspect.getdoc(op).split()).replace("|", "\\|")
         rows.append(f"| `{name}` | {', '.join(op.operands)} | {', '.join(attributes)} | {meaning} |\n")
     return HEAD + "".join(rows)
-
-
-if __name__ == "__main__":
-    PAGE.write_text(text())
