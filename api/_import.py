@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from .compiler import importers
-from .compiler.atomic import replacing
+from .compiler.atomic import replacing, writing
 from .compiler.dtypes import BF16, parse_dtype
 from .compiler.errors import GraphcError, UnsupportedError
 from .compiler.importers.base import Imported, InputForm, Request
@@ -138,10 +138,8 @@ def _is_imported(weights: Path) -> bool:
 
 def _check_is_spec(path: Path) -> None:
     """Such a name may as well be that of a model's configuration."""
-    try:
+    with writing(path):
         text = path.read_bytes() if path.is_file() else b""
-    except OSError as error:
-        raise GraphcError(f"cannot write {path}: {error.strerror}") from None
     if text.strip() and not re.search(rb"""(^|[{,])\W*graphc["']?\s*:""", text, re.MULTILINE):
         raise GraphcError(f"the spec would overwrite {path}, which is not a spec; choose another output")
 
@@ -158,10 +156,10 @@ def save(imported: Imported, path: Path) -> dict[Path, Imported]:
         _check_is_spec(each)
     if METADATA in imported.weights:
         raise GraphcError(f"cannot write {weights_path(path)}: no tensor in it may be called {METADATA}")
-    with replacing(weights_path(path), *specs) as (weights, *drafts):
+    with replacing(weights_path(path), *specs) as (weights, *staged):
         layout = {key: (tensor.dtype, tensor.shape) for key, tensor in imported.weights.items()}
         with weights.open("wb") as file:
             write(file, imported.weights.items(), layout, _IMPORTED)
-        for draft, spec in zip(drafts, specs.values(), strict=True):
-            draft.write_text(spec_text(spec, as_json=path.suffix.lower() == ".json"), encoding="utf-8")
+        for place, spec in zip(staged, specs.values(), strict=True):
+            place.write_text(spec_text(spec, as_json=path.suffix.lower() == ".json"), encoding="utf-8")
     return specs

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from .atomic import drafting, is_inside, locked
+from .atomic import is_inside, locked, staging_in, writing
 from .errors import GraphcError, listing
 from .manifest import FILE_NAME
 
@@ -26,20 +26,17 @@ def staged(folder: Path, manifest: str = FILE_NAME) -> Iterator[Path]:
 
     The block writes the JSON file `manifest`. A build with a manifest of another name is left alone.
     """
-    try:
-        with drafting(folder) as draft:
-            yield draft.new
-            names = _record_files(draft.new, manifest)
-            with locked(folder):
-                previous = _previous_files(folder, manifest)
-                taken = (name for name in names if os.path.lexists(folder / name) or not is_inside(folder, name))
-                if foreign := [name for name in taken if name not in previous]:
-                    raise GraphcError(
-                        f"{folder} holds {listing(foreign)}, which graphc did not write for this; choose another folder"
-                    )
-                draft.swap(previous, names)
-    except OSError as error:
-        raise GraphcError(f"cannot write the artifact to {folder}: {error.strerror or error}") from None
+    with writing(f"the artifact to {folder}"), staging_in(folder) as staging:
+        yield staging.new
+        names = _record_files(staging.new, manifest)
+        with locked(folder):
+            previous = _previous_files(folder, manifest)
+            taken = (name for name in names if os.path.lexists(folder / name) or not is_inside(folder, name))
+            if foreign := [name for name in taken if name not in previous]:
+                raise GraphcError(
+                    f"{folder} holds {listing(foreign)}, which graphc did not write for this; choose another folder"
+                )
+            staging.swap(previous, names)
 
 
 def _record_files(new: Path, file_name: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Replaces files of one folder together: all of them or none, whatever stops the process."""
+"""Replaces a file, or several of one folder together: all of them or none, whatever stops the process."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ import os
 import shutil
 import signal
 import sys
-import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
+
+from filelock import lock_descriptor
 
 from .errors import GraphcError, listing
 
@@ -23,42 +25,50 @@ _STREAMS = (Path("/dev"), Path("/dev/fd"))
 
 
 @contextlib.contextmanager
-def replacing(*paths: Path) -> Iterator[list[Path]]:
-    """A temporary path of the same name for each of `paths`, which share a folder.
-
-    If the block ends well, those that it wrote take their places.
-    """
-    (folder,) = {path.parent for path in paths}
+def writing(what: object) -> Iterator[None]:
+    """Reports a failure of the system as `cannot write WHAT`."""
     try:
-        for path in filter(Path.is_dir, paths):
-            raise GraphcError(f"cannot write {path}: it is a directory")
-        with drafting(folder) as draft:
-            yield [draft.new / path.name for path in paths]
-            names = [path.name for path in paths if (draft.new / path.name).exists()]
-            with locked(folder):
-                previous = [name for name in names if os.path.lexists(folder / name)]
-                for name in previous:
-                    with contextlib.suppress(OSError):
-                        shutil.copymode(folder / name, draft.new / name)
-                if len(names) == 1:
-                    os.replace(draft.new / names[0], folder / names[0])
-                else:
-                    draft.swap(previous, names)
+        yield
     except OSError as error:
-        raise GraphcError(f"cannot write {listing(map(str, paths))}: {error.strerror or error}") from None
+        raise GraphcError(f"cannot write {what}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def replacing(*paths: Path) -> Iterator[list[Path]]:
+    """A temporary path for each of `paths`, which share a folder. If the block ends well, they take their places."""
+    (folder,) = {path.parent for path in paths}
+    for path in filter(os.path.isdir, paths):
+        raise GraphcError(f"cannot write {path}: it is a directory")
+    with writing(listing(map(str, paths))), staging_in(folder) as staging:
+        yield [staging.new / path.name for path in paths]
+        names = [path.name for path in paths]
+        with locked(folder):
+            previous = [name for name in names if os.path.lexists(folder / name)]
+            for name in previous:
+                with contextlib.suppress(OSError):
+                    shutil.copymode(folder / name, staging.new / name)
+            staging.swap(previous, names)
+
+
+@contextlib.contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """Write the whole file or leave the old one. A link is followed, and the old file's permissions are kept."""
+    real = Path(os.path.realpath(path))
+    with writing(path), _hidden(real.parent, Path.touch) as new:
+        with new.open("r+b") as file:
+            yield file
+            if real.is_file():
+                with contextlib.suppress(OSError):
+                    shutil.copymode(real, new)
+                file.flush()
+                os.fsync(file.fileno())  # the new file must be on the disk before the old one is gone
+        os.replace(new, real)
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write the whole file or leave the old one. A link is followed, and a pipe or a device is just written to."""
-    content = text.encode(errors="backslashreplace")
-    if is_stream(path):
-        try:
-            path.write_bytes(content)
-        except OSError as error:
-            raise GraphcError(f"cannot write {path}: {error.strerror}") from None
-        return
-    with replacing(Path(os.path.realpath(path)) if os.path.islink(path) else path) as (draft,):
-        draft.write_bytes(content)
+    """As `whole_file`, but a pipe or a device is just written to."""
+    with writing(path), path.open("wb") if is_stream(path) else whole_file(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
 
 
 def is_stream(path: Path) -> bool:
@@ -67,7 +77,7 @@ def is_stream(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Draft:
+class Staging:
     """A hidden folder, inside the one whose files it is to replace."""
 
     scratch: Path
@@ -103,44 +113,53 @@ class Draft:
                 os.replace(folder / destination, folder / source)
         journal.unlink()
 
-    def discard(self) -> None:
-        """While it has a journal, it may hold the only copy of a file."""
-        if not (self.scratch / _JOURNAL).exists():
-            shutil.rmtree(self.scratch, ignore_errors=True)
+
+@contextlib.contextmanager
+def staging_in(folder: Path) -> Iterator[Staging]:
+    with _hidden(folder, Path.mkdir) as scratch:
+        (staging := Staging(scratch)).new.mkdir()
+        try:
+            yield staging
+        except GraphcError as error:  # the user knows a file by where it was meant to go
+            error.message = error.message.replace(str(staging.new), str(folder))
+            raise
 
 
 @contextlib.contextmanager
-def drafting(folder: Path) -> Iterator[Draft]:
-    """A draft in `folder`, which is made if need be, and removed again if it stays empty."""
+def _hidden(folder: Path, create: Callable[[Path], None]) -> Iterator[Path]:
+    """A staging file or folder in `folder`, which is made if need be, and removed again if it stays empty."""
     created = list(itertools.takewhile(lambda path: not os.path.lexists(path), (folder, *folder.parents)))
     cleanup = contextlib.ExitStack()
     try:
         cleanup.callback(_remove_empty, created)
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder), _uninterrupted():
-            draft = Draft(Path(tempfile.mkdtemp(prefix=_PREFIX, dir=folder)))
-            cleanup.enter_context(_flock(draft.scratch))  # which tells others that its process lives
-            cleanup.callback(draft.discard)
-        draft.new.mkdir()
-        try:
-            yield draft
-        except GraphcError as error:  # the user knows a file by where it was meant to go
-            error.message = error.message.replace(str(draft.new), str(folder))
-            raise
+            create(path := folder / (_PREFIX + os.urandom(6).hex()))
+            cleanup.enter_context(_lock(path))  # which tells others that its process lives
+            cleanup.callback(_discard, path)
+        yield path
     finally:
         with _uninterrupted():
             cleanup.close()
 
 
+def _discard(staging: Path) -> None:
+    """A folder that has a journal stays, since it may hold the only copy of a file."""
+    if staging.is_file():
+        staging.unlink()
+    elif not (staging / _JOURNAL).exists():
+        shutil.rmtree(staging, ignore_errors=True)
+
+
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other graphc processes from changing the folder, and first clears up after any that was killed."""
-    with _flock(folder):
-        for scratch in folder.glob(f"{_PREFIX}*"):
-            with contextlib.suppress(OSError, ValueError, TypeError), _flock(scratch, wait=False) as abandoned:
-                if abandoned and not scratch.is_symlink():
-                    Draft(scratch).undo()
-                    Draft(scratch).discard()
+    with _lock(folder):
+        for path in folder.glob(f"{_PREFIX}*"):
+            with contextlib.suppress(OSError, ValueError, TypeError), _lock(path, wait=False) as abandoned:
+                if abandoned and not path.is_symlink():
+                    Staging(path).undo()
+                    _discard(path)
         yield
 
 
@@ -158,18 +177,18 @@ def _remove_empty(folders: Iterable[Path]) -> None:
 
 
 @contextlib.contextmanager
-def _flock(folder: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Whether the lock was got. Windows and some network file systems have none."""
+def _lock(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Whether the lock was got. It is on the file or the folder itself, so there is no lock file to leave behind.
+
+    Windows and some network file systems have no such locks.
+    """
     with contextlib.ExitStack() as stack:
         held = False
         if sys.platform != "win32":
-            import fcntl
-
             with contextlib.suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+                descriptor = os.open(path, os.O_RDWR if path.is_file() else os.O_RDONLY | os.O_DIRECTORY)
                 stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                held = True
+                held = lock_descriptor(descriptor, blocking=wait)
         yield held
 
 

@@ -20,13 +20,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...compiler.atomic import whole_file
 from ...compiler.errors import GraphcError, listing
 from . import safetensors_format
 from .complaints import complaint
 from .hub import located
 from .lazy import Lazy, merged
 from .safetensors_format import METADATA, Layout, Reader
-from .whole_file import whole_file
 
 TensorSource = str | os.PathLike[str] | Mapping[str, Any]
 

@@ -401,7 +401,7 @@ def test_a_write_that_is_stopped_leaves_the_old_file(tmp_path, name, stop):
 
 HALF_WRITTEN = """
 import pathlib, sys
-from graphc.runtimes.whole_file import whole_file
+from graphc.compiler.atomic import whole_file
 with whole_file(pathlib.Path(sys.argv[1])) as file:
     file.write(b"half")
     file.flush()
@@ -410,7 +410,7 @@ with whole_file(pathlib.Path(sys.argv[1])) as file:
 """
 
 
-def test_a_write_removes_the_draft_of_a_killed_process_and_not_of_a_living_one(tmp_path):
+def test_a_write_removes_the_staging_file_of_a_killed_process_and_not_of_a_living_one(tmp_path):
     command, pipe = [sys.executable, "-c", HALF_WRITTEN, tmp_path / "theirs.npz"], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe) as other:
         other.stdout.readline()
