@@ -17,6 +17,7 @@ from graphc.compiler.targets import NAMES, Options, get_target
 
 def child(job):
     sys.dont_write_bytecode = True  # under a cap on file size, Python would cache half a module
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # and so would its workers
     os.chdir(job["folder"])
     for descriptor in (1, 2):
         os.dup2(os.open(job["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
