@@ -52,12 +52,15 @@ bench: .venv/.dev .venv-relay
 	$(WITH_RELAY) $(BIN)/python benchmarks/detection/honest.py
 
 # mypy and import-linter need the folders under their import names, so they get a tree of links.
+# A shipped folder that is not a package is checked as in an artifact: beside ranks.py and manifest.py.
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	tree=$$(mktemp -d) && trap 'rm -r "$$tree"' EXIT && mkdir "$$tree/graphc" \
 	&& ln -s "$(CURDIR)"/api/*.py $(foreach name,$(PACKAGES),"$(CURDIR)/$(name)") "$$tree/graphc" \
 	&& MYPYPATH="$$tree" $(BIN)/mypy -p graphc && PYTHONPATH="$$tree" $(BIN)/lint-imports --no-cache
+	for folder in $$(find compiler -name shipped); do test -e $$folder/__init__.py \
+	|| MYPYPATH=compiler/targets/shipped:compiler $(BIN)/mypy $$folder || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -16,6 +16,9 @@ from typing import Any
 FORMAT = 1
 FILE_NAME = "manifest.json"
 
+Entry = Mapping[str, Any]
+Entries = Mapping[str, Entry]
+
 
 class SignatureError(ValueError):
     """A tensor does not fit the model."""

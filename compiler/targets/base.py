@@ -41,10 +41,7 @@ class Target:
     """The passes that leave only what `emit` can write, for these options."""
     emit: Callable[[Graph, Options], Files]
     """Writes `model.py`, whose `load(weights, state, device)` returns a function from inputs to outputs."""
-    tensors: str = "torch"
-    """What those dicts hold: `torch` tensors or `numpy` arrays."""
     devices: Sequence[str] = ("cpu", "cuda")
-    """The first is the default of the artifact's entry point."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The target's own options, with their defaults."""
     needs_finishing: bool = False
@@ -96,7 +93,7 @@ class Target:
             lowered = step(lowered)
         return {
             **self.emit(lowered, options),
-            **entry_point(self.name, self.tensors, self.devices, graph.ranks),
+            **entry_point(graph.ranks),
             manifest.FILE_NAME: json.dumps(signature),
         }
 

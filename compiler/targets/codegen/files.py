@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,10 @@ Files = dict[str, str | bytes]
 _TARGETS = Path(__file__).parents[1]
 
 
-def entry_point(target: str, tensors: str, devices: Sequence[str], ranks: int) -> Files:
+def entry_point(ranks: int) -> Files:
     """`run.py`, and the modules that it imports."""
-    entry = {"tensors": tensors, "device": devices[0], "simulable": "npu" in devices}
-    return {
-        "run.py": render(target, "run.py.j2", ranks=ranks, **entry),
-        **({"ranks.py": render(target, "ranks.py.j2", ranks=ranks)} if ranks > 1 else {}),
-        "manifest.py": Path(manifest.__file__).read_text(encoding="utf-8"),
-    }
+    paths = [_TARGETS / "shipped/run.py", Path(manifest.__file__), *[_TARGETS / "shipped/ranks.py"] * (ranks > 1)]
+    return {path.name: path.read_text(encoding="utf-8") for path in paths}
 
 
 def shipped_files(target: str) -> Files:

@@ -12,7 +12,6 @@ TARGET = Target(
     fusions=(fuse_matmul_add,),
     lowering=lowering,
     emit=emit,
-    tensors="numpy",
     settings={"opset": OLDEST_OPSET},
     needs_finishing=True,
     exported=exported,

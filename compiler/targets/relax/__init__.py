@@ -15,6 +15,5 @@ TARGET = Target(
     fusions=(fuse_gated_linear, fuse_epilogues),
     lowering=lambda _: (decompose_where(beyond_its_rule), decompose_for("relax", RULES), write_state_in_place),
     emit=emit,
-    tensors="numpy",
     needs_finishing=True,
 )

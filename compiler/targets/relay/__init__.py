@@ -19,7 +19,6 @@ TARGET = Target(
         write_state_in_place,
     ),
     emit=emit,
-    tensors="numpy",
     devices=("cpu",),
     needs_finishing=True,
 )

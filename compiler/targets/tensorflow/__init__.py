@@ -25,7 +25,6 @@ TARGET = Target(
         count_from_the_end,
     ),
     emit=emit,
-    tensors="numpy",
     settings={"xla": False},
     needs_finishing=True,
     exported=exported,

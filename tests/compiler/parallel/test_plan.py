@@ -205,5 +205,6 @@ def test_a_rank_reads_only_its_slices_of_the_parts_of_a_checkpoint(tmp_path, mon
 def test_run_py_says_how_to_start_it(tmp_path, monkeypatch, capsys):
     folder = graphc.build(graphc.load("llama_decode", SMALL["llama_decode"]), "torch", tmp_path, tensor_parallel=2)
     monkeypatch.setattr(sys, "argv", ["run.py", "in.npz", "out.npz"])
+    monkeypatch.setitem(sys.modules, "ranks", import_artifact(folder, "ranks"))
     assert import_artifact(folder, "run").main() == 2
     assert "torchrun --nproc-per-node 2" in capsys.readouterr().err

@@ -5,13 +5,18 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
+from builder import Arrays, Signature
+from numpy.typing import NDArray
 from onnx import TensorProto
 
 
-def open_session(path, device):
+def open_session(path: Path, device: str) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # an error is raised, so it need not be logged too
     # The file's order. The default one can keep every version of a cache alive at once.
@@ -32,7 +37,7 @@ def open_session(path, device):
     return session
 
 
-def load(export, weights, state, device):
+def load(export: Callable[..., Signature], weights: Arrays, state: Arrays, device: str) -> Callable[[Arrays], Arrays]:
     folder = tempfile.mkdtemp(prefix="graphc-onnx-")
     try:
         signature = export(weights, folder)
@@ -44,7 +49,7 @@ def load(export, weights, state, device):
     fetched = [*signature.outputs.values(), *signature.updates.values()]
     has_bfloat16 = any(port.type == "tensor(bfloat16)" for port in (*session.get_inputs(), *session.get_outputs()))
 
-    def run(inputs):
+    def run(inputs: Arrays) -> Arrays:
         feeds = {**inputs, **state}
         if has_bfloat16:
             values = session.run_with_ort_values(fetched, {name: _to_value(array) for name, array in feeds.items()})
@@ -59,13 +64,13 @@ def load(export, weights, state, device):
 
 
 # onnxruntime neither takes nor gives numpy arrays of bfloat16.
-def _to_value(array):
+def _to_value(array: NDArray[Any]) -> onnxruntime.OrtValue:
     if array.dtype == "bfloat16":
         return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), TensorProto.BFLOAT16)
     return onnxruntime.OrtValue.ortvalue_from_numpy(array)
 
 
-def _to_array(value):
+def _to_array(value: onnxruntime.OrtValue) -> Any:
     if value.data_type() != "tensor(bfloat16)":
         return value.numpy().copy()
     array = np.empty(value.shape(), "bfloat16")

@@ -1,9 +1,13 @@
 """Calls `relay.build` for this machine's CPU."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import logging
 import os
+from collections.abc import Iterator
+from typing import Any
 
 import tvm
 from fusing import with_bounded_formulas
@@ -22,21 +26,21 @@ if hasattr(relay.backend.te_compiler, "libinfo") and not hasattr(relay.backend.t
     relay.backend.te_compiler.libinfo = functools.lru_cache(None)(relay.backend.te_compiler.libinfo)
 
 
-def divisor(number, most):
+def divisor(number: int, most: int) -> int:
     return next(size for size in range(most, 0, -1) if number % size == 0)
 
 
-def tiling(**splits):
+def tiling(**splits: list[int]) -> autotvm.ConfigEntity:
     entity = [[f"tile_{axis}", "sp", [-1, *sizes]] for axis, sizes in splits.items()]
     config = autotvm.ConfigEntity.from_json_dict({"index": 0, "code_hash": None, "entity": entity})
     config.cost = 0.0  # which makes Relay prefer it to any schedule that has no tiling
     return config
 
 
-class Schedules(autotvm.FallbackContext):
+class Schedules(autotvm.FallbackContext):  # type: ignore[misc]
     """TVM's defaults, but for dense layers on x86. Their shapes give a tiling, so nothing needs tuning."""
 
-    def _query_inside(self, target, workload):
+    def _query_inside(self, target: tvm.target.Target, workload: tuple[Any, ...]) -> autotvm.ConfigEntity:
         if workload[0] in ("dense_nopack.x86", "dense_pack.x86") and len(workload[2][1]) == 2:
             (rows, terms), (columns, _) = workload[1][1], workload[2][1]
             lanes = next((lanes for lanes in (32, 16, 8) if terms % lanes == 0), None)
@@ -50,7 +54,7 @@ class Schedules(autotvm.FallbackContext):
         return super()._query_inside(target, workload)
 
 
-def host_target():
+def host_target() -> tvm.target.Target:
     """This machine's CPU. An older TVM cannot name it, and compiles for a generic one."""
     codegen = tvm.target.codegen
     if not hasattr(codegen, "llvm_get_system_cpu"):
@@ -59,13 +63,13 @@ def host_target():
     return tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": codegen.llvm_get_system_cpu()})
 
 
-def inline_bindings(function):
+def inline_bindings(function: tir.PrimFunc) -> tir.PrimFunc:
     """TVM describes each bound value to the debugger, and a recent LLVM rejects that for a vector or a float.
 
     Those come from two places, in both of which the value may be repeated: floor division and common subexpressions.
     """
 
-    def inline(let):
+    def inline(let: tir.Let | tir.LetStmt) -> tir.PrimExpr | tir.Stmt | None:
         dtype = tvm.DataType(let.var.dtype)
         is_accepted = dtype.lanes == 1 and not str(dtype).startswith("float")
         if is_accepted and isinstance(let, tir.Let):  # TVM may bind one variable to two values, and then reject that
@@ -79,7 +83,7 @@ def inline_bindings(function):
 
 
 @contextlib.contextmanager
-def mended_codegen():
+def mended_codegen() -> Iterator[None]:
     """Floor division is expanded after the last pass that a user can add, so this stands before the code generator."""
     original = tvm.get_global_func(CODEGEN)
     if tvm.target.codegen.llvm_version_major() >= 19:
@@ -91,7 +95,7 @@ def mended_codegen():
         tvm.register_func(CODEGEN, original, override=True)
 
 
-def build(module, target):
+def build(module: tvm.IRModule, target: tvm.target.Target) -> Any:
     os.environ["TOPHUB_LOCATION"] = "NONE"  # or relay.build would download tuning logs
     logging.getLogger("autotvm").setLevel(logging.ERROR)  # it warns that nothing was tuned
     # The executor checks the arrays that it is given. The same checks in every kernel are a third of the compile time.

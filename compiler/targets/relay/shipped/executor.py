@@ -1,12 +1,18 @@
 """Runs the graph executor from exported files. It needs only TVM and numpy."""
 
+from __future__ import annotations
+
 import collections
 import json
 import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import bfloat16
 import numpy as np
 import tvm
+from bfloat16 import Array
 from exporter import GRAPH, LIBRARY, PARAMS, SIGNATURE, exported
 from tvm.contrib import graph_executor
 
@@ -23,11 +29,11 @@ class OperandError(ValueError):
     """An integer does not fit the op that reads it."""
 
 
-def stored(array):
+def stored(array: Array) -> Array:
     return array.view(bfloat16.STORAGE) if array.dtype.name == "bfloat16" else array
 
 
-def restored(array):
+def restored(array: Array) -> Array:
     """numpy knows bfloat16 once ml_dtypes is imported. Until then, the bits are the result."""
     if array.dtype == bfloat16.STORAGE and "bfloat16" in np.sctypeDict:
         return array.view("bfloat16")
@@ -37,7 +43,7 @@ def restored(array):
 class Executor:
     """The graph executor for one size of the free dims."""
 
-    def __init__(self, folder, weights):
+    def __init__(self, folder: Path, weights: dict[str, tvm.nd.NDArray]) -> None:
         self.signature = json.loads((folder / SIGNATURE).read_text())
         graph = (folder / GRAPH).read_text()
         self.module = graph_executor.create(graph, tvm.runtime.load_module(str(folder / LIBRARY)), tvm.cpu())
@@ -46,7 +52,7 @@ class Executor:
         for name, plain in self.signature["weights"].items():
             self.module["set_input_zero_copy" if plain in borrowable else "set_input"](plain, weights[name])
 
-    def __call__(self, inputs, state):
+    def __call__(self, inputs: dict[str, Array], state: dict[str, Array]) -> tuple[dict[str, Array], list[Any]]:
         """The outputs, and the writes to state in order: each a name, its slots or None for all, and the values."""
         for kind, arrays in (("inputs", inputs), ("state", state)):
             for name, plain in self.signature[kind].items():
@@ -66,7 +72,7 @@ class Executor:
         return outputs, writes
 
 
-def unaliased_arguments(graph):
+def unaliased_arguments(graph: dict[str, Any]) -> set[str]:
     """A reshape or a result may share an argument's storage, and would not follow it to a borrowed buffer."""
     storage, first = graph["attrs"]["storage_id"][1], graph["node_row_ptr"]
     users = collections.Counter(storage)
@@ -80,21 +86,29 @@ class Model:
     `compiled` is a dict in which models that are handed the same one find each other's builds.
     """
 
-    def __init__(self, module, sizes_of, weights, state, device, compiled=None):
+    def __init__(
+        self,
+        module: Callable[..., tuple[tvm.IRModule, dict[str, Any]]],
+        sizes_of: Callable[[dict[str, Array]], dict[str, int]],
+        weights: dict[str, Array],
+        state: dict[str, Array],
+        device: str,
+        compiled: dict[str, dict[str, bytes]] | None = None,
+    ) -> None:
         if device.partition(":")[0] != "cpu":
             raise ValueError(f"this artifact runs on the CPU, and not on '{device}'")
         self._module, self._sizes_of, self._state, self._compiled = module, sizes_of, state, compiled
         self._weights = {name: tvm.nd.array(stored(array)) for name, array in weights.items()}
-        self._executors = {}
+        self._executors: dict[tuple[int, ...], Executor] = {}
 
-    def __call__(self, inputs):
+    def __call__(self, inputs: dict[str, Array]) -> dict[str, Array]:
         outputs, writes = self.executor(inputs)(inputs, self._state)
         for name, slots, values in writes:
             tensor = self._state[name] = np.require(self._state[name], requirements="W")
             stored(tensor)[... if slots is None else divmod(slots, tensor.shape[1])] = values
         return {name: restored(array) for name, array in outputs.items()}
 
-    def executor(self, inputs):
+    def executor(self, inputs: dict[str, Array]) -> Executor:
         sizes = self._sizes_of(inputs)
         key = tuple(sizes.values())
         executor = self._executors.pop(key, None)

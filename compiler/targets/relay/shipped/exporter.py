@@ -1,14 +1,19 @@
 """Exports a Relay module as a library, a graph and params, and keeps them for each size of the free dims."""
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import bfloat16
 import numpy as np
 import tvm
+from bfloat16 import Array
 from compiling import build, host_target
 from tvm import relay
 
@@ -19,7 +24,7 @@ TEXT, LIBRARY, GRAPH, PARAMS, SIGNATURE = FILES
 DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8", "I8": "i1", "I32": "<i4", "I64": "<i8", "BOOL": "?"}
 
 
-def read_tensors(path):
+def read_tensors(path: Path) -> dict[str, Array]:
     """A .safetensors file, read without that package, which TVM's environment may lack."""
     with open(path, "rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -31,7 +36,7 @@ def read_tensors(path):
     }
 
 
-def fingerprint(module, signature):
+def fingerprint(module: tvm.IRModule, signature: dict[str, Any]) -> str:
     """Equal for two builds only if one's files can stand in for the other's."""
     digest = hashlib.sha256(json.dumps([tvm.__version__, str(host_target()), signature, module.astext()]).encode())
     digest.update((HERE / "fusing.py").read_bytes() + (HERE / "compiling.py").read_bytes())
@@ -40,13 +45,13 @@ def fingerprint(module, signature):
     return digest.hexdigest()[:20]
 
 
-def compile_to(folder, module, signature, weights=None):
+def compile_to(folder: Path, module: tvm.IRModule, signature: dict[str, Any], weights: Any = None) -> None:
     """The weights stay arguments of the module, so that every size of the free dims can share one copy of them."""
     target = host_target()
     built = build(module, target)
     params = dict(built.get_params())
     dtypes = {argument.name_hint: argument.type_annotation.dtype for argument in module["main"].params}
-    constants = read_tensors(HERE / "constants.safetensors") if signature["constants"] else None
+    constants = read_tensors(HERE / "constants.safetensors") if signature["constants"] else {}
     for kind, tensors in (("constants", constants), ("weights", weights)):
         for name, plain in signature[kind].items() if tensors is not None else ():
             params[plain] = bfloat16.bits(tensors[name]) if dtypes[plain] == bfloat16.STORAGE else tensors[name]
@@ -59,12 +64,12 @@ def compile_to(folder, module, signature, weights=None):
     (folder / SIGNATURE).write_text(json.dumps({**description, **signature}, indent=1) + "\n")
 
 
-def export(module, signature):
+def export(module: tvm.IRModule, signature: dict[str, Any]) -> None:
     weights = HERE / "weights.safetensors"
     compile_to(HERE, module, signature, read_tensors(weights) if weights.exists() else None)
 
 
-def holds(folder, key):
+def holds(folder: Path, key: str) -> bool:
     """Whether the folder has every file of the build with that fingerprint."""
     try:
         recorded = json.loads((folder / SIGNATURE).read_text())["fingerprint"]
@@ -74,7 +79,7 @@ def holds(folder, key):
 
 
 @contextlib.contextmanager
-def exported(module, signature, compiled):
+def exported(module: tvm.IRModule, signature: dict[str, Any], compiled: dict[str, dict[str, bytes]]) -> Iterator[Path]:
     """A folder with this module's files: the artifact's own export if that fits, else one in its `cache`.
 
     Where the cache cannot be written, the folder lasts only for the block.
@@ -87,17 +92,17 @@ def exported(module, signature, compiled):
             return
     try:
         kept.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=kept)
+        scratch, is_kept = tempfile.TemporaryDirectory(dir=kept), True
     except OSError:
-        kept, scratch = None, tempfile.TemporaryDirectory()
+        scratch, is_kept = tempfile.TemporaryDirectory(), False
     with scratch:
-        draft = Path(scratch.name)
+        staging = Path(scratch.name)
         if key in compiled:
             for name, content in compiled[key].items():
-                (draft / name).write_bytes(content)
+                (staging / name).write_bytes(content)
         else:
-            compile_to(draft, module, signature)
-            compiled[key] = {name: (draft / name).read_bytes() for name in FILES}
-        for name in FILES if kept else ():  # each file arrives whole, even if two processes compile at once
-            (draft / name).replace(kept / name)
-        yield kept or draft
+            compile_to(staging, module, signature)
+            compiled[key] = {name: (staging / name).read_bytes() for name in FILES}
+        for name in FILES if is_kept else ():  # each file arrives whole, even if two processes compile at once
+            (staging / name).replace(kept / name)
+        yield kept if is_kept else staging

@@ -4,6 +4,8 @@ TVM writes a fused operand out anew for each of its readers. Rounding to bfloat1
 kernel of a few such ops in a row would take hours to compile.
 """
 
+from __future__ import annotations
+
 import collections
 
 import tvm
@@ -14,25 +16,27 @@ LARGEST_REPEATED = 24
 READS_OF_OPERAND = {"image.resize2d": 4}
 
 
-def operands(expression):
+def operands(expression: relay.Expr) -> list[relay.Expr]:
     if isinstance(expression, relay.Call):
         return list(expression.args)
     return list(expression.fields) if isinstance(expression, relay.Tuple) else []
 
 
-def is_inlined(expression):
+def is_inlined(expression: relay.Expr) -> bool:
     return isinstance(expression, relay.Tuple) or expression.op.get_attr("TOpPattern") <= relay.op.OpPattern.INJECTIVE
 
 
-def with_bounded_formulas(module):
-    main, expressions = module["main"], []
+def with_bounded_formulas(module: tvm.IRModule) -> tvm.IRModule:
+    main = module["main"]
+    expressions: list[relay.Expr] = []
     relay.analysis.post_order_visit(main.body, expressions.append)
     graph = {expression: read for expression in expressions if (read := operands(expression))}
-    reads = collections.Counter()
+    reads: collections.Counter[relay.Expr] = collections.Counter()
     for expression, read in graph.items():
         reads.update(read * (READS_OF_OPERAND.get(expression.op.name, 1) if isinstance(expression, relay.Call) else 1))
 
-    sizes, changed = collections.Counter(), {}
+    sizes: collections.Counter[relay.Expr] = collections.Counter()
+    changed: dict[relay.Expr, relay.Expr] = {}
     for expression, read in graph.items():
         is_call, new = isinstance(expression, relay.Call), expression
         if any(operand in changed for operand in read):

@@ -5,55 +5,59 @@ outputs, the writes to state, and one flag for each check. A write is a tensor's
 new rows and then their slots, since Relay cannot write in place and a cache is large.
 """
 
+from __future__ import annotations
+
 import copy
 import re
+from typing import Any
 
 import bfloat16
 import tvm
 from tvm import relay
+from tvm.relay import Expr
 
 
 class State:
     """A tensor that lasts from call to call. `value` is its latest version."""
 
-    def __init__(self, start):
+    def __init__(self, start: Expr) -> None:
         self.start = self.value = start
 
 
 class Scope:
     """Names are relative to the call that a scope stands for."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         self.prefix = ""
-        self.variables = {"inputs": {}, "weights": {}, "constants": {}, "state": {}}
-        self.states = {}
-        self.row_writes = {}
+        self.variables: dict[str, dict[str, Expr]] = {"inputs": {}, "weights": {}, "constants": {}, "state": {}}
+        self.states: dict[str, State] = {}
+        self.row_writes: dict[Expr, tuple[Expr, Expr, Expr]] = {}
         """For each result of `cache_write`: the cache before, the slots and the new rows."""
-        self.flags = []
-        self._taken = set()
+        self.flags: list[tuple[Expr, str]] = []
+        self._taken: set[str] = set()
 
-    def inside(self, *path):
+    def inside(self, *path: str | int) -> Scope:
         inner = copy.copy(self)
         inner.prefix += "".join(f"{part}." for part in path)
         return inner
 
-    def input(self, name, shape, dtype):
+    def input(self, name: str, shape: list[int], dtype: str) -> Expr:
         return self._declare("inputs", name, shape, dtype)
 
-    def weight(self, name, shape, dtype):
+    def weight(self, name: str, shape: list[int], dtype: str) -> Expr:
         return self._declare("weights", name, shape, dtype)
 
-    def constant(self, name, shape, dtype):
+    def constant(self, name: str, shape: list[int], dtype: str) -> Expr:
         """A tensor of constants.safetensors."""
         return self._declare("constants", name, shape, dtype)
 
-    def state(self, name, shape, dtype):
+    def state(self, name: str, shape: list[int], dtype: str) -> State:
         return self.states.setdefault(self.prefix + name, State(self._declare("state", name, shape, dtype)))
 
-    def checks(self, op, name):
+    def checks(self, op: str, name: str) -> Checks:
         return Checks(self, f"{op} '{self.prefix}{name}'")
 
-    def close(self, outputs):
+    def close(self, outputs: dict[str, Expr]) -> tuple[tvm.IRModule, dict[str, Any]]:
         """The module, and its signature: the name in Relay of each argument, and what each result is."""
         writes = [(name, parts) for name, state in self.states.items() for parts in self._writes(state)]
         written = [part for _, parts in writes for part in parts]
@@ -69,14 +73,14 @@ class Scope:
             "checks": [message for _, message in self.flags],
         }
 
-    def _writes(self, state):
+    def _writes(self, state: State) -> list[list[Expr]]:
         value, writes = state.value, []
         while value in self.row_writes:
             value, slots, rows = self.row_writes[value]
-            writes.insert(0, (rows, slots))
-        return writes if value is state.start else [(value,), *writes]
+            writes.append([rows, slots])
+        return ([] if value is state.start else [[value]]) + writes[::-1]
 
-    def _declare(self, kind, name, shape, dtype):
+    def _declare(self, kind: str, name: str, shape: list[int], dtype: str) -> Expr:
         # Relay's parser takes no dots, and relay.build calls its own constants p0, p1 and so on.
         plain = re.sub(r"[^A-Za-z0-9]", "_", self.prefix + name)
         plain = plain if plain[:1].isalpha() else f"t{plain}"
@@ -90,13 +94,13 @@ class Scope:
 class Checks:
     """One node's conditions on its integer operands. A kernel cannot raise, so the module returns a flag for each."""
 
-    def __init__(self, scope, node):
+    def __init__(self, scope: Scope, node: str) -> None:
         self._scope, self._node = scope, node
 
-    def require(self, condition, message):
+    def require(self, condition: Expr, message: str) -> None:
         self._scope.flags.append((relay.all(relay.reshape(condition, [-1])), f"{self._node}: {message}"))
 
-    def within(self, numbers, low, high, what, where=None):
+    def within(self, numbers: Expr, low: int | None, high: int, what: str, where: Expr | None = None) -> None:
         numbers = relay.cast(numbers, "int64")
         fits = relay.less_equal(numbers, relay.const(high, "int64"))
         if low is not None:
@@ -106,6 +110,6 @@ class Checks:
             fits = relay.logical_or(fits, relay.logical_not(where))
         self.require(fits, f"{what} must be {limits}")
 
-    def adds_up(self, numbers, total, what):
+    def adds_up(self, numbers: Expr, total: int, what: str) -> None:
         summed = relay.sum(relay.cast(numbers, "int64"))
         self.require(relay.equal(summed, relay.const(total, "int64")), f"{what} must add up to {total}")

@@ -2,54 +2,59 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from quiet import tf
+
+Tensor: TypeAlias = tf.Tensor
+Size: TypeAlias = Any
+"""A number, or a tensor where it is known only at run time."""
+Pair = Sequence[int]
+Result = TypeVar("Result")
 
 HALF = (tf.float16, tf.bfloat16)
 CPU_GRADIENTS = False
 """Set it to differentiate on a CPU, where TensorFlow has no gradient for a dilated or grouped convolution."""
 
 
-def literal(value, dtype):
+def literal(value: object, dtype: tf.DType) -> Tensor:
     return tf.constant(value, dtype)
 
 
-def _once(make, *key):
+def _once(make: Callable[[], Result], *key: Any) -> Result:
     """What `make` first gave for that key in this graph, so that all the layers of a model read one mask or table."""
-    made = tf.compat.v1.get_collection_ref(tuple(x.name if tf.is_tensor(x) else x for x in key))
+    made: list[Result] = tf.compat.v1.get_collection_ref(tuple(x.name if tf.is_tensor(x) else x for x in key))
     if not made:
         made.append(make())
     return made[0]
 
 
-def _shared(function):
+def _shared(function: Callable[..., Result]) -> Callable[..., Result]:
     return functools.wraps(function)(lambda *arguments: _once(lambda: function(*arguments), function, *arguments))
 
 
 @_shared
-def shape(x):
-    """Each size as a number, or as a tensor where it is known only at run time."""
+def shape(x: Tensor) -> list[Size]:
     return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
 
 
-def _reshape(x, *sizes):
+def _reshape(x: Tensor, *sizes: Size) -> Tensor:
     """A single size that is known only at run time need not be read."""
-    free = [not isinstance(size, int) for size in sizes]
-    return tf.reshape(
-        x, [-1 if unknown else size for unknown, size in zip(free, sizes, strict=True)] if sum(free) == 1 else sizes
-    )
+    free = sum(not isinstance(size, int) for size in sizes)
+    return tf.reshape(x, [size if isinstance(size, int) else -1 for size in sizes] if free == 1 else sizes)
 
 
-def wide(x):
+def wide(x: Tensor) -> Tensor:
     return tf.cast(x, tf.float32) if x.dtype in HALF else x
 
 
-def in_float32(function, *tensors, **options):
+def in_float32(function: Callable[..., Tensor], *tensors: Tensor, **options: object) -> Tensor:
     """A half-precision op computed in float32, and rounded once."""
     return tf.cast(function(*map(wide, tensors), **options), tensors[0].dtype)
 
 
-def arange(count, dtype, start=0, step=1):
+def arange(count: Size, dtype: tf.DType, start: Size = 0, step: float = 1) -> Tensor:
     exact = tf.float64 if dtype.is_floating else tf.int64
     numbers = tf.cast(tf.range(count), exact)
     if step != 1:
@@ -59,60 +64,60 @@ def arange(count, dtype, start=0, step=1):
     return tf.cast(numbers, dtype)
 
 
-def take(table, indices, axis=0, batch_dims=0):
+def take(table: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0) -> Tensor:
     """A negative index counts from the end."""
     size = shape(table)[axis]
     wrapped = indices + (tf.cast(size, indices.dtype) if tf.is_tensor(size) else size)
     return tf.gather(table, tf.where(indices < 0, wrapped, indices), axis=axis, batch_dims=batch_dims)
 
 
-def take_along(x, indices, axis):
+def _swap_with_last(x: Tensor, axis: int) -> Tensor:
+    last = x.shape.rank - 1
+    return x if axis == last else tf.transpose(x, [{axis: last, last: axis}.get(i, i) for i in range(last + 1)])
+
+
+def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """torch's gather: with `axis` last, the other axes are a batch."""
     last, sizes = x.shape.rank - 1, shape(indices)
     x = x[tuple(slice(None if each == axis else size) for each, size in enumerate(sizes))]
-    if axis == last:
-        return take(x, indices, last, last)
-    swapped = [{axis: last, last: axis}.get(each, each) for each in range(last + 1)]
-    return tf.transpose(take(tf.transpose(x, swapped), tf.transpose(indices, swapped), last, last), swapped)
+    return _swap_with_last(take(_swap_with_last(x, axis), _swap_with_last(indices, axis), last, last), axis)
 
 
-def _sort_keys(x):
+def _sort_keys(x: Tensor) -> Tensor:
     """Integers in the order of the floats, with every NaN above infinity."""
     bits = tf.bitcast(wide(x), tf.int64 if x.dtype == tf.float64 else tf.int32)
     magnitude = tf.bitwise.bitwise_and(bits, bits.dtype.max)
     return tf.where((bits < 0) & ~tf.math.is_nan(x), -magnitude, magnitude)
 
 
-def top_k(x, k, axis):
+def top_k(x: Tensor, k: Size, axis: int) -> Sequence[Tensor]:
     """The values and their int64 positions. `tf.math.top_k` takes only the last axis, and misplaces a NaN."""
-    last = x.shape.rank - 1
-    if axis != last:
-        swapped = [{axis: last, last: axis}.get(each, each) for each in range(last + 1)]
-        return [tf.transpose(result, swapped) for result in top_k(tf.transpose(x, swapped), k, last)]
+    x, last = _swap_with_last(x, axis), x.shape.rank - 1
     indices = tf.math.top_k(_sort_keys(x) if x.dtype.is_floating else x, k).indices
-    return tf.gather(x, indices, axis=last, batch_dims=last), tf.cast(indices, tf.int64)
+    values = tf.gather(x, indices, axis=last, batch_dims=last)
+    return _swap_with_last(values, axis), _swap_with_last(tf.cast(indices, tf.int64), axis)
 
 
-def fmod(a, b):
+def fmod(a: Tensor, b: Tensor) -> Tensor:
     """tf.truncatemod has no gradient."""
     rest = tf.math.floormod(tf.abs(a), tf.abs(b))
     return tf.where(a < 0, -rest, rest)
 
 
-def silu(x):
+def silu(x: Tensor) -> Tensor:
     return x * tf.sigmoid(x)
 
 
-def gelu(x):
+def gelu(x: Tensor) -> Tensor:
     return x * 0.5 * (tf.math.erf(x * math.sqrt(0.5)) + 1)
 
 
-def tanh_gelu(x):
+def tanh_gelu(x: Tensor) -> Tensor:
     """`(1 + tanh(u)) / 2` is `sigmoid(2 * u)`, which does not cancel where x is negative."""
     return x * tf.sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
 
 
-def matmul(a, b, bias=None, transpose_b=False):
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, transpose_b: bool = False) -> Tensor:
     """`a @ b + bias`. Either factor may be a vector."""
     if b.shape.rank == 1:
         return tf.squeeze(matmul(a, b[:, None]), -1)
@@ -126,11 +131,11 @@ def matmul(a, b, bias=None, transpose_b=False):
     return product if bias is None else tf.nn.bias_add(product, bias)
 
 
-def linear(x, weight, bias=None):
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return matmul(x, weight, bias, transpose_b=True)
 
 
-def _spaced_out(filters, dilation):
+def _spaced_out(filters: Tensor, dilation: Pair) -> Tensor:
     """The same filters for a dilation of 1, with zeros between their taps."""
     (height, width, *rest), (down, across) = shape(filters), dilation
     spaced = tf.pad(filters[:, None, :, None], [[0, 0], [0, down - 1], [0, 0], [0, across - 1], [0, 0], [0, 0]])
@@ -138,12 +143,20 @@ def _spaced_out(filters, dilation):
     return spaced[: (height - 1) * down + 1, : (width - 1) * across + 1]
 
 
-def conv2d(x, filters, bias=None, stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=1):
+def conv2d(
+    x: Tensor,
+    filters: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = (1, 1),
+    padding: Pair = (0, 0),
+    dilation: Pair = (1, 1),
+    groups: int = 1,
+) -> Tensor:
     if CPU_GRADIENTS and dilation != (1, 1):
         filters, dilation = _spaced_out(filters, dilation), (1, 1)
     *kernel, depth, _ = shape(filters)
     if not any(padding):
-        pads = "VALID"
+        pads: str | list[list[int]] = "VALID"
     elif stride == (1, 1) and all(2 * p == d * (k - 1) for p, d, k in zip(padding, dilation, kernel, strict=True)):
         pads = "SAME"
     else:
@@ -162,15 +175,15 @@ def conv2d(x, filters, bias=None, stride=(1, 1), padding=(0, 0), dilation=(1, 1)
     return y if bias is None else tf.nn.bias_add(y, bias)
 
 
-def _bordered(image, pads, value=0):
+def _bordered(image: Tensor, pads: Sequence[Pair], value: float = 0) -> Tensor:
     return tf.pad(image, [[0, 0], *pads, [0, 0]], constant_values=literal(value, image.dtype))
 
 
-def max_pool2d(x, kernel, stride, pads=None):
+def max_pool2d(x: Tensor, kernel: Pair, stride: Pair, pads: list[Pair] | None = None) -> Tensor:
     return tf.nn.max_pool2d(_bordered(x, pads, -math.inf) if pads else x, kernel, stride, "VALID")
 
 
-def avg_pool2d(x, kernel, stride, pads=None, counted=(0, 0)):
+def avg_pool2d(x: Tensor, kernel: Pair, stride: Pair, pads: list[Pair] | None = None, counted: Pair = (0, 0)) -> Tensor:
     """`counted` is how much of the padding, on each side of each axis, counts as elements."""
     means = tf.nn.avg_pool2d(_bordered(x, pads) if pads else x, kernel, stride, "VALID")
     if not pads or pads == [[pad, pad] for pad in counted]:
@@ -180,29 +193,29 @@ def avg_pool2d(x, kernel, stride, pads=None, counted=(0, 0)):
     return means / tf.nn.avg_pool2d(_bordered(counts, rest), kernel, stride, "VALID")
 
 
-def _trailing_mean(x, weight):
+def _trailing_mean(x: Tensor, weight: Tensor) -> Tensor:
     return tf.reduce_mean(x, list(range(-weight.shape.rank, 0)), keepdims=True)
 
 
-def rms_norm(x, weight, eps):
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * tf.math.rsqrt(_trailing_mean(tf.square(x), weight) + eps) * weight
 
 
-def layer_norm(x, weight, bias=None, *, eps):
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float) -> Tensor:
     y = rms_norm(x - _trailing_mean(x, weight), weight, eps)
     return y if bias is None else y + bias
 
 
 @_shared
-def _rope_table(table, dtype, *pairs):
+def _rope_table(table: Tensor, dtype: tf.DType, *pairs: int) -> Tensor:
     return tf.reshape(tf.cast(table, dtype), [-1, 1, *pairs])
 
 
-def rope(q, k, cos, sin, interleaved=False):
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> tuple[Tensor, Tensor]:
     tokens, size = shape(cos)
     pairs, axis = ([size // 2, 2], 3) if interleaved else ([2, size // 2], 2)
 
-    def rotate(x):
+    def rotate(x: Tensor) -> Tensor:
         heads = _reshape(wide(x), tokens, math.prod(shape(x)[1:]) // size, *pairs)
         first, second = tf.split(heads, 2, axis)
         turned = tf.concat([-second, first], axis)
@@ -212,15 +225,15 @@ def rope(q, k, cos, sin, interleaved=False):
     return rotate(q), rotate(k)
 
 
-def _bias(allowed, dtype):
+def _bias(allowed: Tensor, dtype: tf.DType) -> Tensor:
     return tf.where(allowed, literal(0, dtype), literal(-math.inf, dtype))
 
 
-def _not_future(queries, keys):
+def _not_future(queries: Size, keys: Size) -> Tensor:
     return tf.range(keys) <= tf.range(queries)[:, None]
 
 
-def _attend(q, k, v, scale, bias=None):
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None = None) -> Tensor:
     """On `[B, H, S, D]`. The heads that share a kv head are taken as more queries of it."""
     q = q if scale == 1 else q * scale
     if q.shape[1] == k.shape[1] is not None:
@@ -234,7 +247,9 @@ def _attend(q, k, v, scale, bias=None):
     return _reshape(tf.matmul(tf.nn.softmax(scores), v), batch, heads, queries, shape(v)[3])
 
 
-def attention(q, k, v, mask=None, *, scale, causal=False):
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float, causal: bool = False
+) -> Tensor:
     """On `[B, H, S, D]`. A fully masked row gives zeros."""
     dtype, (q, k, v) = q.dtype, map(wide, (q, k, v))
     bias = _bias(_not_future(shape(q)[2], shape(k)[2]), q.dtype) if causal else None
@@ -247,24 +262,24 @@ def attention(q, k, v, mask=None, *, scale, causal=False):
     return tf.cast(tf.where(blind, zero, _attend(q, k, v, scale, tf.where(blind, zero, bias))), dtype)
 
 
-def _packed_bias(lengths, tokens, causal, dtype):
+def _packed_bias(lengths: Tensor, tokens: Size, causal: bool, dtype: tf.DType) -> Tensor:
     ends, positions = tf.cumsum(tf.cast(lengths, tf.int32)), tf.range(tokens)
     sequence = tf.reduce_sum(tf.cast(positions[:, None] >= ends, tf.int32), 1)
     allowed = tf.equal(sequence[:, None], sequence)
     return _bias(allowed & (positions <= positions[:, None]) if causal else allowed, dtype)
 
 
-def packed_attention(q, k, v, lengths, *, scale, causal=False):
+def packed_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, *, scale: float, causal: bool = False) -> Tensor:
     """On `[T, H, D]`: one problem over all the tokens, with a mask that keeps each within its sequence."""
-    heads = [tf.expand_dims(tf.transpose(wide(x), [1, 0, 2]), 0) for x in (q, k, v)]
+    queries, keys, values = (tf.expand_dims(tf.transpose(wide(x), [1, 0, 2]), 0) for x in (q, k, v))
     bias = None
     if causal or lengths.shape[0] != 1:  # the same lengths mean the same number of tokens, so q is no part of the key
-        bias = _once(lambda: _packed_bias(lengths, shape(q)[0], causal, heads[0].dtype), lengths, causal, q.dtype)
-    return tf.cast(tf.transpose(tf.squeeze(_attend(*heads, scale, bias), 0), [1, 0, 2]), q.dtype)
+        bias = _once(lambda: _packed_bias(lengths, shape(q)[0], causal, queries.dtype), lengths, causal, q.dtype)
+    return tf.cast(tf.transpose(tf.squeeze(_attend(queries, keys, values, scale, bias), 0), [1, 0, 2]), q.dtype)
 
 
 @_shared
-def _context(tables, lengths, block_size, dtype):
+def _context(tables: Tensor, lengths: Tensor, block_size: int, dtype: tf.DType) -> tuple[Tensor, Tensor]:
     """Past its context, a sequence reads its last row again, so no unused block or table entry is touched."""
     lengths, positions = tf.cast(lengths, tf.int32)[:, None], tf.range(shape(tables)[1] * block_size)
     read = tf.minimum(positions, lengths - 1)
@@ -272,7 +287,9 @@ def _context(tables, lengths, block_size, dtype):
     return rows, _bias(positions < lengths, dtype)[:, None, None]
 
 
-def paged_attention(q, k_cache, v_cache, tables, lengths, *, scale):
+def paged_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, tables: Tensor, lengths: Tensor, *, scale: float
+) -> Tensor:
     (batch, heads, size), (_, block_size, kv_heads, _) = shape(q), shape(k_cache)
     grouped = _reshape(wide(q), batch, kv_heads, heads // kv_heads, size)
     rows, bias = _context(tables, lengths, block_size, grouped.dtype)
@@ -281,14 +298,14 @@ def paged_attention(q, k_cache, v_cache, tables, lengths, *, scale):
 
 
 @_shared
-def _destinations(slots, block_size):
+def _destinations(slots: Tensor, block_size: int) -> tuple[Tensor, Tensor, Tensor]:
     """A token with a negative slot repeats the write of another. If all are negative, row 0 is written as it is."""
     source = tf.where(slots < 0, tf.argmax(slots, output_type=tf.int32), tf.range(shape(slots)[0]))
     chosen = tf.cast(tf.maximum(tf.gather(slots, source), 0), tf.int32)
     return source, tf.stack([chosen // block_size, chosen % block_size], 1), tf.reduce_max(slots) >= 0
 
 
-def cache_write(k, v, k_cache, v_cache, slots):
+def cache_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> list[Tensor]:
     source, rows, writes = _destinations(slots, shape(k_cache)[1])
     return [
         tf.tensor_scatter_nd_update(cache, rows, tf.where(writes, tf.gather(new, source), tf.gather_nd(cache, rows)))

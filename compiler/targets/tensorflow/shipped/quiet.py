@@ -3,10 +3,11 @@
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def _silence():
+def _silence() -> Iterator[None]:
     """TensorFlow reads the variable once, for its later messages. The first few ignore it."""
     if "TF_CPP_MIN_LOG_LEVEL" in os.environ or "tensorflow" in sys.modules or sys.__stderr__ is None:
         yield

@@ -2,9 +2,11 @@
 
 import csv
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
+from builder import Arrays, GraphDef
 from manifest import Manifest
 from quiet import tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
@@ -13,9 +15,10 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 HERE = Path(__file__).resolve().parent
 
 v1 = tf.compat.v1
+Run = Callable[[Arrays], Arrays]
 
 
-def open_session(graph_def, device):
+def open_session(graph_def: GraphDef, device: str) -> tf.compat.v1.Session:
     kind, _, index = device.partition(":")
     if kind not in ("cpu", "cuda"):
         raise ValueError(f"the device must be cpu or cuda, and is {device}")
@@ -32,7 +35,7 @@ def open_session(graph_def, device):
     return v1.Session(graph=graph, config=config)
 
 
-def function(session, inputs, outputs):
+def function(session: tf.compat.v1.Session, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> Run:
     """From a dict of arrays to a dict of arrays. Both arguments map keys to the names of tensors."""
     # A callable cannot fetch what it is fed, as it would have to for an output that is an input.
     with session.graph.as_default():
@@ -43,14 +46,14 @@ def function(session, inputs, outputs):
     call = session._make_callable_from_options(CallableOptions(feed=inputs.values(), fetch=fetched))
     places = {key: fetched.index(name) for key, name in outputs.items()}
 
-    def run(arrays):
+    def run(arrays: Arrays) -> Arrays:
         results = call(*[arrays[key] for key in inputs])
         return {key: np.asarray(results[place]) for key, place in places.items()}
 
     return run
 
 
-def open_model(folder, device):
+def open_model(folder: str | Path, device: str) -> dict[str, Run]:
     """The functions of an exported model by signature. A frozen graph has only `serving_default`."""
     folder = Path(folder)
     if (folder / "model.pb").exists():
@@ -66,15 +69,14 @@ def open_model(folder, device):
     }
 
 
-def _listed(folder, side):
+def _listed(folder: Path, side: str) -> dict[str, str]:
     """The tensor of each input or output, by its name in the spec."""
     with open(folder / f"{side}_tensors.csv", newline="", encoding="utf-8") as file:
-        return dict(
-            zip(Manifest.read(HERE).data[f"{side}s"], (row["name"] for row in csv.DictReader(file)), strict=True)
-        )
+        tensors = [row["name"] for row in csv.DictReader(file)]
+    return dict(zip(Manifest.read(HERE).data[f"{side}s"], tensors, strict=True))
 
 
-def load(export, weights, state, device):
+def load(export: Callable[[Arrays, str], Path], weights: Arrays, state: Arrays, device: str) -> Run:
     with tempfile.TemporaryDirectory(prefix="graphc-tensorflow-") as folder:
         export(weights, folder)
         functions = open_model(folder, device)
@@ -82,7 +84,7 @@ def load(export, weights, state, device):
         return functions["serving_default"]
     names = list(Manifest.read(HERE).outputs)
 
-    def run(inputs):
+    def run(inputs: Arrays) -> Arrays:
         functions["set_state"](state)  # the caller may have changed it
         served = functions["serving_default"](inputs)
         outputs = {name: served[name].copy() for name in names}  # one may be a view of the state's old value

@@ -1,20 +1,22 @@
 """Turns the state of a traced graph into resource variables."""
 
 from collections import defaultdict
+from collections.abc import Container, Mapping
 
-from builder import RESERVED
+from builder import RESERVED, Traced
 from quiet import tf
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 UPDATED = f"{RESERVED}updated"
 """The node that is done once every state tensor has its new value."""
 
 
-def handle_of(node):
+def handle_of(node: str) -> str:
     """The placeholder that stands for the variable of a state tensor."""
     return f"{RESERVED}handles/{node}"
 
 
-def bind(traced, by_rows):
+def bind(traced: Traced, by_rows: bool) -> None:
     """With `by_rows`, a paged cache is read and written where it lies, so a call costs the same whatever its size."""
     graph = traced.graph_def
     nodes = {node.name: node for node in graph.node}
@@ -38,7 +40,7 @@ def bind(traced, by_rows):
     graph.node.add(name=UPDATED, op="NoOp", input=writes)
 
 
-def _row_steps(version, last, readers, outputs):
+def _row_steps(version: str, last: str, readers: Mapping[str, list[NodeDef]], outputs: Container[str]) -> list[NodeDef]:
     """The gathers and scatters that lead from the first version to the last, if nothing else reads any version."""
     steps = []
     while readers[version] and version not in outputs:
@@ -55,14 +57,14 @@ def _row_steps(version, last, readers, outputs):
     return []
 
 
-def _work_in_place(steps, handle, dtype):
+def _work_in_place(steps: list[NodeDef], handle: str, dtype: int) -> None:
     for index, node in enumerate(steps):
         inputs = [handle, *node.input[1:], *(f"^{before.name}" for before in steps[:index][-1:])]
         op, key = ("ResourceGatherNd", "dtype") if node.op == "GatherNd" else ("ResourceScatterNdUpdate", "T")
         _become(node, op, inputs, Tindices=node.attr["Tindices"].type, **{key: dtype})
 
 
-def _become(node, op, inputs, **types):
+def _become(node: NodeDef, op: str, inputs: list[str], **types: int) -> None:
     node.op, node.input[:] = op, inputs
     node.ClearField("attr")
     for key, value in types.items():

@@ -1,20 +1,21 @@
 """Moves the nodes of a GraphDef into one function, which XLA must compile whole or fail."""
 
-from builder import RESERVED
+from collections.abc import Iterable
+
+from builder import RESERVED, GraphDef
 from quiet import tf
 
 
-def compiled(graph_def, outputs, targets):
+def compiled(graph_def: GraphDef, outputs: Iterable[str], targets: Iterable[str]) -> GraphDef:
     """A GraphDef with the same placeholders. `outputs` and `targets` name nodes, which are there again too."""
     leaves = [node for node in graph_def.node if node.op == "Placeholder"]
-    body = type(graph_def)(
-        node=[node for node in graph_def.node if node.op != "Placeholder"], versions=graph_def.versions
-    )
+    inner = [node for node in graph_def.node if node.op != "Placeholder"]
+    body = type(graph_def)(node=inner, versions=graph_def.versions)
     read = {source for node in body.node for source in node.input}
     arguments = [node for node in leaves if node.name in read]
     outputs = [name for name in outputs if all(name != node.name for node in leaves)]
 
-    def model(*tensors):
+    def model(*tensors: tf.Tensor) -> object:
         bound = {f"{node.name}:0": tensor for node, tensor in zip(arguments, tensors, strict=True)}
         return tf.import_graph_def(body, bound, [f"{name}:0" for name in outputs], name="")
 

@@ -93,7 +93,7 @@ def attend(
 
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, seq_len: Tensor, *, scale: float, causal: bool = False) -> Tensor:
     """Attention on [tokens, heads, size], within each of the sequences that are packed end to end."""
-    sequences = zip(*(x.transpose(0, 1)[None].split(seq_len.tolist(), 2) for x in (q, k, v)))
+    sequences = zip(*(x.transpose(0, 1)[None].split(seq_len.tolist(), 2) for x in (q, k, v)))  # type: ignore[no-untyped-call]
     return torch.cat([attend(*sequence, scale=scale, causal=causal)[0].transpose(0, 1) for sequence in sequences])
 
 

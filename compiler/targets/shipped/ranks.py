@@ -8,20 +8,25 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from manifest import SignatureError, slices_of
+from manifest import Entries, Entry, Manifest, SignatureError, slices_of
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from torch.distributed import PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
-COUNT = {{ ranks }}
+MANIFEST = Manifest.read(Path(__file__).resolve().parent)
+COUNT = MANIFEST.ranks
 GRACE = 3
 """The seconds that ranks get to notice a failure of the others."""
 _LEFT = threading.Event()
 
 
-def own_rank():
+def own_rank() -> int:
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
     if size != COUNT:
         raise SignatureError(
@@ -31,7 +36,7 @@ def own_rank():
     return dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"])
 
 
-def own_device(device):
+def own_device(device: str | torch.device) -> str:
     """The ranks of one host take consecutive devices, from the one that is named."""
     kind, _, first = str(device).partition(":")
     number = int(first or 0) + int(os.environ.get("LOCAL_RANK", "0"))
@@ -40,11 +45,11 @@ def own_device(device):
     return kind if kind == "cpu" else f"{kind}:{number}"
 
 
-def torchrun_store(timeout):
-    return dist.PrefixStore("graphc", next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=timeout)))[0])
+def torchrun_store(timeout: float) -> Store:
+    return PrefixStore("graphc", next(rendezvous("env://", timeout=datetime.timedelta(seconds=timeout)))[0])
 
 
-def connect(device, timeout, store):
+def connect(device: str, timeout: float, store: Store) -> None:
     """Join the other ranks. Tensors on the host go through gloo."""
     if device.startswith("cuda"):
         torch.cuda.set_device(device)
@@ -53,32 +58,37 @@ def connect(device, timeout, store):
     dist.init_process_group(backend, store=store, rank=own_rank(), world_size=COUNT, timeout=patience)
 
 
-def own_slice(x, axis, parts):
+def own_slice(x: Tensor, axis: int, parts: Sequence[int]) -> Tensor:
     return torch.cat([x.narrow(axis, run.start, len(run)) for run in own_runs(x.shape[axis], parts)], axis)
 
 
-def own_runs(size, parts):
+def own_runs(size: int, parts: Sequence[int]) -> list[range]:
     return slices_of(parts, size, own_rank(), COUNT)
 
 
-def places(parts):
+def places(parts: Sequence[int]) -> Tensor:
     """For each entry of a sharded axis, where it is in this rank's slice, or -1."""
     own = own_slice(torch.arange(sum(parts)), 0, parts)
     return torch.full([sum(parts)], -1).index_copy_(0, own, torch.arange(len(own))).int()
 
 
-def joined(slices, axis, parts):
+def joined(slices: Sequence[Tensor], axis: int, parts: Sequence[int]) -> Tensor:
     """The whole tensor, from the slice of each rank."""
     shares = [part * slices[0].shape[axis] // sum(parts) for part in parts]
-    return torch.cat([run for part in zip(*(x.split(shares, axis) for x in slices)) for run in part], axis)
+    pieces = (torch.split(x, shares, axis) for x in slices)
+    return torch.cat([run for part in zip(*pieces, strict=True) for run in part], axis)
 
 
-def own_shape(entry):
+def own_shape(entry: Entry) -> list[int]:
     axis = entry["shard"]["axis"] if "shard" in entry else None
     return [size // COUNT if index == axis else size for index, size in enumerate(entry["shape"])]
 
 
-def read_own(name, entry, stored, transposed=False):
+def own_entries(entries: Entries) -> Entries:
+    return {name: {**entry, "shape": own_shape(entry)} for name, entry in entries.items()}
+
+
+def read_own(name: str, entry: Entry, stored: Sequence[Any], transposed: bool = False) -> Tensor:
     """This rank's slice of a weight or a state tensor. It reads no more than that from a file.
 
     `stored` holds tensors, or safetensors' slices, which are joined along axis 0 and then perhaps `transposed`.
@@ -101,7 +111,7 @@ def read_own(name, entry, stored, transposed=False):
             pieces.append(torch.cat([x[(*[slice(None)] * axis, slice(run.start, run.stop))] for x in stored]))
             continue
         offset = 0
-        for x, (rows, *_) in zip(stored, shapes):
+        for x, (rows, *_) in zip(stored, shapes, strict=True):
             if (start := max(run.start - offset, 0)) < (stop := min(run.stop - offset, rows)):
                 pieces.append(x[start:stop])
             offset += rows
@@ -109,7 +119,7 @@ def read_own(name, entry, stored, transposed=False):
     return (own.mT if transposed else own).contiguous()
 
 
-def checkpoint_files(path):
+def checkpoint_files(path: Path) -> list[Path]:
     """The file itself. Of a folder, those that its index lists, else model.safetensors, else all."""
     if not path.is_dir():
         return [path]
@@ -122,13 +132,14 @@ def checkpoint_files(path):
     return sorted(listed or list(path.glob("model.safetensors")) or path.glob("*.safetensors"))
 
 
-def read_weights(path, entries):
+def read_weights(path: Path, entries: Entries) -> dict[str, Tensor]:
     """This rank's weights, from a safetensors file or a folder of them: by full name, or else by `from`."""
-    files, weights = {}, {}
+    files: dict[str, Any] = {}
+    weights = {}
     wanted = {*entries, *(key for entry in entries.values() for key in entry.get("from", ()))}
     for each in checkpoint_files(path):
         try:
-            file = safe_open(str(each), "pt")
+            file: Any = safe_open(str(each), "pt")
         except (OSError, SafetensorError) as error:
             doubt = ", which may be damaged, cut short or no safetensors file" if each.exists() else ""
             raise SignatureError(f"cannot read {each}{doubt}: {error}") from None
@@ -145,7 +156,7 @@ def read_weights(path, entries):
     return weights
 
 
-def collect(tensors, entries):
+def collect(tensors: Mapping[str, Tensor], entries: Entries) -> dict[str, Tensor]:
     """On rank 0, every tensor as a whole. The other ranks get an empty dict.
 
     Where each rank has a whole tensor and one differs from that of rank 0, it is added as `NAME[rank R]`.
@@ -168,10 +179,10 @@ def collect(tensors, entries):
     return whole
 
 
-def watch(store):
+def watch(store: Store) -> None:
     """End this rank once another has given up, so that one that hangs is not left behind on its host."""
 
-    def wait():
+    def wait() -> None:
         with contextlib.suppress(RuntimeError):  # the store has gone with its host
             while not store.add("given up", 0) and not _LEFT.wait(0.5):
                 pass
@@ -182,18 +193,26 @@ def watch(store):
     threading.Thread(target=wait, daemon=True).start()
 
 
-def leave():
-    dist.all_reduce(torch.zeros(1))  # no rank closes its connections while another still reads from them
-    _LEFT.set()
-    dist.destroy_process_group()
+def together(call: Callable[[], Mapping[str, Tensor]], device: str, timeout: float, store: Store) -> dict[str, Tensor]:
+    """Make the call on every rank, and `collect` the state and the outputs that it gives. A failure ends all ranks."""
+    try:
+        connect(device, timeout, store)
+        watch(store)
+        whole = collect(call(), {**MANIFEST.state, **MANIFEST.outputs})
+        dist.all_reduce(torch.zeros(1))  # no rank closes its connections while another still reads from them
+        _LEFT.set()
+        dist.destroy_process_group()
+    except Exception as error:
+        give_up(store, error)
+    return whole
 
 
-def give_up(store, error):
+def give_up(store: Store, error: Exception) -> NoReturn:
     """Report a failure, and end. If this rank was waiting for others, it names those that do not give up too."""
     rank, frames = own_rank(), traceback.extract_tb(error.__traceback__)
     waited = frames[-1].filename.startswith(os.path.dirname(dist.__file__))
     if not waited:
-        traceback.print_exception(type(error), error, error.__traceback__)
+        traceback.print_exception(error)
     cause = f"rank {rank}: {type(error).__name__}: {error}"
     with contextlib.suppress(RuntimeError):
         store.add(f"rank {rank} gave up", 1)
