@@ -42,14 +42,11 @@ def cast(c: Context, x: str, dtype: DType) -> str:
     return call("op.Cast", x, to=f"TensorProto.{_DTYPES[dtype]}")
 
 
-def reduction(name: str) -> Rule:
-    def lower(c: Context, op: Reduction, x: str) -> str:
-        axes, keepdims = listed(op.reduced), int(op.keepdims)
-        if isinstance(op, ops.Sum) or c.settings["opset"] >= AXES_AS_INPUT_OPSET:
-            return call(f"op.{name}", x, axes, keepdims=keepdims)
-        return call(f"op.{name}", x, axes=axes, keepdims=keepdims)
-
-    return lower
+def lower_reduction(c: Context, op: Reduction, x: str) -> str:
+    function, axes, keepdims = f"op.Reduce{op.name.title()}", listed(op.reduced), int(op.keepdims)
+    if isinstance(op, ops.Sum) or c.settings["opset"] >= AXES_AS_INPUT_OPSET:
+        return call(function, x, axes, keepdims=keepdims)
+    return call(function, x, axes=axes, keepdims=keepdims)
 
 
 def norm(name: str) -> Rule:
@@ -206,10 +203,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Argmin: lambda c, op, x: call("op.ArgMin", x, axis=op.axis, keepdims=0),
     ops.TopK: lambda c, op, x: call("op.TopK", x, [op.k], axis=op.axis, outputs=2),
     ops.Cumsum: lambda c, op, x: call("op.CumSum", x, literal(c, op.axis, I64)),
-    ops.Min: reduction("ReduceMin"),
-    ops.Sum: reduction("ReduceSum"),
-    ops.Mean: reduction("ReduceMean"),
-    ops.Max: reduction("ReduceMax"),
+    **dict.fromkeys((ops.Sum, ops.Mean, ops.Max, ops.Min), lower_reduction),
     ops.Reshape: lambda c, op, x: call("op.Reshape", x, c.shape(op.shape)),
     ops.Expand: lambda c, op, x: call("op.Expand", x, c.shape(op.shape)),
     ops.Transpose: lambda c, op, x: call("op.Transpose", x, perm=listed(op.perm) if op.perm else None),

@@ -43,20 +43,14 @@ def binary(function: str, operator: str | None = None) -> Rule:
     return lower
 
 
-def comparison(function: str) -> Rule:
-    def lower(c: Context, op: ops.Op, *operands: str) -> str:
-        unordered = c.dtype is BOOL
-        return call(function, *(call("tf.cast", x, "tf.int32") if unordered else x for x in operands))
-
-    return lower
+def lower_comparison(c: Context, op: ops.Op, *operands: str) -> str:
+    unordered = c.dtype is BOOL
+    return call(f"tf.{op.name}", *(call("tf.cast", x, "tf.int32") if unordered else x for x in operands))
 
 
-def reduction(function: str) -> Rule:
-    def lower(c: Context, op: Reduction, x: str) -> str:
-        options = {"axis": listed(op.reduced), "keepdims": op.keepdims or None}
-        return call(function, x, **options) if op.exact else rounded_once(c, function, x, **options)
-
-    return lower
+def lower_reduction(c: Context, op: Reduction, x: str) -> str:
+    function, options = f"tf.reduce_{op.name}", {"axis": listed(op.reduced), "keepdims": op.keepdims or None}
+    return call(function, x, **options) if op.exact else rounded_once(c, function, x, **options)
 
 
 def attending(function: str) -> Rule:
@@ -155,7 +149,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Pow: composite("tf.pow"),
     ops.Equal: direct("tf.equal"),
     ops.NotEqual: direct("tf.not_equal"),
-    **{op: comparison(f"tf.{op.name}") for op in (ops.Less, ops.Greater, ops.LessEqual, ops.GreaterEqual)},
+    **dict.fromkeys((ops.Less, ops.Greater, ops.LessEqual, ops.GreaterEqual), lower_comparison),
     **{op: direct(f"tf.math.{op.name}") for op in (ops.LogicalAnd, ops.LogicalOr, ops.LogicalXor, ops.LogicalNot)},
     **{op: composite(f"tf.math.{op.name}") for op in (ops.Floor, ops.Ceil, ops.Round, ops.Softplus)},
     ops.Mod: lambda c, op, a, b: rounded_once(c, "tf.math.floormod" if op.rounding == "floor" else "ops.fmod", a, b),
@@ -187,10 +181,7 @@ RULES: dict[type[ops.Op], Rule] = {
     **dict.fromkeys((ops.Argmax, ops.Argmin), lambda c, op, x: call(f"tf.{op.name}", x, op.axis)),
     ops.TopK: lambda c, op, x: call("ops.top_k", x, op.k, op.axis),
     ops.Cumsum: lower_cumsum,
-    ops.Min: reduction("tf.reduce_min"),
-    ops.Sum: reduction("tf.reduce_sum"),
-    ops.Mean: reduction("tf.reduce_mean"),
-    ops.Max: reduction("tf.reduce_max"),
+    **dict.fromkeys((ops.Sum, ops.Mean, ops.Max, ops.Min), lower_reduction),
     ops.Reshape: lambda c, op, x: call("tf.reshape", x, c.shape(op.shape)),
     ops.Expand: lower_expand,
     ops.Transpose: lambda c, op, x: call("tf.transpose", x, listed(op.perm)) if op.perm else call("tf.identity", x),

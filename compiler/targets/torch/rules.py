@@ -52,14 +52,11 @@ def reduction(method: str) -> Rule:
     return lower
 
 
-def pooling(function: str) -> Rule:
-    def lower(c: Context, op: Pool2d, x: str) -> str:
-        stride = None if op.strides == op.kernel else unless(op.strides, None)
-        options = {"stride": stride, "padding": unless(op.padding, 0), "ceil_mode": op.ceil_mode or None}
-        counted = unless(op.count_include_pad, True) if isinstance(op, ops.AvgPool2d) else None
-        return call(function, x, unless(op.kernel, None), **options, count_include_pad=counted)
-
-    return lower
+def lower_pool(c: Context, op: Pool2d, x: str) -> str:
+    stride = None if op.strides == op.kernel else unless(op.strides, None)
+    options = {"stride": stride, "padding": unless(op.padding, 0), "ceil_mode": op.ceil_mode or None}
+    counted = unless(op.count_include_pad, True) if isinstance(op, ops.AvgPool2d) else None
+    return call(f"F.{op.name}", x, unless(op.kernel, None), **options, count_include_pad=counted)
 
 
 def lower_div(c: Context, op: ops.Div, a: str, b: str) -> str:
@@ -201,8 +198,8 @@ RULES: dict[type[ops.Op], Rule] = {
     ),
     ops.Resize: lower_resize,
     ops.GroupNorm: lower_group_norm,
-    ops.MaxPool2d: pooling("F.max_pool2d"),
-    ops.AvgPool2d: pooling("F.avg_pool2d"),
+    ops.MaxPool2d: lower_pool,
+    ops.AvgPool2d: lower_pool,
     ops.BatchNorm: lambda c, op, *operands: c.helper("batch_norm", *operands, eps=op.eps),
     ops.LayerNorm: lambda c, op, x, weight, *bias: call(
         "F.layer_norm", x, f"{weight}.shape", weight, *bias, eps=op.eps
