@@ -24,7 +24,7 @@ _ANY_DTYPE = (
     *(ops.TakeAlong, ops.CacheWrite, ops.Cast),
 )
 _NO_FLOAT64 = (ops.Conv1d, ops.Conv2d, ops.ConvTranspose2d, ops.AvgPool2d, ops.Erf)
-_NO_INT8 = (ops.Pow, ops.Sum, ops.Cumsum)
+_NO_INT8 = (ops.Pow, ops.Sum, ops.Cumsum, ops.TopK)
 _ONLY_TO_FLOAT32 = (ops.LeakyRelu, ops.Elu, ops.Softplus, ops.Hardsigmoid, ops.Hardswish, ops.Resize)
 
 
