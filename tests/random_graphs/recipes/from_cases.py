@@ -28,10 +28,10 @@ def from_cases(d, name):
         if (first.dtype, first.rank) != (types[0].dtype, types[0].rank):
             return False
         try:
-            op.model_validate(attributes).typed([first, *types[1:]])
+            resolved, _ = op.model_validate(attributes).typed([first, *types[1:]])
+            return all(guard.holds(d.style.sizes) for guard in resolved.guards(first, *types[1:]))
         except graphc.GraphcError:
             return False
-        return True
 
     def operand(position, value, type):
         if value.is_literal:
