@@ -30,8 +30,8 @@ class DividedProduct:
 
         The order of those is the collective's own, so a total of k partial sums is taken as the mean over all orders.
         """
-        own, n = self.op.kernel_error(torch, noise, y, *operands), self.work.ranks
-        assert isinstance(own, Tensor)
+        own: Tensor = self.op.kernel_error(torch, noise, y, *operands)
+        n = self.work.ranks
         if not self.work.summed:
             return own
         total = squares = y.new_zeros(())

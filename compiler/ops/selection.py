@@ -12,9 +12,7 @@ from .contract.checks import at_least, expect, normal_axis
 from .contract.division import Division, first_only, other_axes
 from .contract.mistakes import Mistake
 from .contract.op import Op
-from .contract.tensors import Accepted, Array, Candidate, Numpy, Tensor, Torch
-
-Outputs = tuple[Tensor, ...]
+from .contract.tensors import Accepted, Array, Candidate, Numpy, Outputs, Tensor, Torch
 
 
 class TopK(Op):

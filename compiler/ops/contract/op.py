@@ -26,7 +26,7 @@ from .checks import normal_axis as normal_axis
 from .division import Division
 from .mistakes import Mistake
 from .roles import BIAS, Factor, Role
-from .tensors import Accepted, Candidate, Numpy, PerOutput, Tensor, Torch
+from .tensors import Accepted, Candidate, Noise, Numpy, Outputs, PerOutput, Tensor, Torch
 from .tensors import Array as Array  # TEMP
 
 
@@ -70,6 +70,12 @@ if TYPE_CHECKING:
     )
     """A method that takes the `First` arguments and then an `X` for each operand, and returns `R`."""
 
+    class _Noises(Noise, tuple[Noise, ...]):
+        """An override may take it as one Noise, or as one for each output."""
+
+    class _Results(Tensor, Outputs):  # type: ignore[misc]
+        """An override may take it as one tensor, or as one for each output."""
+
     class _Signatures(BaseModel):
         """mypy checks each override against these. A method of `Op` cannot say "an X for each of my operands"."""
 
@@ -80,10 +86,10 @@ if TYPE_CHECKING:
         fold: ClassVar[Method[Numpy, Array, PerOutput[Array] | None]]
         decompose: ClassVar[Method[Builder, Value, Value | Sequence[Value] | None]]
         as_product: ClassVar[Method[TensorType, Product | None]]
-        kernel_error: ClassVar[Method[Torch, Any, Any, Tensor, PerOutput[Tensor | None]]]
-        close_call: ClassVar[Method[Torch, Any, Sequence[Tensor], Tensor, PerOutput[Tensor]]]
+        kernel_error: ClassVar[Method[Torch, _Noises, _Results, Tensor, PerOutput[Tensor | None]]]
+        close_call: ClassVar[Method[Torch, _Results, Sequence[Tensor], Tensor, PerOutput[Tensor]]]
         accepts: ClassVar[Method[Torch, Candidate, Tensor, Accepted | None]]
-        following: ClassVar[Method[Torch, Any, Tensor, PerOutput[Tensor]]]
+        following: ClassVar[Method[Torch, _Results, Tensor, PerOutput[Tensor]]]
         mistakes: ClassVar[Method[TensorType, Iterable[Mistake]]]
         cancelling_terms: ClassVar[Method[Tensor, Tensor, Tensor]]
         roles: ClassVar[Method[TensorType, Mapping[int, Role]]]
@@ -186,16 +192,14 @@ class Op(_Signatures):
         """The result jumps where a float operand crosses a boundary, as a comparison's does."""
         return False
 
-    def kernel_error(self, torch: Torch, noise: Any, y: Any, /, *tensors: Any, **_: Any) -> PerOutput[Tensor | None]:
+    def kernel_error(self, torch: Torch, noise: Any, y: Any, /, *tensors: Any, **_: Any) -> Any:
         """The RMS error of each element in the least exact of honest kernels, apart from the final rounding.
 
         `noise` is a Noise and `y` the true result, for each output.
         """
         return None
 
-    def close_call(
-        self, torch: Torch, y: Any, margins: Sequence[Tensor], /, *tensors: Any, **_: Any
-    ) -> PerOutput[Tensor]:
+    def close_call(self, torch: Torch, y: Any, margins: Sequence[Tensor], /, *tensors: Any, **_: Any) -> Any:
         """For an op that `decides`: another result, wherever operands that are off by their margins could give one."""
         raise NotImplementedError
 
@@ -206,7 +210,7 @@ class Op(_Signatures):
         """
         return None
 
-    def following(self, torch: Torch, y: Any, /, *tensors: Any, **_: Any) -> PerOutput[Tensor]:
+    def following(self, torch: Torch, y: Any, /, *tensors: Any, **_: Any) -> Any:
         """For an op that `decides`: `compute`, with the choices that gave the results `y`. Gradients follow them."""
         return self.compute(torch, *tensors)
 

@@ -5,6 +5,7 @@ The compiler imports no framework. The golden hands in torch, and the constant f
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
@@ -18,6 +19,8 @@ else:
 Array: TypeAlias = Any
 Torch: TypeAlias = ModuleType
 Numpy: TypeAlias = ModuleType
+
+Outputs: TypeAlias = tuple[Tensor, ...]
 
 T = TypeVar("T")
 PerOutput: TypeAlias = T | tuple[T, ...]
@@ -39,7 +42,8 @@ def as_argument(entries: list[T]) -> PerOutput[T]:
     return entries[0] if len(entries) == 1 else tuple(entries)
 
 
-class Noise(NamedTuple):
+@dataclass(frozen=True)
+class Noise:
     """The RMS relative error of one rounding to the stored dtype, and of one step of a kernel's arithmetic."""
 
     store: float

@@ -14,7 +14,7 @@ from ..contract.division import Division, head_axis
 from ..contract.mistakes import Mistake
 from ..contract.op import Builder, Op
 from ..contract.roles import Angles, Role
-from ..contract.tensors import Noise, Tensor, Torch
+from ..contract.tensors import Noise, Outputs, Tensor, Torch
 from ..elementwise.arithmetic import Add, Mul
 from ..elementwise.unary import Neg
 from ..movement import Concat, Split
@@ -60,12 +60,12 @@ class Rope(Op):
             turned = torch.stack((-heads[..., 1::2], heads[..., 0::2]), -1).flatten(-2)
         return (heads * cos[:, None]).reshape(x.shape), (turned * sin[:, None]).reshape(x.shape)
 
-    def compute(self, torch: Torch, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    def compute(self, torch: Torch, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Outputs:
         return tuple(torch.add(*self._terms(torch, x, cos, sin)) for x in (q, k))
 
     def kernel_error(
-        self, torch: Torch, noise: tuple[Noise, ...], y: tuple[Tensor, ...], q: Tensor, k: Tensor, *tables: Tensor
-    ) -> tuple[Tensor, ...]:
+        self, torch: Torch, noise: tuple[Noise, ...], y: Outputs, q: Tensor, k: Tensor, *tables: Tensor
+    ) -> Outputs:
         # The tables and both products may be rounded.
         return tuple(torch.hypot(*self._terms(torch, x, *tables)) * (1.4 * noise[0].store) for x in (q, k))
 
@@ -91,7 +91,7 @@ class Rope(Op):
     def mistakes(self, *_: TensorType) -> Iterator[Mistake]:
         other = self.replace(style="interleaved" if self.style == "half" else "half")
 
-        def with_its_tables(torch: Torch, q: Tensor, k: Tensor, *tables: Tensor) -> tuple[Tensor, ...]:
+        def with_its_tables(torch: Torch, q: Tensor, k: Tensor, *tables: Tensor) -> Outputs:
             if self.style == "half":
                 return other.compute(torch, q, k, *(t.chunk(2, 1)[0].repeat_interleave(2, 1) for t in tables))
             return other.compute(torch, q, k, *(t[:, ::2].repeat(1, 2) for t in tables))
