@@ -23,8 +23,8 @@ from .data.binding import given_sizes, weight_keys
 from .data.part import Part, chosen_nodes, part_of, with_sources
 from .data.renaming import renamed
 from .data.variants import Data
-from .diagnose.header import describe, new_report
 from .execute import footprint
+from .header import describe, new_report
 from .judge.ranks import copies_of, divided
 from .judge.tensors import EndToEnd, NodeByNode
 from .progress import ticker

@@ -22,10 +22,10 @@ from ..runtimes.training import require_trainable
 from .against import verify_given
 from .data.part import chosen_nodes, part_of, with_sources
 from .data.variants import Data, Trial
-from .diagnose.header import describe, new_report
 from .execute import footprint
 from .execute.expose_batches import windows
 from .execute.runner import scratch_runner
+from .header import describe, new_report
 from .judge.gradients import differentiated, judge_gradients, kinks, probes
 from .judge.ranks import divided
 from .judge.tensors import EndToEnd, NodeByNode, node_order

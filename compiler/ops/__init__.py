@@ -23,10 +23,10 @@ from .elementwise.unary import Abs, Cos, Erf, Exp, Log, Neg, Relu, Rsqrt, Sigmoi
 from .indexing import Gather, TakeAlong
 from .movement import Concat, Expand, Flatten, Identity, Reshape, Slice, Split, Transpose
 from .norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
+from .padding import Pad
 from .products import Linear, Matmul
 from .reductions import Argmax, Argmin, Cumsum, LogSoftmax, Max, Mean, Min, Softmax, Sum
 from .selection import TopK
-from .spatial.borders import Pad
 from .spatial.convolutions import Conv1d, ConvTranspose2d
 from .spatial.resampling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, Resize
 from .spatial.windows import AvgPool2d, Conv2d, MaxPool2d

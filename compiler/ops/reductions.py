@@ -19,7 +19,7 @@ from .creation import Arange
 from .elementwise.arithmetic import Add, Div, Sub, Where
 from .elementwise.logic import Greater
 from .elementwise.unary import Exp, Log, Neg
-from .spatial.borders import Pad
+from .padding import Pad
 
 
 class Reduction(Op):

@@ -1,1 +1,1 @@
-"""What goes beyond a verdict: advice on precision, the audit, and the smallest spec that fails."""
+"""What goes beyond a verdict: the audit, and the smallest spec that fails."""

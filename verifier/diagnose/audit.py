@@ -18,13 +18,13 @@ from ...golden import replay
 from ...golden.interpreter import Held, operands_of, prepare, rounded, walk
 from ..data.harder_variants import KINDS, probing_rounds
 from ..data.variants import Data, Trial
+from ..judge.advice import has_half_precision
 from ..judge.criterion import judge, norm
 from ..judge.tensors import EndToEnd, node_order, out_of_range
 from ..judge.yardstick import ErrorModel
 from ..progress import ticker
 from ..report.audit import Audit, Fault
 from ..settings import Settings
-from .advice import has_half_precision
 
 WORK_LIMIT = 10**12
 """For the end-to-end runs of one round, each of which reruns the graph from the fault on."""

@@ -1,1 +1,1 @@
-"""Decides whether tensors are right, and names the cause when they are not."""
+"""Decides whether tensors are right, names the cause when they are not, and advises on precision."""

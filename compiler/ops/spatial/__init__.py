@@ -1,1 +1,1 @@
-"""Ops on images and signals: convolutions, pools, padding and resizing."""
+"""Ops on images and signals: convolutions, pools and resizing."""

@@ -13,8 +13,8 @@ from ..contract.mistakes import Mistake
 from ..contract.op import Builder
 from ..contract.tensors import Tensor, Torch
 from ..movement import Expand, Slice
+from ..padding import Pad
 from ..products import product_mistakes
-from .borders import Pad
 from .windows import Conv2d, Convolution, Correlation
 
 

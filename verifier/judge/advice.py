@@ -16,8 +16,8 @@ from ...compiler.ops.contract.tensors import ROUNDING
 from ...golden.backward import pull_back
 from ...golden.interpreter import Held, Live, evaluate, operands_of, precision_of, prepare
 from ..data.variants import Data, Trial
-from ..judge.yardstick import underflow
 from ..report.verification import Advice
+from .yardstick import underflow
 
 NEAR = 4
 """A value within this factor of the dtype's largest is near overflow."""

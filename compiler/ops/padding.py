@@ -6,16 +6,16 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
-from ...dims import Size
-from ...ir import Guard, TensorType, Value
-from ..contract.attributes import Natural, Number, Word
-from ..contract.cases import Case, Rejects
-from ..contract.checks import at_least, expect
-from ..contract.division import Division, first_only
-from ..contract.mistakes import Mistake
-from ..contract.op import Builder, Op
-from ..contract.tensors import Array, Numpy, Tensor, Torch
-from ..movement import Concat, Expand, Movement, Slice
+from ..dims import Size
+from ..ir import Guard, TensorType, Value
+from .contract.attributes import Natural, Number, Word
+from .contract.cases import Case, Rejects
+from .contract.checks import at_least, expect
+from .contract.division import Division, first_only
+from .contract.mistakes import Mistake
+from .contract.op import Builder, Op
+from .contract.tensors import Array, Numpy, Tensor, Torch
+from .movement import Concat, Expand, Movement, Slice
 
 _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from ...compiler.ir import Graph, Node
-from ..data.variants import Data, Trial
-from ..report.verification import Extent, Report
-from ..settings import Settings
-from .advice import MEMORY_LIMIT, error_advice, fits_in_memory, has_half_precision, range_advice
+from ..compiler.ir import Graph, Node
+from .data.variants import Data, Trial
+from .judge.advice import MEMORY_LIMIT, error_advice, fits_in_memory, has_half_precision, range_advice
+from .report.verification import Extent, Report
+from .settings import Settings
 
 
 def new_report(graph: Graph, settings: Settings, chosen: Sequence[Node] | None) -> Report:
