@@ -170,6 +170,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Concat: lambda c, op, *parts: kernel("concat", listed(parts), axis=op.axis),
     ops.Gather: lambda c, op, table, indices: kernel("gather", table, indices, axis=op.axis),
     ops.TakeAlong: lambda c, op, x, indices: kernel("take_along", x, indices, axis=op.axis),
+    ops.TopK: lambda c, op, x: kernel("topk", x, k=op.k, axis=op.axis),
     ops.Pad: lambda c, op, x: kernel("pad", x, listed(op.pads), number(op.value)),
     ops.Rope: lower_rope,
     ops.Attention: lambda c, op, *operands: kernel("attention", *operands, scale=op.factor, causal=op.causal),

@@ -20,4 +20,5 @@ from .ops.movement import concat, expand, flatten, gather, halves, pad, reshape,
 from .ops.pooling import Pool, pool2d
 from .ops.reductions import argmax, batch_norm, layer_norm, log_softmax, reduce, rms_norm, softmax
 from .ops.rope import rope
+from .ops.topk import topk
 from .products.linear import Head, gated_linear, linear, matmul

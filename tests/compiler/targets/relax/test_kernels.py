@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from support import case
 
 tvm = pytest.importorskip("tvm")
 from graphc.compiler.targets.relax import shipped as kernels  # noqa: E402
@@ -184,6 +185,38 @@ def test_softmax_of_a_free_length_keeps_nan_and_infinity_to_their_rows():
         x = random(length, 5) * 4
         x[-1, :3], x[:, 3] = torch.tensor([torch.nan, torch.inf, -torch.inf]), -torch.inf
         torch.testing.assert_close(run(x), x.double().T.softmax(-1).float(), rtol=1e-5, atol=0, equal_nan=True)
+
+
+def awkward_columns(length, dtype):
+    """Random, rising, falling, tied and equal values; for floats also infinities, both zeros and NaN of both signs."""
+    noise = random(length) * 40
+    columns = [noise, noise.sort().values, -noise.sort().values, (noise / 40).round(), torch.full((length,), -3.0)]
+    if dtype.is_floating_point:
+        special = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, -0.0, 0.0, -1.0])
+        columns += [special[noise.long() % 7], special[3 + noise.long() % 4], special[3].expand(length)]
+        columns += [torch.cat([noise[2:], special[:2]])]
+    return torch.stack(columns, 1).to(dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "k"),
+    [(torch.float32, 50), (torch.bfloat16, 8), (torch.float64, 3), (torch.int8, 2), (torch.int64, 1)],
+    ids=str,
+)
+def test_topk_of_a_free_length_ranks_as_a_stable_sort(dtype, k):
+    run = runner(build(kernels.Machine.cpu(), lambda x: kernels.topk(x, k, 0)[1], [awkward_columns(64, dtype)]), [])
+    for length in (max(k, 2), k + 1, 64, 50_000):
+        x = awkward_columns(length, dtype)
+        assert torch.equal(run(x), x.sort(dim=0, descending=True, stable=True).indices[:k])
+
+
+@pytest.mark.parametrize(
+    "dtype", [case(dtype, slow=dtype != "bfloat16") for dtype in ("bfloat16", "float16", "float64", "int8", "int64")]
+)
+def test_topk_compiles_for_cuda(dtype):
+    x = torch.zeros(3, 64, 2, dtype=getattr(torch, dtype))
+    executable = build(kernels.Machine.cuda(), lambda x: kernels.topk(x, 8, 1)[0], [x])
+    assert re.search(r"__global__.* kernel_topk_kernel\(", executable.mod.imports[0].imports[0].inspect_source())
 
 
 def test_polynomials_are_within_two_units_in_the_last_place():
