@@ -78,9 +78,9 @@ class Value:
 
 
 def literal(number: Scalar, dtype: DType) -> Value:
-    """A number as a constant of rank 0."""
+    """A number as a constant of rank 0. The tab keeps its name apart from a spec's names, which are printable."""
     rounded = dtype.round(number)
-    return Value(f"{dtype}({rounded!r})", TensorType(dtype, ()), data=rounded)
+    return Value(f"{dtype}({rounded!r})\t", TensorType(dtype, ()), data=rounded)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
