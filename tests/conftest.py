@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.graph_check import with_checks
 
 from graphc.cli import execute
 from graphc.compiler.targets.base import Target
@@ -17,6 +18,8 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # A shell starts a background job with Ctrl-C ignored, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+Target.passes = with_checks(Target.passes)
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # each test process has one core to itself
     import torch
