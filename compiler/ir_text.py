@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 from .dims import Dim
 from .dtypes import DType
@@ -51,7 +49,7 @@ def _call(op: Op, *operands: str) -> str:
     return f"{op.name}({', '.join([*operands, *(f'{key}={_attribute(value)}' for key, value in changed)])})"
 
 
-def _attribute(value: Any) -> str:
+def _attribute(value: object) -> str:
     match value:
         case Op():
             return _call(value)
@@ -61,9 +59,6 @@ def _attribute(value: Any) -> str:
             return _list(map(_attribute, value))
         case Mapping():
             return "{" + ", ".join(f"{key!r}: {_attribute(item)}" for key, item in value.items()) + "}"
-    if dataclasses.is_dataclass(value):
-        fields = (_attribute(getattr(value, field.name)) for field in dataclasses.fields(value))
-        return f"{type(value).__name__}({', '.join(fields)})"
     return repr(value)
 
 

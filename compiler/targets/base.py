@@ -72,13 +72,13 @@ class Target:
     def passes(self, graph: Graph, options: Options, divided: Plan | None = None) -> Iterator[Pass]:
         """Every pass from this graph to the one that `emit` gets. `divided` is the graph's plan, if that is at hand."""
         options = self._with_defaults(graph, options)
+        own = (*(self.fusions if options.fuse else ()), *self.lowering(options))
         if graph.ranks > 1:
             yield named("divide_among_ranks", lambda whole: rank_graph(whole, divided or plan(whole)))
         if options.expose:
             yield named("expose", partial(expose, names=options.expose))
         yield drop_dead_nodes
-        for step in (tie_weights, fold_constants, *(self.fusions if options.fuse else ()), *self.lowering(options)):
-            yield _leaving_no_dead_nodes(step)
+        yield from map(_leaving_no_dead_nodes, (tie_weights, fold_constants, *own))
 
     def generate(self, graph: Graph, options: Options) -> Files:
         """The files of the artifact. Raises UnsupportedError if the target cannot express the graph."""
