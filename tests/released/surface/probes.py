@@ -120,7 +120,7 @@ def reports(folder):
         "part": ["verify", RICH, "--against", right, "--nodes", "normed"],
         "ranks": ["verify", RICH, "--against", wrong, "--tensor-parallel", 2],
         "gradients": ["verify", PLAIN, "-t", "torch", "--grad"],
-        "crash": ["verify", PLAIN, "-t", "torch", "--timeout", 1e-6],
+        "crash": ["verify", PLAIN, "-t", "torch", "--timeout", 0.002],
         "audit": ["audit", PLAIN],
         "blind_audit": ["audit", RICH, "--rtol", 1e6, "--atol", 1e6],
     }
@@ -194,12 +194,16 @@ def tensorflow_export(folder):
     return subjects | {f"dataset/{path.name}": describing.json_files(path) for path in sorted(folder.glob("dataset/*"))}
 
 
+def relax_export(folder):
+    return {"library.json": describing.json_files(graphc.build(RICH, "relax", folder) / "library.json")}
+
+
 def relay_export(folder):
     return {"export.json": describing.json_files(graphc.build(RICH, "relay", folder) / "export.json")}
 
 
 QUICK = (commands, python, schema, reports, report_on_ranks, bench, artifacts)
-SLOW = (bench_training, tensorflow_export, relay_export)
+SLOW = (bench_training, tensorflow_export, relax_export, relay_export)
 
 
 def record():
