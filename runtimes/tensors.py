@@ -1,9 +1,11 @@
-"""Turns what a user passes into torch tensors of a declared dtype."""
+"""Turns what a user passes into torch tensors of a declared dtype, and tensors into numpy arrays and back."""
 
 from __future__ import annotations
 
+import importlib
 import reprlib
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -70,6 +72,29 @@ def conform(given: Any, dtype: torch.dtype, what: str) -> Tensor:
         verb = "overflows" if dtype.is_floating_point else "does not fit"
         raise GraphcError(f"{what} holds {tensor[lost][0].item()}, which {verb} {name_of(dtype)}")
     return result
+
+
+def to_array(tensor: Tensor, *, bits: bool = False) -> Any:
+    """A view, if the tensor is on the host. numpy has no bfloat16, so that is ml_dtypes', or with `bits` uint16."""
+    if tensor.dtype != torch.bfloat16:
+        return tensor.numpy(force=True)
+    kind = np.uint16 if bits else importlib.import_module("ml_dtypes").bfloat16
+    return tensor.view(torch.int16).numpy(force=True).view(kind)
+
+
+def to_arrays(tensors: Mapping[str, Tensor], *, bits: bool = False) -> dict[str, Any]:
+    return {name: to_array(tensor, bits=bits) for name, tensor in tensors.items()}
+
+
+def to_tensors(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The way back from `to_arrays`."""
+
+    def to_tensor(array: Any) -> Tensor:
+        if array.dtype.kind == "V" or array.dtype == np.uint16:  # the two forms of bfloat16
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+    return {name: to_tensor(array) for name, array in arrays.items()}
 
 
 def dtype_of(entry: Any) -> torch.dtype:

@@ -15,6 +15,7 @@ from ..compiler.manifest import FILE_NAME, Manifest
 from ..compiler.targets import NAMES, get_target, settings_of
 from ..compiler.targets.codegen.files import Files
 from ..runtimes.backends.base import get_runtime
+from ..runtimes.devices import kind_of
 from ..runtimes.files.tensor_files import TensorSource
 from ..runtimes.process.worker import Worker
 from ..runtimes.ranks import require_devices
@@ -101,7 +102,7 @@ def _build(graph: Graph, names: Sequence[str] | None, settings: Settings) -> tup
         target = get_target(name)
         settings.progress(f"{name}: generating", 0, None)
         try:
-            if not names and device.partition(":")[0] not in target.devices:
+            if not names and kind_of(device) not in target.devices:
                 raise TargetError(f"it has no device '{device}'")
             target.check_device(device)
             target.check_ranks(graph)

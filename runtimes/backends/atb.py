@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...compiler.manifest import Manifest
 from .. import atb_sim
+from ..devices import index_of, kind_of
 from .base import Run, Runtime, import_artifact
 
 
@@ -30,10 +31,10 @@ class AtbRuntime(Runtime):
             count = importlib.import_module("torch_npu").npu.device_count()
         except (ImportError, OSError, RuntimeError) as error:
             return f"torch_npu does not load ({error}); run the CANN toolkit's set_env.sh"
-        return None if int(device.partition(":")[2] or 0) < count else f"torch_npu sees {count} Ascend devices"
+        return None if index_of(device) < count else f"torch_npu sees {count} Ascend devices"
 
     def simulated(self, device: str) -> bool:
-        return not device.startswith("npu")
+        return kind_of(device) != "npu"
 
     def caveats(self, manifest: Manifest, device: str) -> list[str]:
         note = "ATB was simulated on the CPU, by the rules of an Atlas A2. No Ascend device ran this."

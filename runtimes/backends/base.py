@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import os
+import shutil
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from ...compiler.errors import TargetError
 from ...compiler.manifest import Manifest
+from ..devices import index_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -67,6 +70,20 @@ def require_runtime(target: str, device: str) -> Runtime:
     if reason := runtime.missing(device):
         raise TargetError(f"{target} cannot run on {device} here: {reason}")
     return runtime
+
+
+def missing_cuda_device(device: str) -> str | None:
+    import torch
+
+    count = torch.cuda.device_count()
+    return None if index_of(device) < count else f"torch {torch.__version__} sees {count} CUDA devices"
+
+
+def missing_c_compiler() -> str | None:
+    """TVM looks for these."""
+    compilers = (os.environ.get("CXX"), os.environ.get("CC"), "g++", "gcc", "clang++", "clang", "c++", "cc")
+    found = any(map(shutil.which, filter(None, compilers)))
+    return None if found else "TVM links its library with a C compiler, and there is none; install gcc or clang"
 
 
 def import_artifact(folder: Path, name: str = "model") -> ModuleType:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from ...compiler.errors import GraphcError, TargetError
 from .base import Run, Runtime, import_artifact
@@ -30,6 +30,7 @@ class ExportingRuntime(Runtime):
         if reason := self.missing_modules():
             raise TargetError(f"the model cannot be exported here: {reason}")
         from ..files.tensor_files import read_tensors
+        from ..tensors import to_arrays
 
         try:
             import_artifact(folder).export(to_arrays(read_tensors(folder / "weights.safetensors")))
@@ -39,28 +40,7 @@ class ExportingRuntime(Runtime):
             raise TargetError(f"{self.modules[0]} failed to export: {type(error).__name__}: {error}") from error
 
     def load(self, folder: Path, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], device: str) -> Run:
-        import torch
+        from ..tensors import to_arrays, to_tensors
 
         run = import_artifact(folder).load(to_arrays(weights), to_arrays(state), device)
-
-        def to_tensor(array: Any) -> Tensor:
-            if array.dtype.kind == "V":  # how numpy classes bfloat16
-                return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
-            return torch.from_numpy(array)
-
-        return lambda inputs: {name: to_tensor(array) for name, array in run(to_arrays(inputs)).items()}
-
-
-def to_arrays(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Numpy arrays that share the storage of the tensors that are on the host."""
-    return {name: _to_array(tensor) for name, tensor in tensors.items()}
-
-
-def _to_array(tensor: Tensor) -> Any:
-    try:
-        return tensor.numpy(force=True)
-    except TypeError:
-        import ml_dtypes
-        import torch
-
-        return tensor.view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+        return lambda inputs: to_tensors(run(to_arrays(inputs)))

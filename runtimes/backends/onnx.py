@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...compiler.manifest import Manifest
+from ..devices import kind_of
 from .exporting import ExportingRuntime
 
 
@@ -10,7 +11,7 @@ class OnnxRuntime(ExportingRuntime):
     modules = ("onnx", "onnxruntime")
 
     def missing(self, device: str) -> str | None:
-        if (reason := self.missing_modules()) or device.startswith("cpu"):
+        if (reason := self.missing_modules()) or kind_of(device) == "cpu":
             return reason
         import onnxruntime
 
@@ -19,7 +20,7 @@ class OnnxRuntime(ExportingRuntime):
         return None
 
     def caveats(self, manifest: Manifest, device: str) -> list[str]:
-        if device.startswith("cpu") and "float16" in manifest.data["computes_in"]:
+        if kind_of(device) == "cpu" and "float16" in manifest.data["computes_in"]:
             return [
                 "onnxruntime's CPU computes float16 in float32, so this run shows nothing about half-precision "
                 "rounding or overflow."

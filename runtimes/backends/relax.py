@@ -6,16 +6,15 @@ import builtins
 import functools
 import importlib.metadata
 import math
-import os
-import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ...compiler.errors import GraphcError, TargetError
+from ..devices import index_of, kind_of
 from ..process.worker import Worker
-from .base import Run, Runtime, import_artifact
+from .base import Run, Runtime, import_artifact, missing_c_compiler, missing_cuda_device
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,11 +34,7 @@ def _missing_tools() -> str | None:
         return f"TVM is not installed; run: {INSTALL}"
     if not version.startswith(f"{SUPPORTED}."):
         return f"TVM is {version}, and the kernels are written for {SUPPORTED}; run: {INSTALL}"
-    if not any(
-        map(shutil.which, (os.environ.get("CXX") or os.environ.get("CC") or "c++", "g++", "gcc", "clang", "cc"))
-    ):
-        return "TVM links its library with a C compiler, and there is none; install gcc or clang"
-    return None
+    return missing_c_compiler()
 
 
 def _require_tools() -> None:
@@ -64,39 +59,43 @@ def _import_model(folder: Path) -> ModuleType:
     return model
 
 
-def _blame_operand(error: Exception) -> None:
+def _blaming_operands(function: Callable[..., Any], *arguments: Any) -> Any:
     """The kernels check the indices and divisors that a graph computes. Each thread that fails adds to the message."""
-    _, found, message = str(error).partition("invalid operand: ")
-    if found:
-        raise GraphcError(message.splitlines()[0].partition("Task ")[0].strip()) from None
+    try:
+        return function(*arguments)
+    except (ValueError, RuntimeError) as error:
+        _, found, message = str(error).partition("invalid operand: ")
+        if found:
+            raise GraphcError(message.splitlines()[0].partition("Task ")[0].strip()) from None
+        raise
+
+
+def compile_library(folder: str | Path, device: str) -> None:
+    """Compiling needs no GPU, even for one."""
+    _require_tools()
+    try:
+        _import_model(Path(folder)).export(device)
+    except Exception as error:
+        raise TargetError(f"TVM failed to compile the model: {type(error).__name__}: {error}") from error
 
 
 class RelaxRuntime(Runtime):
     def missing(self, device: str) -> str | None:
-        if (reason := _missing_tools()) or device.startswith("cpu"):
+        if (reason := _missing_tools()) or kind_of(device) == "cpu" or (reason := missing_cuda_device(device)):
             return reason
-        import torch
         import tvm
 
-        index = int(device.partition(":")[2] or 0)
-        if index >= torch.cuda.device_count():
-            return f"torch {torch.__version__} sees {torch.cuda.device_count()} CUDA devices"
-        return None if tvm.cuda(index).exist else "TVM finds no CUDA driver"
+        return None if tvm.cuda(index_of(device)).exist else "TVM finds no CUDA driver"
 
     def finish(self, folder: Path, device: str) -> None:
-        """Compiling needs no GPU, even for one."""
-        _require_tools()
-        try:
-            _import_model(folder).export(device)
-        except Exception as error:
-            raise TargetError(f"TVM failed to compile the model: {type(error).__name__}: {error}") from error
+        compile_library(folder, device)
 
     def export(self, folder: Path, device: str) -> None:
         """In a process of its own, since LLVM ends the one that it is in when it cannot write a file."""
         _require_tools()
         with Worker({"TVM_LOG_DEBUG": "0"}) as worker:
             try:
-                worker.ask("runtimes.jobs:finish", math.inf, folder, device)
+                worker.ask("runtimes.backends.relax:compile_library", math.inf, folder, device)
             except TargetError as error:
                 raise TargetError(f"relax wrote no library: {error.message}") from None
 
@@ -104,21 +103,8 @@ class RelaxRuntime(Runtime):
         return tensor.to(device)
 
     def load(self, folder: Path, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], device: str) -> Run:
-        try:
-            call = _import_model(folder).load(weights, dict(state), device).call_with_torch
-        except (ValueError, RuntimeError) as error:
-            _blame_operand(error)
-            raise
-
-        def run(inputs: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-            try:
-                outputs: Mapping[str, Tensor] = call(inputs)
-            except (ValueError, RuntimeError) as error:
-                _blame_operand(error)
-                raise
-            return outputs
-
-        return run
+        loaded = _blaming_operands(_import_model(folder).load, weights, dict(state), device)
+        return functools.partial(_blaming_operands, loaded.call_with_torch)
 
 
 RUNTIME = RelaxRuntime()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 from ...compiler.manifest import Manifest
+from ..devices import index_of, kind_of
 from .exporting import ExportingRuntime
 
 
@@ -14,15 +15,15 @@ class TensorflowRuntime(ExportingRuntime):
     modules = ("tensorflow",)
 
     def missing(self, device: str) -> str | None:
-        if (reason := self.missing_modules()) or device.startswith("cpu"):
+        if (reason := self.missing_modules()) or kind_of(device) == "cpu":
             return reason
-        if int(device.partition(":")[2] or 0) >= (count := _gpu_count()):
+        if index_of(device) >= (count := _gpu_count()):
             hint = "" if count else "; on a machine with one, run: pip install 'tensorflow[and-cuda]'"
             return f"TensorFlow sees {count} CUDA devices{hint}"
         return None
 
     def caveats(self, manifest: Manifest, device: str) -> list[str]:
-        if device.startswith("cuda") and manifest.data["dtype"] == "float32":
+        if kind_of(device) == "cuda" and manifest.data["dtype"] == "float32":
             return ["On a GPU, TensorFlow may multiply float32 as TF32. NVIDIA_TF32_OVERRIDE=0 turns that off."]
         return []
 

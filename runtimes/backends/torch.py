@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from .base import Run, Runtime, import_artifact
+from ..devices import kind_of
+from .base import Run, Runtime, import_artifact, missing_cuda_device
 
 
 class TorchRuntime(Runtime):
     def missing(self, device: str) -> str | None:
-        if device.startswith("cuda") and int(device.partition(":")[2] or 0) >= torch.cuda.device_count():
-            return f"torch {torch.__version__} sees {torch.cuda.device_count()} CUDA devices"
-        return None
+        return missing_cuda_device(device) if kind_of(device) == "cuda" else None
 
     def place(self, tensor: Tensor, device: str) -> Tensor:
         return tensor.to(device)

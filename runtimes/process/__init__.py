@@ -1,1 +1,1 @@
-"""Worker processes, and the memory and disk that a process may use."""
+"""Child processes and workers, which know no particular job, and the memory and disk that a process may use."""

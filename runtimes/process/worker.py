@@ -1,17 +1,15 @@
 """Runs artifacts in a process of their own, so that a crash or a hang is one target's result.
 
 The parent sends one JSON job a line, and the worker answers each with one line. Tensors go through files.
+`serving.py` is the worker's side.
 """
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import queue
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -19,6 +17,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...compiler.errors import GraphcError, Span, TargetError, UnsupportedError
+from .child import Child
 
 DEFAULT_TIMEOUT = 1800.0
 _ERRORS = {kind.__name__: kind for kind in (GraphcError, UnsupportedError, TargetError)}
@@ -29,90 +28,48 @@ class Worker:
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         self._environment = environment or {}
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process: subprocess.Popen[bytes] | None = self._start()
+        self._child: Child | None = self._start()
 
     def __enter__(self) -> Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop()
-        self._log.close()
 
     def ask(self, name: str, timeout: float, /, *arguments: Any, **named: Any) -> Any:
         """Call `module:function` of graphc in the worker, or a method of the object that it holds.
 
         It holds what a call of `module:Class` makes. Arguments and results are plain values and paths.
         """
-        process = self._process = self._process or self._start()
-        assert process.stdin is not None and process.stdout is not None
-        self._log.seek(0)
-        self._log.truncate()
-        job = {"name": name, "arguments": arguments, "named": named}
+        job = json.dumps({"name": name, "arguments": arguments, "named": named}, default=str)
+        child = self._child = self._child or self._start()
+        child.clear_log()
         answers: queue.Queue[bytes] = queue.Queue()
-        threading.Thread(target=lambda pipe: answers.put(pipe.readline()), args=[process.stdout], daemon=True).start()
         try:
-            with contextlib.suppress(BrokenPipeError):
-                process.stdin.write(json.dumps(job, default=str).encode() + b"\n")
-            line = answers.get(timeout=min(timeout, threading.TIMEOUT_MAX))
+            with child.exchange():
+                child.stdin.write(job.encode() + b"\n")
+                threading.Thread(target=lambda: answers.put(child.stdout.readline()), daemon=True).start()
+                if not (line := answers.get(timeout=min(timeout, threading.TIMEOUT_MAX))).endswith(b"\n"):
+                    raise EOFError
         except queue.Empty:
-            self._stop()
             raise TargetError(f"it gave no result in {timeout:g} s, and was stopped; --timeout allows longer") from None
-        except BaseException:  # its answer would be taken for the next job's
-            self._stop()
-            raise
-        if not line.endswith(b"\n"):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(5)
-            self._stop()
-            raise TargetError(f"its process {cause_of_exit(process.returncode)}{self._last_words()}")
+        finally:
+            if child.returncode is not None:
+                self._stop()
         if "kind" in (answer := json.loads(line)):
             raise _ERRORS[answer["kind"]](answer["message"], answer["span"] and Span(*answer["span"]))
         return answer["result"]
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self) -> Child:
         # The worker takes the parent's import path, so that a file in the current folder cannot shadow a module.
-        program = "import sys; sys.path[:] = sys.argv[1:]; from graphc.runtimes.jobs import serve; serve()"
+        program = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.serving import serve; serve()"
         command = [sys.executable, "-X", "faulthandler", "-c", program, *filter(None, sys.path)]
-        pipe = subprocess.PIPE
         self._scratch = tempfile.mkdtemp(prefix="graphc-worker-")  # it ends by a kill, so it cannot clear up itself
-        return subprocess.Popen(
-            command,
-            bufsize=0,
-            stdin=pipe,
-            stdout=pipe,
-            stderr=self._log,
-            env={**os.environ, "TMPDIR": self._scratch, **self._environment},
-            start_new_session=True,
-        )
+        environment = {**os.environ, "TMPDIR": self._scratch, **self._environment}
+        return Child("its process", command, bufsize=0, env=environment, start_new_session=True)
 
     def _stop(self) -> None:
-        if (process := self._process) is None:
-            return
-        self._process = None
-        with process:
-            if sys.platform == "win32":
-                process.kill()
-            else:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-        shutil.rmtree(self._scratch, ignore_errors=True)
-
-    def _last_words(self) -> str:
-        self._log.seek(0)
-        return last_words(self._log.read())
-
-
-def last_words(log: bytes) -> str:
-    """The end of a dead process's log, or the lines around a fatal error, indented to follow a message."""
-    lines = log.decode(errors="replace").strip().splitlines()
-    fatal = next((index for index, line in enumerate(lines) if line.startswith("Fatal Python error")), None)
-    shown = lines[-6:] if fatal is None else lines[max(0, fatal - 3) : fatal + 5]
-    return "".join(f"\n  {line[:200]}" for line in shown if line)
-
-
-def cause_of_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    name = signal.strsignal(-status)
-    return f"died of signal {-status} ({name})" + (", perhaps for lack of memory" if status == -9 else "")
+        if (child := self._child) is not None:
+            self._child = None
+            child.stop()
+            shutil.rmtree(self._scratch, ignore_errors=True)

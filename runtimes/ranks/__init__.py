@@ -1,6 +1,6 @@
 """Runs an artifact on several ranks of one machine.
 
-A worker (`worker.py`) starts them with torch's launcher and watches them: see `launcher`. They are in its process
+A worker starts them with torch's launcher and watches them: see `launcher`. They are in its process
 group, so they end with it, however the parent ends. `rank` is their side, and `session` that of `graphc.compile`.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from ...compiler.errors import TargetError
 from ..backends.base import Runtime, require_runtime
+from ..devices import index_of, kind_of
 
 SPARE_SECONDS = 60
 """What a worker gets beyond the ranks' timeout, so that it is the one to say which rank hangs."""
@@ -15,10 +16,9 @@ SPARE_SECONDS = 60
 
 def require_devices(target: str, device: str, ranks: int) -> Runtime:
     """Each rank takes a device of its own, from the one that is named on. The CPU serves any number."""
-    kind, _, first = device.partition(":")
-    if ranks == 1 or kind == "cpu":
+    if ranks == 1 or kind_of(device) == "cpu":
         return require_runtime(target, device)
     try:
-        return require_runtime(target, f"{kind}:{int(first or 0) + ranks - 1}")
+        return require_runtime(target, f"{kind_of(device)}:{index_of(device) + ranks - 1}")
     except TargetError as error:
         raise TargetError(f"{ranks} ranks need {ranks} devices, one each, and {error.message}") from None

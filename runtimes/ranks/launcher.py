@@ -16,8 +16,9 @@ import torch.distributed
 import torch.multiprocessing
 
 from ...compiler.errors import GraphcError, TargetError
-from .. import jobs
-from ..process.worker import DEFAULT_TIMEOUT, cause_of_exit, last_words
+from ..process.child import cause_of_exit, last_words
+from ..process.serving import MODULES_USED
+from ..process.worker import DEFAULT_TIMEOUT
 from .rank import Answer, Launch, serve
 
 PATIENCE = 120.0
@@ -31,7 +32,7 @@ class Ranks:
         if not torch.distributed.is_available():
             raise TargetError(f"torch {torch.__version__} was built without torch.distributed, which ranks need")
         # A fork spares each rank the import of torch, but is only safe before any threads or devices were used.
-        method = "fork" if sys.platform == "linux" and {"runtimes.ranks.launcher", ""} >= jobs.MODULES_USED else "spawn"
+        method = "fork" if sys.platform == "linux" and {"runtimes.ranks.launcher", ""} >= MODULES_USED else "spawn"
         context = multiprocessing.get_context(method)
         self._timeout, self._pipes = timeout, [context.Pipe() for _ in range(count)]
         patience = PATIENCE if timeout == DEFAULT_TIMEOUT else min(timeout, 1e6)

@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +22,9 @@ from torch import Tensor
 from ...compiler.errors import GraphcError
 from ...compiler.manifest import Manifest
 from ..backends.base import import_artifact
-from ..files.lazy import merged
 from ..files.tensor_files import read_tensors, write_tensors
-from ..jobs import describe_error
+from ..jobs import run_finished
+from ..process.serving import describe_error
 from ..session import Session
 from ..tensors import as_tensor, conform, dtype_of
 
@@ -91,20 +92,9 @@ class Rank:
         self._ranks: Any = None
 
     def run(self, folder: str, weights: str, runs: list[Any]) -> None:
-        manifest, session, had_own = self._connect(folder), None, False
-        for sources, destination in runs:
-            given = merged(*map(read_tensors, sources))
-            state = {name: self._read(name, entry, given) for name, entry in manifest.state.items()}
-            has_own = any(name in given for name in manifest.weights)
-            if session is None or has_own or had_own:
-                session, stored = None, merged(read_tensors(weights), given)
-                own = {name: self._read(name, entry, stored) for name, entry in manifest.weights.items()}
-                session, had_own = Session(Path(folder), self._device, own, state), has_own
-                del own
-            else:
-                session.state.update(state)
-            outputs = session({name: given[name] for name in manifest.inputs})
-            self._hand_in(destination, {**session.state, **outputs}, {**manifest.state, **manifest.outputs})
+        manifest = self._connect(folder)
+        write = partial(self._hand_in, {**manifest.state, **manifest.outputs})
+        run_finished(Path(folder), self._device, weights, runs, self._read, write)
 
     def load(self, folder: str, source: str | None, keys: Mapping[str, Any], shared: Any) -> None:
         """`keys` says where in the source each weight is. `shared` has a model, and what to take from it."""
@@ -132,7 +122,7 @@ class Rank:
 
     def save_state(self, model: str, names: Sequence[str], destination: str) -> None:
         session = self._models[model]
-        self._hand_in(destination, {name: session.state[name] for name in names}, session.manifest.state)
+        self._hand_in(session.manifest.state, Path(destination), {name: session.state[name] for name in names})
 
     def set_state(self, model: str, source: str) -> None:
         session, given = self._models[model], read_tensors(source)
@@ -154,7 +144,7 @@ class Rank:
         stored = [as_tensor(source[key], f"'{key}'") for key in keys or [name]]
         return conform(self._ranks.read_own(name, entry, stored, transposed), dtype_of(entry), f"'{name}'")
 
-    def _hand_in(self, destination: str, tensors: Mapping[str, Tensor], entries: Mapping[str, Any]) -> None:
+    def _hand_in(self, entries: Mapping[str, Any], destination: Path, tensors: Mapping[str, Tensor]) -> None:
         whole = self._ranks.collect(tensors, entries)
         if self._ranks.own_rank() == 0:
-            write_tensors(Path(destination), whole)
+            write_tensors(destination, whole)

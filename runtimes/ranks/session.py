@@ -19,7 +19,7 @@ from torch import Tensor
 from ...compiler.errors import GraphcError, TargetError
 from ...compiler.manifest import Manifest
 from ..backends.base import get_runtime
-from ..files.lazy import Lazy, picked
+from ..files.lazy import Lazy
 from ..files.tensor_files import read_tensors, write_tensors
 from ..process.worker import DEFAULT_TIMEOUT, Worker
 from ..session import InputChecks, State
@@ -130,17 +130,18 @@ class RankSession:
             found = read_tensors(received)
             outputs = {name: found[name].clone() for name in self.manifest.outputs}
             if state := self._held():
-                for name, tensor in self._fetch(list(state)).items():
-                    state[name].copy_(tensor)
+                fetched = self._fetch(list(state))
+                for name, tensor in state.items():
+                    tensor.copy_(fetched[name])
         return outputs
 
     def _held(self) -> dict[str, Tensor]:
         return {name: tensor for name, lent in self._lent.items() if (tensor := lent.tensor()) is not None}
 
-    def _fetch(self, names: list[str]) -> Lazy:
+    def _fetch(self, names: list[str]) -> Mapping[str, Tensor]:
         path = self.pool.new_file("received")
         self.pool.ask("save_state", self._name, names, path)
-        return picked(read_tensors(path), {name: name for name in names})
+        return read_tensors(path)
 
     def _lend(self, name: str) -> Tensor:
         with self.pool.lock:

@@ -61,9 +61,6 @@ class Trainable:
 def trainable(
     folder: Path, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], device: str, *, amp: bool = False
 ) -> Trainable:
-    manifest = Manifest.read(folder)
-    require_trainable(target := manifest.data["target"])
-    made: Trainable = importlib.import_module(f".{target}", __name__).Model(
-        folder, manifest, weights, state, device, amp
-    )
+    require_trainable(target := Manifest.read(folder).data["target"])
+    made: Trainable = importlib.import_module(f".{target}", __name__).Model(folder, weights, state, device, amp)
     return made

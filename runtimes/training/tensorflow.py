@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ...compiler.manifest import Manifest
 from ..backends.base import import_artifact
-from ..backends.exporting import to_arrays
-from ..tensors import as_tensor
+from ..devices import index_of, kind_of
+from ..tensors import as_tensor, to_arrays
 from . import ADAM_EPSILON, LABELS, Trainable, gradient_name
 
 
@@ -36,18 +36,12 @@ class _Names:
 
 class Model(Trainable):
     def __init__(
-        self,
-        folder: Path,
-        manifest: Manifest,
-        weights: Mapping[str, Tensor],
-        state: Mapping[str, Tensor],
-        device: str,
-        amp: bool,
+        self, folder: Path, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], device: str, amp: bool
     ) -> None:
-        self._source, self._manifest = import_artifact(folder), manifest
+        self._source, self._manifest = import_artifact(folder), Manifest.read(folder)
         self._tf = tf = self._source.tf
-        kind, _, index = device.partition(":")
-        self._device, self._scales_loss = f"/GPU:{index or 0}" if kind == "cuda" else "/CPU:0", amp and kind == "cuda"
+        kind, index = kind_of(device), index_of(device)
+        self._device, self._scales_loss = f"/GPU:{index}" if kind == "cuda" else "/CPU:0", amp and kind == "cuda"
         if ops := getattr(self._source, "ops", None):
             ops.CPU_GRADIENTS = kind == "cpu"
         constants = folder / "constants.safetensors"

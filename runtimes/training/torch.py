@@ -11,21 +11,16 @@ from torch import Tensor
 
 from ...compiler.manifest import Manifest
 from ..backends.base import import_artifact
+from ..devices import kind_of
 from . import ADAM_EPSILON, LABELS, Trainable, gradient_name
 
 
 class Model(Trainable):
     def __init__(
-        self,
-        folder: Path,
-        manifest: Manifest,
-        weights: Mapping[str, Tensor],
-        state: Mapping[str, Tensor],
-        device: str,
-        amp: bool,
+        self, folder: Path, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], device: str, amp: bool
     ) -> None:
-        source = import_artifact(folder)
-        self._manifest, self._device, self._amp, self._kind = manifest, device, amp, torch.device(device).type
+        source, manifest = import_artifact(folder), Manifest.read(folder)
+        self._manifest, self._device, self._amp, self._kind = manifest, device, amp, kind_of(device)
         self._module = source.load(
             {name: weights[name].clone() for name in manifest.weights}, dict(state), device
         ).module

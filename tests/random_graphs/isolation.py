@@ -5,7 +5,7 @@ import os
 
 from random_graphs.cases import Verdict
 
-from graphc.runtimes.process.worker import cause_of_exit
+from graphc.runtimes.process.child import cause_of_exit
 
 CHECKS_IN_ONE_PROCESS = 3000
 """The frameworks keep something of every model that they have loaded."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from ...compiler.errors import GraphcError, TargetError, UnsupportedError
 from ...compiler.ir import Graph
 from ...compiler.targets import NAMES, Options, settings_of
+from ...runtimes.devices import kind_of
 from ...runtimes.files.tensor_files import check_writable
 from ..settings import Settings
 from . import folders
@@ -58,7 +59,7 @@ def bench_specs(
                 )
                 label = " ".join(words + ["unfused"] * (not fuse) + ["amp"] * amp)
                 options = Options(device, fuse, settings=settings_of(target, lineup.targets, settings.options.settings))
-                half = load("float16" if device.startswith("cuda") else "bfloat16") if amp else None
+                half = load("float16" if kind_of(device) == "cuda" else "bfloat16") if amp else None
                 try:
                     entries.append(
                         Build(label, workload, target, options, race.mode, half, scratch / str(len(entries)))

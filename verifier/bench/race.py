@@ -98,7 +98,7 @@ class Race:
         first = not number
         for entry, worker in workers.items():  # so that none is still importing while another builds
             with _crash_of(entry.rows):
-                worker.ask("verifier.bench.worker.timing:usable_cores", self.timeout)
+                worker.ask("verifier.bench.worker.artifacts:ready", self.timeout)
         for entry, worker in workers.items():
             self.progress(f"{entry.rows[0].label}: building", 0, None)
             with _crash_of(entry.rows):

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..base import Run, Runtime
+from ..base import Run, Runtime, missing_c_compiler
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -57,10 +57,7 @@ class RelayRuntime(Runtime):
     def missing(self, device: str) -> str | None:
         if reason := _lack_of_relay(_interpreter()):
             return f"{reason}. {HOW_TO_GET}"
-        compilers = (os.environ.get("CXX"), os.environ.get("CC"), "g++", "gcc", "clang++", "clang", "c++", "cc")
-        if not any(map(shutil.which, filter(None, compilers))):
-            return "TVM links its library with a C compiler, and there is none; install gcc or clang"
-        return None
+        return missing_c_compiler()
 
     def export(self, folder: Path, device: str) -> None:
         if reason := self.missing(device):

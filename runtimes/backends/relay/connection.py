@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import os
-import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ....compiler.errors import GraphcError, TargetError
-from ...process.worker import cause_of_exit
+from ...process.child import Child
 from ..base import import_artifact
 from . import host
 
@@ -54,45 +51,23 @@ class Connection:
 class Subprocess(Connection):
     def __init__(self, python: str) -> None:
         super().__init__()
-        self._python, self._owner = python, os.getpid()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        pipe = subprocess.PIPE
-        self.process = subprocess.Popen([python, host.__file__], stdin=pipe, stdout=pipe, stderr=self._log)
+        self.process = Child(f"Relay's interpreter, {python},", [python, host.__file__], shown=(4, 300))
         if sys.platform == "linux":
             import fcntl
 
-            for stream in filter(None, (self.process.stdin, self.process.stdout)):
+            for stream in (self.process.stdin, self.process.stdout):
                 with contextlib.suppress(OSError):
                     fcntl.fcntl(stream, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        atexit.register(self._stop)
+        atexit.register(self.process.stop)
 
     @property
     def alive(self) -> bool:
-        """A forked child needs an interpreter of its own."""
-        return self._owner == os.getpid() and self.process.poll() is None
+        return self.process.alive
 
     def _exchange(self, request: Mapping[str, Any], groups: list[Arrays]) -> Answer:
-        assert self.process.stdin is not None
-        try:
+        with self.process.exchange():
             host.send(self.process.stdin, request, groups)
             return host.receive(self.process.stdout)
-        except (EOFError, OSError, ValueError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(5)
-            self._stop()
-            self._log.seek(0)
-            lines = self._log.read().decode(errors="replace").strip().splitlines()[-4:]
-            last_words = "".join(f"\n  {line[:300]}" for line in lines)
-            cause = cause_of_exit(self.process.returncode)
-            raise TargetError(f"Relay's interpreter, {self._python}, {cause}{last_words}") from None
-        except BaseException:  # after half a message, the streams are of no use
-            self._stop()
-            raise
-
-    def _stop(self) -> None:
-        if self._owner == os.getpid():
-            with contextlib.suppress(OSError), self.process:
-                self.process.kill()
 
 
 _connections: dict[str | None, Connection] = {}

@@ -6,15 +6,16 @@ import itertools
 import threading
 import weakref
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import Tensor
 
+from ...tensors import to_array, to_arrays, to_tensors
 from .connection import Connection, connect
 
 _handles = itertools.count()
+_arrays = partial(to_arrays, bits=True)
 
 
 class LoadedModel:
@@ -43,9 +44,9 @@ class LoadedModel:
             outputs, *writes = groups
             for written, slots in zip(writes[::2], writes[1::2], strict=True):
                 ((name, values),) = written.items()
-                held = _array(self._state[name])
+                held = to_array(self._state[name], bits=True)
                 held[divmod(slots[name], held.shape[1]) if slots else ...] = values
-        return {name: _tensor(array) for name, array in outputs.items()}
+        return to_tensors(outputs)
 
     def _load(self) -> Connection:
         connection = connect(self._python)
@@ -53,20 +54,3 @@ class LoadedModel:
         connection.ask("load", _arrays(self._weights), handle=self._handle, **place)
         weakref.finalize(self, connection.released.append, self._handle)
         return connection
-
-
-def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    return {name: _array(tensor) for name, tensor in tensors.items()}
-
-
-def _array(tensor: Tensor) -> Any:
-    """A view of the tensor. numpy has no bfloat16, so that goes as its bits, in uint16."""
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy(force=True).view("uint16")
-    return tensor.numpy(force=True)
-
-
-def _tensor(array: Any) -> Tensor:
-    if array.dtype == "uint16":
-        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
-    return torch.from_numpy(array)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ....compiler.manifest import Manifest
 from ....runtimes.backends.base import get_runtime
+from ....runtimes.devices import kind_of
 from ....runtimes.files.tensor_files import read_tensors, write_tensors
 from ....runtimes.session import Session
 from ....runtimes.training import LABELS, trainable
@@ -19,12 +20,16 @@ from . import profiles, timing
 from .contender import Contender
 
 
+def ready() -> None:
+    """A job that ends when the worker has imported what a contender needs."""
+
+
 class _Artifact(Contender):
     def __init__(self, folder: str, device: str, weights: str, state: str) -> None:
         self.folder, self.device, self.manifest = Path(folder), device, Manifest.read(Path(folder))
         self.weights, self.state = _loaded(weights), _loaded(state)
         self.runtime = get_runtime(self.manifest.data["target"])
-        self._uses_cuda = device.startswith("cuda") and self.runtime.place(torch.zeros(1), device).is_cuda
+        self._uses_cuda = kind_of(device) == "cuda" and self.runtime.place(torch.zeros(1), device).is_cuda
 
     def synchronise(self) -> None:
         """A target that takes and gives arrays on the host has waited already."""

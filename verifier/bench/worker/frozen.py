@@ -11,6 +11,7 @@ import numpy as np
 
 from ....compiler.errors import GraphcError, suggest
 from ....compiler.tensor_tables import Listed, read_table, tensor_name
+from ....runtimes.devices import index_of, kind_of
 from . import profiles, timing
 from .contender import Contender
 
@@ -27,10 +28,10 @@ class Frozen(Contender):
         from google.protobuf.message import DecodeError
 
         self._tf, self._folder, v1 = tf, Path(folder), tf.compat.v1
-        kind, _, index = device.partition(":")
+        kind, index = kind_of(device), index_of(device)
         path = self._folder / "model.pb"
         try:
-            with tf.Graph().as_default() as graph, graph.device(f"/GPU:{index or 0}" if kind == "cuda" else None):
+            with tf.Graph().as_default() as graph, graph.device(f"/GPU:{index}" if kind == "cuda" else None):
                 tf.import_graph_def(definition := v1.GraphDef.FromString(path.read_bytes()), name="")
         except (DecodeError, ValueError, tf.errors.OpError) as error:
             raise GraphcError(f"{path} is not a frozen GraphDef that this TensorFlow reads: {error}") from None

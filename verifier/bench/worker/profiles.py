@@ -17,8 +17,9 @@ from typing import Any
 from torch import Tensor
 
 from ....runtimes.backends.base import import_artifact
-from ....runtimes.backends.exporting import to_arrays
+from ....runtimes.devices import index_of, kind_of
 from ....runtimes.session import Session
+from ....runtimes.tensors import to_arrays
 
 CALLS = 7
 """Each step's median over this many calls is taken."""
@@ -63,8 +64,8 @@ def _onnx(path: Path, feeds: Mapping[str, Any], device: str) -> dict[str, float]
         return None
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix, options.log_severity_level = True, str(path), 4
-    kind, _, index = device.partition(":")
-    provider = ("CUDAExecutionProvider", {"device_id": int(index or 0)}) if kind == "cuda" else "CPUExecutionProvider"
+    kind, index = kind_of(device), index_of(device)
+    provider = ("CUDAExecutionProvider", {"device_id": index}) if kind == "cuda" else "CPUExecutionProvider"
     session = onnxruntime.InferenceSession(str(path), options, providers=[provider])
     for _ in range(CALLS):
         session.run(None, feeds)
