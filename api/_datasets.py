@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from .compiler.artifact import write_files
 from .compiler.errors import GraphcError, listing
 from .compiler.ir import Graph
 from .compiler.passes.expose import expose
+from .compiler.tensor_tables import read_names
 from .golden import interpreter
 from .golden.sample import Sampler
 from .runtimes.files.tensor_files import read_tensors
@@ -37,7 +37,7 @@ def write_datasets(graph: Graph, folder: Path, batch_sizes: Sequence[int], seed:
         except GraphcError as error:
             raise GraphcError(f"there is no dataset with {batch} = {size}: {error.message}", error.span) from None
         for side, tensors in (("input", inputs), ("output", outputs)):
-            pairs = zip(_tensor_names(folder / f"{side}_tensors.csv"), tensors.values(), strict=True)
+            pairs = zip(read_names(folder / f"{side}_tensors.csv"), tensors.values(), strict=True)
             text = json.dumps({name: tensor.tolist() for name, tensor in pairs})
             write_files(folder, {f"dataset/{side}_tensor_datas_{size}.json": text})
 
@@ -58,8 +58,3 @@ def _golden(data: Data) -> Mapping[str, Tensor]:
     computed = interpreter.run(graph, given, trial.sizes)
     found = {value.name: interpreter.dense(held, value.dtype) for value, held in computed if value.name in wanted}
     return {name: (found if value.name in found else given)[value.name] for name, value in graph.outputs.items()}
-
-
-def _tensor_names(table: Path) -> list[str]:
-    with table.open(newline="", encoding="utf-8") as file:
-        return [row["name"] for row in csv.DictReader(file)]

@@ -56,16 +56,16 @@ def main() -> None:
     print(machine())
     with tempfile.TemporaryDirectory() as folder:
         build = partial(run, *GRAPHC, "build", "llama_model", "--target", "atb", "-o", folder)
-        times = interleaved({"build": build, "import": partial(run, sys.executable, "-c", "import torch")}, rounds=7)
+        times = interleaved({"build": build, "import": partial(run, sys.executable, "-c", "import torch")}, turns=7)
         show("build over `import torch`", times, "below 1")
         compile_at(3, folder)
-        times = interleaved({str(depth): partial(compile_at, depth, folder) for depth in (300, 30)}, rounds=5)
+        times = interleaved({str(depth): partial(compile_at, depth, folder) for depth in (300, 30)}, turns=5)
         show("compiling 300 layers over 30", times, "about 10 at most")
 
     peaks: list[int] = []
     forwards = run(sys.executable, "-c", EAGER).split()
     verify = partial(peak_memory, [*GRAPHC, "verify", "llama_model", "--target", "atb"], peaks)
-    times = interleaved({"verify": verify}, rounds=1)
+    times = interleaved({"verify": verify}, turns=1)
     forwards += run(sys.executable, "-c", EAGER).split()
     show(
         "simulated verify over a float32 eager forward",

@@ -32,7 +32,7 @@ def main() -> None:
                 "70B": partial(build, large, spec, *sizes, "--tensor-parallel", "8"),
                 "llama_model": partial(build, small, "llama_model"),
             }
-            show(f"building {spec} at 70B on 8 ranks over llama_model", interleaved(builds, rounds=9), "below 2")
+            show(f"building {spec} at 70B on 8 ranks over llama_model", interleaved(builds, turns=9), "below 2")
             written = sum(path.stat().st_size for path in Path(large).iterdir())
         *_, held = run(*GRAPHC, "check", spec, *sizes, "--tensor-parallel", "8").splitlines()
         print(f"  it wrote {written / 1e6:.1f} MB; {held}")

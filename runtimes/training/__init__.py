@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ...compiler.errors import UnsupportedError
 from ...compiler.manifest import Manifest
@@ -29,33 +29,26 @@ def require_trainable(target: str) -> None:
         raise UnsupportedError(f"the {target} target only infers; for gradients, use {' or '.join(TARGETS)}")
 
 
-class Trainable:
+class Trainable(Protocol):
     """`placed` makes the framework's tensors, which the other methods take. What they give is torch's."""
 
-    def placed(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        raise NotImplementedError
+    def placed(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]: ...
 
-    def outputs(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        raise NotImplementedError
+    def outputs(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]: ...
 
     def gradients(self, inputs: Mapping[str, Any], probes: Mapping[str, Any]) -> dict[str, Tensor]:
         """The outputs, and the gradient of the sum of output times probe for each float input and weight."""
-        raise NotImplementedError
 
     def backward(self, inputs: Mapping[str, Any]) -> None:
         """A forward pass, and the gradient of the outputs' means: for the weights, or if there are none the inputs."""
-        raise NotImplementedError
 
     def start(self, loss: str, rate: float, weights: Mapping[str, Tensor], frozen: Collection[str] = ()) -> None:
         """Begin training with Adam, from these weights. Those that are `frozen` stay as they are."""
-        raise NotImplementedError
 
     def step(self, batch: Mapping[str, Any]) -> Any:
         """One step of the optimiser. Returns the loss before it, as something that `float` takes."""
-        raise NotImplementedError
 
-    def weights(self) -> dict[str, Tensor]:
-        raise NotImplementedError
+    def weights(self) -> dict[str, Tensor]: ...
 
 
 def trainable(

@@ -45,11 +45,8 @@ class Folder(Entry):
             raise GraphcError(f"no input in {folder / 'input_tensors.csv'} has a size of None, so the batch is fixed")
         get_target("tensorflow").check_device(device)
         require_runtime("tensorflow", device)
-        self._folder, self._device, self._tolerance = (
-            folder,
-            device,
-            astuple(settings.tolerance) if settings.tolerance else (None, None),
-        )
+        self._folder, self._device = folder, device
+        self._tolerance = astuple(settings.tolerance) if settings.tolerance else (None, None)
         seed = settings.seed
         self._seeds = [seed if random or not dataset_file(folder, "input", size).exists() else None for size in sizes]
         self.rows = [Row(label, str(folder), "tensorflow", device, {"batch": size}, size) for size in sizes]

@@ -1,4 +1,4 @@
-"""From what the user asked for to the contenders: every spec on every target and device, and the variants beside it."""
+"""The contenders that the user asked for: every spec on every target and device, fused or not, with amp or not."""
 
 from __future__ import annotations
 
@@ -52,8 +52,8 @@ def bench_specs(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="graphc-", ignore_cleanup_errors=True)))
         for load in loaders:
             workload = Workload(load(None), settings, sweep, training if race.mode == "train" else None, stack)
-            variants = [(True, False), *[(False, False)] * lineup.unfused_too, *[(True, True)] * lineup.amp_too]
-            for target, device, (fuse, amp) in itertools.product(lineup.targets or NAMES, lineup.devices, variants):
+            builds = [(True, False), *[(False, False)] * lineup.unfused_too, *[(True, True)] * lineup.amp_too]
+            for target, device, (fuse, amp) in itertools.product(lineup.targets or NAMES, lineup.devices, builds):
                 words = (
                     [workload.graph.name] * (len(loaders) > 1) + [target] + [device] * (list(lineup.devices) != ["cpu"])
                 )

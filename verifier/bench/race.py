@@ -31,7 +31,7 @@ class Method:
     processes: int
     """How many times each contender is started afresh."""
     rounds: int
-    """In each process. A round is one block of each contender."""
+    """How many turns there are in each process."""
     block_seconds: float
 
     def __post_init__(self) -> None:

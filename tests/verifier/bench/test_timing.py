@@ -41,7 +41,7 @@ def test_contenders_alternate_and_the_warm_up_is_left_out(monkeypatch):
 
     monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(timing, "PAUSE", 0)
-    times = timing.interleaved({name: lambda name=name: call(name) for name in "ab"}, rounds=3, duration=5)
+    times = timing.interleaved({name: lambda name=name: call(name) for name in "ab"}, turns=3, duration=5)
     assert [name for index, name in enumerate(calls) if calls[index - 1 : index] != [name]] == list("abab")
     assert times["a"].blocks == times["b"].blocks == [[1] * 5] * 3
 

@@ -1,4 +1,4 @@
-"""The one timer. Contenders take turns in blocks of calls, and are compared round by round."""
+"""The one timer. Contenders take turns in blocks of calls, and are compared turn by turn."""
 
 from __future__ import annotations
 
@@ -70,15 +70,15 @@ class Timing:
         return calls[math.ceil(share * len(calls)) - 1]
 
     def over(self, baseline: Timing) -> Estimate:
-        """Its time over the baseline's. Each round is compared with the same round of the baseline."""
+        """Its time over the baseline's. Each block is compared with the baseline's block of the same turn."""
         pairs = zip(self.medians(), baseline.medians(), strict=False)
         return _estimate([[a / b for a, b in zip(*pair, strict=False)] for pair in pairs], RESOLUTION)
 
 
 def _estimate(processes: Sequence[Sequence[float]], least_width: float) -> Estimate:
-    """The median, in an interval that covers the noise between rounds and that between processes, whichever is more.
+    """The median, in an interval that covers the noise between turns and that between processes, whichever is more.
 
-    The first is the 99% interval of a median, from the order of the rounds. The second is Student's 95% interval over
+    The first is the 99% interval of a median, from the order of the turns. The second is Student's 95% interval over
     the processes: one process can be faster than another for its whole life, through where its memory lies.
     """
     logs = sorted(math.log(value) for values in processes for value in values)
@@ -94,19 +94,19 @@ def _estimate(processes: Sequence[Sequence[float]], least_width: float) -> Estim
     )
 
 
-def take_turns(blocks: Mapping[Key, Callable[[], list[float]]], rounds: int) -> dict[Key, list[list[float]]]:
-    """Each contender's blocks. The order is reversed from round to round, so that no one always follows another."""
+def take_turns(blocks: Mapping[Key, Callable[[], list[float]]], turns: int) -> dict[Key, list[list[float]]]:
+    """Each contender's blocks. The order is reversed from turn to turn, so that no one always follows another."""
     times: dict[Key, list[list[float]]] = {key: [] for key in blocks}
-    for number in range(rounds):
+    for number in range(turns):
         for key in list(blocks)[:: -1 if number % 2 else 1]:
             time.sleep(PAUSE)
             times[key].append(blocks[key]())
     return times
 
 
-def interleaved(calls: Mapping[Key, Callable[[], object]], rounds: int, duration: float = 0.0) -> dict[Key, Timing]:
+def interleaved(calls: Mapping[Key, Callable[[], object]], turns: int, duration: float = 0.0) -> dict[Key, Timing]:
     """Times calls of this process."""
-    times = take_turns({key: partial(block, call, duration) for key, call in calls.items()}, rounds)
+    times = take_turns({key: partial(block, call, duration) for key, call in calls.items()}, turns)
     return {key: Timing([blocks]) for key, blocks in times.items()}
 
 
