@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from ... import dims, ops
+from ... import dims
 from ...dims import Dim, Size
 from ...dtypes import I64
 from ...errors import GraphcError
@@ -74,10 +74,6 @@ class OnnxBuilder(FittingBuilder):
     def integer(self, value: Value, what: str) -> int:
         self.number(value, what)
         return self.ints(value, what)[0]
-
-    def positions(self, count: Size, trailing: int = 0) -> Value:
-        """0 to `count`, followed by that many axes of size 1."""
-        return self.reshape(self(ops.Arange(stop=count)), count, *[1] * trailing)
 
     def fit(self, x: Value, axis: int, size: Size) -> Value:
         self.free.equate(x.shape[axis], size)

@@ -13,6 +13,7 @@ from ...dtypes import BOOL, Scalar
 from ...ir import Node, Value
 from ...ops import Arange, Concat, Expand, Gather, Reshape, Slice, Transpose
 from ...ops.contract.op import Array
+from ...ops.indexing import Lookup
 from ..translate.builder import GraphBuilder
 
 _DEEPEST = 32
@@ -153,11 +154,11 @@ def uniform_values(g: GraphBuilder, node: Node) -> Value | None:
         return None
     numbers = [uniform(g, value) for value in node.inputs]
     number: Scalar | None = None
-    if op.name in ("reshape", "expand", "transpose", "slice", "gather", "take_along"):
+    if isinstance(op, Lookup) or (op.view and op.exact):
         number = numbers[0]
     elif op.name in ("cumsum", "sum") and numbers[0] == 0:
         number = 0
-    elif op.takes_numbers or op.name.startswith("logical"):
+    elif op.takes_numbers:
         if None not in numbers:
             scalars = [g.constant(each, value.dtype) for each, value in zip(numbers, node.inputs, strict=True)]
             number = g(op, *scalars).data

@@ -6,8 +6,6 @@ from ...ir import Node, Value
 from ...ops import Add, Linear, Matmul, Pad, Reshape, Transpose
 from ..translate.builder import GraphBuilder
 
-_CONVOLUTIONS = ("conv1d", "conv2d", "conv_transpose2d")
-
 
 def linear(g: GraphBuilder, node: Node) -> Value | None:
     """A product with a matrix of weights."""
@@ -33,18 +31,22 @@ def along(g: GraphBuilder, value: Value, result: Value, axis: int, count: int = 
     return g.reshape(stored, *sizes)
 
 
+def open_bias_axis(node: Node) -> int | None:
+    """The axis of the result that a bias would run along, if the node is a product that has none and can take one."""
+    product = len(node.inputs) == 2 and len(node.op.operands) > 2 and node.op.as_product(*node.input_types)
+    return product.bias_axis % node.outputs[0].rank if product else None
+
+
 def with_bias(g: GraphBuilder, node: Node) -> Value | None:
     if not isinstance(node.op, Add):
         return None
     for total, other in (node.inputs, node.inputs[::-1]):
         product = g.producer(total)
-        if product is None or len(product.inputs) != 2 or g.readers[total.name] > 1:
+        if product is None or g.readers[total.name] > 1 or total.type != node.outputs[0].type:
             continue
-        if product.op.name in ("linear", *_CONVOLUTIONS) and total.type == node.outputs[0].type:
-            bias = along(g, other, total, total.rank - 1 if product.op.name == "linear" else 1)
-            if bias is not None:
-                g.path = product.name
-                return g(product.op, *product.inputs, bias)
+        if (axis := open_bias_axis(product)) is not None and (bias := along(g, other, total, axis)):
+            g.path = product.name
+            return g(product.op, *product.inputs, bias)
     return None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...dtypes import DType, Scalar
@@ -11,22 +11,15 @@ from ...ir import Value
 from ...ops import Op
 from ..to_spec.spelling import shortest
 from ..translate.builder import GraphBuilder, dtype_named
+from ..translate.steps import Converters
 from .graph import Node, definition, library
 from .tensors import Computed, Tensor, aligned, held
 
-Converter = Callable[..., Tensor | Sequence[Tensor]]
-"""It takes a Call, and then the node's operands."""
-CONVERTERS: dict[str, Converter] = {}
+CONVERTERS = Converters()
+"""Each takes a Call and then the node's operands, and gives a Tensor or several."""
+converts = CONVERTERS.converts
 
 _NO_MATTER = {"N", "use_cudnn_on_gpu", "grad_a", "grad_b", "grad_x", "grad_y", "validate_indices"}
-
-
-def converts(*kinds: str) -> Callable[[Converter], Converter]:
-    def register(function: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(kinds, function))
-        return function
-
-    return register
 
 
 def dtype_of(number: int) -> DType:

@@ -12,8 +12,8 @@ import numpy as np
 from ... import dims, ops
 from ...dtypes import BOOL, F32, F64, I32
 from ...errors import GraphcError
-from ..translate import near_zero
-from .call import CONVERTERS, Call, Converter, converts
+from ..translate import composed
+from .call import CONVERTERS, Call, converts
 from .products import with_bias
 from .tensors import Tensor
 
@@ -40,12 +40,12 @@ def _square(c: Call, x: Tensor) -> Tensor:
     return c.each(ops.Mul(), x, x)
 
 
-_COMPOSED: dict[str, Converter] = {
+_COMPOSED: dict[str, Callable[..., Tensor]] = {
     "Square": _square,
     "SquaredDifference": lambda c, a, b: _square(c, c.each(ops.Sub(), a, b)),
-    "Reciprocal": lambda c, x: c.each(ops.Div(), 1, x),
-    "Log1p": lambda c, x: near_zero.log1p(c.each, x),
-    "Expm1": lambda c, x: near_zero.expm1(c.each, x),
+    "Reciprocal": lambda c, x: composed.reciprocal(c.each, x),
+    "Log1p": lambda c, x: composed.log1p(c.each, x),
+    "Expm1": lambda c, x: composed.expm1(c.each, x),
     "Erfc": lambda c, x: c.each(ops.Sub(), 1, c.each(ops.Erf(), x)),
     "Softsign": lambda c, x: c.each(ops.Div(), x, c.each(ops.Add(), c.each(ops.Abs(), x), 1)),
     "Selu": lambda c, x: c.each(ops.Mul(), c.each(ops.Elu(alpha=_SELU_ALPHA), x), _SELU_SCALE),
@@ -54,11 +54,11 @@ _COMPOSED: dict[str, Converter] = {
     "DivNoNan": lambda c, a, b: c.each(ops.Div(), *_apart_from_zero(c, a, b)),
     "ClipByValue": lambda c, x, low, high: c.each(ops.Maximum(), c.each(ops.Minimum(), x, high), low),
     "AddN": lambda c, *terms: functools.reduce(functools.partial(c.each, ops.Add()), terms),
-    "IsNan": lambda c, x: c.each(ops.NotEqual(), x, x),
-    "IsInf": lambda c, x: c.each(ops.Equal(), c.each(ops.Abs(), x), math.inf),
+    "IsNan": lambda c, x: composed.is_nan(c.each, x),
+    "IsInf": lambda c, x: composed.is_inf(c.each, x),
     "IsFinite": lambda c, x: c.each(ops.Less(), c.each(ops.Abs(), x), math.inf),
     "MulNoNan": lambda c, a, b: c.each(ops.Where(), c.each(ops.Equal(), b, 0), 0, c.each(ops.Mul(), a, b)),
-    "Tan": lambda c, x: c.each(ops.Div(), c.each(ops.Sin(), x), c.each(ops.Cos(), x)),
+    "Tan": lambda c, x: composed.tan(c.each, x),
     "SelectV2": lambda c, cond, a, b: c.each(ops.Where(), cond, a, b),
 }
 CONVERTERS.update(dict.fromkeys(_ONE_OP, _one_op) | _COMPOSED)
@@ -94,7 +94,7 @@ def _add(c: Call, a: Tensor, b: Tensor) -> Tensor:
 @converts("BiasAdd")
 def _bias_add(c: Call, x: Tensor, bias: Tensor) -> Tensor:
     first = c.choice("data_format", "NHWC", "NCHW") == "NCHW"
-    return _add(c, x, bias.reshaped(-1, *[1] * (x.rank - 2)) if first else bias)  # type: ignore[return-value]
+    return _add(c, x, bias.reshaped(-1, *[1] * (x.rank - 2)) if first else bias)
 
 
 @converts("Select")
@@ -164,9 +164,5 @@ def _softmax(c: Call, x: Tensor) -> Tensor:
 
 @converts("Cumsum")
 def _cumsum(c: Call, x: Tensor, axis: Tensor) -> Tensor:
-    g, along, step = c.g, x.held_axis(c.one(axis, "the axis")), -1 if c["reverse"] else 1
-    value = g.slice(x.own, along, step=step)
-    if c["exclusive"]:
-        shifted = g(ops.Pad(pads=tuple((int(each == along), 0) for each in range(x.rank))), value)
-        value = g.slice(shifted, along, stop=-1)
-    return c.held(g.slice(g(ops.Cumsum(axis=along), value), along, step=step), x.order)
+    along = x.held_axis(c.one(axis, "the axis"))
+    return c.held(composed.cumsum(c.g, x.own, along, exclusive=c["exclusive"], reverse=c["reverse"]), x.order)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from ... import dims, ops
 from ...dims import Shape, Size
 from ...dtypes import BOOL, F32, I64
 from ...errors import GraphcError
-from .call import CONVERTERS, Call, Converter, converts
+from ..translate import composed
+from .call import CONVERTERS, Call, converts
 from .tensors import Tensor, common_order, reshape
 
 
@@ -20,7 +22,7 @@ def _sizes(c: Call, sizes: Any) -> Tensor:
     return c.constant(np.array(sizes, object), c.dtype("out_type"))
 
 
-_SHORT: dict[str, Converter] = {
+_SHORT: dict[str, Callable[..., Any]] = {
     "Shape": lambda c, x: _sizes(c, x.shape),
     "ShapeN": lambda c, *tensors: [_sizes(c, x.shape) for x in tensors],
     "Size": lambda c, x: _sizes(c, x.type.numel),
@@ -232,10 +234,5 @@ def _blocks(c: Call, x: Tensor) -> Tensor:
     order = (0, 3, 1, 2) if c.choice("data_format", "NHWC", "NCHW") == "NHWC" else (0, 1, 2, 3)
     if (block := c["block_size"]) < 2:
         raise GraphcError(f"block_size={block} must be at least 2")
-    g, image = c.g, x.laid(order)
-    n, depth, h, w = image.shape
-    if c.node.op == "DepthToSpace":
-        parts = g.transpose(g.reshape(image, n, block, block, -1, h, w), 0, 3, 4, 1, 5, 2)
-        return c.held(g.reshape(parts, n, -1, h * block, w * block), order)
-    parts = g.transpose(g.reshape(image, n, depth, h // block, block, w // block, block), 0, 3, 5, 1, 2, 4)
-    return c.held(g.reshape(parts, n, -1, h // block, w // block), order)
+    move = composed.depth_to_space if c.node.op == "DepthToSpace" else composed.space_to_depth
+    return c.held(move(c.g, x.laid(order), block), order)

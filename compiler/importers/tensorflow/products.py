@@ -7,6 +7,7 @@ import re
 from ... import dims, ops
 from ...errors import GraphcError
 from ...ir import Value
+from ..recognise.products import open_bias_axis
 from ..translate.einsum import einsum
 from .call import Call, converts
 from .tensors import Computed, Stored, Tensor, before_reshape, reshape
@@ -59,10 +60,8 @@ def with_bias(c: Call, x: Tensor, bias: Tensor) -> Tensor | None:
     while (node := g.producer(value)) and isinstance(node.op, ops.Slice) and node.op.axis > 1:
         crops.insert(0, node.op)
         value = node.inputs[0]
-    kinds = (ops.Conv1d, ops.Conv2d, ops.ConvTranspose2d, *[ops.Linear] * (not crops))
-    if node is None or not isinstance(node.op, kinds) or len(node.inputs) != 2:
+    if node is None or (axis := open_bias_axis(node)) is None or (crops and axis != 1):
         return None
-    axis = value.rank - 1 if isinstance(node.op, ops.Linear) else 1
     bias = bias.with_rank(x.rank).transposed(*x.order)
     if bias.type.numel != value.shape[axis]:
         return None

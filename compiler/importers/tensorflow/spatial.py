@@ -12,6 +12,7 @@ from ...dims import Size
 from ...dtypes import F32
 from ...errors import GraphcError
 from ...ir import Value
+from ..translate import composed
 from .call import Call, converts
 from .graph import Graph, Node
 from .tensors import Order, Tensor
@@ -179,9 +180,7 @@ def _patches(c: Call, x: Tensor) -> Tensor:
     if any(map(any, pads := _pads(c, NCHW, x.shape[1:3], spans, stride))):
         image = g(ops.Pad(pads=((0, 0), *pads, (0, 0))), image)
     for side in (1, 0):
-        starts = g(ops.Arange(stop=image.shape[side + 1] - spans[side] + 1, step=stride[side]))
-        places = g(ops.Add(), g.unsqueeze(starts, 1), g(ops.Arange(stop=spans[side], step=gaps[side])))
-        image = g(ops.Gather(axis=side + 1), image, places)
+        image = composed.windows(g, image, side + 1, spans[side], stride[side], gaps[side])
     n, rows, _, columns, _, depth = image.shape
     return c.held(image).transposed(0, 1, 3, 2, 4, 5).reshaped(n, rows, columns, kernel[0] * kernel[1] * depth)
 
@@ -214,10 +213,8 @@ def _fused_batch_norm(c: Call, x: Tensor, gain: Tensor, bias: Tensor, mean: Tens
     order = _order(c)
     c.ignore("exponential_avg_factor")  # it changes only the other outputs
     if c["is_training"]:  # which is how Keras 2 runs a layer norm
-        wide, average = c.g.cast(x.laid(order), gain.dtype), ops.Mean(axes=(0, 2, 3), keepdims=True)
-        centred = c.g(ops.Sub(), wide, c.g(average, wide))
-        spread = c.g(ops.Add(), c.g(average, c.g(ops.Mul(), centred, centred)), c["epsilon"])
-        scaled = c.g(ops.Mul(), c.g(ops.Mul(), centred, c.g(ops.Rsqrt(), spread)), _column(gain))
+        _, centred, inverse = composed.statistics(c.g, c.g.cast(x.laid(order), gain.dtype), (0, 2, 3), c["epsilon"])
+        scaled = c.g(ops.Mul(), c.g(ops.Mul(), centred, inverse), _column(gain))
         return c.held(c.g.cast(c.g(ops.Add(), scaled, _column(bias)), x.dtype), order)
     return batch_norm(c, x, order[1], c["epsilon"], gain, bias, mean, variance)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ...dtypes import BOOL, F16, F32, I64, DType
 from ...errors import GraphcError
 from ...ir import Value
 from ...ops import OPS, Op
-from ..translate import near_zero
+from ..translate import composed
 from ..translate.builder import dtype_named
 from .table import CONVERTERS, Call, converts, only
 
@@ -27,6 +28,10 @@ _COMPARISONS |= {"ge": "greater_equal"}
 def _unary(op: Op, c: Call, x: Value) -> Value:
     whole = op.name in ("floor", "ceil", "round") and not x.dtype.is_float
     return x if whole else c.g(op, c.tensor(x))
+
+
+def _composed(function: Callable[..., Value], c: Call, x: Value) -> Value:
+    return function(c.g, c.tensor(x))
 
 
 def _binary(op: Op, c: Call, a: Any, b: Any) -> Value:
@@ -66,6 +71,8 @@ def _logical(op: Op, bitwise: bool, c: Call, *operands: Any) -> Value:
 
 for _name in _SAME_NAME.split():
     CONVERTERS[_name] = functools.partial(_unary, OPS[_name]())
+for _name in ("reciprocal", "log1p", "expm1", "tan"):
+    CONVERTERS[_name] = functools.partial(_composed, getattr(composed, _name))
 for _name in ("mul", "pow", "maximum", "minimum"):
     CONVERTERS[_name] = functools.partial(_binary, OPS[_name]())
 for _name, _op in _COMPARISONS.items():
@@ -73,6 +80,7 @@ for _name, _op in _COMPARISONS.items():
 for _name in ("and", "or", "xor", "not"):
     CONVERTERS[f"logical_{_name}"] = functools.partial(_logical, OPS[f"logical_{_name}"](), False)
     CONVERTERS[f"bitwise_{_name}"] = functools.partial(_logical, OPS[f"logical_{_name}"](), True)
+CONVERTERS["isnan"] = lambda c, x: composed.is_nan(c.g, x)
 CONVERTERS["floor_divide"] = functools.partial(_binary, ops.Div(rounding="floor"))
 CONVERTERS["remainder"] = functools.partial(_binary, ops.Mod(rounding="floor"))
 CONVERTERS["fmod"] = functools.partial(_binary, ops.Mod(rounding="trunc"))
@@ -136,24 +144,9 @@ def _softplus(c: Call, x: Value, beta: float, threshold: float) -> Value:
     return smooth if threshold == 20 else c.g(ops.Where(), c.g(ops.Greater(), scaled, threshold), x, smooth)
 
 
-@converts("reciprocal")
-def _reciprocal(c: Call, x: Value) -> Value:
-    return _binary(ops.Div(), c, 1, x)
-
-
 @converts("log2", "log10")
 def _log_to_base(c: Call, x: Value) -> Value:
     return c.g(ops.Div(), _unary(ops.Log(), c, x), math.log(2 if "log2" in str(c.node.target) else 10))
-
-
-@converts("log1p")
-def _log1p(c: Call, x: Value) -> Value:
-    return near_zero.log1p(c.g, c.tensor(x))
-
-
-@converts("expm1")
-def _expm1(c: Call, x: Value) -> Value:
-    return near_zero.expm1(c.g, c.tensor(x))
 
 
 @converts("sinh")
@@ -172,24 +165,14 @@ def _exp2(c: Call, x: Value) -> Value:
     return _binary(ops.Pow(), c, 2, x)
 
 
-@converts("tan")
-def _tan(c: Call, x: Value) -> Value:
-    return c.g(ops.Div(), _unary(ops.Sin(), c, x), _unary(ops.Cos(), c, x))
-
-
 @converts("trunc")
 def _trunc(c: Call, x: Value) -> Value:
     return c.g(ops.Div(rounding="trunc"), x, 1)
 
 
-@converts("isnan")
-def _isnan(c: Call, x: Value) -> Value:
-    return c.g(ops.NotEqual(), x, x)
-
-
 @converts("isinf")
 def _isinf(c: Call, x: Value) -> Value:
-    return c.g(ops.Equal(), c.g(ops.Abs(), x), math.inf) if x.dtype.is_float else c.g.full(False, BOOL, *x.shape)
+    return composed.is_inf(c.g, x) if x.dtype.is_float else c.g.full(False, BOOL, *x.shape)
 
 
 @converts("sym_size")

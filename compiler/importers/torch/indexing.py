@@ -147,7 +147,7 @@ def _scatter(c: Call, x: Value, axis: int, index: Value, source: Any) -> Value:
     source = c.tensor(source)
     one_each = index.shape == x.type.with_axis(axis, 1).shape and source.shape in ((), index.shape)
     only(one_each, "a scatter of other than one element to each line")
-    line = g.reshape(g(ops.Arange(stop=x.shape[axis])), x.shape[axis], *[1] * (x.rank - axis - 1))
+    line = g.positions(x.shape[axis], x.rank - axis - 1)
     return g(ops.Where(), g(ops.Equal(), line, g.cast(index, I64)), source, x)
 
 

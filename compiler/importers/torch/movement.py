@@ -11,6 +11,7 @@ from ... import dims, ops
 from ...dims import Size
 from ...ir import Value
 from ...ops.contract.op import normal_axis
+from ..translate import composed
 from .table import Call, converts, fixed_sizes, only
 
 
@@ -144,8 +145,7 @@ def _diagonal(c: Call, x: Value, offset: int, first: int, second: int) -> Value:
 @converts("unfold")
 def _unfold(c: Call, x: Value, axis: int, size: int, step: int) -> Value:
     g, axis = c.g, normal_axis(axis, x.type)
-    starts = g(ops.Arange(stop=x.shape[axis] - size + 1, step=step))
-    windows = g(ops.Gather(axis=axis), x, g(ops.Add(), g.unsqueeze(starts, 1), g(ops.Arange(stop=size))))
+    windows = composed.windows(g, x, axis, size, step)
     return g.transpose(windows, *(each for each in range(x.rank + 1) if each != axis + 1), axis + 1)
 
 
@@ -157,7 +157,6 @@ def _constant_pad(c: Call, x: Value, pads: Sequence[int], value: Any) -> Value:
 @converts("pad")
 def _pad(c: Call, x: Value, pads: Sequence[Any], mode: Any, value: Any) -> Value:
     pairs = [(0, 0)] * (x.rank - len(pads) // 2) + list(zip(pads[-2::-2], pads[::-2], strict=True))
-    for axis, (before, after) in enumerate(pairs):
-        fixed_sizes((before, after), "padding")
-        x = c.g.slice(x, axis, max(-before, 0), after if after < 0 else None)
+    fixed_sizes(pads, "padding")
+    x = composed.cropped(c.g, x, pairs)
     return c.g(ops.Pad(pads=tuple((max(a, 0), max(b, 0)) for a, b in pairs), mode=mode, value=value or 0), x)

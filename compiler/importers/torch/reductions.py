@@ -62,7 +62,7 @@ def _variance(
     if isinstance(axes, bool):
         axes, unbiased = None, axes
     g, lost = c.g, next(each for each in (correction, unbiased, 1) if each is not None)
-    wide = g.cast(x, x.dtype.wide)
+    wide = g.widen(x)
     centred = g(ops.Sub(), wide, g(ops.Mean(axes=_axes(x, axes), keepdims=True), wide))
     squares = g(ops.Mul(), centred, centred)
     if not lost:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import fx
@@ -15,10 +15,11 @@ from ...dtypes import I32, DType
 from ...errors import GraphcError
 from ...ir import Value
 from ..translate.builder import GraphBuilder, dtype_named
+from ..translate.steps import Converters
 
-Converter = TypeVar("Converter", bound=Callable[..., Any])
-CONVERTERS: dict[str, Callable[..., Any]] = {}
+CONVERTERS = Converters()
 """Each takes a `Call`, and then the op's arguments with their defaults filled in, less its dtype and placement."""
+converts = CONVERTERS.converts
 _MOVE_BYTES = {"full", "full_like", "scalar_tensor", "where", "slice", "select", "cat", "repeat", "expand", "permute"}
 _MOVE_BYTES |= {"view", "reshape", "unsqueeze", "squeeze", "clone", "alias", "detach", "lift_fresh_copy"}
 """Older models hold masks as uint8, which a spec lacks. These ops cannot overflow it, so int32 stands in."""
@@ -53,14 +54,6 @@ class Call:
     def from_the_front(self, index: Size, size: Size) -> Size:
         """An index such as `1 - n` counts from the end, if it did when the model was traced."""
         return index + size if isinstance(index, Dim) and dims.substitute(index, self.g.dims) < 0 else index
-
-
-def converts(*names: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(names, converter))
-        return converter
-
-    return register
 
 
 def name_of(target: Any) -> str:

@@ -250,6 +250,10 @@ class GraphBuilder(BaseBuilder):
     def full(self, number: Scalar | Size, dtype: DType, *shape: Size) -> Value:
         return self.expand(self.constant(number, dtype), *shape)
 
+    def positions(self, count: Size, trailing: int = 0) -> Value:
+        """0 to `count`, followed by that many axes of size 1."""
+        return self.reshape(self(Arange(stop=count)), count, *[1] * trailing)
+
     def slice(self, x: Value, axis: int, start: Size | None = None, stop: Size | None = None, step: int = 1) -> Value:
         """As a Python slice."""
 

@@ -13,6 +13,8 @@ from ... import dims
 from ...dims import Dim, Size
 from ...ops import Op
 from ...ops.contract.op import Array
+from ...ops.indexing import Lookup
+from ...ops.movement import Movement
 
 _Bounds = Callable[[Size], tuple[float, float]]
 
@@ -39,9 +41,10 @@ def evaluate(op: Op, operands: Sequence[Array], bounds: _Bounds) -> list[Array] 
     except (_UndecidedError, ZeroDivisionError):
         return None
     x, this = operands[0], op.__dict__
-    chooser = {"where": x, "gather": operands[-1]}.get(name)
-    if name in _MOVES or (chooser is not None and chooser.dtype != object):
-        return [compact(op.fold(np, *operands))]
+    chooser = x if name == "where" else operands[-1] if isinstance(op, Lookup) else None
+    moves = isinstance(op, Movement) if chooser is None else chooser.dtype != object
+    if moves and (moved := op.fold(np, *operands)) is not None:
+        return [compact(moved)]
     if name == "cast" and this["to"].itemsize >= 4:
         return [x]
     if name == "flatten":
@@ -90,7 +93,6 @@ def _exactly(a: Size, b: Size) -> Size:
     return quotient
 
 
-_MOVES = ("identity", "reshape", "expand", "transpose", "slice", "concat")
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
     **dict.fromkeys(("floor", "ceil", "round"), lambda size: size),

@@ -4,12 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from ...errors import GraphcError, UnsupportedError, listing
 from .builder import GraphBuilder
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Converters(dict[str, Callable[..., Any]]):
+    """The converters of one format, by the name of the source's op."""
+
+    def converts(self, *names: str) -> Callable[[_Function], _Function]:
+        def enter(converter: _Function) -> _Function:
+            self.update(dict.fromkeys(names, converter))
+            return converter
+
+        return enter
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from functools import reduce
 from .... import ops
 from ....dtypes import BOOL, F64, I32, I64
 from ....ir import Value
+from ...translate import composed
 from ..builder import OnnxBuilder
 from ..symbolic import rounded
 from ..tensors import dtype_of
@@ -56,6 +57,9 @@ def _folding(op: Callable[[], ops.Op]) -> Callable[..., Value]:
 
 for _name, (_op, _first, _last) in _DIRECT.items():
     converts(_name, _first, _last)(_direct(_op))
+converts("Reciprocal", 6, 13)(composed.reciprocal)
+converts("Tan", 7, 22)(composed.tan)
+converts("IsNaN", 9, 20)(composed.is_nan)
 converts("Max", 6, 13)(_folding(ops.Maximum))
 converts("Min", 6, 13)(_folding(ops.Minimum))
 total = converts("Sum", 6, 13)(_folding(ops.Add))
@@ -102,16 +106,6 @@ def ceil(g: OnnxBuilder, x: Value) -> Value:
     return g(ops.Ceil(), x) if (sizes := rounded(g, x, "ceil")) is None else g.constant(sizes, x.dtype)
 
 
-@converts("Reciprocal", 6, 13)
-def reciprocal(g: OnnxBuilder, x: Value) -> Value:
-    return g(ops.Div(), 1, x)
-
-
-@converts("Tan", 7, 22)
-def tan(g: OnnxBuilder, x: Value) -> Value:
-    return g(ops.Div(), g(ops.Sin(), x), g(ops.Cos(), x))
-
-
 @converts("Cosh", 9, 22)
 def cosh(g: OnnxBuilder, x: Value) -> Value:
     root = g(ops.Exp(), g(ops.Mul(), g(ops.Abs(), x), 0.5))  # exp(x) itself overflows before the result does
@@ -125,15 +119,10 @@ def sinh(g: OnnxBuilder, x: Value) -> Value:
     return g(ops.Mul(), g(ops.Tanh(), x), cosh(g, x))
 
 
-@converts("IsNaN", 9, 20)
-def is_nan(g: OnnxBuilder, x: Value) -> Value:
-    return g(ops.NotEqual(), x, x)
-
-
 @converts("IsInf", 10, 20)
 def is_inf(g: OnnxBuilder, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     if detect_negative and detect_positive:
-        return g(ops.Equal(), g(ops.Abs(), x), math.inf)
+        return composed.is_inf(g, x)
     if detect_negative or detect_positive:
         return g(ops.Equal(), x, math.inf if detect_positive else -math.inf)
     return g.full(False, BOOL, *x.shape)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +13,13 @@ from ....dims import Dim, Size
 from ....dtypes import F32, I64
 from ....ir import Value
 from ....ops.contract.op import fixed, normal_axis
+from ...translate import composed
 from ...translate.builder import ENDLESS
 from ..builder import OnnxBuilder
 from ..tensors import dtype_of
 from .table import Ints, choose, converts, require
+
+_DEPTH_FIRST = {"DCR": False, "CRD": True}
 
 
 def listed(g: OnnxBuilder, operand: Value | None, attribute: Ints | None, what: str) -> list[int] | None:
@@ -240,13 +242,7 @@ def padded(
     """The pairs are those of the last axes. A negative amount is cut off."""
     word = choose("mode", mode, {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"})
     pairs = [*[(0, 0)] * (x.rank - len(pairs)), *pairs]
-
-    def cropped(x: Value) -> Value:
-        for axis, (before, after) in enumerate(pairs):
-            x = g.slice(x, axis, max(-before, 0), after if after < 0 else None)
-        return x
-
-    x = x if mode == "constant" else cropped(x)
+    x = x if mode == "constant" else composed.cropped(g, x, pairs)
     grown = [(max(before, 0), max(after, 0)) for before, after in pairs]
     for axis, size in enumerate(x.shape):
         if mode in ("reflect", "wrap") and isinstance(size, int) and max(grown[axis]) >= size:  # more than once round
@@ -254,27 +250,20 @@ def padded(
             grown[axis] = (0, 0)
     if any(map(any, grown)):
         x = g(ops.Pad.model_validate({"pads": grown, "value": value, "mode": word}), x)
-    return cropped(x) if mode == "constant" else x
+    return composed.cropped(g, x, pairs) if mode == "constant" else x
 
 
 @converts("DepthToSpace", 1, 28)
 def depth_to_space(g: OnnxBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    (batch, channels, height, width), block = x.shape, (blocksize, blocksize)
-    depth = fixed(channels, "x", "the channel count") // math.prod(block)
-    layouts = {"DCR": ((*block, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, *block), (0, 1, 4, 2, 5, 3))}
-    apart, perm = choose("mode", mode, layouts)
-    spread = g.transpose(g.reshape(x, batch, *apart, height, width), *perm)
-    return g.reshape(spread, batch, depth, height * blocksize, width * blocksize)
+    fixed(x.shape[1], "x", "the channel count")
+    return composed.depth_to_space(g, x, blocksize, depth_first=choose("mode", mode, _DEPTH_FIRST))
 
 
 @converts("SpaceToDepth", 1, 28)
 def space_to_depth(g: OnnxBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    batch, channels, height, width = x.shape
-    for size in (height, width):
+    for size in x.shape[2:]:
         g.free.equate(size % blocksize, 0)
-    apart = g.reshape(x, batch, channels, height // blocksize, blocksize, width // blocksize, blocksize)
-    stacked = g.transpose(apart, *choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}))
-    return g.reshape(stacked, batch, channels * blocksize**2, *stacked.shape[4:])
+    return composed.space_to_depth(g, x, blocksize, depth_first=choose("mode", mode, _DEPTH_FIRST))
 
 
 def _natural(sizes: Sequence[Size]) -> list[Size]:

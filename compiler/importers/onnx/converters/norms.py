@@ -8,6 +8,7 @@ from .... import dims, ops
 from ....dtypes import F32, DType
 from ....ir import Value
 from ....ops.contract.op import fixed, normal_axis
+from ...translate import composed
 from ..builder import OnnxBuilder
 from .elementwise import added, total
 from .movement import padded
@@ -92,9 +93,8 @@ def layer_norm(
     if not g.wants(1) and not g.wants(2):
         return (y,)
     require(stash_type == TensorProto.FLOAT, f"stash_type {stash_type} is not implemented for the statistics")
-    wide, average = g.cast(x, F32), ops.Mean(axes=tuple(range(axis, x.rank)), keepdims=True)
-    centred = g(ops.Sub(), wide, mean := g(average, wide))
-    return y, mean, g(ops.Rsqrt(), g(ops.Add(), g(average, g(ops.Mul(), centred, centred)), epsilon))
+    mean, _, inverse = composed.statistics(g, g.cast(x, F32), range(axis, x.rank), epsilon)
+    return y, mean, inverse
 
 
 @converts("RMSNormalization", 23, 23)
@@ -108,7 +108,7 @@ def rms_norm(
 
 @converts("LpNormalization", 1, 22)
 def lp_norm(g: OnnxBuilder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
-    wide, summed = g.cast(x, x.dtype.wide), ops.Sum(axes=(axis,), keepdims=True)
+    wide, summed = g.widen(x), ops.Sum(axes=(axis,), keepdims=True)
     squared = choose("p", p, {1: False, 2: True})
     norm = g(ops.Sqrt(), g(summed, g(ops.Mul(), wide, wide))) if squared else g(summed, g(ops.Abs(), wide))
     return g.cast(g(ops.Div(), wide, g(ops.Where(), g(ops.Equal(), norm, 0), 1, norm)), x.dtype)
@@ -119,7 +119,7 @@ def local_response_norm(
     g: OnnxBuilder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     require(0 < size <= 64, f"size {size} is not implemented")
-    dtype, x = x.dtype, g.cast(x, x.dtype.wide)
+    dtype, x = x.dtype, g.widen(x)
     squares = padded(g, g(ops.Mul(), x, x), [((size - 1) // 2, size // 2), *[(0, 0)] * (x.rank - 2)])
     around = total(g, *(g.slice(squares, 1, start, start + x.shape[1]) for start in range(size)))
     return g.cast(g(ops.Div(), x, g(ops.Pow(), g(ops.Add(), g(ops.Mul(), around, alpha / size), bias), beta)), dtype)

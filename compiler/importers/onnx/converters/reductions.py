@@ -9,8 +9,9 @@ from .... import dims, ops
 from ....dtypes import BOOL, F64, I32
 from ....ir import Value
 from ....ops.contract.op import fixed, normal_axis
+from ...translate import composed
 from ..builder import OnnxBuilder
-from .movement import joined, listed, padded
+from .movement import joined, listed
 from .table import Ints, converts
 
 _Over = Callable[[type[ops.Op], Value], Value]
@@ -140,8 +141,5 @@ _along_axis("Hardmax", _hardmax)
 
 @converts("CumSum", 11, 14)
 def cumsum(g: OnnxBuilder, x: Value, along: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    axis, step = normal_axis(g.integer(along, "axis"), x.type), -1 if reverse else 1
-    x = g.slice(x, axis, step=step)
-    if exclusive:
-        x = padded(g, x, [(1, -1) if each == axis else (0, 0) for each in range(x.rank)])
-    return g.slice(g(ops.Cumsum(axis=axis), x), axis, step=step)
+    axis = normal_axis(g.integer(along, "axis"), x.type)
+    return composed.cumsum(g, x, axis, exclusive=bool(exclusive), reverse=bool(reverse))

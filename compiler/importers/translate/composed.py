@@ -1,0 +1,91 @@
+"""What several formats have as one op, and a spec writes in parts.
+
+An elementwise function is given `emit`, which adds one node to operands of the importer's own kind.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from ... import ops
+from ...dims import Size
+from ...ir import Value
+from .builder import GraphBuilder
+
+Operand = TypeVar("Operand")
+
+
+def log1p(emit: Callable[..., Operand], x: Operand) -> Operand:
+    """Results near 0 keep their digits, since the quotient makes up for what was lost in `1 + x`."""
+    total = emit(ops.Add(), x, 1)
+    kept = emit(ops.Sub(), total, 1)
+    corrected = emit(ops.Mul(), emit(ops.Log(), total), emit(ops.Div(), x, kept))
+    as_it_is = emit(ops.LogicalOr(), emit(ops.Equal(), kept, 0), emit(ops.Equal(), kept, math.inf))
+    return emit(ops.Where(), as_it_is, x, corrected)
+
+
+def expm1(emit: Callable[..., Operand], x: Operand) -> Operand:
+    return emit(ops.Mul(), emit(ops.Tanh(), emit(ops.Div(), x, 2)), emit(ops.Add(), emit(ops.Exp(), x), 1))
+
+
+def reciprocal(emit: Callable[..., Operand], x: Operand) -> Operand:
+    return emit(ops.Div(), 1, x)
+
+
+def tan(emit: Callable[..., Operand], x: Operand) -> Operand:
+    return emit(ops.Div(), emit(ops.Sin(), x), emit(ops.Cos(), x))
+
+
+def is_nan(emit: Callable[..., Operand], x: Operand) -> Operand:
+    return emit(ops.NotEqual(), x, x)
+
+
+def is_inf(emit: Callable[..., Operand], x: Operand) -> Operand:
+    return emit(ops.Equal(), emit(ops.Abs(), x), math.inf)
+
+
+def cumsum(g: GraphBuilder, x: Value, axis: int, *, exclusive: bool, reverse: bool) -> Value:
+    step = -1 if reverse else 1
+    x = g.slice(x, axis, step=step)
+    if exclusive:
+        x = g.slice(g(ops.Pad(pads=tuple((int(each == axis), 0) for each in range(x.rank))), x), axis, stop=-1)
+    return g.slice(g(ops.Cumsum(axis=axis), x), axis, step=step)
+
+
+def statistics(g: GraphBuilder, x: Value, axes: Sequence[int], eps: float) -> tuple[Value, Value, Value]:
+    """The mean over those axes, `x - mean`, and `1 / sqrt(variance + eps)`."""
+    average = ops.Mean(axes=tuple(axes), keepdims=True)
+    centred = g(ops.Sub(), x, mean := g(average, x))
+    return mean, centred, g(ops.Rsqrt(), g(ops.Add(), g(average, g(ops.Mul(), centred, centred)), eps))
+
+
+def cropped(g: GraphBuilder, x: Value, pads: Sequence[tuple[int, int]]) -> Value:
+    """Without what the negative pads cut off."""
+    for axis, (before, after) in enumerate(pads):
+        x = g.slice(x, axis, max(-before, 0), after if after < 0 else None)
+    return x
+
+
+def windows(g: GraphBuilder, x: Value, axis: int, span: Size, stride: int, dilation: int = 1) -> Value:
+    """That axis as two: the windows, and the elements of each."""
+    starts = g(ops.Arange(stop=x.shape[axis] - span + 1, step=stride))
+    places = g(ops.Add(), g.unsqueeze(starts, 1), g(ops.Arange(stop=span, step=dilation)))
+    return g(ops.Gather(axis=axis), x, places)
+
+
+def depth_to_space(g: GraphBuilder, x: Value, block: int, *, depth_first: bool = False) -> Value:
+    """Each pixel's channels become a block. They are `[block, block, depth]`, or `[depth, block, block]`."""
+    batch, channels, height, width = x.shape
+    depth = channels // block**2
+    apart = g.reshape(x, batch, *((depth, block, block) if depth_first else (block, block, depth)), height, width)
+    spread = g.transpose(apart, *((0, 1, 4, 2, 5, 3) if depth_first else (0, 3, 4, 1, 5, 2)))
+    return g.reshape(spread, batch, depth, height * block, width * block)
+
+
+def space_to_depth(g: GraphBuilder, x: Value, block: int, *, depth_first: bool = False) -> Value:
+    batch, channels, height, width = x.shape
+    apart = g.reshape(x, batch, channels, height // block, block, width // block, block)
+    stacked = g.transpose(apart, *((0, 1, 3, 5, 2, 4) if depth_first else (0, 3, 5, 1, 2, 4)))
+    return g.reshape(stacked, batch, channels * block**2, *stacked.shape[4:])
