@@ -164,6 +164,6 @@ def test_every_op_that_is_refused_is_listed_with_its_count_and_places():
     head, *lines = str(refusal.value).splitlines()
     assert "4 nodes" in head
     assert lines[0].startswith("  aten.sort (2 nodes, at ")
-    assert "checking.py:" in lines[0]
+    assert "importing.py:" in lines[0]
     assert "aten.atan (1 node" in lines[1]
     assert "3-D is not implemented" in lines[2]
