@@ -14,7 +14,7 @@ from . import elementwise, products, spatial
 from .attention import attend, heads_apart, heads_together
 from .elementwise import added, scaled
 from .movement import cut
-from .table import MICROSOFT, Ints, choose, converts, require
+from .table import MICROSOFT, Ints, choose, converts, require, with_attributes_of
 
 _fused = partial(converts, first=1, last=1, domain=MICROSOFT)
 
@@ -70,25 +70,24 @@ def _activated(g: OnnxBuilder, x: Value, activation: str, numbers: Sequence[floa
 
 
 @_fused("FusedGemm")
+@with_attributes_of(products.gemm)
 def gemm(
     g: OnnxBuilder,
     a: Value,
     b: Value,
     c: Value | None = None,
     *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
+    **given: Any,
 ) -> Value:
-    y = products.gemm(g, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = products.gemm(g, a, b, c, **given)
     return _activated(g, y, activation, (activation_alpha, activation_beta))
 
 
 @_fused("FusedConv")
+@with_attributes_of(spatial.conv)
 def conv(
     g: OnnxBuilder,
     x: Value,
@@ -98,15 +97,9 @@ def conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **given: Any,
 ) -> Value:
-    window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
-    y = spatial.conv(g, x, weight, bias, auto_pad=auto_pad, group=group, **window)
+    y = spatial.conv(g, x, weight, bias, **given)
     return _activated(g, added(g, y, skip), activation, activation_params)
 
 
@@ -155,9 +148,19 @@ def embed_layer_norm(
     return g(ops.LayerNorm(eps=epsilon), summed, gain, shift), lengths, summed
 
 
-def _attended(g: OnnxBuilder, parts: Sequence[Value], padding: Value | None, bias: Value | None, **given: Any) -> Value:
+def _attended(
+    g: OnnxBuilder,
+    parts: Sequence[Value],
+    padding: Value | None,
+    bias: Value | None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> Value:
     """`padding` holds each sequence's length, or 1 for each key that counts. The others get a finite penalty."""
-    q, k, v = (x if x.rank == 4 else heads_apart(g, x, given["heads"]) for x in parts)
+    q, k, v = (x if x.rank == 4 else heads_apart(g, x, num_heads) for x in parts)
     if padding is not None:
         if padding.rank == 1:
             g.free.equate(padding.shape[0], q.shape[0])
@@ -167,12 +170,13 @@ def _attended(g: OnnxBuilder, parts: Sequence[Value], padding: Value | None, bia
             require(padding.rank <= 3, "a 4-D mask is not implemented")
             kept = g(ops.Greater(), padding, 0)
         kept = g.unsqueeze(kept, *range(1, 5 - kept.rank))
-        bias = added(g, g(ops.Where(), kept, 0, g.constant(max(given["penalty"], -q.dtype.largest), q.dtype)), bias)
-    require(not given["causal"] or q.shape[2] == k.shape[2], "unidirectional cross-attention is not implemented")
-    return heads_together(g, attend(g, q, k, v, bias, given["scale"] or None, bool(given["causal"])))
+        bias = added(g, g(ops.Where(), kept, 0, g.constant(max(mask_filter_value, -q.dtype.largest), q.dtype)), bias)
+    require(not unidirectional or q.shape[2] == k.shape[2], "unidirectional cross-attention is not implemented")
+    return heads_together(g, attend(g, q, k, v, bias, scale or None, bool(unidirectional)))
 
 
 @_fused("Attention")
+@with_attributes_of(_attended)
 def attention(
     g: OnnxBuilder,
     x: Value,
@@ -182,20 +186,16 @@ def attention(
     past: Value | None = None,
     score_bias: Value | None = None,
     *,
-    num_heads: int,
-    mask_filter_value: float = -10000.0,
     qkv_hidden_sizes: Ints = (),
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **given: Any,
 ) -> Value:
     require(past is None, "past is not implemented")
     parts = cut(g, added(g, g(ops.Matmul(), x, weight), bias), 2, qkv_hidden_sizes or [weight.shape[1] // 3] * 3)
-    return _attended(
-        g, parts, padding, score_bias, heads=num_heads, penalty=mask_filter_value, scale=scale, causal=unidirectional
-    )
+    return _attended(g, parts, padding, score_bias, **given)
 
 
 @_fused("MultiHeadAttention")
+@with_attributes_of(_attended)
 def multi_head_attention(
     g: OnnxBuilder,
     q: Value,
@@ -204,16 +204,10 @@ def multi_head_attention(
     bias: Value | None = None,
     padding: Value | None = None,
     score_bias: Value | None = None,
-    *,
-    num_heads: int,
-    mask_filter_value: float = -10000.0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **given: Any,
 ) -> Value:
     parts = [q, k, v]
     require(all(x is not None and x.rank == 3 for x in parts), "packed or 4-D inputs are not implemented")
     if bias is not None:
         parts = [added(g, *pair) for pair in zip(parts, cut(g, bias, 0, [x.shape[2] for x in parts]), strict=True)]
-    return _attended(
-        g, parts, padding, score_bias, heads=num_heads, penalty=mask_filter_value, scale=scale, causal=unidirectional
-    )
+    return _attended(g, parts, padding, score_bias, **given)

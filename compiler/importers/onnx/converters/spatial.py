@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 from .... import ops
 from ....dims import Size
@@ -13,7 +14,7 @@ from ....ops.contract.op import fixed
 from ..builder import OnnxBuilder
 from .elementwise import added
 from .movement import padded
-from .table import Ints, choose, converts, require
+from .table import Ints, choose, converts, require, with_attributes_of
 
 _MOST_TAPS = 64
 
@@ -42,26 +43,39 @@ class _Window:
         return _Window(self.kernel, self.stride, self.dilation, before, total - before)
 
 
-def _windows(x: Value, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str) -> list[_Window]:
-    count = x.rank - 2
-    choose("auto_pad", auto_pad, dict.fromkeys(("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")))
-    require(auto_pad in ("NOTSET", "") or not any(pads), "it has both pads and auto_pad")
-    require(count > 0 and min((*kernel, *strides, *dilations), default=0) > 0, f"its window does not fit {x.type}")
-    pads = pads or [0] * 2 * count
-    columns = kernel, strides or [1] * count, dilations or [1] * count, pads[:count], pads[count:]
-    return [_Window(*column) for _, *column in zip(range(count), *columns, strict=True)]
+@dataclass(frozen=True, kw_only=True)
+class _Sliding:
+    """The attributes that convolutions and pools share."""
 
+    auto_pad: str = "NOTSET"
+    dilations: Ints = ()
+    kernel_shape: Ints = ()
+    pads: Ints = ()
+    strides: Ints = ()
 
-def _same(g: OnnxBuilder, x: Value, windows: list[_Window], auto_pad: str) -> list[_Window]:
-    """With the padding that gives `ceil(size / stride)` positions. It depends on the size's remainder."""
-    if not auto_pad.startswith("SAME"):
+    def stated(self, x: Value, weight: Value | None = None) -> list[_Window]:
+        count, kernel = x.rank - 2, self.kernel_shape if weight is None else _kernel(weight, self.kernel_shape)
+        choose("auto_pad", self.auto_pad, dict.fromkeys(("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")))
+        require(self.auto_pad in ("NOTSET", "") or not any(self.pads), "it has both pads and auto_pad")
+        strides, dilations = self.strides or [1] * count, self.dilations or [1] * count
+        require(count > 0 and min((*kernel, *strides, *dilations)) > 0, f"its window does not fit {x.type}")
+        pads = self.pads or [0] * 2 * count
+        columns = kernel, strides, dilations, pads[:count], pads[count:]
+        return [_Window(*column) for _, *column in zip(range(count), *columns, strict=True)]
+
+    def windows(self, g: OnnxBuilder, x: Value, weight: Value | None = None) -> list[_Window]:
+        """SAME gets the padding that gives `ceil(size / stride)` positions. It depends on the size's remainder."""
+        windows = self.stated(x, weight)
+        for axis, window in enumerate(windows) if self.auto_pad.startswith("SAME") else ():
+            left = 1 if window.extent == 1 else (x.shape[axis + 2] - 1) % window.stride + 1
+            g.free.steady(left)
+            total = max(window.extent - fixed(left, "x", "the remainder of a size"), 0)
+            windows[axis] = window.padded_by(total, self.auto_pad)
         return windows
-    result = []
-    for size, window in zip(x.shape[2:], windows, strict=True):
-        left = 1 if window.extent == 1 else (size - 1) % window.stride + 1
-        g.free.steady(left)
-        result.append(window.padded_by(max(window.extent - fixed(left, "x", "the remainder of a size"), 0), auto_pad))
-    return result
+
+    def rounds_up(self, ceil_mode: int) -> bool:
+        require(not ceil_mode or self.auto_pad != "VALID", "runtimes disagree on ceil_mode with auto_pad VALID")
+        return bool(ceil_mode) and not self.auto_pad.startswith("SAME")
 
 
 def _kernel(weight: Value, kernel_shape: Ints) -> list[int]:
@@ -72,20 +86,9 @@ def _kernel(weight: Value, kernel_shape: Ints) -> list[int]:
 
 
 @converts("Conv", 1, 22)
-def conv(
-    g: OnnxBuilder,
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    windows = _same(g, x, _windows(x, _kernel(weight, kernel_shape), strides, dilations, pads, auto_pad), auto_pad)
+@with_attributes_of(_Sliding)
+def conv(g: OnnxBuilder, x: Value, weight: Value, bias: Value | None = None, *, group: int = 1, **given: Any) -> Value:
+    windows = _Sliding(**given).windows(g, x, weight)
     x = g.fit(x, 1, weight.shape[1] * group)
     shared = [w.shared if all(w.before == w.after for w in windows) else 0 for w in windows]
     x = padded(g, x, [(w.before - both, w.after - both) for w, both in zip(windows, shared, strict=True)])
@@ -99,22 +102,20 @@ def conv(
 
 
 @converts("ConvTranspose", 1, 22)
+@with_attributes_of(_Sliding)
 def conv_transpose(
     g: OnnxBuilder,
     x: Value,
     weight: Value,
     bias: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
     group: int = 1,
-    kernel_shape: Ints = (),
     output_padding: Ints = (),
     output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **given: Any,
 ) -> Value:
-    windows = _windows(x, _kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    sliding = _Sliding(**given)
+    windows, auto_pad = sliding.stated(x, weight), sliding.auto_pad
     extras = list(output_padding or [0] * len(windows))
     if output_shape or auto_pad.startswith("SAME"):
         require(g.version >= 11, "before version 11, runtimes disagree on the padding that it then has")
@@ -125,12 +126,8 @@ def conv_transpose(
             extras[axis] += max(-total, 0)
     x, flat = g.fit(x, 1, weight.shape[0]), len(windows) == 1
     if flat:
-        x, weight, windows, extras = (
-            g.unsqueeze(x, 2),
-            g.unsqueeze(weight, 2),
-            [_Window(1, 1, 1, 0, 0), *windows],
-            [0, *extras],
-        )
+        x, weight = g.unsqueeze(x, 2), g.unsqueeze(weight, 2)
+        windows, extras = [_Window(1, 1, 1, 0, 0), *windows], [0, *extras]
     attributes = {"stride": [w.stride for w in windows], "dilation": [w.dilation for w in windows], "groups": group}
     ends = [(w.before, w.before - w.after + extra) for w, extra in zip(windows, extras, strict=True)]
     if all(before >= 0 and 0 <= more < w.stride for w, (before, more) in zip(windows, ends, strict=True)):
@@ -189,45 +186,26 @@ def _slide(g: OnnxBuilder, x: Value, windows: list[_Window], counts: list[Size],
 
 
 @converts("MaxPool", 1, 22)
-def max_pool(
-    g: OnnxBuilder,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    storage_order: int = 0,
-    strides: Ints = (),
-) -> Value:
+@with_attributes_of(_Sliding)
+def max_pool(g: OnnxBuilder, x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **given: Any) -> Value:
     """`storage_order` bears only on the second output, which is not implemented."""
-    windows = _same(g, x, _windows(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
-    ceil_mode = _ceil_mode(ceil_mode, auto_pad)
+    sliding = _Sliding(**given)
+    windows, ceil_mode = sliding.windows(g, x), sliding.rounds_up(ceil_mode)
     if _is_direct(x, windows):
-        return _pooled(g, x, windows, ops.MaxPool2d, ceil_mode=bool(ceil_mode))
+        return _pooled(g, x, windows, ops.MaxPool2d, ceil_mode=ceil_mode)
     lowest = -math.inf if x.dtype.is_float else -x.dtype.largest - 1
     return _slide(g, x, windows, _counts(x, windows, ceil_mode), lowest)
 
 
 @converts("AveragePool", 1, 22)
-def average_pool(
-    g: OnnxBuilder,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    windows = _same(g, x, _windows(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
-    ceil_mode, pairs = _ceil_mode(ceil_mode, auto_pad), [(w.before, w.after) for w in windows]
+@with_attributes_of(_Sliding)
+def average_pool(g: OnnxBuilder, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **given: Any) -> Value:
+    sliding = _Sliding(**given)
+    windows, ceil_mode = sliding.windows(g, x), sliding.rounds_up(ceil_mode)
+    pairs = [(w.before, w.after) for w in windows]
     if _is_direct(x, windows):
         counted = bool(count_include_pad) or not any(map(any, pairs))
-        return _pooled(g, x, windows, ops.AvgPool2d, ceil_mode=bool(ceil_mode), count_include_pad=counted)
+        return _pooled(g, x, windows, ops.AvgPool2d, ceil_mode=ceil_mode, count_include_pad=counted)
     counts = _counts(x, windows, ceil_mode)
     if count_include_pad:
         agreed = not ceil_mode or any(map(any, pairs)) or all(w.dilation == 1 for w in windows)
@@ -237,11 +215,6 @@ def average_pool(
     if not ceil_mode and not any(w.before or w.after for w in windows):
         return mean
     return g(ops.Div(), mean, _slide(g, g.full(1, x.dtype, 1, 1, *x.shape[2:]), windows, counts, None))
-
-
-def _ceil_mode(ceil_mode: int, auto_pad: str) -> int:
-    require(not ceil_mode or auto_pad != "VALID", "runtimes disagree on ceil_mode with auto_pad VALID")
-    return ceil_mode and not auto_pad.startswith("SAME")
 
 
 @converts("GlobalAveragePool", 1, 22)

@@ -50,6 +50,18 @@ def converts(
     return enter
 
 
+def with_attributes_of(other: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """For a converter that hands its `**attributes` to `other`: its signature gains the keywords of that."""
+
+    def extend(function: _Function) -> _Function:
+        own = [each for each in inspect.signature(function).parameters.values() if each.kind is not each.VAR_KEYWORD]
+        more = [each for each in inspect.signature(other).parameters.values() if each.kind is each.KEYWORD_ONLY]
+        vars(function)["__signature__"] = inspect.Signature([*own, *more])
+        return function
+
+    return extend
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise GraphcError(message)
