@@ -166,3 +166,11 @@ def _softmax(c: Call, x: Tensor) -> Tensor:
 def _cumsum(c: Call, x: Tensor, axis: Tensor) -> Tensor:
     along = x.held_axis(c.one(axis, "the axis"))
     return c.held(composed.cumsum(c.g, x.own, along, exclusive=c["exclusive"], reverse=c["reverse"]), x.order)
+
+
+@converts("TopK", "TopKV2")
+def _top_k(c: Call, x: Tensor, k: Tensor | None = None) -> list[Tensor]:
+    c.ignore("sorted")  # without it any order is right, so the sorted one is too
+    count, dtype = (c["k"], I32) if k is None else (c.one(k, "k"), c.dtype("index_type"))
+    values, indices = composed.top_k(c.g, x.own, count, x.held_axis(-1), largest=True, first_wins=True)
+    return [c.held(values, x.order), c.held(c.g.cast(indices, dtype), x.order)]

@@ -59,6 +59,8 @@ class Node:
     @property
     def output_count(self) -> int:
         """Without the outputs that only training reads."""
+        if self.op in ("TopK", "TopKV2"):
+            return 2
         counts = [self.attrs[key].i for key in ("num_split", "num") if key in self.attrs]
         return counts[0] if counts else len(self.inputs) if self.op in ("IdentityN", "ShapeN") else 1
 

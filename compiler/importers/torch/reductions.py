@@ -10,6 +10,7 @@ from ... import dims, ops
 from ...dtypes import BOOL, I32
 from ...ir import Value
 from ...ops.reductions import Reduction
+from ..translate import composed
 from .table import CONVERTERS, Call, converts, fixed_sizes, only
 
 
@@ -106,8 +107,10 @@ def _product(c: Call, x: Value, axis: int | None = None, keepdims: bool = False)
 
 @converts("topk")
 def _top(c: Call, x: Value, count: int, axis: int, largest: bool, _sorted: bool) -> Any:
-    only(count == 1, "a top k of more than 1")
-    return CONVERTERS["max" if largest else "min"](c, x, axis, True)
+    only(isinstance(count, int), "a k that depends on a free dim")
+    if count == 1:
+        return CONVERTERS["max" if largest else "min"](c, x, axis, True)
+    return composed.top_k(c.g, x, count, axis, largest=largest, first_wins=False)
 
 
 @converts("_cdist_forward")

@@ -11,10 +11,12 @@ from typing import TypeVar
 
 from ... import ops
 from ...dims import Size
+from ...dtypes import I64
 from ...ir import Value
 from .builder import GraphBuilder
 
 Operand = TypeVar("Operand")
+_TIES_NOTE = "Of equal elements, topk may pick other ones than the original, which takes the first."
 
 
 def log1p(emit: Callable[..., Operand], x: Operand) -> Operand:
@@ -89,3 +91,25 @@ def space_to_depth(g: GraphBuilder, x: Value, block: int, *, depth_first: bool =
     apart = g.reshape(x, batch, channels, height // block, block, width // block, block)
     stacked = g.transpose(apart, *((0, 1, 3, 5, 2, 4) if depth_first else (0, 3, 5, 1, 2, 4)))
     return g.reshape(stacked, batch, channels * block**2, *stacked.shape[4:])
+
+
+def top_k(g: GraphBuilder, x: Value, k: int, axis: int, *, largest: bool, first_wins: bool) -> tuple[Value, Value]:
+    """The `k` largest or smallest elements, best first, and their positions. NaN counts as the largest.
+
+    With `first_wins` the source takes equal elements in order. Integers, which are often equal, then do so here too.
+    """
+    op, ranked = ops.TopK(k=k, axis=axis), x
+    if not largest and x.dtype.is_float:
+        ranked = g(ops.Where(), is_nan(g, x), -math.inf, g(ops.Neg(), x))
+    elif not largest:
+        ranked = g(ops.Sub(), -1, x)  # the lowest integer has no negative
+    best, indices = g.apply(op, ranked)
+    if first_wins and x.dtype.is_float:
+        g.note(_TIES_NOTE)
+    elif first_wins:
+        # An element's key is how many of the best it reaches, and then how early it stands. No two keys are equal.
+        axis, size = axis % x.rank, x.shape[axis]
+        reaches = g(ops.GreaterEqual(), g.unsqueeze(ranked, axis), g.unsqueeze(best, axis + 1))
+        level = g(ops.Mul(), g(ops.Sum(axes=(axis,)), g.cast(reaches, I64)), g.constant(size, I64))
+        _, indices = g.apply(op, g(ops.Sub(), level, g.positions(size, x.rank - 1 - axis)))
+    return best if largest else g(ops.TakeAlong(axis=axis), x, indices), indices

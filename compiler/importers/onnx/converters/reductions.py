@@ -143,3 +143,12 @@ _along_axis("Hardmax", _hardmax)
 def cumsum(g: OnnxBuilder, x: Value, along: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
     axis = normal_axis(g.integer(along, "axis"), x.type)
     return composed.cumsum(g, x, axis, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+@converts("TopK", 1, 24)
+def top_k(
+    g: OnnxBuilder, x: Value, K: Value | None = None, *, axis: int = -1, k: int = 0, largest: int = 1, sorted: int = 1
+) -> tuple[Value, Value]:
+    """Without `sorted` any order is right, so the sorted one is too."""
+    count = k if K is None else g.integer(K, "k")
+    return composed.top_k(g, x, count, axis, largest=bool(largest), first_wins=True)
