@@ -24,11 +24,18 @@ def as_rows(b: Lowering, x: Value, axes: Sequence[int]) -> Value:
     )
 
 
-def largest(b: Lowering, x: Value) -> tuple[Value, ...]:
-    """The largest element along the last axis and its int32 position, with that axis kept."""
+def largest(b: Lowering, x: Value, count: int = 1) -> tuple[Value, ...]:
+    """That many of the largest elements along the last axis, largest first, and their int32 positions."""
     b.need("maximum along an axis", x, FLOAT)
-    one = x.type.with_axis(-1, 1)
-    return b.kernels("Sort", {"num": [1]}, [x], [one, TensorType(I32, one.shape)])
+    kept = x.type.with_axis(-1, count)
+    return b.kernels("Sort", {"num": [count]}, [x], [kept, TensorType(I32, kept.shape)])
+
+
+def _swap_with_last(x: Value, axis: int) -> list[int]:
+    """The permutation that makes the axis the last one. It is its own inverse."""
+    perm = list(range(x.rank))
+    perm[axis], perm[-1] = perm[-1], perm[axis]
+    return perm
 
 
 def mean_of_last_axis(b: Lowering, x: Value, shape: dims.Shape, kind: str, **params: Any) -> Value:
@@ -70,6 +77,13 @@ def lower_argmax(b: Lowering, op: ops.Argmax, x: Value) -> Value:
     return b.reshape(b.cast(largest(b, as_rows(b, x, [op.axis]))[1], I64), *op.infer(x.type).shape)
 
 
+def lower_topk(b: Lowering, op: ops.TopK, x: Value) -> tuple[Value, Value]:
+    b.need("topk", x, FLOAT)
+    perm = _swap_with_last(x, op.axis)
+    values, positions = (b.transpose(y, *perm) for y in largest(b, b.transpose(x, *perm), op.k))
+    return values, b.cast(positions, I64)
+
+
 def lower_cumsum(b: Lowering, op: ops.Cumsum, x: Value) -> Value:
     b.need("cumsum", x, HALF)
     return op.by_masked_sums(b, x)
@@ -83,8 +97,7 @@ def lower_softmax(b: Lowering, op: ops.Softmax, x: Value) -> Value:
 def lower_log_softmax(b: Lowering, op: ops.LogSoftmax, x: Value) -> Value:
     """The largest probability is 1 over the sum of the shifted exponentials, so no logarithm underflows."""
     b.need("log_softmax", x, FLOAT)
-    perm = list(range(x.rank))
-    perm[op.axis], perm[-1] = perm[-1], perm[op.axis]
+    perm = _swap_with_last(x, op.axis)
     wide = b.widen(b.transpose(x, *perm))
     shifted = b(ops.Sub(), wide, largest(b, wide)[0])
     result = b(ops.Add(), shifted, b(ops.Log(), largest(b, b(ops.Softmax(), wide))[0]))
@@ -96,6 +109,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Mean: lower_mean,
     ops.Max: lower_max,
     ops.Argmax: lower_argmax,
+    ops.TopK: lower_topk,
     ops.Cumsum: lower_cumsum,
     ops.Softmax: lower_softmax,
     ops.LogSoftmax: lower_log_softmax,

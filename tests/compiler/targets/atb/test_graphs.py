@@ -92,3 +92,24 @@ def test_state_that_is_read_before_and_after_its_write(verify_on):
         {"op": "sub", "in": ["s", "old"], "out": "y"},
     ]
     verified(verify_on, nodes, ["y", "old"], state={"s": [4]})
+
+
+@pytest.mark.parametrize("outputs", [["y"], ["positions"], ["y", "positions"]], ids=" and ".join)
+def test_topk_in_a_model_that_runs_node_by_node(verify_on, outputs):
+    """Sort has more outputs than inputs, which such a model refuses of its own nodes."""
+    layer = {"inputs": {"x": ["n", 4]}, "nodes": [{"op": "neg", "in": "x", "out": "y"}], "outputs": ["y"]}
+    nodes = [
+        {"call": "layer", "in": "x", "out": "h"},
+        {"op": "topk", "in": "h", "out": ["y", "positions"], "k": 2, "axis": 0},
+    ]
+    verified(verify_on, nodes, outputs, graphs={"layer": layer})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "axis", "message"), [("int32", 1, "no int32 topk"), ("float32", 0, "no float32 transpose.*float16")]
+)
+def test_topk_that_atb_cannot_do_is_refused(dtype, axis, message):
+    node = {"op": "topk", "in": "x", "out": ["y", "positions"], "k": 2, "axis": axis}
+    graph = graphc.load(spec([node], inputs={"x": {"shape": [3, 4], "dtype": dtype}}))
+    with pytest.raises(graphc.UnsupportedError, match=f"topk 'y': ATB has {message}"):
+        get_target("atb").generate(graph, Options())
