@@ -4,26 +4,18 @@
 ATB's limits. All that is data, and only `emit`, with `graphs` and `spelling`, writes Python.
 """
 
-from functools import partial
-
-from ...passes import fuse_matmul_add, fuse_swiglu, named, write_state_in_place
+from ...passes import fuse_matmul_add, fuse_swiglu, write_state_in_place
 from ..base import Target
 from .emit import emit
-from .lowering import lower_to_kernels
+from .passes import lower_to_kernels, merge_alike, name_shared_tables
 from .rules import RULES
 from .rules.collectives import fuse_linear_all_reduce
-from .sharing import merge_alike, name_shared_tables
 
 TARGET = Target(
     name="atb",
     rules=RULES,
     fusions=(fuse_matmul_add, fuse_swiglu, fuse_linear_all_reduce),
-    lowering=lambda _: (
-        write_state_in_place,
-        named("lower_to_kernels", partial(lower_to_kernels, rules=RULES)),
-        merge_alike,
-        name_shared_tables,
-    ),
+    lowering=lambda _: (write_state_in_place, lower_to_kernels, merge_alike, name_shared_tables),
     emit=emit,
     devices=("npu", "cpu"),
     parallel=True,

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
-from ...builder import Builder, Values, rewrite
+from ...builder import Builder, Values
 from ...dims import Dim, Shape
 from ...dtypes import BF16, F16, F32, F64, I32, DType, Scalar
 from ...errors import UnsupportedError
 from ...ir import Graph, Node, TensorType, Value
 from ...ops import Cast, Flatten, Identity, Op, Reshape
-from ...ops.internal import Copy
 from .ops import MAX_RANK, Host, Kernel, Param, Params
 
 HALF = (F16, BF16)
@@ -96,26 +95,3 @@ class Lowering(Builder):
         if not source.dtype.is_integer or not (source.is_constant or source.name in self.graph.declarations()):
             self.refuse(f"ATB reads lengths on the host, and '{x.name}' is computed in the graph", "make it an input")
         return self.host("lengths", "lengths", TensorType(I32, x.shape), source, each_call=True)
-
-
-def lower_to_kernels(graph: Graph, rules: Mapping[type[Op], Rule]) -> Graph:
-    """Replace each node by kernels, views and host tables."""
-    writers = {value.name: node for node in graph.nodes for value in node.outputs}
-
-    def builder(node: Node, taken: set[str]) -> Lowering:
-        return Lowering(node, taken, graph, rules, writers)
-
-    of_state: set[str] = set()
-
-    def apart_from_state(b: Builder, node: Node) -> Values:
-        """A rule with nothing to do gives its operand. Unless the op is a view, that must outlast a write."""
-        results = b.add(node)
-        for view in (each for each in b.nodes if isinstance(each.op, Reshape)):
-            if view.inputs[0].state or view.inputs[0].name in of_state:
-                of_state.add(view.outputs[0].name)
-        if node.op.view or node.op.overwritten:
-            of_state.update(old.name for old, x in zip(node.outputs, results, strict=True) if x.name in of_state)
-            return results
-        return [b(Copy(), x) if x.state or x.name in of_state else x for x in results]
-
-    return rewrite(graph, apart_from_state, builder)

@@ -101,11 +101,8 @@ class _Wiring:
             return holder
         key = holder.name, shape, reader.scope
         if key not in self.views:
-            own = (
-                value.name != holder.name
-                and value.name in self.made_by
-                and self.made_by[value.name].scope == reader.scope
-            )
+            maker = self.made_by.get(value.name)
+            own = value.name != holder.name and maker is not None and maker.scope == reader.scope
             name = value.name if own and value.shape == shape else Builder(reader, self.taken).fresh_name("view")
             self.views[key] = Value(name, value.type.with_shape(*shape))
             self.nodes.append(replace(reader, op=Reshape(shape=shape), inputs=(holder,), outputs=(self.views[key],)))

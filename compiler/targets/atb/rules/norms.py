@@ -21,10 +21,8 @@ def lower_rms_norm(b: Lowering, op: ops.RmsNorm, x: Value, weight: Value) -> Val
     b.need("rms_norm", x, HALF)
     width = weight.type.numel
     if width % 16 != 0:
-        b.refuse(
-            f"ATB's RmsNorm needs a width that is a multiple of 16, and this is {width}",
-            "pad the width, or use another target",
-        )
+        cause = f"ATB's RmsNorm needs a width that is a multiple of 16, and this is {width}"
+        b.refuse(cause, "pad the width, or use another target")
     rows = b.reshape(x, *x.shape[: -weight.rank], width)
     params: Params = {"layerType": "RMS_NORM_NORM", "normParam": {"epsilon": _epsilon(b, op)}}
     return b.reshape(b.kernel("RmsNorm", params, [rows, b.reshape(weight, width)], rows.type), *x.shape)

@@ -1,13 +1,37 @@
-"""Passes that let the nodes of a lowered graph share what several of them would make alike."""
+"""The passes that only the atb target has."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
-from ...builder import Builder, rewrite
+from ...builder import Builder, Values, rewrite
 from ...ir import Frame, Graph, Node, Value
+from ...ops import Reshape
+from ...ops.internal import Copy
+from .lowering import Lowering
 from .ops import Host, Kernel
+from .rules import RULES
 from .wiring import names_in
+
+
+def lower_to_kernels(graph: Graph) -> Graph:
+    """Replace each node by kernels, views and host tables."""
+    writers = {value.name: node for node in graph.nodes for value in node.outputs}
+    of_state: set[str] = set()
+
+    def apart_from_state(b: Builder, node: Node) -> Values:
+        """A rule with nothing to do gives its operand. Unless the op is a view, that must outlast a write."""
+        results = b.add(node)
+        for view in (each for each in b.nodes if isinstance(each.op, Reshape)):
+            if view.inputs[0].state or view.inputs[0].name in of_state:
+                of_state.add(view.outputs[0].name)
+        if node.op.view or node.op.overwritten:
+            of_state.update(old.name for old, x in zip(node.outputs, results, strict=True) if x.name in of_state)
+            return results
+        return [b(Copy(), x) if x.state or x.name in of_state else x for x in results]
+
+    return rewrite(graph, apart_from_state, partial(Lowering, graph=graph, rules=RULES, writers=writers))
 
 
 def merge_alike(graph: Graph) -> Graph:
