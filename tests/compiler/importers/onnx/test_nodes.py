@@ -106,7 +106,7 @@ def test_so_is_each_whose_op_is_written_out_as_its_function():
 def test_so_is_each_that_takes_its_attributes_as_inputs_once_they_are_stored():
     ops = "Reshape Resize Upsample Pad Slice Split Squeeze Unsqueeze Tile Expand CumSum OneHot Scatter Reduce TopK"
     chosen = [case for case in plain_cases() if case.model.graph.node[0].op_type.startswith(tuple(ops.split()))]
-    assert count_right(map(with_stored_operands, chosen)) >= 180
+    assert count_right(map(with_stored_operands, chosen)) >= 186
 
 
 @pytest.mark.slow
