@@ -10,7 +10,7 @@ import typer
 
 from ..compiler.errors import GraphcError, TargetError
 from .app import app
-from .options import Seed, check_outputs
+from .options import Seed, check_outputs, words_in
 
 _Tensors = list[str] | None
 
@@ -45,8 +45,8 @@ def import_model(
 
     path = _import.spec_path(output, weights, source, inputs)
     check_outputs(path)
-    cuts = ([name.strip() for each in given or () for name in each.split(",")] for given in (from_tensors, to_tensors))
-    imported = _import.translated(source, inputs, _shapes(shapes or []), weights, *cuts)
+    ends = words_in(from_tensors), words_in(to_tensors)
+    imported = _import.translated(source, inputs, _shapes(shapes or []), weights, *ends)
     specs, beside = _import.save(imported, path), _import.weights_path(path)
     graphs = {file: load(file) for file in specs}
     for file, graph in graphs.items():

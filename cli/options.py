@@ -69,6 +69,11 @@ def target_options(opset: int | None, xla: bool) -> dict[str, object]:
     return {**({} if opset is None else {"opset": opset}), **({"xla": True} if xla else {})}
 
 
+def words_in(texts: list[str] | None) -> list[str]:
+    """The values of an option that may be repeated, and may hold several with commas between."""
+    return [word.strip() for text in texts or () for word in text.split(",")]
+
+
 def sizes_in(text: str | None, option: str) -> list[int]:
     try:
         return [] if text is None else [int(part) for part in text.split(",")]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +14,7 @@ from ..compiler.spec.loader import shipped_specs
 from ..runtimes.process.worker import DEFAULT_TIMEOUT
 from . import options as common
 from .app import app
-from .options import check_outputs, load_graph, target_options, write_json
+from .options import check_outputs, load_graph, target_options, words_in, write_json
 
 if TYPE_CHECKING:
     from ..verifier.report.verification import Report
@@ -75,7 +74,7 @@ def verify(
     timeout: common.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Compare targets with the golden, end to end and node by node. By default, every installed target."""
-    graph, rules = load_graph(spec, params, dtype, tensor_parallel), [_renaming(text) for text in rename or ()]
+    graph, renames = load_graph(spec, params, dtype, tensor_parallel), [_renaming(text) for text in rename or ()]
     check_outputs(json_file, junit_file, html, read=(spec, weights, inputs, against))
 
     from ..verifier import verify as verifier
@@ -88,10 +87,10 @@ def verify(
     with showing_progress() as progress:
         settings = Settings.read(
             *(weights, inputs, seed, device, fuse, target_options(opset, xla), timeout),
-            rtol=rtol, atol=atol, data=_kinds(data), trials=trials, grad=grad,
+            rtol=rtol, atol=atol, data=words_in(data), trials=trials, grad=grad,
             error_maps=html is not None, nodes=nodes or (), progress=progress,
         )  # fmt: skip
-        report = verifier.verify(graph, targets, against, settings, rules)
+        report = verifier.verify(graph, targets, against, settings, renames)
     show(report)
     if json_file is not None:
         write_json(json_file, report.to_dict())
@@ -136,17 +135,13 @@ def audit(
     with showing_progress() as progress:
         settings = Settings.read(
             *(weights, inputs, seed, device, True, None, DEFAULT_TIMEOUT),
-            rtol=rtol, atol=atol, data=_kinds(data), trials=trials, progress=progress,
+            rtol=rtol, atol=atol, data=words_in(data), trials=trials, progress=progress,
         )  # fmt: skip
         report = auditor.audit(graph, settings, exhaustive=exhaustive)
     print(audit_text(report))
     if json_file is not None:
         write_json(json_file, report.to_dict())
     raise typer.Exit(1 if report.unseen else 0)
-
-
-def _kinds(data: Sequence[str] | None) -> list[str]:
-    return [kind.strip() for text in data or () for kind in text.split(",")]
 
 
 def _renaming(text: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""What a pass is, and the two ways to make one other than with `def`."""
+"""What a pass is, and helpers that make one."""
 
 from __future__ import annotations
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 
-from ..builder import Builder, rewrite
+from ..builder import Builder, Values, rewrite
 from ..ir import Graph, Node, Value
 from ..ops import Add, Linear, Matmul, Mul, Op, Silu, Split
 from ..ops.internal import MatmulAdd, Swiglu
+from .base import Pass, named
 
 
 class Flow:
     """Who writes and who reads each value. An exposed tensor counts as read, so no fusion hides it."""
 
     def __init__(self, graph: Graph) -> None:
+        self.graph = graph
         self.writers = {value.name: node for node in graph.nodes for value in node.outputs}
         self.reads = Counter(value.name for node in graph.nodes for value in node.inputs)
         self.reads.update(value.name for value in (*graph.outputs.values(), *graph.updates.values()))
@@ -25,35 +29,32 @@ class Flow:
         return node if private and node is not None and isinstance(node.op, kind) else None
 
 
-def fuse_matmul_add(graph: Graph) -> Graph:
+def flow_pass(replace: Callable[..., Values | None]) -> Pass:
+    """Like `node_pass`, for a function that also takes the graph's `flow`."""
+    return named(replace.__name__, lambda graph: rewrite(graph, partial(replace, flow=Flow(graph))))
+
+
+@flow_pass
+def fuse_matmul_add(b: Builder, node: Node, flow: Flow) -> Value | None:
     """A matrix product and the add of a bias become one node."""
-    flow = Flow(graph)
-
-    def fuse(b: Builder, node: Node) -> Value | None:
-        if not isinstance(node.op, Add):
-            return None
-        for product, bias in (node.inputs, node.inputs[::-1]):
-            source = flow.feeder(node, product, (Matmul, Linear))
-            if source and len(source.inputs) == 2 == source.inputs[1].rank and bias.shape == product.shape[-1:]:
-                return b(MatmulAdd() if isinstance(source.op, Matmul) else source.op, *source.inputs, bias)
+    if not isinstance(node.op, Add):
         return None
+    for product, bias in (node.inputs, node.inputs[::-1]):
+        source = flow.feeder(node, product, (Matmul, Linear))
+        if source and len(source.inputs) == 2 == source.inputs[1].rank and bias.shape == product.shape[-1:]:
+            return b(MatmulAdd() if isinstance(source.op, Matmul) else source.op, *source.inputs, bias)
+    return None
 
-    return rewrite(graph, fuse)
 
-
-def fuse_swiglu(graph: Graph) -> Graph:
+@flow_pass
+def fuse_swiglu(b: Builder, node: Node, flow: Flow) -> Value | None:
     """`silu(gate) * up` becomes one node, where `gate` and `up` are the halves of one last axis, in that order."""
-    flow = Flow(graph)
-
-    def fuse(b: Builder, node: Node) -> Value | None:
-        if not isinstance(node.op, Mul):
-            return None
-        for activated, up in (node.inputs, node.inputs[::-1]):
-            silu, split = flow.feeder(node, activated, Silu), flow.feeder(node, up, Split)
-            if silu and split and flow.feeder(silu, silu.inputs[0], Split) is split:
-                (gate,), (x,) = silu.inputs, split.inputs
-                if split.outputs == (gate, up) and gate.type == up.type == Swiglu().infer(x.type):
-                    return b(Swiglu(), x)
+    if not isinstance(node.op, Mul):
         return None
-
-    return rewrite(graph, fuse)
+    for activated, up in (node.inputs, node.inputs[::-1]):
+        silu, split = flow.feeder(node, activated, Silu), flow.feeder(node, up, Split)
+        if silu and split and flow.feeder(silu, silu.inputs[0], Split) is split:
+            (gate,), (x,) = silu.inputs, split.inputs
+            if split.outputs == (gate, up) and gate.type == up.type == Swiglu().infer(x.type):
+                return b(Swiglu(), x)
+    return None

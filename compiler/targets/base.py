@@ -83,16 +83,15 @@ class Target:
     def generate(self, graph: Graph, options: Options) -> Files:
         """The files of the artifact. Raises UnsupportedError if the target cannot express the graph."""
         options = self._with_defaults(graph, options)
-        whole, graph = graph, expose(graph, options.expose)
-        signature = describe(graph) | {"target": self.name, "fused": options.fuse, "settings": options.settings}
-        signature["computes_in"] = sorted({value.dtype.value for value in graph.computed()})
-        if divided := plan(whole) if graph.ranks > 1 else None:
-            signature = with_shardings(signature, whole, divided)
-        lowered = whole
-        for step in self.passes(whole, options, divided):
-            lowered = step(lowered)
+        exposed = expose(graph, options.expose)
+        signature = describe(exposed) | {"target": self.name, "fused": options.fuse, "settings": options.settings}
+        signature["computes_in"] = sorted({value.dtype.value for value in exposed.computed()})
+        if divided := plan(graph) if graph.ranks > 1 else None:
+            signature = with_shardings(signature, graph, divided)
+        for step in self.passes(graph, options, divided):
+            graph = step(graph)
         return {
-            **self.emit(lowered, options),
+            **self.emit(graph, options),
             **entry_point(graph.ranks),
             manifest.FILE_NAME: json.dumps(signature),
         }

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from ... import ops
-from ...builder import Builder, rewrite
+from ...builder import Builder
 from ...dtypes import F64
-from ...ir import Graph, Node, Value
+from ...ir import Node, Value
 from ...ops.elementwise.arithmetic import Binary
 from ...ops.internal import MatmulAdd
 from ...passes import node_pass
-from ...passes.fuse import Flow
+from ...passes.fuse import Flow, flow_pass
 from .rules import BROADCAST_RANK
 
 
@@ -54,16 +54,12 @@ def expand_operands(b: Builder, node: Node) -> Value | None:
     return b(node.op, *(b(ops.Expand(shape=shape), x) if x.rank and x.shape != shape else x for x in node.inputs))
 
 
-def store_weights_by_column(graph: Graph) -> Graph:
+@flow_pass
+def store_weights_by_column(b: Builder, node: Node, flow: Flow) -> Value | None:
     """A linear layer's own weight is exported as `[in, out]`. One that is read elsewhere too is not stored twice."""
-    flow = Flow(graph)
-
-    def turn(b: Builder, node: Node) -> Value | None:
-        if not isinstance(node.op, ops.Linear):
-            return None
-        x, weight, *bias = node.inputs
-        if weight.name not in graph.weights or flow.reads[weight.name] > 1:
-            return None
-        return b(MatmulAdd() if bias else ops.Matmul(), x, b.transpose(weight, 1, 0), *bias)
-
-    return rewrite(graph, turn)
+    if not isinstance(node.op, ops.Linear):
+        return None
+    x, weight, *bias = node.inputs
+    if weight.name not in flow.graph.weights or flow.reads[weight.name] > 1:
+        return None
+    return b(MatmulAdd() if bias else ops.Matmul(), x, b.transpose(weight, 1, 0), *bias)
