@@ -102,4 +102,4 @@ def _write_inputs(graph: Graph, folder: Path, inputs: TensorSource | None, seed:
     given = None if inputs is None else read_tensors(inputs)
     data = Data(graph, None, given, seed, random_state=False)
     start = {name: data.state[name] for name in graph.state if name in (given or ())}
-    write_tensors(folder / "inputs.safetensors", {**data.trials[0].inputs, **start})
+    write_tensors(folder / "inputs.safetensors", {**data.variants[0].inputs, **start})

@@ -53,8 +53,8 @@ def _batch_dim(graph: Graph) -> str:
 
 
 def _golden(data: Data) -> Mapping[str, Tensor]:
-    graph, (trial,) = data.graph, data.trials
-    given, wanted = data.tensors(trial), {value.name for value in graph.outputs.values()}
-    computed = interpreter.run(graph, given, trial.sizes)
+    graph, (variant,) = data.graph, data.variants
+    given, wanted = data.tensors(variant), {value.name for value in graph.outputs.values()}
+    computed = interpreter.run(graph, given, variant.sizes)
     found = {value.name: interpreter.dense(held, value.dtype) for value, held in computed if value.name in wanted}
     return {name: (found if value.name in found else given)[value.name] for name, value in graph.outputs.items()}

@@ -58,7 +58,7 @@ def verify(
         rtol=rtol,
         atol=atol,
         data=kinds,
-        trials=trials,
+        seeds=trials,
         grad=grad,
         nodes=[nodes] if isinstance(nodes, str) else nodes,
     )

@@ -49,15 +49,15 @@ def write_checkpoint(folder: Path, params: Mapping[str, int]) -> None:
 def write_dump(path: Path, graph: graphc.Graph, checkpoint: Path) -> None:
     """Every tensor of an honest run: in float32, with each result rounded to float16."""
     data = Data(graph, read_tensors(checkpoint), None, 0, random_state=False)
-    (trial,) = data.trials
+    (variant,) = data.variants
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-        yield from trial.inputs.items()
-        for node, _, results in walk(graph.nodes, data.operands(trial), trial.sizes):
+        yield from variant.inputs.items()
+        for node, _, results in walk(graph.nodes, data.operands(variant), variant.sizes):
             yield from ((v.state or v.name, dense(r, v.dtype)) for v, r in zip(node.outputs, results, strict=True))
 
     values = [*(input.value for input in graph.inputs.values()), *graph.computed()]
-    layout = {v.state or v.name: (torch_dtype(v.dtype), concrete(v.shape, trial.sizes)) for v in values}
+    layout = {v.state or v.name: (torch_dtype(v.dtype), concrete(v.shape, variant.sizes)) for v in values}
     write_tensors(path, tensors(), layout)
 
 

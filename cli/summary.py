@@ -18,8 +18,8 @@ def summary(graph: Graph) -> str:
         lines.append(
             "free dims, with their sample sizes: " + ", ".join(f"{n}={size}" for n, size in graph.dims.items())
         )
-    later = {frame.prefix for node in graph.nodes for frame in node.scope if frame.round}
-    shown = [node for node in graph.nodes if not any(frame.round for frame in node.scope)]
+    later = {frame.prefix for node in graph.nodes for frame in node.scope if frame.iteration}
+    shown = [node for node in graph.nodes if not any(frame.iteration for frame in node.scope)]
 
     def in_first_iteration(name: str) -> bool:
         return not any(name[: end + 1] in later for end, character in enumerate(name) if character == ".")

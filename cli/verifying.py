@@ -87,7 +87,7 @@ def verify(
     with showing_progress() as progress:
         settings = Settings.read(
             *(weights, inputs, seed, device, fuse, target_options(opset, xla), timeout),
-            rtol=rtol, atol=atol, data=words_in(data), trials=trials, grad=grad,
+            rtol=rtol, atol=atol, data=words_in(data), seeds=trials, grad=grad,
             error_maps=html is not None, nodes=nodes or (), progress=progress,
         )  # fmt: skip
         report = verifier.verify(graph, targets, against, settings, renames)
@@ -135,7 +135,7 @@ def audit(
     with showing_progress() as progress:
         settings = Settings.read(
             *(weights, inputs, seed, device, True, None, DEFAULT_TIMEOUT),
-            rtol=rtol, atol=atol, data=words_in(data), trials=trials, progress=progress,
+            rtol=rtol, atol=atol, data=words_in(data), seeds=trials, progress=progress,
         )  # fmt: skip
         report = auditor.audit(graph, settings, exhaustive=exhaustive)
     print(audit_text(report))

@@ -85,14 +85,14 @@ def literal(number: Scalar, dtype: DType) -> Value:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Frame:
-    """One round of one call."""
+    """One iteration of one call."""
 
     name: str
     """The call's name within its caller."""
     callee: str
     prefix: str
     """What the full names inside begin with, such as `layers.3.`."""
-    round: int | None
+    iteration: int | None
     """None without `repeat`."""
     local_names: Mapping[str, str]
     """The callee's own names for its inputs and outputs, by full name, in declared order."""

@@ -39,7 +39,7 @@ ADVICE_BYTES = 32 << 20
 def verify_given(graph: Graph, against: TensorSource, settings: Settings, rename: Sequence[tuple[str, str]]) -> Report:
     if settings.options.device != "cpu":
         raise GraphcError("tensors that are given are judged on the CPU, so there is no device to choose")
-    if settings.data or settings.trials != 1 or settings.grad:
+    if settings.data or settings.seeds != 1 or settings.grad:
         raise GraphcError("tensors that are given came from one run, so no other data or gradient can be tried")
     flags = [*settings.options.settings, *["no-fuse"] * (not settings.options.fuse)]
     flags += ["timeout"] * (settings.timeout != DEFAULT_TIMEOUT)
@@ -85,19 +85,19 @@ def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Setting
 
 
 def _judge(report: Report, result: Result, data: Data, tensors: Tensors, settings: Settings) -> None:
-    graph, (trial,) = data.graph, data.trials
+    graph, (variant,) = data.graph, data.variants
     result.missing_outputs = [name for name in graph.outputs if name not in tensors]
-    tick = ticker(settings.progress, f"golden {trial.label}".strip(), len(graph.nodes))
-    expected = EndToEnd(data, trial, tick, once=True)
+    tick = ticker(settings.progress, f"golden {variant.label}".strip(), len(graph.nodes))
+    expected = EndToEnd(data, variant, tick, once=True)
     result.end_to_end = expected.judge(tensors, settings.tolerance)
-    describe(report, data, {trial: expected.peaks}, settings, ADVICE_BYTES)
-    nodes = NodeByNode(data, trial, settings.tolerance, settings.error_maps)
+    describe(report, data, {variant: expected.peaks}, settings, ADVICE_BYTES)
+    nodes = NodeByNode(data, variant, settings.tolerance, settings.error_maps)
     nodes.judge(graph.nodes, tensors, ticker(settings.progress, "judging node by node", len(graph.nodes)))
     result.nodes, result.unjudged = nodes.findings, nodes.unjudged()
 
     if result.status == "failed":
         _note_narrower(graph, tensors, result)
-        result.failing = data, trial, Lazy({name: partial(_tensor, tensors, name) for name in tensors})
+        result.failing = data, variant, Lazy({name: partial(_tensor, tensors, name) for name in tensors})
     if absent := [name for name in graph.updates if name not in tensors]:
         result.notes.insert(0, f"The state was not there to judge: {listing(absent)}.")
     if not result.passed and (sampled := [kind for kind, made in data.sampled.items() if made]):
@@ -120,7 +120,7 @@ def _of_the_part(
     """The part's data, with the operands that the tensors hold, and the tensors with its state under its own names."""
 
     def operand(value: Value) -> torch.Tensor:
-        key, shape = keys[value.name], list(concrete(value.shape, whole.trials[0].sizes))
+        key, shape = keys[value.name], list(concrete(value.shape, whole.variants[0].sizes))
         found = conform(tensors[key], torch_dtype(value.dtype), f"'{key}' in {label}")
         if found.numel() != math.prod(shape) or (found.ndim == len(shape) and list(found.shape) != shape):
             raise GraphcError(f"the part reads '{key}' as {shape}, but in {label} it is {list(found.shape)}")

@@ -9,8 +9,8 @@ from ..compiler.errors import GraphcError, listing
 from ..compiler.importers.base import Original
 from ..compiler.ir import Graph
 from ..runtimes.tensors import as_tensor
-from .data.harder_variants import add_rounds
-from .data.variants import Data, Trial
+from .data.harder_variants import add_variants
+from .data.variants import Data, Variant
 from .judge.tensors import EndToEnd
 from .report.verification import Report, Result
 from .settings import Settings
@@ -19,31 +19,35 @@ from .settings import Settings
 def check_original(graph: Graph, weights: Mapping[str, Any], original: Original, seed: int) -> Report:
     """End to end, on the original's own inputs if it has some, and on sampled ones at two sizes of the free dims."""
     result = Result(original.framework, "cpu", unjudged=[node.name for node in graph.nodes])
-    rounds, flat = [], {name for name, value in graph.outputs.items() if value.dtype.is_float}
-    for data, trial in _trials(graph, weights, original, seed):
-        rounds.append(f"{'sampled' if data.sampled['inputs'] else 'example'} inputs {trial.label}".strip())
+    labels, flat = [], {name for name, value in graph.outputs.items() if value.dtype.is_float}
+    for data, variant in _variants(graph, weights, original, seed):
+        labels.append(f"{'sampled' if data.sampled['inputs'] else 'example'} inputs {variant.label}".strip())
         start = {name: data.state[name] for name in graph.state if name in (original.inputs or ())}
         try:
-            outputs = original.run({**trial.inputs, **start})
+            outputs = original.run({**variant.inputs, **start})
         except GraphcError:
             raise
         except Exception as error:  # whatever the framework raises
-            result.error = f"on {rounds[-1]}: {type(error).__name__}: {str(error).strip()[:600]}"
+            result.error = f"on {labels[-1]}: {type(error).__name__}: {str(error).strip()[:600]}"
             break
         result.missing_outputs = [name for name in graph.outputs if name not in outputs]
         flat &= {name for name in flat if name in outputs and not as_tensor(outputs[name], name).any()}
-        result.end_to_end += EndToEnd(data, trial, lambda: None).judge(outputs, None)
+        result.end_to_end += EndToEnd(data, variant, lambda: None).judge(outputs, None)
     if flat and result.error is None:
         result.notes.append(f"All zeros in every round, which shows little: {listing(sorted(flat))}.")
-    return Report(graph.name, graph.dtype.value, "; ".join(rounds), Settings().rule, results=[result])
+    return Report(graph.name, graph.dtype.value, "; ".join(labels), Settings().criterion, results=[result])
 
 
-def _trials(graph: Graph, weights: Mapping[str, Any], original: Original, seed: int) -> Iterator[tuple[Data, Trial]]:
+def _variants(
+    graph: Graph, weights: Mapping[str, Any], original: Original, seed: int
+) -> Iterator[tuple[Data, Variant]]:
     if original.inputs:
         data = Data(graph, weights, original.inputs, seed, random_state=False)
-        yield data, data.trials[0]
+        yield data, data.variants[0]
     if original.takes_samples:
         data = Data(graph, weights, None, seed, random_state=False)
-        add_rounds(data, ())
-        # Afresh, since a round may hold a negative index, which a framework's embedding refuses.
-        yield from ((data, data.trial(data.sampler.inputs(trial.sizes))) for trial in data.trials if trial.end_to_end)
+        add_variants(data, ())
+        # Afresh, since a variant may hold a negative index, which a framework's embedding refuses.
+        yield from (
+            (data, data.variant(data.sampler.inputs(variant.sizes))) for variant in data.variants if variant.end_to_end
+        )

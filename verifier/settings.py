@@ -12,7 +12,7 @@ from ..compiler.targets import Options
 from ..runtimes.files.tensor_files import TensorSource, read_tensors
 from ..runtimes.process.worker import DEFAULT_TIMEOUT
 from .data.binding import given_sizes
-from .data.harder_variants import add_rounds
+from .data.harder_variants import add_variants
 from .data.variants import Data
 from .judge.criterion import RMS_LIMIT, WORST_LIMIT, Tolerance
 from .progress import Progress, silent
@@ -28,8 +28,8 @@ class Settings:
     tolerance: Tolerance | None = None
     progress: Progress = silent
     data: Sequence[str] = ()
-    """The harder kinds of data to add: see `rounds.KINDS`."""
-    trials: int = 1
+    """The harder kinds of data to add: see `harder_variants.KINDS`."""
+    seeds: int = 1
     """How many seeds to run."""
     grad: bool = False
     error_maps: bool = False
@@ -59,35 +59,35 @@ class Settings:
         return cls(found[0], found[1], seed, Options(device, fuse, settings=options or {}), timeout, tolerance, **more)
 
     def each_data(self, graph: Graph, only: Sequence[Node] | None = None) -> Iterator[Data]:
-        """The data of each seed in turn, with all of its trials."""
-        if self.trials < 1:
-            raise GraphcError(f"trials must be at least 1, and is {self.trials}")
-        for seed in range(self.seed, self.seed + self.trials):
+        """The data of each seed in turn, with all of its variants."""
+        if self.seeds < 1:
+            raise GraphcError(f"trials must be at least 1, and is {self.seeds}")
+        for seed in range(self.seed, self.seed + self.seeds):
             self.progress("preparing the data", 0, None)
             data = Data(graph, self.weights, self.inputs, seed, random_state=True, only=only)
-            if self.trials > 1 and not any(data.sampled.values()):
+            if self.seeds > 1 and not any(data.sampled.values()):
                 raise GraphcError("trials vary the seed of sampled data, and here every tensor is given")
-            data.label = f"seed {seed}" if self.trials > 1 else ""
-            add_rounds(data, self.data)
+            data.label = f"seed {seed}" if self.seeds > 1 else ""
+            add_variants(data, self.data)
             yield data
 
     def sizes(self, graph: Graph) -> Mapping[str, int]:
-        """Of the free dims in the first trial. Nothing is sampled to find them."""
+        """Of the free dims in the first variant. Nothing is sampled to find them."""
         return given_sizes(graph, self.inputs)
 
     @property
-    def rule(self) -> str:
+    def criterion(self) -> str:
         if self.tolerance is not None:
             return f"rtol {self.tolerance.rtol:g}, atol {self.tolerance.atol:g}"
         return f"RMS error within {RMS_LIMIT:g} yardsticks, worst within {WORST_LIMIT:g}"
 
     def origin(self, data: Data) -> str:
-        """Where the data came from, and its rounds."""
+        """Where the data came from, and its variants."""
         used = {"weights": data.graph.weights, "inputs": data.graph.inputs}
         parts = [f"{'sampled' if data.sampled[kind] else 'given'} {kind}" for kind in used if used[kind]]
         if any(data.sampled.values()):
             parts.append(
-                f"seeds {self.seed} to {self.seed + self.trials - 1}" if self.trials > 1 else f"seed {self.seed}"
+                f"seeds {self.seed} to {self.seed + self.seeds - 1}" if self.seeds > 1 else f"seed {self.seed}"
             )
-        rounds = f"; rounds: {' | '.join(t.label or 'usual' for t in data.trials)}" if len(data.trials) > 1 else ""
-        return (", ".join(parts) or "no data") + rounds
+        labels = f"; rounds: {' | '.join(t.label or 'usual' for t in data.variants)}" if len(data.variants) > 1 else ""
+        return (", ".join(parts) or "no data") + labels

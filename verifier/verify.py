@@ -22,7 +22,7 @@ from ..runtimes.ranks import require_devices
 from ..runtimes.training import require_trainable
 from .against import verify_given
 from .data.part import chosen_nodes, part_of, with_sources
-from .data.variants import Data, Trial
+from .data.variants import Data, Variant
 from .execute import footprint
 from .execute.expose_batches import windows
 from .execute.runner import scratch_runner
@@ -80,7 +80,7 @@ def verify_targets(
             runner = stack.enter_context(scratch_runner(data, settings.options.device, settings.timeout))
             expected = _end_to_end(data, settings)
             if not number:
-                describe(report, data, {e.trial: e.peaks for e in expected}, settings)
+                describe(report, data, {e.variant: e.peaks for e in expected}, settings)
             for name, files in builds.items():
                 if results[name].error is None:
                     own = contextlib.nullcontext(workers[name]) if workers else started.pop() if started else Worker()
@@ -124,8 +124,8 @@ def _build(graph: Graph, names: Sequence[str] | None, settings: Settings) -> tup
 
 
 def _end_to_end(data: Data, settings: Settings) -> list[EndToEnd]:
-    count, trials = len(data.graph.nodes), [trial for trial in data.trials if trial.end_to_end]
-    return [EndToEnd(data, t, ticker(settings.progress, f"golden {t.label}".strip(), count)) for t in trials]
+    count, variants = len(data.graph.nodes), [variant for variant in data.variants if variant.end_to_end]
+    return [EndToEnd(data, t, ticker(settings.progress, f"golden {t.label}".strip(), count)) for t in variants]
 
 
 def _new_result(name: str, files: Files, settings: Settings) -> Result:
@@ -139,28 +139,28 @@ def _verify_target(
 ) -> None:
     """Add what this data shows to the result."""
     graph, label = data.graph, result.label
-    judges, failing = [NodeByNode(data, data.trials[0], settings.tolerance)], []
+    judges, failing = [NodeByNode(data, data.variants[0], settings.tolerance)], []
     try:
         settings.progress(f"{label}: running the optimised build", 0, None)
-        with run(files, [e.trial for e in expected]) as runs:
+        with run(files, [e.variant for e in expected]) as runs:
             findings = {
-                e.trial: e.judge(tensors, settings.tolerance) for e, tensors in zip(expected, runs, strict=True)
+                e.variant: e.judge(tensors, settings.tolerance) for e, tensors in zip(expected, runs, strict=True)
             }
         result.end_to_end += [finding for found in findings.values() for finding in found]
-        # A fault that shows in one round only is looked for in that round.
-        failing = [trial for trial, found in findings.items() if any(f.status == "failed" for f in found)]
-        trials = [trial for trial in data.trials if trial.node_by_node or trial in failing[:1]]
-        judges = [NodeByNode(data, trial, settings.tolerance, settings.error_maps) for trial in trials]
-        tick = ticker(settings.progress, f"{label}: judging node by node", len(graph.nodes) * len(trials))
+        # A fault that shows in one variant only is looked for in that variant.
+        failing = [variant for variant, found in findings.items() if any(f.status == "failed" for f in found)]
+        variants = [variant for variant in data.variants if variant.node_by_node or variant in failing[:1]]
+        judges = [NodeByNode(data, variant, settings.tolerance, settings.error_maps) for variant in variants]
+        tick = ticker(settings.progress, f"{label}: judging node by node", len(graph.nodes) * len(variants))
         own = json.loads(files[FILE_NAME])["settings"]
-        for window in windows(graph, {dim: max(trial.sizes[dim] for trial in trials) for dim in graph.dims}):
+        for window in windows(graph, {dim: max(variant.sizes[dim] for variant in variants) for dim in graph.dims}):
             options = replace(settings.options, expose=list(window.names), settings=own)
-            with run(get_target(result.target).generate(graph, options), trials) as runs:
+            with run(get_target(result.target).generate(graph, options), variants) as runs:
                 for nodes, tensors in zip(judges, runs, strict=True):
                     nodes.judge(window.nodes, tensors, tick)
-        for trial in (e.trial for e in expected if settings.grad and not e.trial.scaled):
+        for variant in (e.variant for e in expected if settings.grad and not e.variant.scaled):
             settings.progress(f"{label}: judging the gradients", 0, None)
-            result.gradients += verify_gradients(result.target, data, trial, run, replace(settings, options=options))
+            result.gradients += verify_gradients(result.target, data, variant, run, replace(settings, options=options))
     except UnsupportedError as error:
         if not result.end_to_end:
             result.error = str(error)
@@ -170,12 +170,12 @@ def _verify_target(
     result.nodes += [finding for nodes in judges for finding in nodes.findings]
     if result.failing is None and result.status in ("failed", "crashed"):
         order = node_order(graph)
-        bad = {n.trial: order[str(f.node)] for n in judges for f in reversed(n.findings) if f.status == "failed"}
-        result.failing = data, min(bad, key=bad.__getitem__, default=[*failing, data.trials[0]][0]), None
+        bad = {n.variant: order[str(f.node)] for n in judges for f in reversed(n.findings) if f.status == "failed"}
+        result.failing = data, min(bad, key=bad.__getitem__, default=[*failing, data.variants[0]][0]), None
     result.unjudged = [*dict.fromkeys([*result.unjudged, *judges[0].unjudged()])]
 
 
-def verify_gradients(target: str, data: Data, trial: Trial, run: Run, settings: Settings) -> list[Finding]:
+def verify_gradients(target: str, data: Data, variant: Variant, run: Run, settings: Settings) -> list[Finding]:
     files = get_target(target).generate(data.graph, replace(settings.options, expose=kinks(data.graph)))
-    with run(files, [trial], probes(data.graph, trial.sizes)) as (tensors,):
-        return judge_gradients(data, trial, tensors, settings.tolerance)
+    with run(files, [variant], probes(data.graph, variant.sizes)) as (tensors,):
+        return judge_gradients(data, variant, tensors, settings.tolerance)

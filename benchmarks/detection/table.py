@@ -52,7 +52,7 @@ def baseline(model: str, dtype: str) -> tuple[dict, dict, float]:
     """The inputs, the golden's outputs, and the tightest tolerance that the unharmed code passes."""
     graph = load(model, dtype)
     data = Data(graph, None, None, 0, random_state=True)
-    tensors = dict(data.tensors(data.trials[0]))
+    tensors = dict(data.tensors(data.variants[0]))
     golden = {v.name: y.double() for v, y in interpreter.run(graph, tensors, graph.dims) if v.name in graph.outputs}
     honest = outputs(graph, tensors)
     return tensors, golden, next(t for t in (10.0**-n for n in range(8, -1, -1)) if close(honest, golden, t))

@@ -13,7 +13,7 @@ from ..ir import Declaration, DividedWork, Graph, Node, Sharding, Value
 from ..ops.contract.division import Division, windows_of
 from .fused_parts import ALL, Axis, Extent
 
-_ROUND = re.compile(r"\.\d+\.")
+_ITERATION = re.compile(r"\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,9 @@ class _Planner:
     work: dict[Node, tuple[list[_Held | None], bool]] = field(default_factory=dict)
     readers: dict[str, list[Node]] = field(default_factory=dict)
     patterns: dict[object, Axis] = field(default_factory=dict)
-    """The rounds of a repeat share the patterns of their weights and state, so that they stay alike."""
+    """The iterations of a repeat share the patterns of their weights and state, so that they stay alike."""
     visits: dict[object, _Visit] = field(default_factory=dict)
-    """The last at each line of the spec, for each way that its operands came. Later rounds only repeat it."""
+    """The last at each line of the spec, for each way that its operands came. Later iterations only repeat it."""
 
     def __post_init__(self) -> None:
         for node in self.graph.nodes:
@@ -93,7 +93,7 @@ class _Planner:
             self.held[value.name] = _Held(axis, pattern, value)
 
     def _pattern_of(self, declaration: Declaration, axis: int) -> Axis:
-        key = _ROUND.sub(".", declaration.value.name), declaration.span, declaration.type, axis
+        key = _ITERATION.sub(".", declaration.value.name), declaration.span, declaration.type, axis
         return self.patterns.get(key) or self.patterns.setdefault(key, Axis(self.graph.ranks))
 
     def visit(self, node: Node) -> None:

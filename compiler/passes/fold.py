@@ -31,7 +31,7 @@ def stored(array: Any, dtype: DType) -> Any:
 
 
 class Constants:
-    """Makes constant values. Equal ones share the first name, so that every round of a repeat reads one table."""
+    """Makes constant values. Equal ones share the first name, so that every iteration of a repeat reads one table."""
 
     def __init__(self) -> None:
         self._made: dict[tuple[TensorType, bytes], Value] = {}
@@ -67,7 +67,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def _check_effort(graph: Graph) -> None:
-    """Refuse at once what would take long to fold. Rounds that compute the same count as one."""
+    """Refuse at once what would take long to fold. Iterations that compute the same count as one."""
     tasks: dict[object, int] = {}
     origins: dict[str, object] = {}
     total = 0

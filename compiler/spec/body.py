@@ -1,4 +1,4 @@
-"""The tensors of one graph, or of one round of a call, while its nodes are read."""
+"""The tensors of one graph, or of one iteration of a call, while its nodes are read."""
 
 from __future__ import annotations
 

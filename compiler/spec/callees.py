@@ -69,7 +69,7 @@ def count_rounds(body: Body, form: NodeForm, key: Key) -> int:
 
 
 def length_of_round(body: Body, callee: Callee, form: NodeForm) -> int:
-    """The characters that are read again in each round."""
+    """The characters that are read again in each iteration."""
     lengths = body.model.lengths
     if id(form) not in lengths:
         parts = [form, *([callee.file.params] if form.params and not callee.is_file else [])]
@@ -88,10 +88,10 @@ def _length(value: Any) -> int:
     return 1 + (sum(map(_length, value)) if isinstance(value, list) else len(str(value)))
 
 
-def callee_scope(body: Body, callee: Callee, form: NodeForm, round: int | None, key: Key) -> Scope:
+def callee_scope(body: Body, callee: Callee, form: NodeForm, iteration: int | None, key: Key) -> Scope:
     caller, dtype = body.scope, body.scope.dtype
-    if round is not None:
-        caller = Scope(body.source, key, _NO_PARAMS, dtype, {"i": round}, parent=caller)
+    if iteration is not None:
+        caller = Scope(body.source, key, _NO_PARAMS, dtype, {"i": iteration}, parent=caller)
         caller.dims = body.scope.dims
     own: dict[str, Any] = {"i": caller.lookup("i")} if caller.has_param("i") else {}
     of_file: dict[str, Any] = {}

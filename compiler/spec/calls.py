@@ -48,8 +48,8 @@ def _read_call(body: Body, form: NodeForm, key: Key) -> None:
     body.claim("call", body.prefix + name, (*key, "name"))
 
     results: list[Value | Cell] = []
-    for round in range(count):
-        index = None if form.repeat is None else round
+    for iteration in range(count):
+        index = None if form.repeat is None else iteration
         body.model.size.text += length_of_round(body, callee, form)
         scope = callee_scope(body, callee, form, index, key)
         arguments = _arguments(body, callee, scope, form, key)
@@ -57,7 +57,7 @@ def _read_call(body: Body, form: NodeForm, key: Key) -> None:
             arguments[carried] = result, (*key, "repeat")
         prefix = f"{body.prefix}{name}." + ("" if index is None else f"{index}.")
         body.claim("round", prefix, (*key, "name"))
-        final = zip(callee.form.outputs, form.out, strict=True) if round == count - 1 else ()
+        final = zip(callee.form.outputs, form.out, strict=True) if iteration == count - 1 else ()
         output_names = {inner: body.full_name(outer) for inner, outer in reversed(list(final)) if outer in plain}
         passed = [(local, current(binding)) for local, (binding, _) in arguments.items()]
         local_names = {full: local for local, value in passed for full in (value.name, value.state) if full}

@@ -33,7 +33,7 @@ def check_expansion(body: Body) -> None:
 
 
 class _Census:
-    """Each method gives a size, and whether that may vary with the round."""
+    """Each method gives a size, and whether that may vary with the iteration."""
 
     def __init__(self) -> None:
         self._known: dict[str, tuple[Expansion, bool]] = {}
@@ -60,8 +60,8 @@ class _Census:
         callee, count = find_callee(body, str(form.call), (*key, "call")), count_rounds(body, form, key)
         frames, callers = (*body.frames, Frame("", callee.name, "", None, {})), (*body.callers, body.form)
         varies = _reads_round(form.params)
-        for round in range(count):
-            scope = callee_scope(body, callee, form, None if form.repeat is None else round, key)
+        for iteration in range(count):
+            scope = callee_scope(body, callee, form, None if form.repeat is None else iteration, key)
             each, inner = self.graph(
                 replace(body, file=callee.file, form=callee.form, scope=scope, frames=frames, callers=callers)
             )
@@ -73,17 +73,17 @@ class _Census:
                 raise _TooLarge(message, body.source.span((*key, "repeat")))
             if not varies:
                 break
-        return varies and form.repeat is None  # a repeat has rounds of its own
+        return varies and form.repeat is None  # a repeat has iterations of its own
 
 
 def _reads_round(*expressions: object) -> bool:
     return bool(re.search(r"\bi\b", repr(expressions)))
 
 
-def _signature(body: Body, round: str | None) -> str:
+def _signature(body: Body, iteration: str | None) -> str:
     """All that the graph's expansion depends on."""
 
     def given(scope: Scope | None) -> dict[str, Any]:
-        return {name: value for name, value in scope.overrides.items() if round or name != "i"} if scope else {}
+        return {name: value for name, value in scope.overrides.items() if iteration or name != "i"} if scope else {}
 
-    return repr((id(body.form), round, given(body.scope), given(body.scope.parent)))
+    return repr((id(body.form), iteration, given(body.scope), given(body.scope.parent)))

@@ -145,7 +145,7 @@ def unused_name(body: Body, kind: str, wanted: str) -> str:
 
 
 def _blamed(op: Op, error: GraphcError, key: Key) -> Key:
-    """The operand or the attribute that a shape rule complains of."""
+    """The operand or the attribute that an op complains of."""
     about = error.about if isinstance(error, OperandError) else ""
     operands = [name.rstrip("?") for name in op.operands]
     if about in operands:

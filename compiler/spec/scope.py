@@ -1,4 +1,4 @@
-"""What the names in a graph's expressions mean: its params, its dims and the round of a repeat."""
+"""What the names in a graph's expressions mean: its params, its dims and the iteration of a repeat."""
 
 from __future__ import annotations
 

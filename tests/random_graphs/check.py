@@ -36,11 +36,11 @@ class Expected:
         self.data = Data(graph, None, None, 0, random_state=True)
         self.weights, self.start = dict(self.data.weights), dict(self.data.state)
         self.data.weights = self.weights
-        self.trials = [self.data.trials[0], self._second_trial()]
+        self.variants = [self.data.variants[0], self._second_trial()]
         self._judges = {}
         state = self.start
-        for trial in self.trials:
-            state = self._state_after(replace(trial, replaced=state))
+        for variant in self.variants:
+            state = self._state_after(replace(variant, replaced=state))
 
     def _second_trial(self):
         """An even size becomes 1, and an odd one larger. Failing that, the nearest sizes that the graph takes."""
@@ -50,15 +50,15 @@ class Expected:
             sizes = {name: change(size) for name, size in sample.items()}
             if all(guard.holds(sizes) for guard in self.graph.guards):
                 try:
-                    return self.data.trial(sampler.inputs(sizes, negative=True))
+                    return self.data.variant(sampler.inputs(sizes, negative=True))
                 except graphc.GraphcError:
                     continue
-        return self.data.trial(sampler.inputs(sample, negative=True))
+        return self.data.variant(sampler.inputs(sample, negative=True))
 
-    def _state_after(self, trial):
-        tensors = dict(self.data.tensors(trial))
+    def _state_after(self, variant):
+        tensors = dict(self.data.tensors(variant))
         try:
-            for value, held in interpreter.run(self.graph, tensors, trial.sizes):
+            for value, held in interpreter.run(self.graph, tensors, variant.sizes):
                 tensors[value.name] = interpreter.dense(held, value.dtype)
         except graphc.GraphcError as error:
             raise _OutOfDomainError(error.message) from None
@@ -71,7 +71,7 @@ class Expected:
         """The golden starts from the target's own state, which has been judged. Most targets agree on it."""
         key = call, *(tensor.double().numpy().tobytes() for tensor in before.values())
         if key not in self._judges:
-            self._judges[key] = EndToEnd(self.data, replace(self.trials[call], replaced=before), lambda: None)
+            self._judges[key] = EndToEnd(self.data, replace(self.variants[call], replaced=before), lambda: None)
         return self._judges[key].judge(tensors, None)
 
 
@@ -119,10 +119,10 @@ def _run(expected, folder):
     graph, weights = expected.graph, _copied(expected.weights)
     session = Session(folder, "cpu", weights, _copied(expected.start))
     calls = []
-    for trial in expected.trials:
-        inputs, before = _copied(trial.inputs), _copied(session.state)
+    for variant in expected.variants:
+        inputs, before = _copied(variant.inputs), _copied(session.state)
         calls.append((before, session(inputs), _copied(session.state)))
-        for name, tensor in (trial.inputs | expected.weights).items():
+        for name, tensor in (variant.inputs | expected.weights).items():
             if not torch.equal(tensor, (inputs | weights)[name]):
                 return Verdict("failed", f"changed: '{name}' is not as it was before the call")
     findings = []

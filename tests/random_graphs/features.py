@@ -35,7 +35,7 @@ def features_of(graph):
         "size off the tiles": any(size > 16 and size % 8 for size in sizes),
         "call": any(node.scope for node in nodes),
         "nested call": any(len(node.scope) > 1 for node in nodes),
-        "repeat": any(frame.round for node in nodes for frame in node.scope),
+        "repeat": any(frame.iteration for node in nodes for frame in node.scope),
         "state written": graph.updates,
         "state written in a call": any(node.scope and node.outputs[0].state for node in nodes),
         "tied weights": any(weight.tied_to for weight in graph.weights.values()),

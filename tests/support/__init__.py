@@ -37,15 +37,15 @@ def spec(nodes, outputs=("y",), **sections):
 def sampled(graph):
     """The graph's sample inputs and weights."""
     data = Data(graph, None, None, 0, random_state=False)
-    return dict(data.trials[0].inputs), dict(data.weights)
+    return dict(data.variants[0].inputs), dict(data.weights)
 
 
 def golden(graph, inputs=None, weights=None):
     """Every tensor of the graph by name, with the final state."""
     data = Data(graph, weights or None, inputs or None, 0, random_state=False)
-    (trial,) = data.trials
-    tensors = dict(data.tensors(trial))
-    computed = interpreter.run(graph, tensors, trial.sizes)
+    (variant,) = data.variants
+    tensors = dict(data.tensors(variant))
+    computed = interpreter.run(graph, tensors, variant.sizes)
     tensors |= {value.name: interpreter.dense(held, value.dtype) for value, held in computed}
     return tensors | {name: tensors[value.name] for name, value in graph.updates.items()}
 

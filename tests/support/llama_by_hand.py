@@ -19,7 +19,7 @@ def problem(dtype):
     """The graph, and its sampled weights and inputs."""
     graph = graphc.load("llama_prefill", PARAMS, dtype)
     data = Data(graph, None, None, 0, random_state=False)
-    return graph, {**data.weights, **data.trials[0].inputs}
+    return graph, {**data.weights, **data.variants[0].inputs}
 
 
 def rms_norm(x, weight, eps=1e-5):

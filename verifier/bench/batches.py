@@ -60,9 +60,9 @@ def sampled_batches(graph: Graph, sizes: Mapping[str, int], loss: str, seed: int
 
 def given_batches(whole: Data, labels: Any, sizes: Mapping[str, int], loss: str) -> list[Batch]:
     """The data in order, cut along the free dim that leads the output. A graph with no such dim takes it whole."""
-    graph, (trial,) = whole.graph, whole.trials
+    graph, (variant,) = whole.graph, whole.variants
     name, output = next(iter(graph.outputs.items()))
-    shape = dims.concrete(output.shape, trial.sizes)
+    shape = dims.concrete(output.shape, variant.sizes)
     wanted = shape if loss == "mse" else shape[:-1]
     labels = conform(labels, torch_dtype(output.dtype) if loss == "mse" else torch.int64, f"'{LABELS}'")
     if labels.squeeze().shape != tuple(size for size in wanted if size != 1):
@@ -71,7 +71,7 @@ def given_batches(whole: Data, labels: Any, sizes: Mapping[str, int], loss: str)
         raise GraphcError(
             f"'{LABELS}' runs from {labels.min()} to {labels.max()}, and '{name}' has {shape[-1]} classes"
         )
-    tensors = {**trial.inputs, LABELS: labels.reshape(wanted)}
+    tensors = {**variant.inputs, LABELS: labels.reshape(wanted)}
     dim = str(output.shape[0]) if wanted else None
     cut = {LABELS, *(key for key, input in graph.inputs.items() if list(map(str, input.type.shape[:1])) == [dim])}
     others = [size for key, input in graph.inputs.items() for size in input.type.shape[key in cut :]]

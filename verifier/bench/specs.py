@@ -66,7 +66,7 @@ class Workload:
         self.data = data = Data(graph, settings.weights, inputs, settings.seed, random_state=True)
         sizes = [{**graph.dims, sweep[0]: size} for size in sweep[1]] if sweep else [dict(graph.dims)]
         batches = [self._batches(each) for each in sizes]
-        data.trials = [data.trial({name: each[0][name] for name in graph.inputs}) for each in batches]
+        data.variants = [data.variant({name: each[0][name] for name in graph.inputs}) for each in batches]
         self.folder = stack.enter_context(data.stored())
         self.files: list[list[Path]] = []
         for index, each in enumerate(batches):
@@ -78,7 +78,7 @@ class Workload:
     def _batches(self, sizes: Mapping[str, int]) -> Sequence[Mapping[str, Tensor]]:
         given = self.settings.inputs
         if self.training is None:
-            return [self.data.sampler.inputs(sizes) if given is None else self.data.trials[0].inputs]
+            return [self.data.sampler.inputs(sizes) if given is None else self.data.variants[0].inputs]
         if given is None:
             return sampled_batches(self.graph, sizes, str(self.training.loss), self.settings.seed, self.training.steps)
         return given_batches(self.data, given[LABELS], sizes, str(self.training.loss))
@@ -86,12 +86,12 @@ class Workload:
     def expected(self, index: int, graph: Graph) -> EndToEnd:
         """`graph` is its own, or that in half precision."""
         if (index, graph) not in self._expected:
-            data, trial = self.data, self.data.trials[index]
+            data, variant = self.data, self.data.variants[index]
             if graph is not self.graph:
-                data = Data(graph, data.weights, merged(data.state, trial.inputs), 0, random_state=True)
-                trial = data.trials[0]
+                data = Data(graph, data.weights, merged(data.state, variant.inputs), 0, random_state=True)
+                variant = data.variants[0]
             self._expected = {key: found for key, found in self._expected.items() if key[0] == index}
-            self._expected[index, graph] = EndToEnd(data, trial, lambda: None)
+            self._expected[index, graph] = EndToEnd(data, variant, lambda: None)
         return self._expected[index, graph]
 
     def queries(self, sizes: Mapping[str, int]) -> int:
@@ -120,8 +120,8 @@ class Build(Entry):
         built = half if half and target != "torch" else graph  # torch casts by itself
         self.generation_seconds = timing.seconds(lambda: files.update(get_target(target).generate(built, options)))
         write_files(folder / "artifact", files)
-        trials = workload.data.trials
-        self.rows = [Row(label, graph.name, target, device, dict(t.sizes), workload.queries(t.sizes)) for t in trials]
+        variants = workload.data.variants
+        self.rows = [Row(label, graph.name, target, device, dict(t.sizes), workload.queries(t.sizes)) for t in variants]
 
     def start(self, worker: Worker, timeout: float, *, first: bool) -> None:
         options: dict[str, object] = {"finished": not first}
@@ -148,7 +148,7 @@ class Build(Entry):
         row.check = "verified end to end"
         if any(finding.status == "inconclusive" for finding in findings):
             row.check = "verified node by node, since rounding hides the outputs"
-            own = replace(settings, inputs=data.trials[index].inputs or None)
+            own = replace(settings, inputs=data.variants[index].inputs or None)
             if self._half and self._target == "torch":  # autocast has no build whose tensors could be exposed
                 row.check = "not verified: rounding hides the outputs"
             elif not verify_targets(self._half or data.graph, [self._target], own).passed:
@@ -157,7 +157,7 @@ class Build(Entry):
             runner = Runner(data, workload.folder, self._options.device, settings.timeout)
             with Worker() as own_worker:
                 run = partial(runner.run, own_worker)
-                gradients = verify_gradients(self._target, data, data.trials[index], run, settings)
+                gradients = verify_gradients(self._target, data, data.variants[index], run, settings)
             findings += gradients
             if row.status == "timed":
                 hidden = sum(finding.status == "inconclusive" for finding in gradients)

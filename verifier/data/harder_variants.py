@@ -1,4 +1,4 @@
-"""The rounds of data beyond the first: other sizes, ragged sequences, and small and large magnitudes."""
+"""The variants of data beyond the first: other sizes, ragged sequences, and small and large magnitudes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ...compiler.usage import analyse
 from ...golden.blocks import is_lookup
 from ...golden.interpreter import walk
 from ...runtimes.files.lazy import Lazy, merged
-from .variants import Data, Trial
+from .variants import Data, Variant
 
 KINDS = ("small", "large", "ragged", "odd")
 SMALL = 2.0**-7
@@ -28,45 +28,45 @@ _LARGEST_GAIN = 4.0
 _HEADROOM = 4
 
 
-def add_rounds(data: Data, asked: Sequence[str]) -> None:
-    """Add the default rounds, which change only what was sampled, and those that are asked for."""
+def add_variants(data: Data, asked: Sequence[str]) -> None:
+    """Add the default variants, which change only what was sampled, and those that are asked for."""
     kinds, graph = _expand(asked), data.graph
-    base = data.trials[0]
+    base = data.variants[0]
     has_eps = any(node.op.fittable_attribute == "eps" for node in graph.nodes)
     if data.sampled["inputs"]:
         if other := _first_that_fits(data, _other_sizes(graph.dims)):
-            data.trials.append(base := replace(other, node_by_node="odd" in kinds))
+            data.variants.append(base := replace(other, node_by_node="odd" in kinds))
         elif graph.dims:
             data.notes.append("Only one size of the free dims was run: no other that was tried fits the graph.")
     if "small" in kinds or (has_eps and data.sampled["inputs"]):
         small = _scaled(data, base, "small", SMALL, given_too="small" in kinds)
-        data.trials += [replace(small, end_to_end="small" in kinds)] if small else []
+        data.variants += [replace(small, end_to_end="small" in kinds)] if small else []
     if "large" in kinds:
-        data.trials += filter(None, [_large(data, base)])
+        data.variants += filter(None, [_large(data, base)])
     if "ragged" in kinds and data.sampler.with_lengths():
         sizes = [*_other_sizes(graph.dims), graph.dims]
-        data.trials += filter(None, [_first_that_fits(data, iter(sizes), "ragged")])
+        data.variants += filter(None, [_first_that_fits(data, iter(sizes), "ragged")])
     if "odd" in kinds and graph.dims:
         for change in (lambda size: 1, lambda size: max(size, 16) + 1 | 1):
-            data.trials += filter(None, [_first_that_fits(data, _changed(graph.dims, [change]), "odd")])
+            data.variants += filter(None, [_first_that_fits(data, _changed(graph.dims, [change]), "odd")])
     for kind in kinds:
-        if "all" not in asked and not any(trial.kind == kind for trial in data.trials):
+        if "all" not in asked and not any(variant.kind == kind for variant in data.variants):
             data.notes.append(f"There is no {kind} round: {_WHY_NOT[kind]}.")
 
 
-def probing_rounds(data: Data, sizes: Mapping[str, int]) -> list[Trial]:
-    """Every kind of value that a round has, all at these sizes."""
+def probing_variants(data: Data, sizes: Mapping[str, int]) -> list[Variant]:
+    """Every kind of value that a variant has, all at these sizes."""
     try:
-        edges = data.trial(data.sampler.inputs(sizes, negative=True))
+        edges = data.variant(data.sampler.inputs(sizes, negative=True))
     except GraphcError:  # an `init` does not fit sizes that a file gave
         return []
     ragged = _first_that_fits(data, iter([sizes]), "ragged") if data.sampler.with_lengths() else None
     return [edges, *filter(None, [ragged, _large(data, edges)])]
 
 
-def _large(data: Data, base: Trial) -> Trial | None:
+def _large(data: Data, base: Variant) -> Variant | None:
     candidates = (_scaled(data, base, "large", factor, given_too=True) for factor in LARGE)
-    return next((trial for trial in candidates if trial and _stays_in_range(data, trial)), None)
+    return next((variant for variant in candidates if variant and _stays_in_range(data, variant)), None)
 
 
 _WHY_NOT = {
@@ -84,12 +84,12 @@ def _expand(asked: Sequence[str]) -> list[str]:
     return [kind for kind in KINDS if kind in asked or "all" in asked]
 
 
-def _first_that_fits(data: Data, candidates: Iterator[Mapping[str, int]], kind: str = "") -> Trial | None:
+def _first_that_fits(data: Data, candidates: Iterator[Mapping[str, int]], kind: str = "") -> Variant | None:
     for sizes in candidates:
         if all(guard.holds(sizes) for guard in data.graph.guards):
             try:
                 inputs = data.sampler.inputs(sizes, negative=not kind, ragged=kind == "ragged")
-                return replace(data.trial(inputs), kind=kind)
+                return replace(data.variant(inputs), kind=kind)
             except GraphcError:
                 continue
     return None
@@ -115,7 +115,7 @@ def _changed(sizes: Mapping[str, int], changes: Sequence[Callable[[int], int]]) 
                 yield {**sizes, **{name: change(sizes[name]) for name in names}}
 
 
-def _scaled(data: Data, base: Trial, kind: str, factor: float, *, given_too: bool) -> Trial | None:
+def _scaled(data: Data, base: Variant, kind: str, factor: float, *, given_too: bool) -> Variant | None:
     graph = data.graph
     factors = {
         name: own
@@ -132,7 +132,7 @@ def _scaled(data: Data, base: Trial, kind: str, factor: float, *, given_too: boo
 
     inputs = merged(base.inputs, Lazy({name: partial(times, name) for name in factors if name in graph.inputs}))
     replaced = Lazy({name: partial(times, name) for name in factors if name not in graph.inputs})
-    return Trial(base.sizes, dict(inputs), kind, replaced)
+    return Variant(base.sizes, dict(inputs), kind, replaced)
 
 
 def _factors(graph: Graph, factor: float) -> dict[str, float]:
@@ -160,12 +160,12 @@ def _factors(graph: Graph, factor: float) -> dict[str, float]:
     return factors
 
 
-def _stays_in_range(data: Data, trial: Trial) -> bool:
+def _stays_in_range(data: Data, variant: Variant) -> bool:
     """Whether every tensor of the golden has room below its dtype's largest value. A mask's -inf does not count."""
-    if any(tensor.isposinf().any() for tensor in merged(trial.inputs, trial.replaced).values()):
+    if any(tensor.isposinf().any() for tensor in merged(variant.inputs, variant.replaced).values()):
         return False
     try:
-        for node, _, results in walk(data.graph.nodes, data.operands(trial), trial.sizes):
+        for node, _, results in walk(data.graph.nodes, data.operands(variant), variant.sizes):
             for value, result in zip(node.outputs, results, strict=True):
                 if isinstance(result, Tensor) and value.dtype.is_float:
                     peak = result if node.op.exact else torch.abs(result)

@@ -16,7 +16,7 @@ from ...compiler.ir import Declaration, Graph, Node, Value, leading_to
 from ...golden import interpreter
 from ...runtimes.files.lazy import Lazy, merged, picked
 from ..progress import Progress, ticker
-from .variants import Data, Trial
+from .variants import Data, Variant
 
 
 @dataclass(frozen=True)
@@ -25,38 +25,38 @@ class Part:
     borrowed: Mapping[str, Value]
     """Its inputs and its state that the rest of the model computes."""
 
-    def data(self, whole: Data, tensors_for: Callable[[Trial], Mapping[str, Tensor] | None]) -> Data:
-        """The model's rounds, with the borrowed tensors of each. A round that has none is left out."""
+    def data(self, whole: Data, tensors_for: Callable[[Variant], Mapping[str, Tensor] | None]) -> Data:
+        """The model's variants, with the borrowed tensors of each. A variant that has none is left out."""
         data, graph = copy.copy(whole), self.graph
-        data.graph, data.trials = graph, []
+        data.graph, data.variants = graph, []
         storage = {name: str(self.borrowed.get(name, state.value).state) for name, state in graph.state.items()}
         data.state = picked(whole.state, storage)
-        for trial in whole.trials:
-            if (borrowed := tensors_for(trial)) is not None:
-                found = merged(whole.tensors(trial), borrowed).readers
-                own = [name for name in graph.state if name in borrowed or name in trial.replaced]
+        for variant in whole.variants:
+            if (borrowed := tensors_for(variant)) is not None:
+                found = merged(whole.tensors(variant), borrowed).readers
+                own = [name for name in graph.state if name in borrowed or name in variant.replaced]
                 own += [
                     name
                     for name, weight in graph.weights.items()
-                    if not weight.tied_to and (whole.graph.weights[name].tied_to or name) in trial.replaced
+                    if not weight.tied_to and (whole.graph.weights[name].tied_to or name) in variant.replaced
                 ]
                 inputs, replaced = (Lazy({name: found[name] for name in names}) for names in (graph.inputs, own))
-                data.trials.append(replace(trial, inputs=inputs, replaced=replaced))
+                data.variants.append(replace(variant, inputs=inputs, replaced=replaced))
         return data
 
     def on_the_goldens_inputs(self, whole: Data, progress: Progress) -> Data:
         before = replace(whole.graph, nodes=tuple(leading_to(whole.graph.nodes, self.borrowed)))
         count = sum(1 for _ in before.computed())
 
-        def golden(trial: Trial) -> Mapping[str, Tensor] | None:
-            tick, found = ticker(progress, f"golden up to the part {trial.label}".strip(), count), {}
+        def golden(variant: Variant) -> Mapping[str, Tensor] | None:
+            tick, found = ticker(progress, f"golden up to the part {variant.label}".strip(), count), {}
             try:
-                for value, held in interpreter.run(before, whole.operands(trial), trial.sizes):
+                for value, held in interpreter.run(before, whole.operands(variant), variant.sizes):
                     if value.name in self.borrowed:
                         found[value.name] = partial(interpreter.dense, held, value.dtype)
                     tick()
             except GraphcError:
-                if not trial.scaled:
+                if not variant.scaled:
                     raise
                 return None  # an index that was computed from the scaled values is out of range
             return Lazy(found)

@@ -11,13 +11,13 @@ from ...runtimes.files.lazy import picked
 from ...runtimes.files.tensor_files import BEFORE
 
 
-def renamed(tensors: Mapping[str, Any], rules: Sequence[tuple[str, str]]) -> Mapping[str, Any]:
-    """Each rule in turn renames the tensors whose whole name it matches. A `*` carries its text to the next `*` of NEW.
+def renamed(tensors: Mapping[str, Any], renamings: Sequence[tuple[str, str]]) -> Mapping[str, Any]:
+    """Each pair in turn renames the tensors whose whole name it matches. A `*` carries its text to the next `*` of NEW.
 
     A renamed tensor takes the place of one that had that name and was never renamed.
     """
     names = {name: name for name in tensors}
-    for old, new in rules:
+    for old, new in renamings:
         if new.count("*") > old.count("*"):
             raise GraphcError(f"in the renaming {old}={new}, the new name has more * than the old")
         pattern = re.compile("(.*?)".join(map(re.escape, old.split("*"))) + f"({re.escape(BEFORE)})?")

@@ -27,13 +27,13 @@ from .binding import Checkpoint, bind_inputs
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class Variant:
     """The data of one run."""
 
     sizes: Mapping[str, int]
     inputs: Mapping[str, Tensor]
     kind: str = ""
-    """What sets it apart from the first trial, other than its sizes: one of `rounds.KINDS`."""
+    """What sets it apart from the first variant, other than its sizes: one of `harder_variants.KINDS`."""
     replaced: Mapping[str, Tensor] = field(default_factory=dict)
     """Weights and state of its own."""
     end_to_end: bool = True
@@ -51,7 +51,7 @@ class Trial:
 
 
 class Data:
-    """Weights, starting state and trials for one graph. Weights and state are made or read on each use."""
+    """Weights, starting state and variants for one graph. Weights and state are made or read on each use."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Data:
         self.state: Mapping[str, Tensor] = merged(Lazy(made), start)
         self.sampled = {"weights": weights is None and bool(graph.weights), "inputs": not given and bool(graph.inputs)}
         self.notes: list[str] = []
-        self.trials = [self.trial(given or sampler.inputs(graph.dims))]
+        self.variants = [self.variant(given or sampler.inputs(graph.dims))]
 
     def _zeros(self, name: str) -> Tensor:
         """A large cache takes one element."""
@@ -84,30 +84,30 @@ class Data:
         zeros = torch.zeros((), dtype=torch_dtype(type.dtype)).expand(concrete(type.shape, {}))
         return zeros if zeros.numel() > AT_ONCE else zeros.contiguous()
 
-    def trial(self, inputs: Mapping[str, Tensor]) -> Trial:
-        """A trial of these inputs, once they are checked."""
+    def variant(self, inputs: Mapping[str, Tensor]) -> Variant:
+        """A variant of these inputs, once they are checked."""
         with signature_errors():
             sizes = self._manifest.sizes({name: tensor.shape for name, tensor in inputs.items()})
             self._manifest.check_values(merged(self.weights, self.state, inputs), sizes)
-        return Trial(sizes, inputs)
+        return Variant(sizes, inputs)
 
-    def label_of(self, trial: Trial) -> str:
-        return ", ".join(filter(None, (trial.label, self.label)))
+    def label_of(self, variant: Variant) -> str:
+        return ", ".join(filter(None, (variant.label, self.label)))
 
-    def tensors(self, trial: Trial) -> Mapping[str, Tensor]:
+    def tensors(self, variant: Variant) -> Mapping[str, Tensor]:
         """Every declared tensor."""
-        stored = merged(self.weights, self.state, trial.replaced)
+        stored = merged(self.weights, self.state, variant.replaced)
         tied = {name: stored.readers[w.tied_to] for name, w in self.graph.weights.items() if w.tied_to}
-        return merged(stored, Lazy(tied), trial.inputs)
+        return merged(stored, Lazy(tied), variant.inputs)
 
-    def operands(self, trial: Trial) -> Mapping[str, Any]:
+    def operands(self, variant: Variant) -> Mapping[str, Any]:
         """As `tensors`, for the golden alone: a huge weight that would have to be made whole comes as a Streamed."""
         weights, streams = self.weights, {}
         if isinstance(weights, Sampler | Checkpoint):
             for name in streamable(self.graph):
-                if ((weight := self.graph.weights[name]).tied_to or name) not in trial.replaced:
+                if ((weight := self.graph.weights[name]).tied_to or name) not in variant.replaced:
                     streams[name] = Streamed(partial(weights.blocks, name), concrete(weight.type.shape, {}))
-        return merged(self.tensors(trial), streams)
+        return merged(self.tensors(variant), streams)
 
     @contextlib.contextmanager
     def stored(self) -> Iterator[Path]:
@@ -118,10 +118,10 @@ class Data:
             try:
                 self.weights = save_declared(folder / "weights.safetensors", weights, self.graph.weights)
                 self.state = dict(save_declared(folder / "state.safetensors", state, self.graph.state))
-                for index, trial in enumerate(self.trials):
-                    own = merged(trial.replaced, trial.inputs)
+                for index, variant in enumerate(self.variants):
+                    own = merged(variant.replaced, variant.inputs)
                     declared = {name: d for name, d in self.graph.declarations().items() if name in own}
-                    save_declared(folder / f"inputs{index}.safetensors", own, declared, trial.sizes)
+                    save_declared(folder / f"inputs{index}.safetensors", own, declared, variant.sizes)
                 yield folder
             finally:
                 self.weights, self.state = weights, state

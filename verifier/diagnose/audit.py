@@ -16,8 +16,8 @@ from ...compiler.ir import Graph, Node, TensorType, Value
 from ...compiler.ops.contract.mistakes import Mistake
 from ...golden import replay
 from ...golden.interpreter import Held, operands_of, prepare, rounded, walk
-from ..data.harder_variants import KINDS, probing_rounds
-from ..data.variants import Data, Trial
+from ..data.harder_variants import KINDS, probing_variants
+from ..data.variants import Data, Variant
 from ..judge.advice import has_half_precision
 from ..judge.criterion import judge, norm
 from ..judge.tensors import EndToEnd, node_order, out_of_range
@@ -27,26 +27,26 @@ from ..report.audit import Audit, Fault
 from ..settings import Settings
 
 WORK_LIMIT = 10**12
-"""For the end-to-end runs of one round, each of which reruns the graph from the fault on."""
+"""For the end-to-end runs of one variant, each of which reruns the graph from the fault on."""
 _UNCHANGED = 1e-13
 
 
 def audit(graph: Graph, settings: Settings, *, exhaustive: bool = False) -> Audit:
     faults = [Fault.of(node, mistake) for node in graph.nodes for mistake in replay.mistakes_of(node, graph.dims)]
-    report = Audit(graph.name, graph.dtype.value, "", settings.rule, faults)
+    report = Audit(graph.name, graph.dtype.value, "", settings.criterion, faults)
     for data in _stored(graph, settings):
         report.data = settings.origin(data)
-        for trial in _cheapest_first([trial for trial in data.trials if trial.node_by_node]):
-            for fault in _seen_at_node(data, trial, [f for f in faults if not f.node_by_node], settings):
+        for variant in _cheapest_first([variant for variant in data.variants if variant.node_by_node]):
+            for fault in _seen_at_node(data, variant, [f for f in faults if not f.node_by_node], settings):
                 fault.node_by_node = True
-        for trial in _cheapest_first([trial for trial in data.trials if trial.end_to_end]):
-            _try_end_to_end(data, trial, faults, settings, math.inf if exhaustive else WORK_LIMIT)
+        for variant in _cheapest_first([variant for variant in data.variants if variant.end_to_end]):
+            _try_end_to_end(data, variant, faults, settings, math.inf if exhaustive else WORK_LIMIT)
     _find_hidden_effects(graph, data, [fault for fault in faults if not fault.matters and not fault.seen], settings)
     for remedy, other_graph, other, kind in _remedies(graph, settings):
         pending = [f for f in report.unseen if not f.exposed_by and (other_graph is graph or not f.noise)]
         for data in _stored(other_graph, other) if pending else ():
-            for trial in _cheapest_first([trial for trial in data.trials if not kind or trial.kind == kind]):
-                for fault in _seen_at_node(data, trial, [f for f in pending if not f.exposed_by], other):
+            for variant in _cheapest_first([variant for variant in data.variants if not kind or variant.kind == kind]):
+                for fault in _seen_at_node(data, variant, [f for f in pending if not f.exposed_by], other):
                     fault.exposed_by = remedy
     return report
 
@@ -58,8 +58,8 @@ def _stored(graph: Graph, settings: Settings) -> Iterator[Data]:
             yield data
 
 
-def _cheapest_first(trials: Sequence[Trial]) -> list[Trial]:
-    return sorted(trials, key=lambda trial: math.prod(trial.sizes.values()))
+def _cheapest_first(variants: Sequence[Variant]) -> list[Variant]:
+    return sorted(variants, key=lambda variant: math.prod(variant.sizes.values()))
 
 
 def _find_hidden_effects(graph: Graph, used: Data, faults: Sequence[Fault], settings: Settings) -> None:
@@ -67,19 +67,19 @@ def _find_hidden_effects(graph: Graph, used: Data, faults: Sequence[Fault], sett
     if not faults:
         return
     data = Data(graph, None, None, settings.seed, random_state=True)
-    data.trials = probing_rounds(data, _cheapest_first(used.trials)[0].sizes)
+    data.variants = probing_variants(data, _cheapest_first(used.variants)[0].sizes)
     with data.stored():
-        for trial in data.trials:
+        for variant in data.variants:
             list(
                 _seen_at_node(
-                    data, trial, [fault for fault in faults if not fault.matters], replace(settings, tolerance=None)
+                    data, variant, [fault for fault in faults if not fault.matters], replace(settings, tolerance=None)
                 )
             )
 
 
 def _remedies(graph: Graph, settings: Settings) -> Iterator[tuple[str, Graph, Settings, str]]:
     """What to change, the least first: its description, the graph and the settings, and the one round to look at."""
-    changes, settings = [], replace(settings, trials=1)
+    changes, settings = [], replace(settings, seeds=1)
     if settings.tolerance is not None:
         changes.append("no --rtol or --atol")
         yield changes[0], graph, (settings := replace(settings, tolerance=None)), ""
@@ -113,26 +113,26 @@ def _widened(graph: Graph) -> Graph:
 
 
 def _sites(
-    data: Data, trial: Trial, faults: Sequence[Fault], settings: Settings, step: str
+    data: Data, variant: Variant, faults: Sequence[Fault], settings: Settings, step: str
 ) -> Iterator[tuple[Node, Mapping[str, Held], list[tuple[Fault, Mistake]]]]:
     """Each node that has faults to try, with an honest port's tensors before it."""
     by_node: dict[str, list[Fault]] = {}
     for fault in faults:
         by_node.setdefault(fault.node.name, []).append(fault)
-    tick = ticker(settings.progress, f"{step} {trial.label}".strip(), len(by_node))
-    for node, known, _ in walk(data.graph.nodes, data.tensors(trial), trial.sizes) if by_node else ():
+    tick = ticker(settings.progress, f"{step} {variant.label}".strip(), len(by_node))
+    for node, known, _ in walk(data.graph.nodes, data.tensors(variant), variant.sizes) if by_node else ():
         if own := by_node.pop(node.name, None):
-            mistakes = {mistake.says: mistake for mistake in replay.mistakes_of(node, trial.sizes)}
+            mistakes = {mistake.says: mistake for mistake in replay.mistakes_of(node, variant.sizes)}
             yield node, known, [(fault, mistakes[fault.says]) for fault in own if fault.says in mistakes]
             tick()
         if not by_node:
             return
 
 
-def _planted(node: Node, operands: Sequence[Held], trial: Trial, mistake: Mistake) -> list[Held] | None:
+def _planted(node: Node, operands: Sequence[Held], variant: Variant, mistake: Mistake) -> list[Held] | None:
     """The mistaken results in float64, or None if the mistake makes no sense for these operands."""
     try:
-        return replay.apply(node, operands, trial.sizes, mistake, exact=True)
+        return replay.apply(node, operands, variant.sizes, mistake, exact=True)
     except GraphcError:
         return None
 
@@ -141,20 +141,20 @@ def _rounded(node: Node, results: Sequence[Held]) -> dict[str, Held]:
     return {value.name: result for value, result in zip(node.outputs, rounded(node, results), strict=True)}
 
 
-def _seen_at_node(data: Data, trial: Trial, faults: Sequence[Fault], settings: Settings) -> Iterator[Fault]:
+def _seen_at_node(data: Data, variant: Variant, faults: Sequence[Fault], settings: Settings) -> Iterator[Fault]:
     """Those that the node-by-node judge fails. It also notes which have any effect."""
-    errors = ErrorModel(data.graph, data.tensors(trial), trial.sizes)
-    for node, known, planted in _sites(data, trial, faults, settings, "planting node by node"):
+    errors = ErrorModel(data.graph, data.tensors(variant), variant.sizes)
+    for node, known, planted in _sites(data, variant, faults, settings, "planting node by node"):
         operands = prepare(node, operands_of(node, known), torch.float64)
         errors.live.clear()
         for value, operand in zip(node.inputs, operands, strict=True):
             errors.know(value.name, operand)
         every = [True] * len(node.outputs)
         expectations = list(errors.step(node, every, every))
-        if trial.scaled and any(map(out_of_range, expectations)):
+        if variant.scaled and any(map(out_of_range, expectations)):
             continue
         for fault, mistake in planted:
-            if (results := _planted(node, operands, trial, mistake)) is None:
+            if (results := _planted(node, operands, variant, mistake)) is None:
                 continue
             stored = _rounded(node, results)
             if any(judge(e, stored[e.value.name], settings.tolerance).status == "failed" for e in expectations):
@@ -167,10 +167,10 @@ def _seen_at_node(data: Data, trial: Trial, faults: Sequence[Fault], settings: S
                 )
 
 
-def _try_end_to_end(data: Data, trial: Trial, faults: Sequence[Fault], settings: Settings, limit: float) -> None:
+def _try_end_to_end(data: Data, variant: Variant, faults: Sequence[Fault], settings: Settings, limit: float) -> None:
     graph = data.graph
     order = node_order(graph)
-    remaining = list(accumulate(replay.work(node, trial.sizes) for node in reversed(graph.nodes)))[::-1]
+    remaining = list(accumulate(replay.work(node, variant.sizes) for node in reversed(graph.nodes)))[::-1]
     chosen: list[Fault] = []
     spent = 0
     for fault in sorted((fault for fault in faults if not fault.in_outputs), key=_priority(graph)):
@@ -180,16 +180,18 @@ def _try_end_to_end(data: Data, trial: Trial, faults: Sequence[Fault], settings:
             fault.end_to_end = fault.end_to_end or None
     if not chosen:
         return
-    expected = EndToEnd(data, trial, ticker(settings.progress, f"golden {trial.label}".strip(), len(graph.nodes)))
+    expected = EndToEnd(data, variant, ticker(settings.progress, f"golden {variant.label}".strip(), len(graph.nodes)))
     wanted = frozenset(value.name for value in graph.results().values())
-    for node, known, planted in _sites(data, trial, chosen, settings, "planting end to end"):
+    for node, known, planted in _sites(data, variant, chosen, settings, "planting end to end"):
         operands = prepare(node, operands_of(node, known), torch.float64)
         for fault, mistake in planted:
-            if (results := _planted(node, operands, trial, mistake)) is None:
+            if (results := _planted(node, operands, variant, mistake)) is None:
                 continue
             found = _rounded(node, results)
             try:
-                found |= replay.finish(graph.nodes[order[node.name] + 1 :], ChainMap(found, known), trial.sizes, wanted)  # type: ignore[arg-type]
+                found |= replay.finish(
+                    graph.nodes[order[node.name] + 1 :], ChainMap(found, known), variant.sizes, wanted
+                )  # type: ignore[arg-type]
             except GraphcError:  # it made an index or a length that a run would stop at
                 fault.end_to_end = fault.in_outputs = True
                 continue

@@ -24,7 +24,7 @@ from ...runtimes.files.lazy import merged
 from ...runtimes.files.tensor_files import write_tensors
 from ...runtimes.process.worker import Worker
 from ..against import verify_tensors
-from ..data.variants import Data, Trial
+from ..data.variants import Data, Variant
 from ..judge.ranks import copies_of
 from ..report.verification import Result
 from ..settings import Settings
@@ -38,10 +38,10 @@ _MANIFEST = "repro.json"
 def write_repro(result: Result, settings: Settings, folder: Path) -> str:
     """Returns what was written, or why nothing was, in a sentence."""
     assert result.failing is not None
-    data, trial, given = result.failing
+    data, variant, given = result.failing
     graph = data.graph
     if given is not None:
-        return _from_tensors(graph, result, data, trial, given, settings, folder)
+        return _from_tensors(graph, result, data, variant, given, settings, folder)
     options = replace(settings.options, settings=settings_of(result.target, None, settings.options.settings))
     settings = replace(
         settings, grad=settings.grad and not any(f.status == "failed" for f in (*result.end_to_end, *result.nodes))
@@ -49,7 +49,7 @@ def write_repro(result: Result, settings: Settings, folder: Path) -> str:
     # A worker that has run a model itself can no longer fork its ranks, and each would import torch for every try.
     with contextlib.ExitStack() as stack:
         workers = {ranks: stack.enter_context(Worker()) for ranks in {1, graph.ranks}}
-        search = _Search(graph, result, data, trial, replace(settings, options=options), workers)
+        search = _Search(graph, result, data, variant, replace(settings, options=options), workers)
         excerpt = search.smallest()
     if excerpt is None:
         return "the failure did not come back when it was run again, so there is no repro."
@@ -64,7 +64,7 @@ def _from_tensors(
     graph: Graph,
     result: Result,
     data: Data,
-    trial: Trial,
+    variant: Variant,
     given: Mapping[str, Tensor],
     settings: Settings,
     folder: Path,
@@ -73,7 +73,7 @@ def _from_tensors(
     if (bad := result.first_bad) is None:
         return "no node is wrong by itself, so there is no smaller spec to write."
     nodes = [node for node in graph.nodes if node.name in bad.span]
-    excerpt = cut(graph, nodes, merged(given, data.tensors(trial)), trial.sizes, free=True)
+    excerpt = cut(graph, nodes, merged(given, data.tensors(variant)), variant.sizes, free=True)
     keys = {name: name for name in excerpt.graph.results() if name in given}
     keys |= {v.state or v.name: v.name for v in nodes[-1].outputs if v.name in given}
     rank = min(bad.ranks, default=0)  # its own copy may be the only wrong one
@@ -90,10 +90,16 @@ def _on(excerpt: Excerpt, settings: Settings) -> Settings:
 
 class _Search:
     def __init__(
-        self, graph: Graph, result: Result, data: Data, trial: Trial, settings: Settings, workers: Mapping[int, Worker]
+        self,
+        graph: Graph,
+        result: Result,
+        data: Data,
+        variant: Variant,
+        settings: Settings,
+        workers: Mapping[int, Worker],
     ) -> None:
         self._graph, self._result, self._settings, self._workers = graph, result, settings, workers
-        self._tensors, self._sizes = data.tensors(trial), trial.sizes
+        self._tensors, self._sizes = data.tensors(variant), variant.sizes
         self._best: Excerpt | None = None
 
     def smallest(self) -> Excerpt | None:

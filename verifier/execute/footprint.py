@@ -89,8 +89,8 @@ def _worker(graph: Graph, sizes: Mapping[str, int], device: str, results: int) -
 
 
 def ways_to_verify(graph: Graph, *, runs_target: bool) -> list[str]:
-    rounds = (frame.prefix for node in graph.nodes for frame in node.scope if frame.round is not None)
-    example = f", as in --nodes '{prefix}*'" if (prefix := next(rounds, None)) else ""
+    repeats = (frame.prefix for node in graph.nodes for frame in node.scope if frame.iteration is not None)
+    example = f", as in --nodes '{prefix}*'" if (prefix := next(repeats, None)) else ""
     dump = "--against FILE judges a dump from another machine, in the memory of about one layer"
     return [f"--nodes PATTERN checks a part of the model alone{example}", *[dump] * runs_target]
 

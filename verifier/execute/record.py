@@ -46,8 +46,8 @@ def record(graph: Graph, target: str, settings: Settings, path: Path, *, dump: b
         need = footprint.running(graph, sizes, settings.options.device, exposed)
     footprint.require_fit(need, sizes, ["graphc build writes an artifact to run on a larger machine"])
     data = Data(graph, settings.weights, settings.inputs, settings.seed, random_state=False)
-    (trial,) = data.trials
-    layout = {name: (interpreter.torch_dtype(v.dtype), concrete(v.shape, trial.sizes)) for name, v in values.items()}
+    (variant,) = data.variants
+    layout = {name: (interpreter.torch_dtype(v.dtype), concrete(v.shape, variant.sizes)) for name, v in values.items()}
 
     # A dump holds all that is needed to judge it, so also the state that the inputs gave.
     before = {name + BEFORE: name for name in graph.updates if dump and name in (settings.inputs or ())}
@@ -55,7 +55,7 @@ def record(graph: Graph, target: str, settings: Settings, path: Path, *, dump: b
 
     def write(results: Iterator[tuple[str, Tensor]], simulated: bool = False) -> None:
         def every() -> Iterator[tuple[str, Tensor]]:
-            rest, declared = dict.fromkeys(layout), data.tensors(trial)
+            rest, declared = dict.fromkeys(layout), data.tensors(variant)
             for name, tensor in results:
                 del rest[name]
                 yield name, tensor
@@ -70,7 +70,7 @@ def record(graph: Graph, target: str, settings: Settings, path: Path, *, dump: b
         with (
             Worker() as worker,
             scratch_runner(data, settings.options.device, settings.timeout) as runner,
-            runner.run(worker, files, [trial]) as (results,),
+            runner.run(worker, files, [variant]) as (results,),
         ):
             layout |= {key: layout[name] for name in values for key in copies_of(name, graph.ranks, results).values()}
             found = ((name, results[name]) for name in layout if name in results)
@@ -80,11 +80,11 @@ def record(graph: Graph, target: str, settings: Settings, path: Path, *, dump: b
 
 def _run_golden(data: Data, values: Mapping[str, Value], settings: Settings) -> Iterator[tuple[str, Tensor]]:
     """Each as it is computed, so that a dump is never held."""
-    (trial,) = data.trials
+    (variant,) = data.variants
     names: dict[str, list[str]] = {}
     for name, value in values.items():
         names.setdefault(value.name, []).append(name)
     tick = ticker(settings.progress, GOLDEN, sum(1 for _ in data.graph.computed()))
-    for value, result in interpreter.run(data.graph, data.operands(trial), trial.sizes):
+    for value, result in interpreter.run(data.graph, data.operands(variant), variant.sizes):
         yield from ((name, interpreter.dense(result, value.dtype)) for name in names.get(value.name, ()))
         tick()

@@ -16,20 +16,20 @@ from ...compiler.targets.codegen.files import Files
 from ...runtimes.files.tensor_files import read_tensors, write_tensors
 from ...runtimes.process.worker import Worker
 from ...runtimes.ranks import SPARE_SECONDS
-from ..data.variants import Data, Trial
+from ..data.variants import Data, Variant
 
 
 class Runner:
     def __init__(self, data: Data, folder: Path, device: str, timeout: float) -> None:
         self._folder, self._device, self._timeout = folder, device, timeout
-        self._trials, self._ranks = data.trials, data.graph.ranks
+        self._variants, self._ranks = data.variants, data.graph.ranks
         self._numbers = itertools.count()
 
     @contextlib.contextmanager
     def run(
-        self, worker: Worker, files: Files, trials: Sequence[Trial], probes: Mapping[str, Tensor] | None = None
+        self, worker: Worker, files: Files, variants: Sequence[Variant], probes: Mapping[str, Tensor] | None = None
     ) -> Iterator[list[Mapping[str, Tensor]]]:
-        """The outputs and the state after each of those trials. They can be read until the block ends.
+        """The outputs and the state after each of those variants. They can be read until the block ends.
 
         With `probes` for the outputs, the gradients take the place of the state.
         """
@@ -38,7 +38,7 @@ class Runner:
             write_files(place / "artifact", files)
         except OSError as error:
             raise GraphcError(f"cannot write to {place}: {error.strerror}; TMPDIR names another folder") from None
-        state, numbers = self._folder / "state.safetensors", map(self._trials.index, trials)
+        state, numbers = self._folder / "state.safetensors", map(self._variants.index, variants)
         runs = [([state, self._folder / f"inputs{i}.safetensors"], place / f"outputs{i}.safetensors") for i in numbers]
         try:
             job = [place / "artifact", self._device, self._folder / "weights.safetensors", runs]

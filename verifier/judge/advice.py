@@ -15,7 +15,7 @@ from ...compiler.ir import Graph, Node
 from ...compiler.ops.contract.tensors import ROUNDING
 from ...golden.backward import pull_back
 from ...golden.interpreter import Held, Live, evaluate, operands_of, precision_of, prepare
-from ..data.variants import Data, Trial
+from ..data.variants import Data, Variant
 from ..report.verification import Advice
 from .yardstick import underflow
 
@@ -45,9 +45,9 @@ def range_advice(graph: Graph, peaks: Mapping[str, float]) -> Iterator[Advice]:
             yield _advice(kind, nodes, peak, f"reaches {peak:.4g}, {how} {dtype} (at most {dtype.largest:.5g})")
 
 
-def error_advice(data: Data, trial: Trial, memory: int) -> Iterator[Advice]:
+def error_advice(data: Data, variant: Variant, memory: int) -> Iterator[Advice]:
     """The fewest lines of the spec whose roundings make up most of the outputs' error."""
-    variances = _rounding_variances(data.graph, data.operands(trial), trial.sizes, memory)
+    variances = _rounding_variances(data.graph, data.operands(variant), variant.sizes, memory)
     total, told = sum(variances.values()), 0.0
     if not 0 < total < math.inf:
         return
@@ -59,8 +59,8 @@ def error_advice(data: Data, trial: Trial, memory: int) -> Iterator[Advice]:
             return
 
 
-def fits_in_memory(graph: Graph, trial: Trial) -> bool:
-    return sum(2 * v.type.nbytes(trial.sizes) for v in graph.computed() if not v.state) <= MEMORY_LIMIT
+def fits_in_memory(graph: Graph, variant: Variant) -> bool:
+    return sum(2 * v.type.nbytes(variant.sizes) for v in graph.computed() if not v.state) <= MEMORY_LIMIT
 
 
 def _by_line(nodes: Sequence[Node]) -> list[list[Node]]:

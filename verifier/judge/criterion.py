@@ -1,4 +1,4 @@
-"""The rule that decides whether one tensor passes."""
+"""The criterion that decides whether one tensor passes."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def judge(expected: Expectation, actual: Held, tolerance: Tolerance | None) -> F
 def _judge_cache(
     finding: Finding, expected: Expectation, truth: Cache, actual: Held, tolerance: Tolerance | None
 ) -> Finding:
-    """The written rows by the usual rule, apart from those that slots race for. Every other row must be as it was."""
+    """The written rows as usual, apart from those that slots race for. Every other row must be as it was."""
     if isinstance(actual, Tensor):
         if (slot := _first_stray_row(truth, actual, torch_dtype(expected.value.dtype))) is not None:
             return finding.failed(f"row {slot} of the cache changed, though no slot names it")

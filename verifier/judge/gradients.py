@@ -24,7 +24,7 @@ from ...golden import replay
 from ...golden.backward import pull_back
 from ...golden.interpreter import Held, dense, precision_of, torch_dtype
 from ...runtimes.training import gradient_name
-from ..data.variants import Data, Trial
+from ..data.variants import Data, Variant
 from ..report.verification import Finding
 from .criterion import Tolerance, judge
 from .yardstick import ErrorModel, Expectation, Track, measured_error
@@ -73,13 +73,13 @@ def probes(graph: Graph, sizes: Mapping[str, int]) -> dict[str, Tensor]:
 
 
 def judge_gradients(
-    data: Data, trial: Trial, tensors: Mapping[str, Tensor], tolerance: Tolerance | None
+    data: Data, variant: Variant, tensors: Mapping[str, Tensor], tolerance: Tolerance | None
 ) -> list[Finding]:
     """From the outputs backwards. Each finding has the last node that reads the input or the weight."""
 
     def judged(first_wins: bool) -> list[Finding]:
-        found = (judge(e, tensors[e.value.name], tolerance) for e in _expectations(data, trial, tensors, first_wins))
-        return [replace(finding, sizes=data.label_of(trial)) for finding in found]
+        found = (judge(e, tensors[e.value.name], tolerance) for e in _expectations(data, variant, tensors, first_wins))
+        return [replace(finding, sizes=data.label_of(variant)) for finding in found]
 
     def failures(findings: list[Finding]) -> int:
         return sum(finding.status == "failed" for finding in findings)
@@ -99,9 +99,11 @@ def _varying(graph: Graph) -> set[str]:
     return names
 
 
-def _expectations(data: Data, trial: Trial, tensors: Mapping[str, Tensor], first_wins: bool) -> Iterator[Expectation]:
-    graph, sizes = differentiated(data.graph), trial.sizes
-    errors, own, varying = ErrorModel(graph, data.tensors(trial), sizes), set(kinks(data.graph)), _varying(graph)
+def _expectations(
+    data: Data, variant: Variant, tensors: Mapping[str, Tensor], first_wins: bool
+) -> Iterator[Expectation]:
+    graph, sizes = differentiated(data.graph), variant.sizes
+    errors, own, varying = ErrorModel(graph, data.tensors(variant), sizes), set(kinks(data.graph)), _varying(graph)
     tracks: dict[str, Track] = {}
     for node in graph.nodes:
         unjudged = [False] * len(node.outputs)

@@ -18,7 +18,7 @@ from ...golden.cache import Cache
 from ...golden.interpreter import Held, torch_dtype
 from ...runtimes.files.lazy import Lazy
 from ...runtimes.tensors import as_tensor
-from ..data.variants import Data, Trial
+from ..data.variants import Data, Variant
 from ..report.verification import Finding
 from .cause import explain
 from .criterion import Tolerance
@@ -29,22 +29,22 @@ from .yardstick import MOST_DRAWS, ErrorModel, Expectation, Track
 Tick = Callable[[], None]
 """Called after each node."""
 MOST_EXPLAINED = 8
-"""A cause is sought for this many failures in each round."""
+"""A cause is sought for this many failures in each variant."""
 NEAR_MISS = 30
 """Up to this many yardsticks, a failure end to end may be the luck of too few draws."""
 
 
 class EndToEnd:
-    """What the outputs and the state should be after one trial. It is worked out once and serves every target."""
+    """What the outputs and the state should be after one variant. It is worked out once and serves every target."""
 
-    def __init__(self, data: Data, trial: Trial, tick: Tick, *, once: bool = False) -> None:
+    def __init__(self, data: Data, variant: Variant, tick: Tick, *, once: bool = False) -> None:
         """With `once`, the golden runs during the one call of `judge`, and no layer's state is kept after its turn."""
-        self._errors = partial(ErrorModel, data.graph, data.operands(trial), trial.sizes)
+        self._errors = partial(ErrorModel, data.graph, data.operands(variant), variant.sizes)
         errors = self._errors()
         self._once, self._draw_count = once, errors.draw_count
         self._graph, self._order = data.graph, node_order(data.graph)
-        self.trial, self.peaks = trial, errors.peaks
-        self._label, self._names = data.label_of(trial), list(data.graph.results())
+        self.variant, self.peaks = variant, errors.peaks
+        self._label, self._names = data.label_of(variant), list(data.graph.results())
         expected = _expected_results(errors, tick)
         self._expected = expected if once else list(expected)
 
@@ -72,7 +72,7 @@ class EndToEnd:
                 copies = _copies(self._graph, name, tensors)
                 found[name] = judge_on_ranks(self._graph, expected, _read(tensors, name), copies, tolerance)[0]
         findings = [(name, found[name]) for name in self._names if name in found]
-        findings = [(name, f) for name, f in findings if not (self.trial.scaled and f.status == "inconclusive")]
+        findings = [(name, f) for name, f in findings if not (self.variant.scaled and f.status == "inconclusive")]
         return [replace(_ordered(f, self._order), tensor=name, sizes=self._label) for name, f in findings]
 
 
@@ -92,12 +92,12 @@ def _expected_results(errors: ErrorModel, tick: Tick) -> Iterator[tuple[str, Exp
 class NodeByNode:
     """Recomputes each node from the candidate's own operands. Where a tensor is missing, the golden bridges the gap."""
 
-    def __init__(self, data: Data, trial: Trial, tolerance: Tolerance | None, error_maps: bool = False) -> None:
+    def __init__(self, data: Data, variant: Variant, tolerance: Tolerance | None, error_maps: bool = False) -> None:
         self.findings: list[Finding] = []
-        self._graph, self.trial, self._label = data.graph, trial, data.label_of(trial)
+        self._graph, self.variant, self._label = data.graph, variant, data.label_of(variant)
         self._tolerance, self._error_maps = tolerance, error_maps
         self._explained = 0
-        self._errors = ErrorModel(data.graph, data.operands(trial), trial.sizes)
+        self._errors = ErrorModel(data.graph, data.operands(variant), variant.sizes)
         self._order = node_order(data.graph)
         self._final_names = {value.name: name for name, value in data.graph.updates.items()}
         self._lost: set[str] = set()
@@ -133,7 +133,7 @@ class NodeByNode:
         except GraphcError as error:  # an earlier node gave indices or lengths that make no sense
             for value in node.outputs:
                 self._lost.add(value.name)
-                if (key := keys[value.name]) and not self.trial.scaled:
+                if (key := keys[value.name]) and not self.variant.scaled:
                     self.findings.append(Finding.about(value, node, [node.name]).inconclusive(error.message))
                     if key == value.name:
                         self._know(value, _read(tensors, key))
@@ -143,7 +143,7 @@ class NodeByNode:
             actual: Held = _read(tensors, key)
             if key == rows_name(value.name):
                 actual = _with_rows(operands[node.outputs.index(value)], operands[-1], actual)
-            if self.trial.scaled and out_of_range(expected):
+            if self.variant.scaled and out_of_range(expected):
                 self._lost.add(value.name)
                 continue
             span = (self._graph.nodes[self._order[name]] for name in expected.track.bridged)
@@ -155,7 +155,7 @@ class NodeByNode:
                 finding = replace(finding, error_map=error_map(expected, judged, self._tolerance))
             if finding.status == "failed" and self._explained < MOST_EXPLAINED:
                 finding = self._explain(finding, expected, judged, live, tensors)
-            if finding.status != "inconclusive" or not self.trial.scaled:
+            if finding.status != "inconclusive" or not self.variant.scaled:
                 self.findings.append(finding)
             if actual.shape == expected.track.truth.shape:
                 self._know(value, actual)
@@ -181,7 +181,7 @@ class NodeByNode:
             else:
                 return finding
         self._explained += 1
-        return explain(finding, expected, actual, span, Lazy(readers), self.trial.sizes, self._tolerance)
+        return explain(finding, expected, actual, span, Lazy(readers), self.variant.sizes, self._tolerance)
 
     def _know(self, value: Value, actual: Held) -> None:
         self._lost.discard(value.name)

@@ -22,7 +22,7 @@ class Fault:
     """It can change the node's result, at these sizes."""
     node_by_node: bool = False
     end_to_end: bool | None = False
-    """Whether that stage fails with the fault planted. None if it was not tried in every round."""
+    """Whether that stage fails with the fault planted. None if it was not tried in every variant."""
     in_outputs: bool = False
     """End to end it shows in an output, and not in the state alone."""
     exposed_by: str | None = None

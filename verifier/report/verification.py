@@ -12,7 +12,7 @@ from ...compiler.ir import Node, Value
 from ...compiler.version import VERSION
 
 if TYPE_CHECKING:
-    from ..data.variants import Data, Trial
+    from ..data.variants import Data, Variant
 
 Status = Literal["passed", "failed", "inconclusive", "crashed"]
 
@@ -37,7 +37,7 @@ class Finding:
     ranks: tuple[int, ...] = ()
     """With tensor parallelism, the ranks on which it failed."""
     sizes: str = ""
-    """The round of data: its sizes, its kind and its seed."""
+    """The variant of data: its sizes, its kind and its seed."""
     rms_yardsticks: float | None = None
     worst_yardsticks: float | None = None
     relative_error: float | None = None
@@ -117,7 +117,7 @@ class Result:
     """The tensors that were given to be judged, and that the graph has no name for."""
     notes: list[str] = field(default_factory=list)
     error: str | None = None
-    failing: tuple[Data, Trial, Mapping[str, Any] | None] | None = None
+    failing: tuple[Data, Variant, Mapping[str, Any] | None] | None = None
     """The data on which it failed first, with the tensors that were judged if they were given. A repro starts there."""
 
     @property

@@ -1,4 +1,4 @@
-"""The checks that the shape rules of ops share."""
+"""The checks that ops make of their operands."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ...ir import Guard, TensorType
 
 
 class OperandError(GraphcError):
-    """A shape rule's complaint about one operand or attribute, so that the loader can point at it."""
+    """An op's complaint about one operand or attribute, so that the loader can point at it."""
 
     def __init__(self, message: str, about: str) -> None:
         super().__init__(message)

@@ -51,7 +51,7 @@ class _Wiring:
             for value in node.inputs
             if value.name in views
             and not isinstance(node.op, Host)
-            and any(frame.round is not None for frame in set(node.scope) ^ set(views[value.name].scope))
+            and any(frame.iteration is not None for frame in set(node.scope) ^ set(views[value.name].scope))
         }
 
     def run(self) -> tuple[Graph, dict[str, Value]]:

@@ -157,7 +157,7 @@ class _Outliner:
             frame.callee, localise(inputs), localise(owned), steps, localise(outputs), _dims(body), names
         )
         function = self.functions.setdefault(_likeness(function), function)
-        iterations = None if frame.round is None else range(frame.round, frame.round + 1)
+        iterations = None if frame.iteration is None else range(frame.iteration, frame.iteration + 1)
         return Call(frame.name, function, iterations, tuple(inputs), tuple(outputs))
 
 

@@ -75,7 +75,7 @@ def assert_divides_rightly(graph, tensors, sizes):
 
 def sample(graph):
     data = Data(graph, None, None, 0, random_state=True)
-    return dict(data.tensors(data.trials[0])), data.trials[0].sizes
+    return dict(data.tensors(data.variants[0])), data.variants[0].sizes
 
 
 @pytest.mark.slow

@@ -43,8 +43,8 @@ def page(graph: Graph, report: Report | None) -> str:
 
 def _node(node: Node) -> dict[str, Any]:
     calls = []
-    for frame in node.scope:  # a repeat is one group, with a group for each round
-        calls += [[frame.prefix[:-1].rpartition(".")[0], f"rounds of {frame.callee}"]] * (frame.round is not None)
+    for frame in node.scope:  # a repeat is one group, with a group for each iteration
+        calls += [[frame.prefix[:-1].rpartition(".")[0], f"rounds of {frame.callee}"]] * (frame.iteration is not None)
         calls.append([frame.prefix[:-1], frame.callee])
     return {
         "name": node.name,

@@ -33,7 +33,7 @@ def counts(graph, *ops):
 
 
 def is_rolled(graph, rounds):
-    return any(frame.round == rounds - 1 for node in graph.nodes for frame in node.scope)
+    return any(frame.iteration == rounds - 1 for node in graph.nodes for frame in node.scope)
 
 
 @pytest.mark.parametrize(
