@@ -1,86 +1,23 @@
 """The typed IR: one flat, immutable list of nodes in single-assignment form.
 
-Calls are inlined. Each node remembers the calls that it came from (its `scope`), from which `targets/outline.py`
-rebuilds one function for a repeated layer.
+Calls are inlined. Each node remembers the calls that it came from (its `scope`), from which the code
+generator rebuilds one function for a repeated layer.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from . import dims
-from .dims import Shape, Size
-from .dtypes import DType, Scalar
+from .dtypes import DType
 from .errors import Span
-
-if TYPE_CHECKING:
-    from .ops.contract.op import Op
-
-
-@dataclass(frozen=True, slots=True)
-class TensorType:
-    dtype: DType
-    shape: Shape
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def numel(self) -> Size:
-        return dims.product(self.shape)
-
-    def with_shape(self, *shape: Size) -> TensorType:
-        return TensorType(self.dtype, shape)
-
-    def with_axis(self, axis: int, size: Size) -> TensorType:
-        return self.with_shape(*self.shape[:axis], size, *self.shape[axis:][1:])
-
-    def nbytes(self, sizes: Mapping[str, int]) -> int:
-        return int(dims.substitute(self.numel, sizes)) * self.dtype.itemsize
-
-    def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Value:
-    """A tensor. Its name is unique in its graph, so tables of values are keyed by name."""
-
-    name: str
-    type: TensorType
-    state: str | None = None
-    """The state tensor that this is a version of."""
-    data: Any = None
-    """Set for a constant, which no node writes: a Python number at rank 0, else a numpy array."""
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
-    def rank(self) -> int:
-        return len(self.type.shape)
-
-    @property
-    def is_constant(self) -> bool:
-        return self.data is not None
-
-    @property
-    def is_literal(self) -> bool:
-        return self.data is not None and not self.type.shape
-
-
-def literal(number: Scalar, dtype: DType) -> Value:
-    """A number as a constant of rank 0. The tab keeps its name apart from a spec's names, which are printable."""
-    rounded = dtype.round(number)
-    return Value(f"{dtype}({rounded!r})\t", TensorType(dtype, ()), data=rounded)
+from .ops.contract.op import Op
+from .values import Guard as Guard
+from .values import TensorType as TensorType
+from .values import Value as Value
+from .values import literal as literal
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -175,19 +112,6 @@ class Declaration:
     @property
     def type(self) -> TensorType:
         return self.value.type
-
-
-@dataclass(frozen=True, slots=True)
-class Guard:
-    """A condition on the free dims, checked at run time: `size` is zero, or not negative."""
-
-    size: Size
-    zero: bool
-    message: str
-
-    def holds(self, sizes: Mapping[str, int]) -> bool:
-        number: int = dims.substitute(self.size, sizes)
-        return number == 0 if self.zero else number >= 0
 
 
 @dataclass(frozen=True, eq=False, repr=False)

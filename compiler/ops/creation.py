@@ -8,7 +8,7 @@ from pydantic import Field
 
 from ..dims import Dim, Size
 from ..dtypes import BOOL, I64
-from ..ir import TensorType
+from ..values import TensorType
 from .contract.attributes import Dtype, Nested, Number, NumberOrSize, map_nested, nested_shape
 from .contract.cases import Case, Rejects
 from .contract.checks import expect

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from ..dtypes import BOOL
-from ..ir import Guard, TensorType
+from ..values import Guard, TensorType
 from .contract.attributes import Int
 from .contract.cases import Case, Rejects
 from .contract.checks import at_least, expect, expect_index, normal_axis

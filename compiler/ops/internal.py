@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..ir import TensorType
+from ..values import TensorType
 from .contract.op import Op
 from .products import Matmul
 

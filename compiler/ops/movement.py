@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from .. import dims
 from ..dims import Dim
-from ..ir import Guard, TensorType, Value
+from ..values import Guard, TensorType, Value
 from .contract.attributes import Bound, Count, Int, Ints, Size
 from .contract.cases import Case, Rejects
 from .contract.checks import at_least, equal_sizes, expect, expect_one_dtype, normal_axis

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from .. import dims
 from ..dtypes import F16
-from ..ir import TensorType, Value
+from ..values import TensorType, Value
 from .contract.attributes import Count, Epsilon
 from .contract.cases import Case, Rejects
 from .contract.checks import expect, expect_float, expect_shape

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
 from ..dims import Size
-from ..ir import Guard, TensorType, Value
+from ..values import Guard, TensorType, Value
 from .contract.attributes import Natural, Number, Word
 from .contract.cases import Case, Rejects
 from .contract.checks import at_least, expect

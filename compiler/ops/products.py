@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..dtypes import BF16, F16, F32, DType
-from ..ir import TensorType, Value
+from ..values import TensorType, Value
 from .contract.cases import Case, Rejects
 from .contract.checks import broadcast, expect, expect_float, expect_layout, expect_shape
 from .contract.division import Division, aligned, first_only

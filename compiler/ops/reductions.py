@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
 from ..dtypes import BOOL, I64
-from ..ir import TensorType, Value
+from ..values import TensorType, Value
 from .contract.attributes import Flag, Int, Ints
 from .contract.cases import Case, Rejects
 from .contract.checks import expect, expect_float, normal_axis

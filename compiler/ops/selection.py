@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..dtypes import BOOL, I64
-from ..ir import Guard, TensorType
+from ..values import Guard, TensorType
 from .contract.attributes import Count, Int
 from .contract.cases import Case, Rejects
 from .contract.checks import at_least, expect, normal_axis

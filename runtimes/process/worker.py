@@ -6,6 +6,7 @@ The parent sends one JSON job a line, and the worker answers each with one line.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import queue
@@ -45,10 +46,15 @@ class Worker:
         child = self._child = self._child or self._start()
         child.clear_log()
         answers: queue.Queue[bytes] = queue.Queue()
+
+        def listen() -> None:
+            with contextlib.suppress(OSError, ValueError):  # a timeout closed the pipe
+                answers.put(child.stdout.readline())
+
         try:
             with child.exchange():
                 child.stdin.write(job.encode() + b"\n")
-                threading.Thread(target=lambda: answers.put(child.stdout.readline()), daemon=True).start()
+                threading.Thread(target=listen, daemon=True).start()
                 if not (line := answers.get(timeout=min(timeout, threading.TIMEOUT_MAX))).endswith(b"\n"):
                     raise EOFError
         except queue.Empty:

@@ -36,13 +36,13 @@ class Expected:
         self.data = Data(graph, None, None, 0, random_state=True)
         self.weights, self.start = dict(self.data.weights), dict(self.data.state)
         self.data.weights = self.weights
-        self.variants = [self.data.variants[0], self._second_trial()]
+        self.variants = [self.data.variants[0], self._second_variant()]
         self._judges = {}
         state = self.start
         for variant in self.variants:
             state = self._state_after(replace(variant, replaced=state))
 
-    def _second_trial(self):
+    def _second_variant(self):
         """An even size becomes 1, and an odd one larger. Failing that, the nearest sizes that the graph takes."""
         changes = (lambda n: 2 * n + 3 if n % 2 else 1), (lambda n: 2 * n + 3), (lambda n: 2 * n), (lambda n: n + 1)
         sampler, sample = Sampler(self.graph, 1), self.graph.dims

@@ -188,10 +188,9 @@ def _try_end_to_end(data: Data, variant: Variant, faults: Sequence[Fault], setti
             if (results := _planted(node, operands, variant, mistake)) is None:
                 continue
             found = _rounded(node, results)
+            before = ChainMap(found, known)  # type: ignore[arg-type]
             try:
-                found |= replay.finish(
-                    graph.nodes[order[node.name] + 1 :], ChainMap(found, known), variant.sizes, wanted
-                )  # type: ignore[arg-type]
+                found |= replay.finish(graph.nodes[order[node.name] + 1 :], before, variant.sizes, wanted)
             except GraphcError:  # it made an index or a length that a run would stop at
                 fault.end_to_end = fault.in_outputs = True
                 continue

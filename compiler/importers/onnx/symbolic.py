@@ -9,7 +9,7 @@ import numpy as np
 
 from ... import dims, ops
 from ...ir import Value
-from ...ops.contract.op import Array
+from ...ops.contract.tensors import Array
 from ..translate.sizes import truncated
 from .builder import OnnxBuilder
 

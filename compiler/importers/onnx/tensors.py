@@ -11,7 +11,7 @@ import onnx
 from onnx import TensorProto
 
 from ...dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, DType
-from ...ops.contract.op import Array
+from ...ops.contract.tensors import Array
 from ..translate.builder import ForeignDTypeError
 
 DTYPES: dict[int, DType] = {

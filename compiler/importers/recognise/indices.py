@@ -12,7 +12,7 @@ from ...dims import Shape, Size
 from ...dtypes import BOOL, Scalar
 from ...ir import Node, Value
 from ...ops import Arange, Concat, Expand, Gather, Reshape, Slice, Transpose
-from ...ops.contract.op import Array
+from ...ops.contract.tensors import Array
 from ...ops.indexing import Lookup
 from ..translate.builder import GraphBuilder
 

@@ -18,7 +18,8 @@ from ...dims import Shape, Size
 from ...dtypes import DType
 from ...errors import GraphcError
 from ...ir import TensorType, Value
-from ...ops.contract.op import Array, normal_axis
+from ...ops.contract.checks import normal_axis
+from ...ops.contract.tensors import Array
 from ..translate.builder import GraphBuilder
 
 Order = tuple[int, ...]

@@ -11,7 +11,7 @@ import numpy as np
 from ...dtypes import DType
 from ...ir import Node, Value
 from ...ops import Constant, Expand
-from ...ops.contract.op import Array
+from ...ops.contract.tensors import Array
 from ..recognise.indices import concrete, uniform
 from ..translate.builder import SMALL, GraphBuilder
 

@@ -12,7 +12,7 @@ from ... import dims, ops
 from ...dims import Size
 from ...dtypes import BOOL, I64
 from ...ir import Value
-from ...ops.contract.op import normal_axis
+from ...ops.contract.checks import normal_axis
 from ..recognise.indices import concrete, ramp
 from ..translate.builder import ENDLESS, GraphBuilder
 from .table import Call, converts, fixed_sizes, only

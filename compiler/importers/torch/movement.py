@@ -10,7 +10,7 @@ from typing import Any
 from ... import dims, ops
 from ...dims import Size
 from ...ir import Value
-from ...ops.contract.op import normal_axis
+from ...ops.contract.checks import normal_axis
 from ..translate import composed
 from .table import Call, converts, fixed_sizes, only
 

@@ -20,7 +20,8 @@ from ...errors import GraphcError
 from ...expressions import RESERVED
 from ...ir import Node, TensorType, Value, leading_to, literal
 from ...ops import Arange, Concat, Expand, Op, Reshape, Slice
-from ...ops.contract.op import Array, normal_axis
+from ...ops.contract.checks import normal_axis
+from ...ops.contract.tensors import Array
 from ...passes.fold import evaluate_node, stored
 from . import sizes
 

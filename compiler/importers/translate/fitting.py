@@ -8,7 +8,8 @@ from ... import dims, ops
 from ...dims import Dim, Size
 from ...dtypes import Scalar
 from ...ir import Value
-from ...ops.contract.op import Op, normal_axis
+from ...ops.contract.checks import normal_axis
+from ...ops.contract.op import Op
 from .builder import GraphBuilder
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from ... import dims
 from ...dims import Dim, Size
 from ...ops import Op
-from ...ops.contract.op import Array
+from ...ops.contract.tensors import Array
 from ...ops.indexing import Lookup
 from ...ops.movement import Movement
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ... import dims
 from ...dims import Dim, Shape, Size
 from ...errors import GraphcError
-from ...ir import Guard, TensorType
+from ...values import Guard, TensorType
 
 
 class OperandError(GraphcError):

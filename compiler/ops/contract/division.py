@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from ...dims import Shape, Size
-from ...ir import TensorType
+from ...values import TensorType
 
 
 class Window(NamedTuple):

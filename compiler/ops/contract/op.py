@@ -10,24 +10,13 @@ from pydantic import BaseModel, ConfigDict
 from ... import dims
 from ...dims import Dim, Size
 from ...dtypes import DType, Scalar
-from ...ir import Guard, TensorType, Value
+from ...values import Guard, TensorType, Value
 from .attributes import map_nested
 from .cases import Case
-from .checks import OperandError as OperandError
-from .checks import at_least as at_least
-from .checks import broadcast as broadcast
-from .checks import equal_sizes as equal_sizes
-from .checks import expect as expect  # TEMP
-from .checks import expect_float as expect_float
-from .checks import expect_layout as expect_layout
-from .checks import expect_shape as expect_shape
-from .checks import fixed as fixed
-from .checks import normal_axis as normal_axis
 from .division import Division
 from .mistakes import Mistake
 from .roles import BIAS, Factor, Role
-from .tensors import Accepted, Candidate, Noise, Numpy, Outputs, PerOutput, Tensor, Torch
-from .tensors import Array as Array  # TEMP
+from .tensors import Accepted, Array, Candidate, Noise, Numpy, Outputs, PerOutput, Tensor, Torch
 
 
 class Product(NamedTuple):

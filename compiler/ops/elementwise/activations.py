@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
 
-from ...ir import TensorType, Value
+from ...values import TensorType, Value
 from ..contract.attributes import Finite, Word
 from ..contract.cases import Case, Rejects
 from ..contract.mistakes import Mistake

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
 
 from ...dtypes import BOOL
-from ...ir import TensorType, Value
+from ...values import TensorType, Value
 from ..contract.attributes import Dtype, Number, Word
 from ..contract.cases import Case, Rejects
 from ..contract.checks import broadcast, expect, expect_one_dtype

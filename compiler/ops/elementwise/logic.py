@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from ...dtypes import BOOL
-from ...ir import TensorType, Value
+from ...values import TensorType, Value
 from ..contract.cases import Case, Rejects
 from ..contract.checks import broadcast, expect, expect_one_dtype
 from ..contract.mistakes import Mistake

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
 
 from ...dtypes import BOOL
-from ...ir import TensorType, Value, literal
+from ...values import TensorType, Value, literal
 from ..contract.attributes import Word
 from ..contract.cases import Case, Rejects
 from ..contract.checks import expect, expect_float

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import ClassVar
 
 from ...dtypes import BOOL
-from ...ir import TensorType, Value
+from ...values import TensorType, Value
 from ..contract.cases import Case, Rejects
 from ..contract.checks import expect, expect_float
 from ..contract.mistakes import Mistake

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ... import dims
-from ...ir import TensorType, Value
+from ...values import TensorType, Value
 from ..contract.attributes import Count, CountPair, Natural, NaturalPair
 from ..contract.cases import Case, Rejects
 from ..contract.checks import expect, expect_float, expect_layout, expect_shape, fixed

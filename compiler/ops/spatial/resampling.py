@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal
 from ... import dims
 from ...dims import Dim, Size
 from ...dtypes import F32, I64, DType
-from ...ir import TensorType, Value, literal
+from ...values import TensorType, Value, literal
 from ..contract.attributes import CountPair, Flag, SizePair, Word
 from ..contract.cases import Case, Rejects
 from ..contract.checks import expect, expect_float, expect_layout

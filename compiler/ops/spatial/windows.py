@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from ... import dims
 from ...dims import Size
-from ...ir import TensorType
+from ...values import TensorType
 from ..contract.attributes import Count, CountPair, Flag, NaturalPair
 from ..contract.cases import Case, Rejects
 from ..contract.checks import expect, expect_float, expect_layout, expect_shape, fixed

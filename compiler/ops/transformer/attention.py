@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ...dtypes import BOOL, I64
-from ...ir import TensorType, Value
+from ...values import TensorType, Value
 from ..contract.attributes import Flag, Float
 from ..contract.cases import Case, Rejects
 from ..contract.checks import broadcast, expect, expect_float, expect_index, expect_layout, expect_shape, fixed

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ...ir import TensorType
+from ...values import TensorType
 from ..contract.cases import Case, Rejects
 from ..contract.checks import expect, expect_float, expect_index, expect_layout, expect_shape
 from ..contract.division import Division, head_axis

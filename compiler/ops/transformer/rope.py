@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Literal
 
 from ...dtypes import F32
-from ...ir import TensorType, Value
+from ...values import TensorType, Value
 from ..contract.attributes import Word
 from ..contract.cases import Case, Rejects
 from ..contract.checks import expect, expect_float, expect_layout, expect_shape, fixed

@@ -10,7 +10,7 @@ from ...dims import Size
 from ...dtypes import BOOL, I64
 from ...errors import UnsupportedError
 from ...ir import TensorType, Value, literal
-from ...ops.contract.op import fixed
+from ...ops.contract.checks import fixed
 
 
 class ScatterRows(ops.Op):

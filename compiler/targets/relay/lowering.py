@@ -6,7 +6,7 @@ from ... import dims, ops
 from ...builder import Builder, Values
 from ...dtypes import BF16, F16, F64
 from ...ir import Node, Value
-from ...ops.contract.op import broadcast
+from ...ops.contract.checks import broadcast
 from ...passes import compute_in, node_pass
 
 _INEXACT_IN_HALF = (

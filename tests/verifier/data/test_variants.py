@@ -62,7 +62,7 @@ def test_the_default_exposes_a_wrong_eps_in_half_precision(verify_on, sabotage):
 
 
 def test_trials_vary_the_seed(verify_on):
-    result = verify_on("torch", graphc.load("lenet5"), seed=3, variants=2)
+    result = verify_on("torch", graphc.load("lenet5"), seed=3, seeds=2)
     assert [finding.sizes for finding in result.end_to_end][::2] == ["batch=1, seed 3", "batch=1, seed 4"]
     assert len({finding.relative_error for finding in result.end_to_end}) == 4
 

@@ -50,7 +50,7 @@ def _node(node: Node) -> dict[str, Any]:
         "name": node.name,
         "op": node.op.name,
         "calls": calls,
-        "in": [[value.name, str(value.type)] for value in node.inputs],
+        "in": [[value.name.removesuffix("\t"), str(value.type)] for value in node.inputs],
         "out": [[value.name, str(value.type)] for value in node.outputs],
         "place": node.span and (f"{Path(node.span.file).name}:{node.span.line}" if node.span.line else node.span.file),
         "line": node.span and node.span.text.strip()[:400],

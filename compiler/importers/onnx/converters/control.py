@@ -7,7 +7,7 @@ from typing import Any
 from ....dtypes import BOOL, I64
 from ....errors import GraphcError
 from ....ir import Value
-from ....ops.contract.op import fixed, normal_axis
+from ....ops.contract.checks import fixed, normal_axis
 from ..builder import OnnxBuilder, Subgraph
 from .movement import cut, joined, sizes_in
 from .recurrent import MOST_ITERATIONS

@@ -10,7 +10,7 @@ from .... import dims, ops
 from ....dims import Dim, Size
 from ....dtypes import I64
 from ....ir import Value
-from ....ops.contract.op import fixed, normal_axis
+from ....ops.contract.checks import fixed, normal_axis
 from ...recognise.indices import ramp
 from ..builder import OnnxBuilder
 from .movement import cut, moved

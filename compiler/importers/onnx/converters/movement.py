@@ -12,7 +12,7 @@ from .... import dims, ops
 from ....dims import Dim, Size
 from ....dtypes import F32, I64
 from ....ir import Value
-from ....ops.contract.op import fixed, normal_axis
+from ....ops.contract.checks import fixed, normal_axis
 from ...translate import composed
 from ...translate.builder import ENDLESS
 from ..builder import OnnxBuilder

@@ -7,7 +7,7 @@ from onnx import TensorProto
 from .... import dims, ops
 from ....dtypes import F32, DType
 from ....ir import Value
-from ....ops.contract.op import fixed, normal_axis
+from ....ops.contract.checks import fixed, normal_axis
 from ...translate import composed
 from ..builder import OnnxBuilder
 from .elementwise import added, total

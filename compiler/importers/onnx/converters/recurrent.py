@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from .... import ops
 from ....dtypes import I64
 from ....ir import Value
-from ....ops.contract.op import fixed
+from ....ops.contract.checks import fixed
 from ..builder import OnnxBuilder
 from .elementwise import added
 from .movement import cut, joined

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from .... import dims, ops
 from ....dtypes import BOOL, F64, I32
 from ....ir import Value
-from ....ops.contract.op import fixed, normal_axis
+from ....ops.contract.checks import fixed, normal_axis
 from ...translate import composed
 from ..builder import OnnxBuilder
 from .movement import joined, listed

@@ -13,7 +13,8 @@ from .... import ops
 from ....dims import Size
 from ....dtypes import I64
 from ....ir import Value
-from ....ops.contract.op import Array, fixed, normal_axis
+from ....ops.contract.checks import fixed, normal_axis
+from ....ops.contract.tensors import Array
 from ..builder import OnnxBuilder
 from .movement import sizes_in
 from .table import Ints, choose, converts, require

@@ -11,7 +11,8 @@ from .... import dims, ops
 from ....dims import Shape, Size
 from ....dtypes import I64
 from ....ir import Value
-from ....ops.contract.op import Array, fixed, normal_axis
+from ....ops.contract.checks import fixed, normal_axis
+from ....ops.contract.tensors import Array
 from ...recognise.indices import Ramp, ramp
 from ..builder import OnnxBuilder
 from .indexing import columns_of

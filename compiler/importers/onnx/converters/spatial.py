@@ -10,7 +10,7 @@ from typing import Any
 from .... import ops
 from ....dims import Size
 from ....ir import Value
-from ....ops.contract.op import fixed
+from ....ops.contract.checks import fixed
 from ..builder import OnnxBuilder
 from .elementwise import added
 from .movement import padded

@@ -9,7 +9,7 @@ from typing import Any
 from .... import ops
 from ....dtypes import BF16, BOOL, F16, F32, I32, I64, DType
 from ....ir import TensorType, Value, literal
-from ....ops.contract.op import broadcast
+from ....ops.contract.checks import broadcast
 from ....ops.internal import Swiglu
 from ..lowering import FLOAT, HALF, Lowering, Rule
 

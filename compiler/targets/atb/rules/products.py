@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .... import dims, ops
 from ....ir import Value
-from ....ops.contract.op import broadcast
+from ....ops.contract.checks import broadcast
 from ....ops.internal import MatmulAdd
 from ..lowering import HALF, Lowering, Rule
 
