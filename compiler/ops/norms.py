@@ -35,7 +35,17 @@ class Norm(Op):
         yield self.with_operands("weight", "the weight left out", lambda x, w, *rest: (x, w * 0 + 1, *rest))
 
 
-class TrailingNorm(Norm):
+class _SelfNorm(Norm):
+    """A norm by the statistics of `x` itself, so that `weight` sets the size of the result."""
+
+    def roles(self, *_: TensorType) -> Mapping[int, Role]:
+        return {1: GAIN, 2: BIAS}
+
+    def magnitude(self, x: float, weight: float, bias: float = 0) -> float:
+        return weight
+
+
+class TrailingNorm(_SelfNorm):
     """A norm over the trailing axes that `weight` covers."""
 
     centres: ClassVar[bool]
@@ -46,12 +56,6 @@ class TrailingNorm(Norm):
         expect_shape("weight", weight, x.shape[-weight.rank :], f"the end of x {list(x.shape)}")
         expect_shape("bias", bias, weight.shape, "weight")
         return x
-
-    def roles(self, *_: TensorType) -> Mapping[int, Role]:
-        return {1: GAIN, 2: BIAS}
-
-    def magnitude(self, x: float, weight: float, bias: float = 0) -> float:
-        return weight
 
     def _mean(self, b: Builder, x: Value, weight: Value) -> Value:
         return b(Mean(axes=tuple(range(-weight.rank, 0)), keepdims=True), x)
@@ -149,7 +153,7 @@ class LayerNorm(TrailingNorm):
         return b.cast(y if bias is None else b(Add(), y, b.widen(bias)), x.dtype)
 
 
-class GroupNorm(Norm):
+class GroupNorm(_SelfNorm):
     """`layer_norm` over each of `groups` groups of the channels of `x` `[N, C, ...]`, with a gain for each channel."""
 
     name, operands = "group_norm", ("x", "weight", "bias?")
@@ -200,12 +204,6 @@ class GroupNorm(Norm):
         for op, vector in zip((Mul(), Add()), weight_and_bias, strict=False):
             x = b(op, x, b.reshape(vector, x.shape[1], *[1] * (x.rank - 2)))
         return x
-
-    def roles(self, *_: TensorType) -> Mapping[int, Role]:
-        return {1: GAIN, 2: BIAS}
-
-    def magnitude(self, x: float, weight: float, bias: float = 0) -> float:
-        return weight
 
     def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
         yield from super().mistakes(*types)

@@ -16,9 +16,9 @@ PAGES = sorted(ROOT.glob("docs/**/*.md"))
 
 
 def test_the_example_of_a_new_op_works_on_a_target_that_never_heard_of_it(monkeypatch):
-    names = {**vars(ops), **vars(ops.contract.op), **vars(ops.contract.cases)}
+    names = {"__name__": f"{ops.__name__}.softsign", "__package__": ops.__name__}
     source = re.search("```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)[1]
-    exec(f"from __future__ import annotations\n{source}", names)
+    exec(source, names)
     monkeypatch.setitem(ops.OPS, "softsign", names["Softsign"])
     graph = graphc.load(spec([{"op": "softsign", "in": "x", "out": "y"}], inputs={"x": [2]}))
     assert graphc.compile(graph, "onnx")(x=[3.0, -1.0])["y"].tolist() == [0.75, -0.5]
