@@ -15,7 +15,7 @@ from torch import Tensor
 from ...compiler.manifest import Manifest
 from .. import atb_sim
 from ..devices import index_of, kind_of
-from .base import Run, Runtime, import_artifact
+from .base import Run, Runtime
 
 
 class AtbRuntime(Runtime):
@@ -45,10 +45,9 @@ class AtbRuntime(Runtime):
 
     def load(self, folder: Path, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], device: str) -> Run:
         if not self.simulated(device):
-            on_device: Run = import_artifact(folder).load(dict(weights), dict(state), device)
-            return on_device
+            return super().load(folder, weights, state, device)
         with atb_sim.simulated():
-            run = import_artifact(folder).load(_on_simulator(weights), _on_simulator(state), "npu")
+            run = super().load(folder, _on_simulator(weights), _on_simulator(state), "npu")
 
         @torch.no_grad()
         def simulate(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

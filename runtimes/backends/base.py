@@ -57,7 +57,8 @@ class Runtime:
 
         The inputs are contiguous and must be left unchanged. The outputs must survive later calls.
         """
-        raise NotImplementedError
+        run: Run = import_artifact(folder).load(dict(weights), dict(state), device)
+        return run
 
 
 def get_runtime(target: str) -> Runtime:
