@@ -6,16 +6,16 @@ import contextlib
 import itertools
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from . import atb_sim
 from .files.lazy import Lazy
+from .files.safetensors_format import Reader
 from .files.tensor_files import BEFORE, check_writable, write_tensors
 
 
@@ -29,7 +29,7 @@ def recorded(path: Path) -> Iterator[list[str]]:
     check_writable(path)
     names: list[str] = []
     with tempfile.TemporaryDirectory(prefix="graphc-") as folder:
-        kept: dict[str, _Kept] = {}
+        kept: dict[str, Callable[[], Tensor]] = {}
         writes: Counter[str] = Counter()
         numbers = itertools.count()
 
@@ -40,21 +40,13 @@ def recorded(path: Path) -> Iterator[list[str]]:
             elif moment == "result" and name in kept:
                 kept[name + ("#1" if writes[name] else BEFORE)] = kept.pop(name)
                 kept.pop(f"{name}#{writes[name]}", None)  # the last write is the result itself
-            kept[name] = _Kept(Path(folder, f"{next(numbers)}.safetensors"), tensor.dtype, tensor.shape)
-            save_file({"tensor": atb_sim.as_host(tensor).contiguous()}, kept[name].file)
+            file = Path(folder, f"{next(numbers)}.safetensors")
+            save_file({"tensor": atb_sim.as_host(tensor).contiguous()}, file)
+            kept[name] = partial(Reader(file).tensor, "tensor")
 
         with atb_sim.recording(keep):
             yield names
         if kept:
-            layout = {name: (entry.dtype, entry.shape) for name, entry in kept.items()}
-            write_tensors(path, Lazy({name: entry.load for name, entry in kept.items()}), layout, simulated=True)
+            layout = {name: (tensor.dtype, tensor.shape) for name, tensor in Lazy(kept).items()}
+            write_tensors(path, Lazy(kept), layout, simulated=True)
             names += kept
-
-
-class _Kept(NamedTuple):
-    file: Path
-    dtype: torch.dtype
-    shape: torch.Size
-
-    def load(self) -> Tensor:
-        return load_file(self.file)["tensor"]
