@@ -12,11 +12,12 @@ from .compiler.errors import GraphcError, TargetError, UnsupportedError
 from .compiler.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from ._build import build, load
+    from ._build import build
     from ._import import import_model
     from ._model import Model, compile
     from ._verify import verify
     from .compiler.ir import Graph
+    from .compiler.spec.loader import load
     from .verifier.report.verification import Report
 
 __all__ = [
@@ -36,7 +37,8 @@ __all__ = [
 
 # Imported on first use, so that `check` and `build` start without torch.
 _HOMES = {
-    **dict.fromkeys(("build", "load"), "._build"),
+    "build": "._build",
+    "load": ".compiler.spec.loader",
     **dict.fromkeys(("Model", "compile"), "._model"),
     "import_model": "._import",
     "verify": "._verify",

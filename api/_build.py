@@ -1,4 +1,4 @@
-"""`graphc.load` and `graphc.build`. Neither imports a framework unless it must."""
+"""`graphc.build`, which imports no framework unless it must."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ from .compiler.errors import GraphcError
 from .compiler.ir import Graph
 from .compiler.parallel import on_ranks
 from .compiler.passes.expose import matching
-from .compiler.spec import loader
-from .compiler.spec.loader import SpecLike
+from .compiler.spec.loader import SpecLike, load
 from .compiler.targets import Options, get_target
 from .runtimes.backends.base import get_runtime
 
@@ -22,14 +21,6 @@ if TYPE_CHECKING:
     from .runtimes.files.tensor_files import TensorSource
 
 _log = logging.getLogger("graphc")
-
-
-def load(spec: SpecLike, params: Mapping[str, Any] | None = None, dtype: object = None) -> Graph:
-    """Read and check a spec: a path, the name of a shipped spec, or a dict.
-
-    `params` overrides params and the sample sizes of dims. `dtype` replaces the spec's default dtype.
-    """
-    return loader.load(spec, params, dtype)
 
 
 def as_graph(graph: Graph | SpecLike, ranks: int | None = None) -> Graph:

@@ -10,10 +10,11 @@ from typing import Annotated
 
 import typer
 
-from .._build import as_graph, load
+from .._build import as_graph
 from ..compiler.atomic import is_stream, write_text
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph
+from ..compiler.spec.loader import load
 
 Spec = Annotated[str, typer.Argument(metavar="SPEC", help="A YAML or JSON file, or the name of a shipped spec.")]
 Params = Annotated[

@@ -31,6 +31,10 @@ def shipped_specs() -> dict[str, Path]:
 
 
 def load(spec: SpecLike, params: Mapping[str, Any] | None = None, dtype: object = None) -> Graph:
+    """Read and check a spec: a path, the name of a shipped spec, or a dict.
+
+    `params` overrides params and the sample sizes of dims. `dtype` replaces the spec's default dtype.
+    """
     source = sources.from_mapping(spec) if isinstance(spec, Mapping) else sources.read(_locate(spec))
     file = check_form(source)
     with source.at(("dtype",)):
