@@ -110,7 +110,8 @@ def compile(
     found: Mapping[str, Tensor] = Sampler(graph, seed) if source is None else Checkpoint(graph, source, own)
     if graph.ranks > 1:
         shared = None if share is None else (cast(RankSession, share._session), their_weights, list(their_state))
-        return Model(graph, _on_ranks(files, device, graph.ranks, own, found, weights, shared), device, source)
+        pool = shared[0].pool if shared else Pool(graph.ranks, device)
+        return Model(graph, _on_ranks(files, pool, own, found, weights, shared), device, source)
 
     if source is not None and not isinstance(weights, dict):
         found = copied(found)
@@ -132,15 +133,13 @@ def compile(
 
 def _on_ranks(
     files: Files,
-    device: str,
-    ranks: int,
+    pool: Pool,
     own: Mapping[str, Declaration],
     found: Mapping[str, Tensor],
     weights: TensorSource | None,
     shared: tuple[RankSession, Mapping[str, str], Sequence[str]] | None,
 ) -> RankSession:
     """Each rank reads its slices from the checkpoint itself. Weights from elsewhere go through a scratch file."""
-    pool = shared[0].pool if shared else Pool(ranks, device)
     pool.check_alive()
     folder = Path(tempfile.mkdtemp(prefix="model-", dir=pool.folder))
     write_files(folder, files)
@@ -149,10 +148,10 @@ def _on_ranks(
     if weights is not None and not isinstance(weights, Mapping):
         path = located(weights).absolute()
     if isinstance(found, Checkpoint) and path is not None and (path.is_dir() or path.suffix == ".safetensors"):
-        return RankSession(pool, folder, device, path, {name: found.place(name) for name in names}, shared)
+        return RankSession(pool, folder, path, {name: found.place(name) for name in names}, shared)
     try:
         save_declared(scratch, found, own)
-        return RankSession(pool, folder, device, scratch, {name: ([name], False) for name in names}, shared)
+        return RankSession(pool, folder, scratch, {name: ([name], False) for name in names}, shared)
     finally:
         scratch.unlink(missing_ok=True)
 

@@ -30,7 +30,7 @@ class Pool:
     """The ranks. They end when the last model that uses them is gone, or with the interpreter."""
 
     def __init__(self, count: int, device: str) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="graphc-"))
+        self.device, self.folder = device, Path(tempfile.mkdtemp(prefix="graphc-"))
         self.lock = threading.RLock()
         self.dropped: list[str] = []
         self._ended: str | None = None
@@ -89,7 +89,6 @@ class RankSession:
         self,
         pool: Pool,
         folder: Path,
-        device: str,
         source: Path | None,
         keys: Mapping[str, tuple[Sequence[str], bool]],
         share: tuple[RankSession, Mapping[str, str], Sequence[str]] | None,
@@ -97,7 +96,7 @@ class RankSession:
         """`keys` says where in `source` each weight is. `share` has a session, its names for weights, and state."""
         self.pool, self._name = pool, str(folder)
         self.manifest = manifest = Manifest.read(folder)
-        self.simulated = get_runtime(manifest.data["target"]).simulated(device)
+        self.simulated = get_runtime(manifest.data["target"]).simulated(pool.device)
         self._inputs = InputChecks(manifest)
         self._lent = {name: _Lent() for name in manifest.state}
         shared = None
