@@ -54,13 +54,10 @@ def execute(arguments: list[str]) -> None:
             raise
         size = re.search(r"allocate (\d+) bytes", str(error))
         wanted = f" for a tensor of {int(size[1]) / 2**30:,.1f} GiB" if size else ""
-        print(f"error: there is not enough memory{wanted}; choose smaller sizes", file=sys.stderr)
-        sys.exit(GraphcError.exit_status)
+        shortage = f"there is not enough memory{wanted}; choose smaller sizes"
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and "No usable temporary" not in str(error):
             raise
-        print(
-            f"error: cannot write {error.filename or 'the output or a temporary file'}: {error.strerror}",
-            file=sys.stderr,
-        )
-        sys.exit(GraphcError.exit_status)
+        shortage = f"cannot write {error.filename or 'the output or a temporary file'}: {error.strerror}"
+    print(f"error: {shortage}", file=sys.stderr)
+    sys.exit(GraphcError.exit_status)

@@ -59,15 +59,12 @@ def show(report: Report) -> None:
     console.print("\n".join(lines), soft_wrap=True)
 
 
-def _some_nodes(op: str, names: Sequence[str]) -> str:
-    return f"{op} '{names[0]}'" + (f" and {len(names) - 1} more of its line" if len(names) > 1 else "")
-
-
 def _advice(advice: Sequence[Advice]) -> Iterator[str]:
     if advice:
         yield "\nPrecision: the nodes to keep in float32 first"
     for item in advice[:_ADVICE_SHOWN]:
-        yield f"  {_some_nodes(item.op, item.nodes)}: {item.message}"
+        others = f" and {len(item.nodes) - 1} more of its line" if len(item.nodes) > 1 else ""
+        yield f"  {item.op} '{item.nodes[0]}'{others}: {item.message}"
         yield from _spec_line(item.source)
     if rest := advice[_ADVICE_SHOWN:]:
         yield f"  and {listing(item.nodes[0] for item in rest)}"

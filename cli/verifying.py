@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -152,8 +153,6 @@ def _renaming(text: str) -> tuple[str, str]:
 
 
 def _write_repros(report: Report, settings: Settings, folder: Path) -> None:
-    from dataclasses import replace
-
     from ..verifier.diagnose.repro import write_repro
     from .progress import showing_progress
 

@@ -43,10 +43,6 @@ class Descriptor:
     def count(self) -> int:
         return math.prod(self.shape)
 
-    @property
-    def byte_count(self) -> int:
-        return self.count * self.dtype.itemsize
-
     def __str__(self) -> str:
         return f"{dtype_name(self.dtype)} {list(self.shape)}"
 
@@ -58,4 +54,4 @@ class Descriptor:
             )
         require(1 <= self.rank <= MAX_RANK, f"{role} is {self}; a tensor has rank 1 to 8, and a scalar has shape [1]")
         require(min(self.shape) > 0, f"{role} is {self}; every dimension must be above 0")
-        require(self.byte_count <= _MAX_BYTES, f"{role} is {self}; a tensor holds at most 256 GiB")
+        require(self.count * self.dtype.itemsize <= _MAX_BYTES, f"{role} is {self}; a tensor holds at most 256 GiB")

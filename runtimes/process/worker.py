@@ -24,15 +24,12 @@ DEFAULT_TIMEOUT = 1800.0
 _ERRORS = {kind.__name__: kind for kind in (GraphcError, UnsupportedError, TargetError)}
 
 
-class Worker:
+class Worker(contextlib.AbstractContextManager["Worker"]):
     """Starts at once, so that it imports torch while the parent prepares. After a failure the next job restarts it."""
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         self._environment = environment or {}
         self._child: Child | None = self._start()
-
-    def __enter__(self) -> Worker:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._stop()

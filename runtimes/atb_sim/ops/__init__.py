@@ -32,7 +32,7 @@ SIMULATED: dict[str, Callable[[Params], Op]] = {
     "LayerNorm": make_layer_norm,
     "Linear": Linear,
     "LinearParallel": LinearParallel,
-    "Pad": Pad,
+    "Pad": lambda _: Pad(),
     "PagedAttention": PagedAttention,
     "Reduce": Reduce,
     "Repeat": Repeat,
@@ -45,7 +45,7 @@ SIMULATED: dict[str, Callable[[Params], Op]] = {
     "Sort": Sort,
     "Split": Split,
     "Transpose": Transpose,
-    "Where": Where,
+    "Where": lambda _: Where(),
 }
 
 NOT_SIMULATED = frozenset(

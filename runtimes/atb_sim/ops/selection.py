@@ -101,9 +101,6 @@ class Where(Op):
     input_count = 3
     works_in_place = True
 
-    def __init__(self, params: Params) -> None:
-        """Where has no parameters."""
-
     def infer(self, inputs: Descriptors) -> Descriptors:
         condition, x, y = inputs
         require_dtype(condition, (I8,), "the condition")
@@ -143,9 +140,6 @@ class Pad(Op):
     """Despite its name, it picks the last token of each packed sequence."""
 
     input_count = 4
-
-    def __init__(self, params: Params) -> None:
-        """Pad has no parameters."""
 
     def infer(self, inputs: Descriptors) -> Descriptors:
         x, offsets, lengths, ids = inputs
