@@ -41,6 +41,10 @@ def _binary(op: Op, c: Call, a: Any, b: Any) -> Value:
     return c.tensor(c.g(op, c.tensor(a, dtype), c.tensor(b, dtype)))
 
 
+def _with_alpha(op: Op, c: Call, a: Value, b: Any, alpha: Any = 1) -> Value:
+    return _binary(op, c, a, b if alpha == 1 else _binary(ops.Mul(), c, b, alpha))
+
+
 def _holds(dtype: DType, operand: Any) -> bool:
     """torch takes a number or a size in float32 beside half precision, whose range it may be outside."""
     if not dtype.is_half or isinstance(operand, Value):
@@ -75,6 +79,8 @@ for _name in ("reciprocal", "log1p", "expm1", "tan"):
     CONVERTERS[_name] = functools.partial(_composed, getattr(composed, _name))
 for _name in ("mul", "pow", "maximum", "minimum"):
     CONVERTERS[_name] = functools.partial(_binary, OPS[_name]())
+for _name in ("add", "sub"):
+    CONVERTERS[_name] = functools.partial(_with_alpha, OPS[_name]())
 for _name, _op in _COMPARISONS.items():
     CONVERTERS[_name] = functools.partial(_comparison, OPS[_op]())
 for _name in ("and", "or", "xor", "not"):
@@ -84,16 +90,6 @@ CONVERTERS["isnan"] = lambda c, x: composed.is_nan(c.g, x)
 CONVERTERS["floor_divide"] = functools.partial(_binary, ops.Div(rounding="floor"))
 CONVERTERS["remainder"] = functools.partial(_binary, ops.Mod(rounding="floor"))
 CONVERTERS["fmod"] = functools.partial(_binary, ops.Mod(rounding="trunc"))
-
-
-@converts("add")
-def _add(c: Call, a: Value, b: Any, alpha: Any = 1) -> Value:
-    return _binary(ops.Add(), c, a, b if alpha == 1 else _binary(ops.Mul(), c, b, alpha))
-
-
-@converts("sub")
-def _sub(c: Call, a: Value, b: Any, alpha: Any = 1) -> Value:
-    return _binary(ops.Sub(), c, a, b if alpha == 1 else _binary(ops.Mul(), c, b, alpha))
 
 
 @converts("div")

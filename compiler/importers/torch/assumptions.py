@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,16 +18,6 @@ from ...ir import Value
 
 _SIZE_OF_AN_INPUT = re.compile(r"L((?:\[[^]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
 _STEPS_UP = (*range(1, 65), *(2**power + 1 for power in range(7, 20)))
-
-
-@dataclass(frozen=True)
-class _Sizes:
-    sizes: Mapping[str, int]
-
-    def lookup(self, name: str) -> int:
-        if name not in self.sizes:
-            raise GraphcError(f"'{name}' is no dim")
-        return self.sizes[name]
 
 
 def assumptions(
@@ -75,6 +65,6 @@ def _can_fail(guard: str, samples: Mapping[str, int], largest: Mapping[str, int]
         if samples[name] + step <= largest.get(name, math.inf)
     )
     try:
-        return not all(evaluate(guard, _Sizes(sizes)) for sizes in larger)
-    except GraphcError:
+        return not all(evaluate(guard, SimpleNamespace(lookup=sizes.__getitem__)) for sizes in larger)
+    except (GraphcError, KeyError):  # it is no expression, or names what is no dim
         return True

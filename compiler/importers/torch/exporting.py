@@ -31,12 +31,11 @@ _SAMPLE_SIZES = (2, 16, 24, 32)
 class Traced:
     name: str
     program: torch.export.ExportedProgram
-    inputs: Sequence[str]
-    """The name of each of the program's inputs, flat."""
     outputs: Sequence[str]
     dim_names: Mapping[tuple[str, int], str]
     """By input and axis, where the user named them."""
     examples: Mapping[str, Any]
+    """By name, for each of the program's inputs, flat."""
     original: Original
 
 
@@ -153,7 +152,7 @@ def _traced(
         return {key: value.cpu() for key, value in results if isinstance(value, Tensor)}
 
     original = Original("PyTorch", run, {k: v.cpu() for k, v in tensors.items()} if given_values else None)
-    return Traced(name, program, list(examples), outputs, dim_names, examples, original)
+    return Traced(name, program, outputs, dim_names, examples, original)
 
 
 def _examples(request: Request, known: Mapping[str, Any] | None = None) -> Any:

@@ -35,7 +35,7 @@ def _embedding_bag(
     weights: Value | None,
     with_last_offset: bool,
     padding: int,
-) -> tuple[Value]:
+) -> Value:
     g, starts = c.g, ramp(c.g, offsets)
     bags = offsets.shape[0]
     length = dims.exact_quotient(indices.shape[0], bags)
@@ -46,7 +46,7 @@ def _embedding_bag(
     rows = g(ops.Gather(), table, g.reshape(indices, bags, length))
     if weights is not None:
         rows = g(ops.Mul(), rows, g.reshape(weights, bags, length, 1))
-    return (g((ops.Sum, ops.Mean, ops.Max)[mode](axes=(1,)), rows),)
+    return g((ops.Sum, ops.Mean, ops.Max)[mode](axes=(1,)), rows)
 
 
 @converts("index_select")

@@ -11,17 +11,13 @@ from ...ir import Value
 from .table import Call, converts, fixed_sizes, only
 
 
-def _present(*operands: Value | None) -> list[Value]:
-    return [operand for operand in operands if operand is not None]
-
-
 def _pair(sizes: Sequence[int], what: str) -> Any:
     return (fixed_sizes(sizes, what) * 2)[:2] or None
 
 
-def _batched(c: Call, x: Value, rank: int, apply: Callable[[Value], Value]) -> Value:
+def _batched(c: Call, x: Value, apply: Callable[[Value], Value]) -> Value:
     """torch's layers also take one sample without its batch axis."""
-    return apply(x) if x.rank == rank else c.g.squeeze(apply(c.g.unsqueeze(x, 0)), 0)
+    return apply(x) if x.rank == 4 else c.g.squeeze(apply(c.g.unsqueeze(x, 0)), 0)
 
 
 @converts("matmul", "mm", "bmm", "mv", "dot")
@@ -38,7 +34,7 @@ def _add_product(c: Call, bias: Value, a: Value, b: Value, beta: Any = 1, alpha:
 @converts("linear")
 def _linear(c: Call, x: Value, weight: Value, bias: Value | None) -> Value:
     if weight.rank == 2 and (bias is None or bias.shape == weight.shape[:1]):
-        return c.g(ops.Linear(), *_present(x, weight, bias))
+        return c.g(ops.Linear(), x, weight, *filter(None, [bias]))
     product = _matmul(c, x, c.g.swap(weight, 0, -1))
     return product if bias is None else c.g(ops.Add(), product, bias)
 
@@ -60,27 +56,22 @@ def _convolution(
     only(weight.rank in (3, 4), "a convolution in 3-D")
     if weight.rank == 3 and not transposed:
         line = ops.Conv1d(stride=stride[0], padding=padding[0], dilation=dilation[0], groups=groups)
-        return g(line, *_present(x, weight, bias))
+        return g(line, x, weight, *filter(None, [bias]))
     if weight.rank == 3:
         flat = (g.unsqueeze(x, 2), g.unsqueeze(weight, 2), bias, (1, *stride), (0, *padding), (1, *dilation))
         return g.squeeze(_convolution(c, *flat, True, (0, *output_padding), groups), 2)
     sizes = {"stride": stride, "padding": padding, "dilation": dilation}
     sizes |= {"output_padding": output_padding} if transposed else {}
     kind = ops.ConvTranspose2d if transposed else ops.Conv2d
-    return g(kind(groups=groups, **{key: _pair(sizes[key], key) for key in sizes}), *_present(x, weight, bias))
+    return g(kind(groups=groups, **{key: _pair(sizes[key], key) for key in sizes}), x, weight, *filter(None, [bias]))
 
 
-@converts("max_pool2d")
+@converts("max_pool2d", "max_pool2d_with_indices")
 def _max_pool(c: Call, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Value:
     only(set(dilation) == {1}, "a dilated pool")
     window = _pair(kernel, "a window"), _pair(stride, "a stride"), _pair(padding, "padding")
     op = ops.MaxPool2d(kernel=window[0], stride=window[1], padding=window[2], ceil_mode=ceil_mode)
-    return _batched(c, x, 4, lambda x: c.g(op, x))
-
-
-@converts("max_pool2d_with_indices")
-def _max_pool_alone(c: Call, x: Value, *window: Any) -> tuple[Value]:
-    return (_max_pool(c, x, *window),)
+    return _batched(c, x, lambda x: c.g(op, x))
 
 
 @converts("avg_pool2d")
@@ -90,7 +81,7 @@ def _avg_pool(c: Call, x: Value, kernel: Any, stride: Any, padding: Any, ceil: b
         return _adaptive_avg(c, x, (1, 1))
     window = _pair(kernel, "a window"), _pair(stride, "a stride"), _pair(padding, "padding")
     op = ops.AvgPool2d(kernel=window[0], stride=window[1], padding=window[2], ceil_mode=ceil, count_include_pad=pad)
-    return _batched(c, x, 4, lambda x: c.g(op, x))
+    return _batched(c, x, lambda x: c.g(op, x))
 
 
 @converts("avg_pool3d")
@@ -105,12 +96,12 @@ def _avg_pool_in_depth(c: Call, x: Value, kernel: Any, stride: Any, padding: Any
 
 @converts("adaptive_avg_pool2d", "_adaptive_avg_pool2d")
 def _adaptive_avg(c: Call, x: Value, size: Sequence[int]) -> Value:
-    return _batched(c, x, 4, lambda x: c.g(ops.AdaptiveAvgPool2d(size=_pair(size, "a size")), x))
+    return _batched(c, x, lambda x: c.g(ops.AdaptiveAvgPool2d(size=_pair(size, "a size")), x))
 
 
 @converts("adaptive_max_pool2d")
-def _adaptive_max(c: Call, x: Value, size: Sequence[int]) -> tuple[Value]:
-    return (_batched(c, x, 4, lambda x: c.g(ops.AdaptiveMaxPool2d(size=_pair(size, "a size")), x)),)
+def _adaptive_max(c: Call, x: Value, size: Sequence[int]) -> Value:
+    return _batched(c, x, lambda x: c.g(ops.AdaptiveMaxPool2d(size=_pair(size, "a size")), x))
 
 
 _RESIZES = {"upsample_nearest": "nearest", "_upsample_nearest_exact": "nearest_exact", "upsample_linear": "bilinear"}
@@ -143,29 +134,29 @@ def _scaled(size: Size, factor: float, align_corners: bool) -> Size:
 
 
 def _affine(c: Call, shape: Sequence[Size], weight: Value | None, bias: Value | None) -> list[Value]:
-    return list(map(c.tensor, _present(weight or c.g.full(1, c.dtype, *shape), bias)))
+    return [c.tensor(each) for each in (weight or c.g.full(1, c.dtype, *shape), bias) if each]
 
 
 @converts("_native_batch_norm_legit_no_training")
-def _batch_norm(c: Call, x: Value, weight: Any, bias: Any, mean: Value, var: Value, _: float, eps: float) -> Any:
+def _batch_norm(c: Call, x: Value, weight: Any, bias: Any, mean: Value, var: Value, _: float, eps: float) -> Value:
     affine = _affine(c, mean.shape, weight, bias or c.g.full(0, c.dtype, *mean.shape))
-    return (c.g(ops.BatchNorm(eps=eps), x, *affine, c.tensor(mean), c.tensor(var)),)
+    return c.g(ops.BatchNorm(eps=eps), x, *affine, c.tensor(mean), c.tensor(var))
 
 
 @converts("_native_batch_norm_legit")
-def _batch_norm_by_the_batch(c: Call, x: Value, weight: Any, bias: Any, _own: bool, _: float, eps: float) -> Any:
+def _batch_norm_by_the_batch(c: Call, x: Value, weight: Any, bias: Any, _own: bool, _: float, eps: float) -> Value:
     """Without running statistics, each channel is normed over the whole batch."""
     g, (channels,) = c.g, fixed_sizes(x.shape[1:2], "a count of channels")
     by_channel = g.swap(x, 0, 1)
     whole = g.reshape(by_channel, 1, channels, dims.product(by_channel.shape[1:]))
-    return (g.swap(g.reshape(_group_norm(c, whole, channels, weight, bias, eps, False), *by_channel.shape), 0, 1),)
+    return g.swap(g.reshape(_group_norm(c, whole, channels, weight, bias, eps, False), *by_channel.shape), 0, 1)
 
 
 @converts("instance_norm")
-def _instance_norm(c: Call, x: Value, weight: Any, bias: Any, mean: Any, var: Any, own: bool, *rest: Any) -> Any:
+def _instance_norm(c: Call, x: Value, weight: Any, bias: Any, mean: Any, var: Any, own: bool, *rest: Any) -> Value:
     _, eps, _ = rest
     if not own:
-        return _batch_norm(c, x, weight, bias, mean, var, 0, eps)[0]
+        return _batch_norm(c, x, weight, bias, mean, var, 0, eps)
     return _group_norm(c, x, fixed_sizes(x.shape[1:2], "a count of channels")[0], weight, bias, eps, False)
 
 
@@ -174,20 +165,15 @@ def _group_norm(c: Call, x: Value, groups: int, weight: Any, bias: Any, eps: flo
     return c.g(ops.GroupNorm(groups=groups, eps=eps), x, *_affine(c, x.shape[1:2], weight, bias))
 
 
-@converts("layer_norm")
+@converts("layer_norm", "native_layer_norm")
 def _layer_norm(c: Call, x: Value, shape: Any, weight: Any, bias: Any, eps: float, _cudnn: bool = False) -> Value:
     return c.g(ops.LayerNorm(eps=eps), x, *_affine(c, shape, weight, bias))
 
 
-@converts("native_layer_norm")
-def _layer_norm_alone(c: Call, x: Value, shape: Any, weight: Any, bias: Any, eps: float) -> tuple[Value]:
-    return (_layer_norm(c, x, shape, weight, bias, eps),)
-
-
 @converts("native_group_norm")
-def _group_norm_alone(c: Call, x: Value, weight: Any, bias: Any, *sizes_groups_and_eps: Any) -> tuple[Value]:
+def _native_group_norm(c: Call, x: Value, weight: Any, bias: Any, *sizes_groups_and_eps: Any) -> Value:
     *_, groups, eps = sizes_groups_and_eps
-    return (_group_norm(c, x, groups, weight, bias, eps, False),)
+    return _group_norm(c, x, groups, weight, bias, eps, False)
 
 
 @converts("rms_norm")
@@ -222,6 +208,6 @@ def _attention(
         x = g.expand(x, *batch[: len(leading) - 1], *x.shape[-3:]) if batch else x
         return g.reshape(x, dims.product(x.shape[:-3]), *x.shape[-3:])
 
-    masks = [each if q.rank == 4 else by_head(each, leading if q.rank > 4 else ()) for each in _present(mask)]
+    masks = [each if q.rank == 4 else by_head(each, leading if q.rank > 4 else ()) for each in [mask] if each]
     attended = g(ops.Sdpa(scale=scale, causal=causal), *(by_head(x, leading) for x in (q, k, v)), *masks)
     return g.reshape(attended, *q.shape[:-1], v.shape[-1])

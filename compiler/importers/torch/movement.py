@@ -15,14 +15,9 @@ from ..translate import composed
 from .table import Call, converts, fixed_sizes, only
 
 
-@converts("clone", "alias", "detach", "lift_fresh_copy", "_to_copy")
-def _same(c: Call, x: Value) -> Value:
+@converts("clone", "alias", "detach", "lift_fresh_copy", "_to_copy", "scalar_tensor")
+def _same(c: Call, x: Any) -> Value:
     return c.tensor(x)
-
-
-@converts("copy")
-def _copy(c: Call, x: Value, source: Value) -> Value:
-    return c.g.expand(c.tensor(source), *x.shape)
 
 
 @converts("full")
@@ -30,7 +25,7 @@ def _full(c: Call, shape: Sequence[Size], value: Any) -> Value:
     return c.g.expand(c.tensor(value), *shape)
 
 
-@converts("full_like", "fill")
+@converts("full_like", "fill", "copy")
 def _full_like(c: Call, x: Value, value: Any) -> Value:
     return _full(c, x.shape, value)
 
@@ -38,11 +33,6 @@ def _full_like(c: Call, x: Value, value: Any) -> Value:
 @converts("empty", "empty_strided", "empty_permuted")
 def _empty(c: Call, shape: Sequence[Size], _: Any = None) -> Value:
     return _full(c, shape, 0)
-
-
-@converts("scalar_tensor")
-def _scalar(c: Call, value: Any) -> Value:
-    return c.tensor(value)
 
 
 @converts("arange")

@@ -37,7 +37,7 @@ def built(traced: Traced) -> GraphBuilder:
         raise UnsupportedError(f"{traced.name} changes {listing(changed)} as it runs, which is not imported")
     nodes = {node.name: node for node in program.graph.nodes}
     values: dict[Any, Any] = {}
-    names, symbols, stored = iter(traced.inputs), {}, {}  # type: ignore[var-annotated]
+    names, symbols, stored = iter(traced.examples), {}, {}  # type: ignore[var-annotated]
     for each in signature.input_specs:
         node = nodes[each.arg.name]
         if each.kind.name == "USER_INPUT":
@@ -144,4 +144,6 @@ def _convert(builder: GraphBuilder, node: fx.Node, values: dict[Any, Any], conve
         pairs = zip(result.shape, fake.shape, strict=False)
         if result.rank != fake.ndim or any(a != b for a, b in pairs if isinstance(a, int) and isinstance(b, int)):
             raise GraphcError(f"in this form it gives {list(fake.shape)}, and the spec's op {list(result.shape)}")
+    if isinstance(result, Value) and isinstance(fake, tuple | list):
+        result = (result,)
     return [result]

@@ -42,6 +42,10 @@ def _extreme(
     return found if along is None else (found, _position(where, c, x, along, keep))
 
 
+def _along(kind: Any, c: Call, x: Value, axis: int, _widens: bool = False) -> Value:
+    return c.g(kind(axis=axis), c.tensor(x))
+
+
 CONVERTERS |= {
     "sum": functools.partial(_reduced, ops.Sum),
     "mean": functools.partial(_reduced, ops.Mean),
@@ -53,6 +57,9 @@ CONVERTERS |= {
     "argmin": functools.partial(_position, ops.Argmin),
     "max": functools.partial(_extreme, ops.Max, ops.Argmax, "maximum"),
     "min": functools.partial(_extreme, ops.Min, ops.Argmin, "minimum"),
+    "cumsum": functools.partial(_along, ops.Cumsum),
+    **dict.fromkeys(("softmax", "_softmax"), functools.partial(_along, ops.Softmax)),
+    **dict.fromkeys(("log_softmax", "_log_softmax"), functools.partial(_along, ops.LogSoftmax)),
 }
 
 
@@ -118,19 +125,7 @@ def _distances(c: Call, a: Value, b: Value, order: float, _mode: Any) -> Value:
     return _norm(c, c.g(ops.Sub(), c.g.unsqueeze(a, -2), c.g.unsqueeze(b, -3)), order, -1, False)
 
 
-@converts("cumsum")
-def _cumsum(c: Call, x: Value, axis: int) -> Value:
-    return c.g(ops.Cumsum(axis=axis), c.tensor(x))
-
-
-@converts("softmax", "_softmax", "_safe_softmax")
-def _softmax(c: Call, x: Value, axis: int, _widens: bool = False) -> Value:
-    weights = c.g(ops.Softmax(axis=axis), c.tensor(x))
-    if "_safe" in str(c.node.target):
-        return c.g(ops.Where(), c.g(ops.NotEqual(), weights, weights), 0, weights)
-    return weights
-
-
-@converts("log_softmax", "_log_softmax")
-def _log_softmax(c: Call, x: Value, axis: int, _widens: bool = False) -> Value:
-    return c.g(ops.LogSoftmax(axis=axis), c.tensor(x))
+@converts("_safe_softmax")
+def _safe_softmax(c: Call, x: Value, axis: int) -> Value:
+    weights = _along(ops.Softmax, c, x, axis)
+    return c.g(ops.Where(), composed.is_nan(c.g, weights), 0, weights)

@@ -18,7 +18,10 @@ from ..translate.builder import GraphBuilder, dtype_named
 from ..translate.steps import Converters
 
 CONVERTERS = Converters()
-"""Each takes a `Call`, and then the op's arguments with their defaults filled in, less its dtype and placement."""
+"""Each takes a `Call`, and then the op's arguments with their defaults filled in, less its dtype and placement.
+
+For an op with several results, it may give the first one alone.
+"""
 converts = CONVERTERS.converts
 _MOVE_BYTES = {"full", "full_like", "scalar_tensor", "where", "slice", "select", "cat", "repeat", "expand", "permute"}
 _MOVE_BYTES |= {"view", "reshape", "unsqueeze", "squeeze", "clone", "alias", "detach", "lift_fresh_copy"}
