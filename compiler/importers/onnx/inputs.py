@@ -141,7 +141,8 @@ class Inputs:
             raise GraphcError(f"the input '{name}' is {dtype} in the model, and --input says {form.dtype}")
         dtype = dtype or (None if example is None else dtype_named(example.dtype))
         stated = [
-            each.dim_value if each.dim_value > 0 or _is_zero(each) else each.dim_param for each in tensor.shape.dim
+            each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else each.dim_param
+            for each in tensor.shape.dim
         ]
         if form and tensor.HasField("shape") and len(form.shape) != len(stated):
             raise GraphcError(f"the input '{name}' has {len(stated)} axes, and --input gives {len(form.shape)}")
@@ -193,10 +194,6 @@ def _vanishes(gap: Dim) -> bool:
     return not dims.is_polynomial(gap) and not any(dims.substitute(gap, point) for point in points)
 
 
-def _is_zero(size: Any) -> bool:
-    return bool(size.HasField("dim_value") and size.dim_value == 0)
-
-
 def _divided(name: str) -> tuple[str, int]:
     found = re.fullmatch(r"(.+)_over_([1-9]\d*)", name)
     return (found[1], int(found[2])) if found else (name, 1)
@@ -205,4 +202,4 @@ def _divided(name: str) -> tuple[str, int]:
 def _limits(node: Node) -> Iterator[tuple[Size, bool]]:
     """Sizes that must not be negative, and whether they must be 0."""
     yield from ((size - 1, False) for value in node.outputs for size in value.shape if isinstance(size, Dim))
-    yield from ((guard.size, guard.zero) for guard in node.op.guards(*(value.type for value in node.inputs)))
+    yield from ((guard.size, guard.zero) for guard in node.op.guards(*node.input_types))

@@ -59,13 +59,8 @@ class Scope:
             operands.pop()
         if schema is not None:
             _check(node, schema)
-        version = (
-            schema.since_version
-            if schema
-            else 1
-            if converter and converter.foreign and (opset == 1 or not domain)
-            else 0
-        )
+        is_foreign = converter is not None and converter.foreign and (opset == 1 or not domain)
+        version = schema.since_version if schema else 1 if is_foreign else 0
         reason = f"its version in opset {opset} is not implemented"
         if converter is not None and version in converter.versions:
             try:

@@ -50,8 +50,5 @@ def _fraction(g: OnnxBuilder, x: Value, depth: int) -> tuple[Array, int] | None:
     if isinstance(node.op, ops.Mul):
         return np.asarray(a * b, object), a_by * b_by
     divisor = b.flat[0]
-    return (
-        (np.asarray(a * b_by, object), a_by * divisor)
-        if b.size == 1 and dims.bounds(divisor)[1] < _FINEST and divisor > 0
-        else None
-    )
+    usable = b.size == 1 and dims.bounds(divisor)[1] < _FINEST and divisor > 0
+    return (np.asarray(a * b_by, object), a_by * divisor) if usable else None

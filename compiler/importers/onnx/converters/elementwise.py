@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 from .... import ops
 from ....dtypes import BOOL, F64, I32, I64
@@ -55,11 +55,17 @@ def _folding(op: Callable[[], ops.Op]) -> Callable[..., Value]:
     return lambda g, *operands: reduce(lambda a, b: g(op(), a, b), operands)
 
 
+def _whole(op: ops.Op, g: OnnxBuilder, x: Value) -> Value:
+    return g(op, x) if (sizes := rounded(g, x, op.name)) is None else g.constant(sizes, x.dtype)
+
+
 for _name, (_op, _first, _last) in _DIRECT.items():
     converts(_name, _first, _last)(_direct(_op))
 converts("Reciprocal", 6, 13)(composed.reciprocal)
 converts("Tan", 7, 22)(composed.tan)
 converts("IsNaN", 9, 20)(composed.is_nan)
+converts("Floor", 6, 13)(partial(_whole, ops.Floor()))
+converts("Ceil", 6, 13)(partial(_whole, ops.Ceil()))
 converts("Max", 6, 13)(_folding(ops.Maximum))
 converts("Min", 6, 13)(_folding(ops.Minimum))
 total = converts("Sum", 6, 13)(_folding(ops.Add))
@@ -94,16 +100,6 @@ def power(g: OnnxBuilder, x: Value, exponent: Value) -> Value:
         return g(ops.Pow(), x, exponent)
     dtype = x.dtype.wide if x.dtype.is_float else F64 if exponent.dtype.is_float else x.dtype
     return g.cast(g(ops.Pow(), g.cast(x, dtype), g.cast(exponent, dtype)), x.dtype)
-
-
-@converts("Floor", 6, 13)
-def floor(g: OnnxBuilder, x: Value) -> Value:
-    return g(ops.Floor(), x) if (sizes := rounded(g, x, "floor")) is None else g.constant(sizes, x.dtype)
-
-
-@converts("Ceil", 6, 13)
-def ceil(g: OnnxBuilder, x: Value) -> Value:
-    return g(ops.Ceil(), x) if (sizes := rounded(g, x, "ceil")) is None else g.constant(sizes, x.dtype)
 
 
 @converts("Cosh", 9, 22)

@@ -15,7 +15,7 @@ from .movement import cut, joined
 from .table import choose, converts, require
 
 MOST_ITERATIONS = 512
-_ACTIVATIONS: dict[str, Callable[[], ops.Op]] = {"Sigmoid": ops.Sigmoid, "Tanh": ops.Tanh, "Relu": ops.Relu}
+_ACTIVATIONS: dict[str, ops.Op] = {"Sigmoid": ops.Sigmoid(), "Tanh": ops.Tanh(), "Relu": ops.Relu()}
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class _Cell:
     peepholes: Value | None
     activations: Sequence[ops.Op]
     clip: float | None
+    linear_before_reset: int
 
     def activate(self, which: int, x: Value) -> Value:
         x = x if self.clip is None else self.g(ops.Clip(min=-self.clip, max=self.clip), x)
@@ -59,19 +60,16 @@ def _lstm(cell: _Cell, given: Value, state: Sequence[Value]) -> list[Value]:
     return [gated(leave, 1, memory, g(cell.activations[2], memory)), memory]
 
 
-def _gru(linear_before_reset: int) -> _Step:
-    def step(cell: _Cell, given: Value, state: Sequence[Value]) -> list[Value]:
-        g, (hidden,), size = cell.g, state, fixed(state[0].shape[1], "R", "the hidden size")
-        gates, fresh = cut(g, given, 1, [2 * size, size])
-        keep, reset = cut(g, cell.activate(0, added(g, gates, cell.recur(hidden, 0, 2 * size))), 1, [size] * 2)
-        if linear_before_reset:
-            recalled = g(ops.Mul(), reset, cell.recur(hidden, 2 * size))
-        else:
-            recalled = cell.recur(g(ops.Mul(), reset, hidden), 2 * size)
-        fresh = g(ops.Mul(), g(ops.Sub(), 1, keep), cell.activate(1, added(g, fresh, recalled)))
-        return [added(g, fresh, g(ops.Mul(), keep, hidden))]
-
-    return step
+def _gru(cell: _Cell, given: Value, state: Sequence[Value]) -> list[Value]:
+    g, (hidden,), size = cell.g, state, fixed(state[0].shape[1], "R", "the hidden size")
+    gates, fresh = cut(g, given, 1, [2 * size, size])
+    keep, reset = cut(g, cell.activate(0, added(g, gates, cell.recur(hidden, 0, 2 * size))), 1, [size] * 2)
+    if cell.linear_before_reset:
+        recalled = g(ops.Mul(), reset, cell.recur(hidden, 2 * size))
+    else:
+        recalled = cell.recur(g(ops.Mul(), reset, hidden), 2 * size)
+    fresh = g(ops.Mul(), g(ops.Sub(), 1, keep), cell.activate(1, added(g, fresh, recalled)))
+    return [added(g, fresh, g(ops.Mul(), keep, hidden))]
 
 
 def _unroll(
@@ -94,7 +92,7 @@ def _unroll(
     return [joined(g, steps, 0), *state]
 
 
-def _recurrent(op: str, usual: Sequence[str], states: int, cell_step: Callable[[int], _Step]) -> None:
+def _recurrent(op: str, usual: Sequence[str], states: int, step: _Step) -> None:
     @converts(op, 7, 22)
     def convert(
         g: OnnxBuilder,
@@ -125,13 +123,11 @@ def _recurrent(op: str, usual: Sequence[str], states: int, cell_step: Callable[[
             )
             assert w is not None and r is not None
             biases = cut(g, b, 0, [w.shape[0]] * 2) if b else ()
-            chosen = [
-                choose("the activation", name, _ACTIVATIONS)() for name in names[way * len(usual) :][: len(usual)]
-            ]
-            cell = _Cell(g, r, biases[1] if biases else None, p, chosen, clip)
+            chosen = [choose("the activation", name, _ACTIVATIONS) for name in names[way * len(usual) :][: len(usual)]]
+            cell = _Cell(g, r, biases[1] if biases else None, p, chosen, clip, linear_before_reset)
             first = [each or g.full(0, x.dtype, x.shape[1], size) for each in state]
             given = g(ops.Linear(), x, w, *biases[:1])
-            results.append(_unroll(cell, cell_step(linear_before_reset), given, first, lengths, backward))
+            results.append(_unroll(cell, step, given, first, lengths, backward))
         every, *last = (
             joined(g, [g.unsqueeze(part, part.rank - 2) for part in parts], parts[0].rank - 2)
             for parts in zip(*results, strict=True)
@@ -139,6 +135,6 @@ def _recurrent(op: str, usual: Sequence[str], states: int, cell_step: Callable[[
         return (g.transpose(every, 2, 0, 1, 3), *(g.swap(each, 0, 1) for each in last)) if layout else (every, *last)
 
 
-_recurrent("RNN", ["Tanh"], 1, lambda _: _rnn)
+_recurrent("RNN", ["Tanh"], 1, _rnn)
 _recurrent("GRU", ["Sigmoid", "Tanh"], 1, _gru)
-_recurrent("LSTM", ["Sigmoid", "Tanh", "Tanh"], 2, lambda _: _lstm)
+_recurrent("LSTM", ["Sigmoid", "Tanh", "Tanh"], 2, _lstm)

@@ -18,36 +18,28 @@ _Over = Callable[[type[ops.Op], Value], Value]
 """Applies a reduction of the spec over the node's axes."""
 
 
-def _reduction(op: str, last: int) -> Callable[[Callable[[OnnxBuilder, Value, _Over], Value]], Callable[..., Value]]:
-    def enter(compute: Callable[[OnnxBuilder, Value, _Over], Value]) -> Callable[..., Value]:
-        def convert(
-            g: OnnxBuilder,
-            x: Value,
-            given: Value | None = None,
-            *,
-            axes: Ints | None = None,
-            keepdims: int = 1,
-            noop_with_empty_axes: int = 0,
-        ) -> Value:
-            chosen = listed(g, given, axes, "axes") or (() if noop_with_empty_axes else range(x.rank))
-            chosen = sorted({normal_axis(axis, x.type) for axis in chosen})
-            simple = op != "ReduceLogSumExp"
+def _reduction(op: str, last: int, compute: Callable[[OnnxBuilder, Value, _Over], Value]) -> None:
+    @converts(op, 1, last)
+    def convert(
+        g: OnnxBuilder,
+        x: Value,
+        given: Value | None = None,
+        *,
+        axes: Ints | None = None,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
+    ) -> Value:
+        chosen = listed(g, given, axes, "axes") or (() if noop_with_empty_axes else range(x.rank))
+        chosen = sorted({normal_axis(axis, x.type) for axis in chosen})
+        keep = bool(keepdims) or op == "ReduceLogSumExp"  # its largest element must broadcast against `x`
 
-            def over(kind: type[ops.Op], x: Value) -> Value:
-                if kind is ops.Mul:
-                    return _product(g, x, chosen, bool(keepdims))
-                return (
-                    g(kind.model_validate({"axes": chosen, "keepdims": bool(keepdims) or not simple}), x)
-                    if chosen
-                    else x
-                )
+        def over(kind: type[ops.Op], x: Value) -> Value:
+            if kind is ops.Mul:
+                return _product(g, x, chosen, keep)
+            return g(kind.model_validate({"axes": chosen, "keepdims": keep}), x) if chosen else x
 
-            result = compute(g, x, over)
-            return result if simple or keepdims else g.squeeze(result, *chosen)
-
-        return converts(op, 1, last)(convert)
-
-    return enter
+        result = compute(g, x, over)
+        return g.squeeze(result, *chosen) if keep and not keepdims else result
 
 
 def _product(g: OnnxBuilder, x: Value, axes: Ints, keepdims: bool) -> Value:
@@ -55,14 +47,10 @@ def _product(g: OnnxBuilder, x: Value, axes: Ints, keepdims: bool) -> Value:
     for axis in axes:
         while (size := fixed(x.shape[axis], "x", "the axis")) != 1:
             if not size:
-                return g.full(
-                    1,
-                    x.dtype,
-                    *(1 if each in axes else n for each, n in enumerate(x.shape) if keepdims or each not in axes),
-                )
-            first, second, odd = (
-                g.slice(x, axis, part * (size // 2), stop) for part, stop in enumerate((size // 2, size // 2 * 2, size))
-            )
+                shape = (1 if each in axes else n for each, n in enumerate(x.shape) if keepdims or each not in axes)
+                return g.full(1, x.dtype, *shape)
+            half = size // 2
+            first, second, odd = (g.slice(x, axis, *span) for span in ((0, half), (half, 2 * half), (2 * half, size)))
             x = joined(g, [g(ops.Mul(), first, second), *[odd] * (size % 2)], axis)
     return x if keepdims else g.squeeze(x, *axes)
 
@@ -76,33 +64,33 @@ def _extreme(kind: type[ops.Op]) -> Callable[[OnnxBuilder, Value, _Over], Value]
     return lambda g, x, over: g.cast(over(kind, g.cast(x, I32) if x.dtype is BOOL else x), x.dtype)
 
 
-_reduction("ReduceMax", 20)(_extreme(ops.Max))
-_reduction("ReduceMin", 20)(_extreme(ops.Min))
-_reduction("ReduceSum", 13)(lambda g, x, over: over(ops.Sum, x))
-_reduction("ReduceProd", 18)(lambda g, x, over: over(ops.Mul, x))
-_reduction("ReduceL1", 18)(lambda g, x, over: over(ops.Sum, g(ops.Abs(), x)))
-_reduction("ReduceSumSquare", 18)(lambda g, x, over: over(ops.Sum, g(ops.Mul(), x, x)))
-_reduction("ReduceLogSum", 28)(lambda g, x, over: _as_float(g, x, lambda x: g(ops.Log(), over(ops.Sum, x))))
-
-
-@_reduction("ReduceMean", 18)
-def mean(g: OnnxBuilder, x: Value, over: _Over) -> Value:
+def _mean(g: OnnxBuilder, x: Value, over: _Over) -> Value:
     return over(ops.Mean, x) if x.dtype.is_float else _as_float(g, x, lambda x: over(ops.Mean, x))
 
 
-@_reduction("ReduceL2", 18)
-def length(g: OnnxBuilder, x: Value, over: _Over) -> Value:
+def _length(g: OnnxBuilder, x: Value, over: _Over) -> Value:
     return _as_float(g, x, lambda x: g(ops.Sqrt(), over(ops.Sum, g(ops.Mul(), x, x))))
 
 
-@_reduction("ReduceLogSumExp", 28)
-def log_sum_exp(g: OnnxBuilder, x: Value, over: _Over) -> Value:
+def _log_sum_exp(g: OnnxBuilder, x: Value, over: _Over) -> Value:
     def compute(x: Value) -> Value:
         top = over(ops.Max, x)
         top = g(ops.Where(), g(ops.Less(), g(ops.Abs(), top), math.inf), top, 0)
         return g(ops.Add(), g(ops.Log(), over(ops.Sum, g(ops.Exp(), g(ops.Sub(), x, top)))), top)
 
     return _as_float(g, x, compute)
+
+
+_reduction("ReduceMax", 20, _extreme(ops.Max))
+_reduction("ReduceMin", 20, _extreme(ops.Min))
+_reduction("ReduceSum", 13, lambda g, x, over: over(ops.Sum, x))
+_reduction("ReduceProd", 18, lambda g, x, over: over(ops.Mul, x))
+_reduction("ReduceL1", 18, lambda g, x, over: over(ops.Sum, g(ops.Abs(), x)))
+_reduction("ReduceSumSquare", 18, lambda g, x, over: over(ops.Sum, g(ops.Mul(), x, x)))
+_reduction("ReduceLogSum", 28, lambda g, x, over: _as_float(g, x, lambda x: g(ops.Log(), over(ops.Sum, x))))
+_reduction("ReduceMean", 18, _mean)
+_reduction("ReduceL2", 18, _length)
+_reduction("ReduceLogSumExp", 28, _log_sum_exp)
 
 
 def _position(kind: type[ops.Argmax | ops.Argmin]) -> Callable[..., Value]:
