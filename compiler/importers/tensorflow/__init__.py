@@ -112,9 +112,7 @@ class _Translation:
                     raise GraphcError(f"'{port}' cannot be an input: {error.message}") from None
 
     def run(self, outputs: Sequence[Port]) -> None:
-        written: dict[str, int] = {}
-        for port in self.readers:
-            written[port.node] = max(written.get(port.node, 0), port.output + 1)
+        written = {port.node: port.output + 1 for port in sorted(self.readers)}  # the last output that is read counts
         steps = [self._step(node, written[node.name]) for node in self.nodes]
         wanted = [self.graph.source(port) for port in outputs]
         try:

@@ -27,8 +27,8 @@ def decide_branches(graph: Graph) -> None:
 
 def _side(graph: Graph, switch: Node) -> int | None:
     """The output that is live, if the condition is a constant."""
-    condition = graph.producer(graph.source(switch.inputs[1])) if len(switch.inputs) == 2 else None
-    if condition is None or condition.op != "Const" or "value" not in condition.attrs:
+    condition = graph.made_by(switch.inputs[1], "Const") if len(switch.inputs) == 2 else None
+    if condition is None or "value" not in condition.attrs:
         return None
     tensor = condition.attrs["value"].tensor
     return int(any(tensor.bool_val) or any(tensor.tensor_content))

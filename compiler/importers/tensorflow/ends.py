@@ -43,14 +43,10 @@ def find_outputs(graph: Graph, path: Path, request: Request, notes: list[str]) -
     ports = [Port(node.name, index) for node in last for index in range(node.output_count)]
     ports = [port for port in ports if port not in graph.skipped]
     # Freezing leaves behind the reads of variables that only training used.
-    ports = [port for port in ports if _RETURNED.fullmatch(port.node) or not _is_constant(graph, port)]
+    ports = [port for port in ports if _RETURNED.fullmatch(port.node) or not graph.made_by(port, "Const")]
     if not ports:
         raise GraphcError(f"{path} has no tensor that looks like an output; name some with --to-tensors")
     return ports
-
-
-def _is_constant(graph: Graph, port: Port) -> bool:
-    return (node := graph.producer(graph.source(port))) is not None and node.op == "Const"
 
 
 class AgreementError(Exception):
@@ -99,7 +95,7 @@ class Inputs:
 
     def declare(self, port: Port) -> Tensor:
         form, example = self.forms.get(port), self.examples.get(port)
-        sizes = None if example is None else _shape(example)
+        sizes = None if example is None else tuple(np.shape(example))
         number, declared = inferred(self.graph, port)
         dtype = dtype_of(number) if number else form.dtype if form else None
         if dtype is None and example is not None and hasattr(example, "dtype"):
@@ -139,10 +135,6 @@ class Inputs:
         if sample:
             builder.measured[dim] = sample
         return dim
-
-
-def _shape(example: Any) -> tuple[int, ...]:
-    return tuple(example.shape if hasattr(example, "shape") else np.shape(example))
 
 
 def _fits(a: Sequence[Any], b: Sequence[Any]) -> bool:

@@ -83,7 +83,7 @@ class Formulas:
         """Keras repeats the rows, and then the columns."""
         steps = [self._tensors[port]]
         for kind in ("Tile", "ExpandDims", "Reshape", "Tile", "ExpandDims"):
-            if (node := self._graph.producer(port)) is None or node.op != kind:
+            if (node := self._graph.made_by(port, kind)) is None:
                 return None
             steps.append(self._tensors[port := self._graph.operands(node)[0]])
         tiled, apart, _, rows_tiled, rows_apart, x = steps

@@ -66,7 +66,7 @@ class Node:
 
 
 def read_graph_def(path: Path) -> Any:
-    if path.is_dir() or path.stem == "saved_model":
+    if path.stem == "saved_model":
         raise GraphcError(f"{path} is a SavedModel, and only a frozen GraphDef is read; {FREEZE}")
     graph_def = library().compat.v1.GraphDef()
     from google.protobuf import message, text_format
@@ -115,6 +115,11 @@ class Graph:
                 return port
             port = node.inputs[port.output]
         raise GraphcError(f"'{port}' is computed from itself")
+
+    def made_by(self, port: Port, *ops: str) -> Node | None:
+        """The node that computes the tensor, under whatever name, if it is one of these ops."""
+        node = self.producer(self.source(port))
+        return node if node and node.op in ops else None
 
     def producer(self, port: Port) -> Node | None:
         return None if port in self.given else self.nodes.get(port.node)

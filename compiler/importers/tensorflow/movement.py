@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from ... import dims, ops
 from ...dims import Shape, Size
 from ...dtypes import BOOL, F32, I64
 from ...errors import GraphcError
+from ...ops.contract.checks import broadcast
 from ..translate import composed
 from .call import CONVERTERS, Call, converts
 from .tensors import Tensor, common_order, reshape
@@ -55,11 +55,8 @@ def _without(x: Tensor, axes: set[int]) -> Tensor:
 
 @converts("BroadcastArgs")
 def _broadcast_shape(c: Call, first: Tensor, second: Tensor) -> Tensor:
-    a, b = (c.sizes(shape, "the shape") for shape in (first, second))
-    pairs = list(itertools.zip_longest(a[::-1], b[::-1], fillvalue=1))[::-1]
-    if any(one != other and 1 not in (one, other) for one, other in pairs):
-        raise GraphcError(f"shapes {a} and {b} do not broadcast")
-    return c.constant(np.array([other if one == 1 else one for one, other in pairs], object), first.dtype)
+    shapes = (tuple(c.sizes(shape, "the shape")) for shape in (first, second))
+    return c.constant(np.array(broadcast("shape", *shapes), object), first.dtype)
 
 
 @converts("Squeeze")

@@ -99,8 +99,7 @@ def undo_space_to_batch(graph: Graph, node: Node) -> Node:
     """TensorFlow may dilate a convolution by moving space into the batch and back. This makes it one node again."""
 
     def before(node: Node | None, *kinds: str) -> Node | None:
-        earlier = graph.producer(graph.source(node.inputs[0])) if node and node.inputs else None
-        return earlier if earlier and earlier.op in kinds else None
+        return graph.made_by(node.inputs[0], *kinds) if node and node.inputs else None
 
     if node.op != "BatchToSpaceND":
         return node
