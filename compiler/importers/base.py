@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..dtypes import DType
@@ -44,10 +44,9 @@ class Request:
 
     def allow_only(self, source: str, *names: str) -> None:
         """Refuse an option that this kind of source has no use for."""
-        for each in fields(self):
-            given = getattr(self, each.name)
-            if each.name in _SPELLINGS and each.name not in names and given is not None and not _is_empty(given):
-                raise GraphcError(f"{_SPELLINGS[each.name]} does not apply to {source}")
+        for name, spelling in _SPELLINGS.items():
+            if name not in names and _is_given(getattr(self, name)):
+                raise GraphcError(f"{spelling} does not apply to {source}")
 
 
 _SPELLINGS = {
@@ -60,8 +59,8 @@ _SPELLINGS = {
 }
 
 
-def _is_empty(given: object) -> bool:
-    return isinstance(given, dict | list | tuple) and not given
+def _is_given(option: object) -> bool:
+    return bool(option) if isinstance(option, dict | list | tuple) else option is not None
 
 
 @dataclass(frozen=True)

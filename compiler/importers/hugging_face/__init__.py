@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,8 @@ _BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cach
 _ROPE_BYTES, _MANY_MEGABYTES = 8, 100  # a cosine and a sine in float32
 
 
-def read(source: Path, request: Request) -> Imported:
+def read(folder: Path, request: Request) -> Imported:
     request.allow_only("a Hugging Face model", "weights")
-    folder = source if source.is_dir() else source.parent
     prefill, decode = _shipped("llama_prefill"), _shipped("llama_decode")
     blocks, block_size = decode["params"]["blocks"], decode["params"]["block_size"]
     config = read_config(folder / "config.json", blocks * block_size)
@@ -83,20 +83,12 @@ def _used(checkpoint: Mapping[str, Any], graph: Graph, folder: Path) -> Mapping[
     return _Chosen(checkpoint, places)
 
 
-class _Chosen(Mapping[str, Any]):
-    """Some tensors of a checkpoint, still read on demand."""
+class _Chosen(UserDict[str, Any]):
+    """Some tensors of a checkpoint, still read on demand. It holds only the key of each in the checkpoint."""
 
     def __init__(self, checkpoint: Mapping[str, Any], places: Mapping[str, str]) -> None:
-        self._checkpoint, self._keys = checkpoint, places
+        super().__init__(places)
+        self._checkpoint = checkpoint
 
     def __getitem__(self, key: str) -> Any:
-        return self._checkpoint[self._keys[key]]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._keys
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
+        return self._checkpoint[self.data[key]]

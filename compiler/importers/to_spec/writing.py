@@ -141,7 +141,7 @@ class Writer:
             body.weights[name] = self._declare(values, [prefix + name for prefix in prefixes])
         inputs = {body.name(values[0], "x"): values[0] for values in loop.carried}
         inputs |= {body.name(value, self._role(value)): value for value in loop.shared}
-        local_paths = [local(texts) if numbering(texts) and _inside(texts, own) else "" for texts in paths]
+        local_paths = [local(texts) if _inside(texts, own) else "" for texts in paths]
         for node, wanted in zip(loop.iterations[0], output_names(loop.iterations[0], local_paths, {}), strict=True):
             body.nodes.append(self._node(body, node, wanted))
         top.fresh.taken.update(prefix + name for prefix in prefixes for name in body.fresh.taken)
