@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -86,10 +87,7 @@ def symbol(name: str) -> Dim:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    total: Size = 1
-    for size in sizes:
-        total = total * size
-    return total
+    return math.prod(sizes)
 
 
 def minimum(a: Size, b: Size) -> Size:
@@ -166,9 +164,7 @@ def substitute(
         for atom in monomial:
             if atom.function:
                 a, b = (substitute(argument, values, smaller, larger) for argument in atom.arguments)
-                term = term * (
-                    a // b if atom.function == "//" else (smaller if atom.function == "min" else larger)(a, b)
-                )
+                term = term * {"//": operator.floordiv, "min": smaller, "max": larger}[atom.function](a, b)
             else:
                 term = term * values[atom.text]
         total = total + term

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from ..errors import GraphcError, suggest
 from ..expressions import as_number, evaluate
+from ..ir import Frame
 from ..ops import OPS
 from .body import Body
 from .limits import MAX_CALL_DEPTH, MAX_REPEAT
@@ -33,6 +34,10 @@ class Callee:
     @property
     def is_file(self) -> bool:
         return self.form is self.file
+
+    def body(self, caller: Body, scope: Scope, frame: Frame, output_names: dict[str, str]) -> Body:
+        frames, callers = (*caller.frames, frame), (*caller.callers, caller.form)
+        return Body(caller.model, self.file, self.form, scope, frames, callers, output_names)
 
 
 def find_callee(body: Body, name: str, key: Key) -> Callee:
@@ -61,14 +66,14 @@ def find_callee(body: Body, name: str, key: Key) -> Callee:
     return callee
 
 
-def count_rounds(body: Body, form: NodeForm, key: Key) -> int:
+def count_iterations(body: Body, form: NodeForm, key: Key) -> int:
     count = 1 if form.repeat is None else body.scope.count(form.repeat, (*key, "repeat"))
     if not 0 <= count <= MAX_REPEAT:
         raise body.source.error(f"repeat must be from 0 to {MAX_REPEAT:,}, and is {count}", (*key, "repeat"))
     return count
 
 
-def length_of_round(body: Body, callee: Callee, form: NodeForm) -> int:
+def length_of_iteration(body: Body, callee: Callee, form: NodeForm) -> int:
     """The characters that are read again in each iteration."""
     lengths = body.model.lengths
     if id(form) not in lengths:

@@ -9,7 +9,7 @@ from ..ir import Frame, TensorType, Value
 from ..ops import Identity
 from ..ops.contract.checks import equal_sizes
 from .body import Binding, Body, Cell, current
-from .callees import Callee, callee_scope, count_rounds, find_callee, length_of_round
+from .callees import Callee, callee_scope, count_iterations, find_callee, length_of_iteration
 from .declarations import declared_type
 from .nodes import add_node, read_op, unused_name
 from .schema import GraphForm, NodeForm, keys_of
@@ -39,7 +39,7 @@ def _read_call(body: Body, form: NodeForm, key: Key) -> None:
     if len(form.out) != len(callee.form.outputs):
         message = f"'{callee.name}' returns [{', '.join(callee.form.outputs)}], and out names {len(form.out)}"
         raise body.source.error(message, (*key, "out"))
-    count = count_rounds(body, form, key)
+    count = count_iterations(body, form, key)
     plain = {out for out in form.out if not isinstance(body.bindings.get(out), Cell)}
     for position, out in enumerate(form.out):
         if out in plain:
@@ -50,7 +50,7 @@ def _read_call(body: Body, form: NodeForm, key: Key) -> None:
     results: list[Value | Cell] = []
     for iteration in range(count):
         index = None if form.repeat is None else iteration
-        body.model.size.text += length_of_round(body, callee, form)
+        body.model.size.text += length_of_iteration(body, callee, form)
         scope = callee_scope(body, callee, form, index, key)
         arguments = _arguments(body, callee, scope, form, key)
         for carried, result in zip(arguments, results, strict=False):
@@ -62,8 +62,7 @@ def _read_call(body: Body, form: NodeForm, key: Key) -> None:
         passed = [(local, current(binding)) for local, (binding, _) in arguments.items()]
         local_names = {full: local for local, value in passed for full in (value.name, value.state) if full}
         local_names |= {output_names.get(inner, prefix + inner): inner for inner in callee.form.outputs}
-        frames = (*body.frames, Frame(name, callee.name, prefix, index, local_names))
-        inner = Body(body.model, callee.file, callee.form, scope, frames, (*body.callers, body.form), output_names)
+        inner = callee.body(body, scope, Frame(name, callee.name, prefix, index, local_names), output_names)
         with body.arithmetic(f"call '{prefix[:-1]}'", key):
             _bind_inputs(body, inner, callee, arguments)
         results = read_body(inner)
@@ -111,9 +110,8 @@ def _bind_inputs(caller: Body, body: Body, callee: Callee, arguments: _Arguments
     scope = body.scope
     _bind_dims(scope, callee.form, {name: current(value).type for name, (value, _) in arguments.items()})
     if not callee.is_file:
-        scope.dims = {
-            name: size for name, size in caller.scope.dims.items() if name not in callee.form.dims
-        } | scope.dims
+        inherited = {name: size for name, size in caller.scope.dims.items() if name not in callee.form.dims}
+        scope.dims = inherited | scope.dims
     for name, form in callee.form.inputs.items():
         key = (*scope.key, "inputs", name)
         binding: Binding = None

@@ -17,17 +17,13 @@ from .scope import Scope
 from .text.source import Key
 
 
-def shape_key(scope: Scope, key: Key, axis: int) -> Key:
-    """Where one size stands, in the long form or the short one."""
-    return (*key, axis) if (*key, axis) in scope.source.nodes else (*key, "shape", axis)
-
-
 def declared_type(scope: Scope, form: TensorForm, key: Key, *, free: bool) -> TensorType:
     with scope.source.at((*key, "dtype")):
         dtype = parse_dtype(scope.word(form.dtype), scope.dtype)
     shape = []
     for axis, source in enumerate(form.shape):
-        place = shape_key(scope, key, axis)
+        is_bare_list = (*key, axis) in scope.source.nodes
+        place = (*key, axis) if is_bare_list else (*key, "shape", axis)
         size = scope.size(source, place)
         if isinstance(size, Dim) and not free:
             message = f"weights and state have fixed sizes, and {size} is free at run time; make it a param"

@@ -6,13 +6,12 @@ The count is never too high. It stops at a mistake, which the loader then meets 
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from ..errors import GraphcError
 from ..ir import Frame
 from .body import Body
-from .callees import callee_scope, count_rounds, find_callee, length_of_round
+from .callees import callee_scope, count_iterations, find_callee, length_of_iteration
 from .limits import Expansion
 from .schema import NodeForm
 from .scope import Scope
@@ -25,14 +24,14 @@ class _TooLarge(GraphcError):
 
 def check_expansion(body: Body) -> None:
     try:
-        _Census().graph(body)
+        _Counter().graph(body)
     except _TooLarge as error:
         raise GraphcError(error.message, error.span) from None
     except GraphcError:
         pass
 
 
-class _Census:
+class _Counter:
     """Each method gives a size, and whether that may vary with the iteration."""
 
     def __init__(self) -> None:
@@ -44,7 +43,7 @@ class _Census:
                 return self._known[signature]
         form, scope = body.form, body.scope
         size = Expansion(names=sum(tensor.when is True for tensor in (*form.weights.values(), *form.state.values())))
-        varies = _reads_round(form.params, body.file.params, [(node.when, node.repeat) for node in form.nodes])
+        varies = _reads_iteration(form.params, body.file.params, [(node.when, node.repeat) for node in form.nodes])
         for index, node in enumerate(form.nodes):
             key = (*scope.key, "nodes", index)
             if not scope.truth(node.when, (*key, "when")):
@@ -57,18 +56,16 @@ class _Census:
         return size, varies
 
     def _call(self, body: Body, form: NodeForm, key: Key, size: Expansion) -> bool:
-        callee, count = find_callee(body, str(form.call), (*key, "call")), count_rounds(body, form, key)
-        frames, callers = (*body.frames, Frame("", callee.name, "", None, {})), (*body.callers, body.form)
-        varies = _reads_round(form.params)
+        callee, count = find_callee(body, str(form.call), (*key, "call")), count_iterations(body, form, key)
+        frame = Frame("", callee.name, "", None, {})
+        varies = _reads_iteration(form.params)
         for iteration in range(count):
             scope = callee_scope(body, callee, form, None if form.repeat is None else iteration, key)
-            each, inner = self.graph(
-                replace(body, file=callee.file, form=callee.form, scope=scope, frames=frames, callers=callers)
-            )
+            each, inner = self.graph(callee.body(body, scope, frame, {}))
             varies |= inner
             times = 1 if varies else count
             size.add(each, times)
-            size.add(Expansion(names=1, text=length_of_round(body, callee, form)), times)
+            size.add(Expansion(names=1, text=length_of_iteration(body, callee, form)), times)
             if message := size.excess():
                 raise _TooLarge(message, body.source.span((*key, "repeat")))
             if not varies:
@@ -76,7 +73,7 @@ class _Census:
         return varies and form.repeat is None  # a repeat has iterations of its own
 
 
-def _reads_round(*expressions: object) -> bool:
+def _reads_iteration(*expressions: object) -> bool:
     return bool(re.search(r"\bi\b", repr(expressions)))
 
 

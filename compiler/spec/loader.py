@@ -12,7 +12,7 @@ from typing import Any
 from .. import dims
 from ..dtypes import parse_dtype
 from ..errors import GraphcError, suggest
-from ..expressions import as_number, as_size, describe, evaluate
+from ..expressions import describe
 from ..ir import Graph
 from .body import Body, Model, current
 from .calls import read_body
@@ -67,12 +67,8 @@ def load(spec: SpecLike, params: Mapping[str, Any] | None = None, dtype: object 
     updates = {name: cell.value for name, cell in model.cells.items() if cell.value.name != name}
     if not outputs and not updates:
         raise source.error("the graph has no output and writes no state", ("outputs",))
-    content = [
-        source.data,
-        [other.data for other, _ in model.files.values() if other is not source],
-        overrides,
-        default,
-    ]
+    called_files = [other.data for other, _ in model.files.values() if other is not source]
+    content = [source.data, called_files, overrides, default]
     return Graph(
         name=file.name or source.stem,
         dtype=default,
@@ -122,8 +118,6 @@ def _overrides(file: SpecForm, params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _sample_size(scope: Scope, name: str, source: object) -> int:
-    with scope.source.at(("dims", name)):
-        size = as_size(as_number(evaluate(source, scope)))
-        if not isinstance(size, int) or size < 1:
-            raise GraphcError(f"the size of '{name}' must be at least 1, and is {size}")
+    if (size := scope.count(source, ("dims", name))) < 1:
+        raise scope.source.error(f"the size of '{name}' must be at least 1, and is {size}", ("dims", name))
     return size

@@ -36,9 +36,7 @@ def _attributes(body: Body, kind: type[Op], form: NodeForm, key: Key) -> Op:
     for name in given:
         if name not in known:
             hint = suggest(name, [*known, "in", "out", "name", "when"]) or f"; it has {', '.join(known) or 'none'}"
-            if near := [
-                attribute for attribute in known if name.startswith(attribute) or _SYNONYMS.get(name) == attribute
-            ]:
+            if near := [other for other in known if name.startswith(other) or _SYNONYMS.get(name) == other]:
                 hint = f"; did you mean '{near[0]}'?"
             raise body.source.error(f"{kind.name} has no attribute '{name}'{hint}", (*key, name), name=True)
     if not form.out:

@@ -183,11 +183,8 @@ def explain(error: ValidationError, source: Source, key: Key, known: Iterable[st
 
 
 def _keys_at(key: Key) -> list[str]:
-    form: type[_Form] = SpecForm
-    if key:
-        forms: dict[object, type[_Form]] = {"graphs": GraphForm, "weights": WeightForm, "state": StateForm}
-        form = forms.get(key[-2], TensorForm)
-    return keys_of(form)
+    forms: dict[object, type[_Form]] = {"graphs": GraphForm, "weights": WeightForm, "state": StateForm}
+    return keys_of(forms.get(key[-2], TensorForm) if key else SpecForm)
 
 
 def keys_of(form: type[BaseModel]) -> list[str]:

@@ -66,13 +66,10 @@ class Scope:
             yield from self.parent.params()
 
     def has(self, name: str) -> bool:
-        return name in self.dim_names or name in self.definitions or bool(self.parent and self.parent.has(name))
+        return name in self.dim_names or self.has_param(name)
 
     def has_param(self, name: str) -> bool:
         return name in self.definitions or bool(self.parent and self.parent.has_param(name))
-
-    def is_text(self, name: str) -> bool:
-        return self.has(name) and name not in self.dim_names and isinstance(self.lookup(name), str)
 
     def lookup(self, name: str) -> Result:
         if name in self._values:
@@ -117,7 +114,9 @@ class Scope:
             raise self.source.error(error.message + hint, (*self.key, "params", name)) from None
 
     def word(self, text: str) -> str:
-        return str(self.lookup(text)) if self.is_text(text) else text
+        """The value of the text param of that name, if there is one, and else the text itself."""
+        value = self.lookup(text) if text not in self.dim_names and self.has_param(text) else None
+        return value if isinstance(value, str) else text
 
     def size(self, source: object, key: Key) -> Size:
         with self.source.at(key):
