@@ -26,18 +26,16 @@ def emit(graph: Graph, options: Options) -> Files:
         graph=graph,
         definitions=[_Function(file, function) for function in file.functions],
         has_constants=bool(constants),
-        has_extrema=any("min(" in str(size) or "max(" in str(size) for size in _sizes(graph)),
+        has_extrema=_has_extrema(graph),
     )
     library = {f"relax_kernels/{name}": text for name, text in shipped_files("relax").items()}
     return {"model.py": source, **constants, **library}
 
 
-def _sizes(graph: Graph) -> set[object]:
-    """The symbolic shapes, and the ops that mention a dim."""
-    return {
-        *(declared.type.shape for declared in graph.inputs.values()),
-        *(n.op for n in graph.nodes if n.op.free_dims()),
-    }
+def _has_extrema(graph: Graph) -> bool:
+    """Whether a size in an input's shape, or in an op's attributes, holds a `min` or a `max`."""
+    sized = {input.type.shape for input in graph.inputs.values()} | {n.op for n in graph.nodes if n.op.free_dims()}
+    return any("min(" in text or "max(" in text for text in map(str, sized))
 
 
 class _Function(Writer):

@@ -93,9 +93,8 @@ def _extended(chain: _Chain, node: Node, position: int) -> _Chain | None:
     if isinstance(op, Pool2d) and is_convolution:
         return chain.with_steps(pool=op)
     if _is_linear(node) and not is_convolution and node.outputs[0].shape[-1] in range(NARROW_HEAD + 1):
-        return chain.with_steps(head=op).with_operands(
-            **dict(zip(("head_weight", "head_bias"), node.inputs[1:], strict=False))
-        )
+        weights = zip(("head_weight", "head_bias"), node.inputs[1:], strict=False)
+        return chain.with_steps(head=op).with_operands(**dict(weights))
     return None
 
 
@@ -131,9 +130,8 @@ def fuse_gated_linear(graph: Graph) -> Graph:
             if split and flow.feeder(activation, gate, ops.Split) is split and len(split.outputs) == 2:
                 both = unbiased(split, split.inputs[0])
                 if both and both.outputs[0].shape[:-1] == up.shape[:-1]:
-                    return b.add(
-                        replace(node, op=op.replace(gate_first=split.outputs[0].name == gate.name), inputs=both.inputs)
-                    )
+                    gate_first = split.outputs[0].name == gate.name
+                    return b.add(replace(node, op=op.replace(gate_first=gate_first), inputs=both.inputs))
         return None
 
     return rewrite(graph, fuse)

@@ -19,7 +19,7 @@ from ..codegen.program import Program, joined
 from ..formulas.dtypes import spread
 from ..formulas.formula import Scope
 from ..formulas.scalars import higher
-from ..formulas.shapes import Expr, as_index, broadcast_index, ceil_div, ravel, round_up, smaller, unravel
+from ..formulas.shapes import Expr, as_index, broadcast_index, ceil_div, ravel, round_up, smaller
 from ..products.tile import Tile, row_stride, unroll_for
 
 KEY_BLOCK = 96
@@ -83,7 +83,7 @@ class Kernel:
         batch, heads, queries, _ = problem.q.shape
         grid = (batch, heads, ceil_div(queries, capacity))
         with program.tasks(batch * heads * grid[2]) as task:
-            self.batch, self.head, block = map(program.let, unravel(task, grid))
+            self.batch, self.head, block = program.unravel(task, grid)
             self.first = program.let(block * capacity)
             count = program.let(smaller(capacity, queries - self.first))
             panels = program.let(ceil_div(count, self.width))

@@ -15,7 +15,7 @@ from ..codegen.maths import multiply_add
 from ..codegen.program import Program
 from ..formulas.dtypes import compute_type, scalar, spread
 from ..formulas.formula import Scope
-from ..formulas.shapes import Expr, Index, as_index, ceil_div, is_known, larger, product, ravel, smaller, unravel
+from ..formulas.shapes import Expr, Index, as_index, ceil_div, clamped, is_known, product, ravel, smaller
 from ..ops.elementwise import widened
 from ..ops.softmax import room_for_scores, soften
 from .contiguous import attend_by_formulas
@@ -75,7 +75,7 @@ class _Heads:
         self, program: Program, first: Expr, count: int, q: Tensor, keys: Tensor, tables: Tensor, lengths: Tensor
     ) -> None:
         self.program, self.first, self.count, self.q, self.keys, self.tables = program, first, count, q, keys, tables
-        self.sequence, head = map(program.let, unravel(first, q.shape[:2]))
+        self.sequence, head = program.unravel(first, q.shape[:2])
         self.kv_head = program.let(head // (q.shape[1] // keys.shape[2]))
         self.length = _context_length(program, lengths, self.sequence, tables.shape[1] * keys.shape[1])
 
@@ -155,7 +155,7 @@ def _context_length(scope: Scope, lengths: Tensor, sequence: Expr, limit: Expr) 
 def _block_number(scope: Scope, tables: Tensor, sequence: Expr, page: Expr, blocks: Expr) -> Expr:
     block = scope.let(scope.read(tables, [sequence, page]).astype("int64"))
     scope.require(tirx.And(block >= 0, block < blocks), "paged_attention: a block number lies outside the cache")
-    return scope.let(larger(smaller(block, blocks - 1), 0))
+    return scope.let(clamped(block, blocks))
 
 
 def _by_formulas(q: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor, scale: float) -> Tensor:

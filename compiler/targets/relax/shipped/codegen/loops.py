@@ -11,19 +11,7 @@ from tvm import tirx
 from ..formulas import scalars
 from ..formulas.dtypes import is_float
 from ..formulas.formula import Operand, Reduction, Scope
-from ..formulas.shapes import (
-    Expr,
-    Index,
-    Shape,
-    ceil_div,
-    is_known,
-    is_multiple,
-    product,
-    ravel,
-    replaced,
-    smaller,
-    unravel,
-)
+from ..formulas.shapes import Expr, Index, Shape, ceil_div, is_known, is_multiple, product, ravel, replaced, smaller
 from .arrays import Array
 from .program import Program
 
@@ -91,7 +79,7 @@ def _transpose_by_squares(program: Program, tensor: Operand, out: Array, cycles:
         return program.let(smaller(number * size, total - size))
 
     with program.tasks(product(grid), cycles) as task, program.loop(ceil_div(shape[-1], width), "block") as part:
-        index = [program.let(position) for position in unravel(task, grid)]
+        index = program.unravel(task, grid)
         top, left = overlapping(shape[axis], length, index[axis]), overlapping(shape[-1], width, part)
         block = program.scratch("block", length * width)
         with program.loop(width, "column") as column, program.loop(length) as step:
@@ -111,7 +99,7 @@ def _row_pieces(program: Program, shape: Shape, piece: int, cycles: Expr) -> Ite
         piece = max(1, min(piece, width))
     grid = (*outer, ceil_div(width, piece))
     with program.tasks(product(grid), cycles) as task:
-        *row, part = map(program.let, unravel(task, grid))
+        *row, part = program.unravel(task, grid)
         start = program.let(part * piece)
         length = piece if is_multiple(width, piece) else program.let(smaller(piece, width - start))
         yield length, lambda step: [*row, start + step] if shape else []
@@ -128,7 +116,7 @@ def _reduce_along_rows(program: Program, reduction: Reduction, shape: Shape, out
     *outer, length = reduction.extents
     width = 1 if is_known(length) and length < PARTIAL_SUMS else PARTIAL_SUMS
     with program.tasks(product(shape), cycles) as task:
-        index = [program.let(position) for position in unravel(task, shape)]
+        index = program.unravel(task, shape)
         partial = program.scratch("partial", width, reduction.dtype)
         with program.loop(width) as lane:
             partial.store(lane, identity(reduction))

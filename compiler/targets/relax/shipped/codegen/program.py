@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import tvm
@@ -11,7 +11,7 @@ from tvm import tirx
 
 from ..formulas.dtypes import lanes_of, spread, type_of
 from ..formulas.formula import Operand, Reduction
-from ..formulas.shapes import Expr, Index, as_index, equals, is_known, is_multiple, ravel
+from ..formulas.shapes import Expr, Index, Shape, as_index, equals, is_known, is_multiple, ravel, unravel
 from . import maths
 from .arrays import Array, Memory
 from .machine import Machine
@@ -73,17 +73,17 @@ class Program(Memory):
         with self._block(wrap):
             yield task
 
-    @contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
-        with self._block(lambda body: tirx.IfThenElse(condition, body, None)):
-            yield
+    def unravel(self, offset: Expr, shape: Shape) -> list[Expr]:
+        """The index at an offset in a row-major array, with each position computed once."""
+        return [self.let(position) for position in unravel(offset, shape)]
 
-    @contextmanager
-    def _otherwise(self) -> Iterator[None]:
+    def when(self, condition: Expr) -> AbstractContextManager[None]:
+        return self._block(lambda body: tirx.IfThenElse(condition, body, None))
+
+    def _otherwise(self) -> AbstractContextManager[None]:
         """The other branch of the `when` just closed."""
         branch = self._statements.pop()
-        with self._block(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body)):
-            yield
+        return self._block(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body))
 
     def either(self, condition: Expr, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
         """Write both branches, or if the condition is already known, only the one that it takes."""

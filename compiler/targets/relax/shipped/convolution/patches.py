@@ -127,7 +127,7 @@ class _Patches:
         cycles = product(grid) * width * window * self.vectors * (panels.depth + 8) // 2
 
         with program.tasks(product(grid), cycles) as task, program.loop(ceil_div(width, pixels), "tile") as step:
-            number, y, group, panel = map(program.let, unravel(task, grid))
+            number, y, group, panel = program.unravel(task, grid)
             x = program.let(smaller(step * pixels, width - pixels))  # the last tile overlaps the one before
             corner = program.let(self._corner(group, [number, y, x, 0, 0]))
             tile = Tile(program, len(offsets), self.vectors)

@@ -20,19 +20,7 @@ from ..codegen.machine import CACHE_LINE
 from ..codegen.maths import multiply_add
 from ..codegen.program import Program
 from ..formulas.formula import Reduction, Scope
-from ..formulas.shapes import (
-    Expr,
-    Index,
-    Shape,
-    as_index,
-    ceil_div,
-    is_multiple,
-    product,
-    ravel,
-    round_up,
-    smaller,
-    unravel,
-)
+from ..formulas.shapes import Expr, Index, Shape, as_index, ceil_div, is_multiple, product, ravel, round_up, smaller
 from ..ops.windows import Pair
 from ..products.epilogue import Epilogue
 from ..products.tile import Prefetch, Tile, row_stride, unroll_for
@@ -133,7 +121,7 @@ class _Kernel:
         self.typical_units = max(1, min(block_units, typical_tiles // self.rows))
         blocks = program.let(smaller(round_up(ceil_div(units, block_units), machine.threads // groups), units))
         with program.tasks(groups * blocks) as task:
-            group, block = map(program.let, unravel(task, (groups, blocks)))
+            group, block = program.unravel(task, (groups, blocks))
             first_tile = program.let(block * units // blocks * self.rows)
             own_units = program.let((block + 1) * units // blocks - block * units // blocks)
             self.inputs = program.scratch("inputs", self.points * self.input_plane)
@@ -174,7 +162,7 @@ class _Kernel:
 
     def _transform_input(self, slot: Expr, tile: Expr) -> None:
         program, image, span = self.program, self.image, self.size + 2
-        number, tile_y, tile_x = map(program.let, unravel(tile, self.grid))
+        number, tile_y, tile_x = program.unravel(tile, self.grid)
         top, left = tile_y * self.size - self.padding[0], tile_x * self.size - self.padding[1]
 
         def visit(channel: Expr, lanes: int) -> None:
@@ -220,7 +208,7 @@ class _Kernel:
 
     def _transform_output(self, slot: Expr, tile: Expr, panel: Expr) -> None:
         program, size, (_, height, width, filters) = self.program, self.size, self.shape
-        number, tile_y, tile_x = map(program.let, unravel(tile, self.grid))
+        number, tile_y, tile_x = program.unravel(tile, self.grid)
         down, across = size // self.window[0], size // self.window[1]
 
         def visit(at: Expr, lanes: int) -> None:

@@ -47,6 +47,11 @@ def larger(a: Expr, b: Expr) -> Expr:
     return max(a, b) if is_known(a, b) else tirx.max(a, b)
 
 
+def clamped(position: Expr, size: Expr) -> Expr:
+    """The nearest position that an axis of this size has."""
+    return larger(smaller(position, size - 1), 0)
+
+
 def ceil_div(a: Expr, b: Expr) -> Expr:
     return (a + (b - 1)) // b
 

@@ -10,18 +10,7 @@ from tvm import tirx
 from ..building.module import Tensor
 from ..formulas.dtypes import scalar
 from ..formulas.formula import Scope
-from ..formulas.shapes import (
-    Expr,
-    Index,
-    as_index,
-    broadcast_index,
-    ceil_div,
-    equals,
-    larger,
-    product,
-    replaced,
-    smaller,
-)
+from ..formulas.shapes import Expr, Index, as_index, broadcast_index, ceil_div, clamped, equals, product, replaced
 from .images import from_channels_last, to_channels_last
 
 
@@ -112,7 +101,7 @@ def _positions(name: str, indices: Tensor, size: Expr) -> Tensor:
     def checked(scope: Scope, index: Index) -> Expr:
         position = scope.let(scope.read(indices, index).astype("int64"))
         scope.require(tirx.And(position >= 0 - size, position < size), f"{name}: an index is out of range")
-        return larger(smaller(tirx.Select(position < 0, position + size, position), size - 1), 0)
+        return clamped(tirx.Select(position < 0, position + size, position), size)
 
     module = indices.module
     return module.store(module.compute("positions", [indices], indices.shape, "int64", checked, (name, str(size))))

@@ -11,7 +11,7 @@ from ..codegen.maths import softmax_weight
 from ..codegen.program import Program
 from ..formulas.dtypes import spread
 from ..formulas.scalars import higher
-from ..formulas.shapes import Expr, ceil_div, is_known, product, smaller, unravel
+from ..formulas.shapes import Expr, ceil_div, is_known, product, smaller
 
 INTERLEAVED = 4
 """Vectors taken at once, as one wider vector: a single exponential is a long chain of dependent instructions."""
@@ -52,7 +52,7 @@ def softmax_of_rows(x: Tensor) -> Tensor:
     def body(program: Program, out: Array) -> None:
         with program.tasks(product(outer), product(x.shape) * 2) as row:
             scores = program.scratch("scores", room_for_scores(program, length))
-            index = [program.let(position) for position in unravel(row, tuple(outer))]
+            index = program.unravel(row, tuple(outer))
             with program.loop(length) as at:
                 scores.store(at, program.read(x, [*index, at]))
             share = program.let(program.constant(1, 1) / soften(program, scores, 0, length))

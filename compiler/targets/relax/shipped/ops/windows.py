@@ -9,7 +9,7 @@ from ..building.module import Tensor
 from ..codegen.arrays import Array
 from ..codegen.machine import SUMS_IN_FLIGHT
 from ..codegen.program import Program
-from ..formulas.shapes import Expr, Index, Shape, as_index, ceil_div, is_known, larger, product, ravel, smaller, unravel
+from ..formulas.shapes import Expr, Index, Shape, as_index, ceil_div, is_known, larger, product, ravel, smaller
 
 Pair = tuple[int, int]
 
@@ -39,7 +39,7 @@ class Window:
         groups, rest = divmod(shape[3], group)
         cycles = product(shape) * (product(self.kernel) + 4) // program.lanes
         with program.tasks(product(shape[:2]), cycles) as task, program.loop(shape[2], "x") as x:
-            pixel = [*map(program.let, unravel(task, shape[:2])), x]
+            pixel = [*program.unravel(task, shape[:2]), x]
             if groups:
                 with program.loop(groups, "group") as number:
                     self._channels(program, image, out, shape, [*pixel, number * group], group)

@@ -16,7 +16,7 @@ from ..building.module import Module
 from ..codegen.arrays import Array
 from ..codegen.machine import CACHE_LINE, SUMS_IN_FLIGHT
 from ..codegen.program import Program
-from ..formulas.shapes import Expr, ceil_div, is_known, is_multiple, larger, round_up, smaller, unravel
+from ..formulas.shapes import Expr, ceil_div, is_known, is_multiple, larger, round_up, smaller
 from .epilogue import Writer
 from .panels import Panels
 from .tile import Prefetch, Tile, row_stride, unroll_for
@@ -101,7 +101,7 @@ def multiply(
     is_ever_small = module.typical(cycles) < 2_000_000
 
     with program.tasks(batches * blocking.groups * blocks, cycles if is_ever_small else None) as task:
-        batch, group, block = map(program.let, unravel(task, grid))
+        batch, group, block = program.unravel(task, grid)
         first_unit = program.let(block * units // blocks)
         first_panel = program.let(group * panels.count // blocking.groups)
         _Task(
