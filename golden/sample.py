@@ -126,6 +126,8 @@ class Sampler(Mapping[str, Tensor]):
         try:
             if declaration.init is not None:
                 made = draw.from_init(declaration.init)
+                for extreme in (made.min(), made.max()):
+                    value.dtype.round(extreme.item())  # refuses what the dtype cannot hold
             elif self._is_padding_mask(value.name):
                 made = draw.from_init(Init("padding_mask", None))
             elif value.dtype is BOOL:
@@ -137,14 +139,10 @@ class Sampler(Mapping[str, Tensor]):
                 return period.repeat(draw.count // _STATE_PERIOD + 1)[: draw.count].view(draw.shape)
             else:
                 made = draw.floats_for(usage)
-            if declaration.init is not None:
-                for extreme in (made.min(), made.max()):
-                    value.dtype.round(extreme.item())  # refuses what the dtype cannot hold
             return made.to(dtype)
         except GraphcError as error:
-            raise GraphcError(
-                f"cannot make sample data for '{value.name}': {error.message}", declaration.span
-            ) from None
+            message = f"cannot make sample data for '{value.name}': {error.message}"
+            raise GraphcError(message, declaration.span) from None
 
     def _write_where_attention_reads(self, inputs: dict[str, Tensor]) -> None:
         """As in decoding, each token goes to the last row of its context, so that a stale read shows."""
@@ -244,10 +242,6 @@ class _Draw:
                     return self.integers(1, self.size(limit) + 1)
         if limits := [self.size(use.role.size) for use in usage.uses if isinstance(use.role, Index)]:
             return self.integers(0, min(*limits, largest))
-        return (
-            self.integers(1, 5)
-            if usage.has(Between)
-            else self.integers(-3, 4)
-            if usage.has(Repeats)
-            else self.integers(-9, 10)
-        )
+        if usage.has(Between):
+            return self.integers(1, 5)
+        return self.integers(-3, 4) if usage.has(Repeats) else self.integers(-9, 10)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 
 from ..compiler.ir import Graph, Node
-from .data.variants import Data, Variant
+from .data.variants import Data, Variant, cheapest_first
 from .judge.advice import MEMORY_LIMIT, error_advice, fits_in_memory, has_half_precision, range_advice
 from .report.verification import Extent, Report
 from .settings import Settings
@@ -34,9 +33,7 @@ def describe(
         return
     natural = [variant for variant in peaks if not variant.scaled]
     report.advice += range_advice(data.graph, {n: max(peaks[t][n] for t in natural) for n in peaks[natural[0]]})
-    variant = min(
-        (variant for variant in natural if not variant.kind), key=lambda variant: math.prod(variant.sizes.values())
-    )
+    variant = cheapest_first(variant for variant in natural if not variant.kind)[0]
     if fits_in_memory(data.graph, variant):
         settings.progress("tracing the error to its sources", 0, None)
         report.advice += error_advice(data, variant, memory)

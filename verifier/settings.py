@@ -11,7 +11,6 @@ from ..compiler.ir import Graph, Node
 from ..compiler.targets import Options
 from ..runtimes.files.tensor_files import TensorSource, read_tensors
 from ..runtimes.process.worker import DEFAULT_TIMEOUT
-from .data.binding import given_sizes
 from .data.harder_variants import add_variants
 from .data.variants import Data
 from .judge.criterion import RMS_LIMIT, WORST_LIMIT, Tolerance
@@ -71,10 +70,6 @@ class Settings:
             add_variants(data, self.data)
             yield data
 
-    def sizes(self, graph: Graph) -> Mapping[str, int]:
-        """Of the free dims in the first variant. Nothing is sampled to find them."""
-        return given_sizes(graph, self.inputs)
-
     @property
     def criterion(self) -> str:
         if self.tolerance is not None:
@@ -86,8 +81,7 @@ class Settings:
         used = {"weights": data.graph.weights, "inputs": data.graph.inputs}
         parts = [f"{'sampled' if data.sampled[kind] else 'given'} {kind}" for kind in used if used[kind]]
         if any(data.sampled.values()):
-            parts.append(
-                f"seeds {self.seed} to {self.seed + self.seeds - 1}" if self.seeds > 1 else f"seed {self.seed}"
-            )
+            last = self.seed + self.seeds - 1
+            parts.append(f"seeds {self.seed} to {last}" if self.seeds > 1 else f"seed {self.seed}")
         labels = f"; rounds: {' | '.join(t.label or 'usual' for t in data.variants)}" if len(data.variants) > 1 else ""
         return (", ".join(parts) or "no data") + labels

@@ -21,11 +21,12 @@ from ..runtimes.process.worker import Worker
 from ..runtimes.ranks import require_devices
 from ..runtimes.training import require_trainable
 from .against import verify_given
+from .data.binding import given_sizes
 from .data.part import chosen_nodes, part_of, with_sources
 from .data.variants import Data, Variant
 from .execute import footprint
 from .execute.expose_batches import windows
-from .execute.runner import scratch_runner
+from .execute.runner import Runner
 from .header import describe, new_report
 from .judge.gradients import differentiated, judge_gradients, kinks, probes
 from .judge.ranks import divided
@@ -67,7 +68,7 @@ def verify_targets(
     part = part and replace(part, graph=divided(part.graph))
     graph = part.graph if part else whole
     builds, left_out = _build(graph, names, settings)
-    sizes = settings.sizes(whole)
+    sizes = given_sizes(whole, settings.inputs)
     need = footprint.verifying(graph, sizes, settings.options.device)
     footprint.require_fit(need, sizes, footprint.ways_to_verify(whole, runs_target=True))
     report = replace(new_report(whole, settings, chosen), left_out=left_out, ranks=whole.ranks)
@@ -77,7 +78,7 @@ def verify_targets(
         with contextlib.ExitStack() as stack:
             # The first worker imports torch while the weights are made, which takes one core.
             started = [] if workers else [stack.enter_context(Worker())]
-            runner = stack.enter_context(scratch_runner(data, settings.options.device, settings.timeout))
+            runner = Runner(data, stack.enter_context(data.stored()), settings.options.device, settings.timeout)
             expected = _end_to_end(data, settings)
             if not number:
                 describe(report, data, {e.variant: e.peaks for e in expected}, settings)

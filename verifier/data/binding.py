@@ -66,34 +66,29 @@ class Checkpoint(Mapping[str, Tensor]):
         axis = int(transposed and weight.type.rank == 2)
 
         def split(key: str) -> Iterator[Tensor]:
-            what = f"the weight '{key}'"
-            stored = as_tensor(self._source[key], what)
-            return (conform(block, dtype, what) for block in torch.split(stored, step, axis))
+            return (conform(part, dtype, f"the weight '{key}'") for part in torch.split(self._stored(key), step, axis))
 
         if axis:
             return (torch.cat(columns).T for columns in zip(*map(split, keys), strict=True))
         return (block.mT if transposed else block for key in keys for block in split(key))
 
-    def _key(self, name: str) -> str | None:
-        return _key(name, self._source)
-
-    def _own_keys(self, weight: Declaration) -> list[str]:
-        return [key for name in self._aliases[weight.value.name] if (key := self._key(name))]
+    def _own_keys(self, name: str) -> list[str]:
+        return [key for alias in self._aliases[name] if (key := _key(alias, self._source))]
 
     def place(self, name: str) -> tuple[list[str], bool]:
         """Where the weight is stored, and whether it is stored transposed."""
         weight = self._weights[name]
-        own = self._own_keys(weight)[:1]
-        if own and (weight.sources != (weight.value.name,) or (weight.transpose and self._fits(own[0], weight))):
-            return own, False
-        return [self._key(key) or key for key in weight.sources or (weight.value.name,)], weight.transpose
+        for key in self._own_keys(name)[:1]:
+            if weight.sources != (name,) or (weight.transpose and self._stored(key).shape == weight.type.shape):
+                return [key], False
+        return [_key(key, self._source) or key for key in weight.sources or (name,)], weight.transpose
 
-    def _fits(self, key: str, weight: Declaration) -> bool:
-        return tuple(as_tensor(self._source[key], f"the weight '{key}'").shape) == weight.type.shape
+    def _stored(self, key: str) -> Tensor:
+        return as_tensor(self._source[key], f"the weight '{key}'")
 
     def _refusal(self, graph: Graph, problems: Mapping[str, str]) -> str:
         """A near name is one that no other weight reads."""
-        used = {self._key(key) for name, weight in graph.weights.items() for key in (name, *weight.sources)}
+        used = {_key(key, self._source) for name, weight in graph.weights.items() for key in (name, *weight.sources)}
         spare, names, lines = [key for key in self._source if key not in used], list(problems), []
         for name in names[:_MOST_DESCRIBED]:
             missing = [key for key in self.place(name)[0] if key not in self._source]
@@ -103,20 +98,19 @@ class Checkpoint(Mapping[str, Tensor]):
         return "the weights do not fit the spec:\n  " + "\n  ".join(lines)
 
     def _problem(self, name: str) -> str | None:
-        weight = self._weights[name]
-        keys, transposed = self.place(weight.value.name)
+        keys, transposed = self.place(name)
         if missing := [key for key in keys if key not in self._source]:
             looked = "" if missing == [name] else ": there is no " + " and no ".join(f"'{key}'" for key in missing)
             return f"'{name}' is missing{looked}"
-        shapes = [list(as_tensor(self._source[key], f"the weight '{key}'").shape) for key in keys]
-        wanted = list(concrete(weight.type.shape, {}))
+        shapes = [list(self._stored(key).shape) for key in keys]
+        wanted = list(concrete(self._weights[name].type.shape, {}))
         stored = [*wanted[:-2], *wanted[-2:][::-1]] if transposed else wanted
         joins = all(shape and shape[1:] == stored[1:] for shape in shapes) and [sum(s[0] for s in shapes)] == stored[:1]
         if shapes != [stored] and not joins:
             found = " and ".join(f"'{key}' is {shape}" for key, shape in zip(keys, shapes, strict=True))
             hint = "; is it transposed?" if len(stored) == 2 and shapes == [stored[::-1]] else ""
             return f"'{name}' must be {stored}{' before its transpose' if transposed else ''}, but {found}{hint}"
-        own = self._own_keys(weight)
+        own = self._own_keys(name)
         copies = [as_tensor(self._source[key], key) for key in own if len(own) > 1]
         if any(not torch.equal(copies[0], other) for other in copies[1:]):
             return f"{' and '.join(own)} share one `from`, and so one storage, but differ"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -45,7 +45,7 @@ def add_variants(data: Data, asked: Sequence[str]) -> None:
         data.variants += filter(None, [_large(data, base)])
     if "ragged" in kinds and data.sampler.with_lengths():
         sizes = [*_other_sizes(graph.dims), graph.dims]
-        data.variants += filter(None, [_first_that_fits(data, iter(sizes), "ragged")])
+        data.variants += filter(None, [_first_that_fits(data, sizes, "ragged")])
     if "odd" in kinds and graph.dims:
         for change in (lambda size: 1, lambda size: max(size, 16) + 1 | 1):
             data.variants += filter(None, [_first_that_fits(data, _changed(graph.dims, [change]), "odd")])
@@ -60,7 +60,7 @@ def probing_variants(data: Data, sizes: Mapping[str, int]) -> list[Variant]:
         edges = data.variant(data.sampler.inputs(sizes, negative=True))
     except GraphcError:  # an `init` does not fit sizes that a file gave
         return []
-    ragged = _first_that_fits(data, iter([sizes]), "ragged") if data.sampler.with_lengths() else None
+    ragged = _first_that_fits(data, [sizes], "ragged") if data.sampler.with_lengths() else None
     return [edges, *filter(None, [ragged, _large(data, edges)])]
 
 
@@ -84,7 +84,7 @@ def _expand(asked: Sequence[str]) -> list[str]:
     return [kind for kind in KINDS if kind in asked or "all" in asked]
 
 
-def _first_that_fits(data: Data, candidates: Iterator[Mapping[str, int]], kind: str = "") -> Variant | None:
+def _first_that_fits(data: Data, candidates: Iterable[Mapping[str, int]], kind: str = "") -> Variant | None:
     for sizes in candidates:
         if all(guard.holds(sizes) for guard in data.graph.guards):
             try:
@@ -144,14 +144,10 @@ def _factors(graph: Graph, factor: float) -> dict[str, float]:
         usage, fixed = usages[name], declaration.init and declaration.init.kind in ("values", "padding_mask")
         if not declaration.type.dtype.is_float or declaration.tied_to or fixed or name in graph.state.keys() - read:
             continue
+        is_matrix = name in graph.weights and usage.has(Factor) and name not in tables
         if usage.has(Variance):
             factors[name] = min(factor, _LARGEST_GAIN) ** 2
-        elif (
-            usage.has(Angles)
-            or usage.has(Mask)
-            or usage.has(Between)
-            or (name in graph.weights and usage.has(Factor) and name not in tables)
-        ):
+        elif is_matrix or any(map(usage.has, (Angles, Mask, Between))):
             continue
         elif usage.has(Level) or any(use.role == GAIN for use in usage.uses):  # these enter products of two
             factors[name] = min(factor, _LARGEST_GAIN)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -48,6 +49,10 @@ class Variant:
     @property
     def label(self) -> str:
         return ", ".join(filter(None, (*(f"{name}={size}" for name, size in self.sizes.items()), self.kind)))
+
+
+def cheapest_first(variants: Iterable[Variant]) -> list[Variant]:
+    return sorted(variants, key=lambda variant: math.prod(variant.sizes.values()))
 
 
 class Data:
@@ -142,7 +147,6 @@ def save_declared(
 ) -> Mapping[str, Tensor]:
     """Write declared tensors one at a time. A tied weight is stored once."""
     types = {name: declaration.type for name, declaration in declared.items() if not declaration.tied_to}
-    write_tensors(
-        path, tensors, {name: (torch_dtype(t.dtype), concrete(t.shape, sizes or {})) for name, t in types.items()}
-    )
+    layout = {name: (torch_dtype(t.dtype), concrete(t.shape, sizes or {})) for name, t in types.items()}
+    write_tensors(path, tensors, layout)
     return read_tensors(path)

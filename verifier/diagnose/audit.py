@@ -17,7 +17,7 @@ from ...compiler.ops.contract.mistakes import Mistake
 from ...golden import replay
 from ...golden.interpreter import Held, operands_of, prepare, rounded, walk
 from ..data.harder_variants import KINDS, probing_variants
-from ..data.variants import Data, Variant
+from ..data.variants import Data, Variant, cheapest_first
 from ..judge.advice import has_half_precision
 from ..judge.criterion import judge, norm
 from ..judge.tensors import EndToEnd, node_order, out_of_range
@@ -36,16 +36,16 @@ def audit(graph: Graph, settings: Settings, *, exhaustive: bool = False) -> Audi
     report = Audit(graph.name, graph.dtype.value, "", settings.criterion, faults)
     for data in _stored(graph, settings):
         report.data = settings.origin(data)
-        for variant in _cheapest_first([variant for variant in data.variants if variant.node_by_node]):
+        for variant in cheapest_first([variant for variant in data.variants if variant.node_by_node]):
             for fault in _seen_at_node(data, variant, [f for f in faults if not f.node_by_node], settings):
                 fault.node_by_node = True
-        for variant in _cheapest_first([variant for variant in data.variants if variant.end_to_end]):
+        for variant in cheapest_first([variant for variant in data.variants if variant.end_to_end]):
             _try_end_to_end(data, variant, faults, settings, math.inf if exhaustive else WORK_LIMIT)
-    _find_hidden_effects(graph, data, [fault for fault in faults if not fault.matters and not fault.seen], settings)
+    _find_hidden_effects(graph, data, report.harmless, settings)
     for remedy, other_graph, other, kind in _remedies(graph, settings):
         pending = [f for f in report.unseen if not f.exposed_by and (other_graph is graph or not f.noise)]
         for data in _stored(other_graph, other) if pending else ():
-            for variant in _cheapest_first([variant for variant in data.variants if not kind or variant.kind == kind]):
+            for variant in cheapest_first([variant for variant in data.variants if not kind or variant.kind == kind]):
                 for fault in _seen_at_node(data, variant, [f for f in pending if not f.exposed_by], other):
                     fault.exposed_by = remedy
     return report
@@ -58,27 +58,19 @@ def _stored(graph: Graph, settings: Settings) -> Iterator[Data]:
             yield data
 
 
-def _cheapest_first(variants: Sequence[Variant]) -> list[Variant]:
-    return sorted(variants, key=lambda variant: math.prod(variant.sizes.values()))
-
-
 def _find_hidden_effects(graph: Graph, used: Data, faults: Sequence[Fault], settings: Settings) -> None:
     """Of the faults that changed nothing, mark those that would at the same sizes, on other values."""
     if not faults:
         return
     data = Data(graph, None, None, settings.seed, random_state=True)
-    data.variants = probing_variants(data, _cheapest_first(used.variants)[0].sizes)
+    data.variants = probing_variants(data, cheapest_first(used.variants)[0].sizes)
     with data.stored():
         for variant in data.variants:
-            list(
-                _seen_at_node(
-                    data, variant, [fault for fault in faults if not fault.matters], replace(settings, tolerance=None)
-                )
-            )
+            _seen_at_node(data, variant, [f for f in faults if not f.matters], replace(settings, tolerance=None))
 
 
 def _remedies(graph: Graph, settings: Settings) -> Iterator[tuple[str, Graph, Settings, str]]:
-    """What to change, the least first: its description, the graph and the settings, and the one round to look at."""
+    """What to change, the least first: its description, the graph and the settings, and the kind of variant."""
     changes, settings = [], replace(settings, seeds=1)
     if settings.tolerance is not None:
         changes.append("no --rtol or --atol")
@@ -141,9 +133,9 @@ def _rounded(node: Node, results: Sequence[Held]) -> dict[str, Held]:
     return {value.name: result for value, result in zip(node.outputs, rounded(node, results), strict=True)}
 
 
-def _seen_at_node(data: Data, variant: Variant, faults: Sequence[Fault], settings: Settings) -> Iterator[Fault]:
+def _seen_at_node(data: Data, variant: Variant, faults: Sequence[Fault], settings: Settings) -> list[Fault]:
     """Those that the node-by-node judge fails. It also notes which have any effect."""
-    errors = ErrorModel(data.graph, data.tensors(variant), variant.sizes)
+    errors, seen = ErrorModel(data.graph, data.tensors(variant), variant.sizes), []
     for node, known, planted in _sites(data, variant, faults, settings, "planting node by node"):
         operands = prepare(node, operands_of(node, known), torch.float64)
         errors.live.clear()
@@ -159,12 +151,13 @@ def _seen_at_node(data: Data, variant: Variant, faults: Sequence[Fault], setting
             stored = _rounded(node, results)
             if any(judge(e, stored[e.value.name], settings.tolerance).status == "failed" for e in expectations):
                 fault.matters = True
-                yield fault
+                seen.append(fault)
             elif not fault.matters:
                 pairs = (replay.plain_pair(e.track.truth, r) for e, r in zip(expectations, results, strict=True))
                 fault.matters = any(
                     norm((a - b).nan_to_num(0)) > _UNCHANGED * norm(a.nan_to_num(0, 0, 0)) for a, b in pairs
                 )
+    return seen
 
 
 def _try_end_to_end(data: Data, variant: Variant, faults: Sequence[Fault], settings: Settings, limit: float) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...compiler.artifact import staged, write_files
 from ...compiler.dims import concrete
 from ...compiler.errors import GraphcError
-from ...compiler.ir import Graph, Node
+from ...compiler.ir import Node
 from ...compiler.spec import loader
 from ...compiler.spec.text.layout import as_yaml
 from ...compiler.targets import settings_of
@@ -39,18 +39,15 @@ def write_repro(result: Result, settings: Settings, folder: Path) -> str:
     """Returns what was written, or why nothing was, in a sentence."""
     assert result.failing is not None
     data, variant, given = result.failing
-    graph = data.graph
     if given is not None:
-        return _from_tensors(graph, result, data, variant, given, settings, folder)
+        return _from_tensors(result, data, variant, given, settings, folder)
     options = replace(settings.options, settings=settings_of(result.target, None, settings.options.settings))
-    settings = replace(
-        settings, grad=settings.grad and not any(f.status == "failed" for f in (*result.end_to_end, *result.nodes))
-    )
+    forward_fails = any(finding.status == "failed" for finding in (*result.end_to_end, *result.nodes))
+    settings = replace(settings, options=options, grad=settings.grad and not forward_fails)
     # A worker that has run a model itself can no longer fork its ranks, and each would import torch for every try.
     with contextlib.ExitStack() as stack:
-        workers = {ranks: stack.enter_context(Worker()) for ranks in {1, graph.ranks}}
-        search = _Search(graph, result, data, variant, replace(settings, options=options), workers)
-        excerpt = search.smallest()
+        workers = {ranks: stack.enter_context(Worker()) for ranks in {1, data.graph.ranks}}
+        excerpt = _Search(result, data, variant, settings, workers).smallest()
     if excerpt is None:
         return "the failure did not come back when it was run again, so there is no repro."
     flags = ["--target", result.target, *(["--device", options.device] if options.device != "cpu" else [])]
@@ -61,23 +58,17 @@ def write_repro(result: Result, settings: Settings, folder: Path) -> str:
 
 
 def _from_tensors(
-    graph: Graph,
-    result: Result,
-    data: Data,
-    variant: Variant,
-    given: Mapping[str, Tensor],
-    settings: Settings,
-    folder: Path,
+    result: Result, data: Data, variant: Variant, given: Mapping[str, Tensor], settings: Settings, folder: Path
 ) -> str:
     """The span of the first bad node, on the operands that the file holds."""
     if (bad := result.first_bad) is None:
         return "no node is wrong by itself, so there is no smaller spec to write."
-    nodes = [node for node in graph.nodes if node.name in bad.span]
-    excerpt = cut(graph, nodes, merged(given, data.tensors(variant)), variant.sizes, free=True)
+    nodes = [node for node in data.graph.nodes if node.name in bad.span]
+    excerpt = cut(data.graph, nodes, merged(given, data.tensors(variant)), variant.sizes, free=True)
     keys = {name: name for name in excerpt.graph.results() if name in given}
     keys |= {v.state or v.name: v.name for v in nodes[-1].outputs if v.name in given}
     rank = min(bad.ranks, default=0)  # its own copy may be the only wrong one
-    wrong = {name: given[copies_of(key, graph.ranks, given).get(rank, key)] for name, key in keys.items()}
+    wrong = {name: given[copies_of(key, data.graph.ranks, given).get(rank, key)] for name, key in keys.items()}
     if verify_tensors(excerpt.graph, wrong, "tensors", _on(excerpt, settings)).results[0].status != "failed":
         return f"'{bad.node}' does not fail on the operands that the file holds, so there is no repro."
     return _write(folder, excerpt, wrong, [], settings, result)
@@ -90,15 +81,9 @@ def _on(excerpt: Excerpt, settings: Settings) -> Settings:
 
 class _Search:
     def __init__(
-        self,
-        graph: Graph,
-        result: Result,
-        data: Data,
-        variant: Variant,
-        settings: Settings,
-        workers: Mapping[int, Worker],
+        self, result: Result, data: Data, variant: Variant, settings: Settings, workers: Mapping[int, Worker]
     ) -> None:
-        self._graph, self._result, self._settings, self._workers = graph, result, settings, workers
+        self._graph, self._result, self._settings, self._workers = data.graph, result, settings, workers
         self._tensors, self._sizes = data.tensors(variant), variant.sizes
         self._best: Excerpt | None = None
 

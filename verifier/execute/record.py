@@ -16,12 +16,13 @@ from ...runtimes.backends.base import get_runtime
 from ...runtimes.files.tensor_files import BEFORE, check_writable, write_tensors
 from ...runtimes.process.worker import Worker
 from ...runtimes.ranks import require_devices
+from ..data.binding import given_sizes
 from ..data.variants import Data
 from ..judge.ranks import copies_of
 from ..progress import ticker
 from ..settings import Settings
 from . import footprint
-from .runner import scratch_runner
+from .runner import Runner
 
 GOLDEN = "golden"
 
@@ -39,7 +40,7 @@ def record(graph: Graph, target: str, settings: Settings, path: Path, *, dump: b
         require_devices(target, settings.options.device, graph.ranks)
         exposed = [value.name for value in graph.computed()] if dump else []
         files = get_target(target).generate(graph, replace(settings.options, expose=exposed))
-    sizes = settings.sizes(graph)
+    sizes = given_sizes(graph, settings.inputs)
     if target == GOLDEN:
         need = footprint.judging(graph, sizes, yardstick=False)
     else:
@@ -69,8 +70,8 @@ def record(graph: Graph, target: str, settings: Settings, path: Path, *, dump: b
         settings.progress(f"{target}: running", 0, None)
         with (
             Worker() as worker,
-            scratch_runner(data, settings.options.device, settings.timeout) as runner,
-            runner.run(worker, files, [variant]) as (results,),
+            data.stored() as folder,
+            Runner(data, folder, settings.options.device, settings.timeout).run(worker, files, [variant]) as (results,),
         ):
             layout |= {key: layout[name] for name in values for key in copies_of(name, graph.ranks, results).values()}
             found = ((name, results[name]) for name in layout if name in results)

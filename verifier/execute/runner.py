@@ -54,9 +54,3 @@ class Runner:
             yield [read_tensors(path) for _, path in runs]
         finally:
             shutil.rmtree(place, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def scratch_runner(data: Data, device: str, timeout: float) -> Iterator[Runner]:
-    with data.stored() as folder:
-        yield Runner(data, folder, device, timeout)

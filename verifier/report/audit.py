@@ -7,7 +7,7 @@ from typing import Any
 
 from ...compiler.ir import Node
 from ...compiler.ops.contract.mistakes import Mistake
-from ...compiler.version import VERSION
+from .verification import Heading
 
 
 @dataclass(eq=False)
@@ -42,11 +42,7 @@ class Fault:
 
 
 @dataclass
-class Audit:
-    name: str
-    dtype: str
-    data: str
-    rule: str
+class Audit(Heading):
     planted: list[Fault]
 
     @property
@@ -63,13 +59,7 @@ class Audit:
         return [fault for fault in self.faults if not fault.seen]
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "format": 1,
-            "graphc_version": VERSION,
-            "name": self.name,
-            "dtype": self.dtype,
-            "data": self.data,
-            "rule": self.rule,
+        return super().to_dict() | {
             "passed": not self.unseen,
             "faults": [
                 fault.to_dict()

@@ -23,9 +23,8 @@ def junit(report: Report) -> str:
         for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
             element.set(attribute, str(len(element.findall(f".//{tag}"))))
     ElementTree.indent(root)
-    return _NOT_XML.sub("?", ElementTree.tostring(root, "unicode")).join(
-        ('<?xml version="1.0" encoding="utf-8"?>\n', "\n")
-    )
+    text = _NOT_XML.sub("?", ElementTree.tostring(root, "unicode"))
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
 
 
 def _suite(root: ElementTree.Element, name: str, result: Result) -> None:

@@ -169,15 +169,25 @@ class Result:
         }
 
 
-@dataclass(repr=False)
-class Report:
-    """What `graphc.verify` returns. `passed` and `to_dict()` are public; the other fields may change."""
+@dataclass
+class Heading:
+    """What the results of a verification and of an audit both start with."""
 
     name: str
     dtype: str
     data: str
     """Where the weights and the inputs came from."""
     rule: str
+
+    def to_dict(self) -> dict[str, Any]:
+        entries = {entry.name: getattr(self, entry.name) for entry in fields(Heading)}
+        return {"format": 1, "graphc_version": VERSION, **entries}
+
+
+@dataclass(repr=False)
+class Report(Heading):
+    """What `graphc.verify` returns. `passed` and `to_dict()` are public; the other fields may change."""
+
     results: list[Result] = field(default_factory=list)
     left_out: Mapping[str, str] = field(default_factory=dict)
     """The targets that were not run, each with the reason."""
@@ -196,13 +206,7 @@ class Report:
         return bool(self.results) and all(result.passed for result in self.results)
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "format": 1,
-            "graphc_version": VERSION,
-            "name": self.name,
-            "dtype": self.dtype,
-            "data": self.data,
-            "rule": self.rule,
+        return super().to_dict() | {
             "tensor_parallel": self.ranks,
             "passed": self.passed,
             "part": self.part and _entries(self.part),
