@@ -17,7 +17,7 @@ HALF = (F16, BF16)
 FLOAT = (F16, BF16, F32)
 
 Rule = Callable[..., Values]
-"""Takes the Lowering, the op and its operands."""
+"""Takes the Lowering, the op and its operands. The Lowering reshapes the results to the shapes of the outputs."""
 
 
 class Lowering(Builder):
@@ -35,7 +35,8 @@ class Lowering(Builder):
             results = rule(self, node.op, *node.inputs)
         elif (results := node.op.decompose(self, *node.inputs)) is None:
             self.refuse(f"ATB has no {node.op.name}")
-        return (results,) if isinstance(results, Value) else tuple(results)
+        values = (results,) if isinstance(results, Value) else results
+        return tuple(self.reshape(new, *old.shape) for new, old in zip(values, node.outputs, strict=True))
 
     def refuse(self, cause: str, way_out: str = "compute it outside this graph, or use another target") -> NoReturn:
         raise UnsupportedError(f"{self.node}: {cause}; {way_out}", self.node.span)
@@ -95,3 +96,13 @@ class Lowering(Builder):
         if not source.dtype.is_integer or not (source.is_constant or source.name in self.graph.declarations()):
             self.refuse(f"ATB reads lengths on the host, and '{x.name}' is computed in the graph", "make it an input")
         return self.host("lengths", "lengths", TensorType(I32, x.shape), source, each_call=True)
+
+
+def only(dtypes: Collection[DType], rule: Rule, what: str | None = None) -> Rule:
+    """The rule, for a first operand of one of these dtypes. A refusal names `what`, or else the op."""
+
+    def lower(b: Lowering, op: Op, *operands: Value) -> Values:
+        b.need(what or op.name, operands[0], dtypes)
+        return rule(b, op, *operands)
+
+    return lower

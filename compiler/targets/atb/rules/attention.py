@@ -8,7 +8,7 @@ from .... import dims, ops
 from ....dims import Size
 from ....dtypes import BF16, BOOL, F16, I32
 from ....ir import TensorType, Value, literal
-from ..lowering import HALF, Lowering, Rule
+from ..lowering import HALF, Lowering, Rule, only
 from ..ops import Param
 from .products import linear
 
@@ -28,8 +28,7 @@ def _head_sizes(b: Lowering, k: Value, v: Value) -> tuple[int, int]:
     return sizes
 
 
-def lower_rope(b: Lowering, op: ops.Rope, q: Value, k: Value, cos: Value, sin: Value) -> list[Value]:
-    b.need("rope", q, HALF)
+def lower_rope(b: Lowering, op: ops.Rope, q: Value, k: Value, cos: Value, sin: Value) -> tuple[Value, ...]:
     tokens, size = cos.shape[0], _fixed(b, cos.shape[1], "head size")
     widths = [_fixed(b, dims.product(x.shape[1:]), "head count") for x in (q, k)]
     if not 16 <= size <= 4096 or widths[1] % 16 or widths[0] % widths[1]:
@@ -40,8 +39,7 @@ def lower_rope(b: Lowering, op: ops.Rope, q: Value, k: Value, cos: Value, sin: V
     tables = [b.cast(table, BF16) if q.dtype is BF16 else table for table in (cos, sin)]
     count = b.host("token_count", "tensor", TensorType(I32, (1,)), values=(tokens,))
     params = {"rotaryCoeff": 2 if op.style == "half" else size}
-    rotated = b.kernels("Rope", params, [*rows, *tables, count], [x.type for x in rows], label="rotated")
-    return [b.reshape(new, *old.shape) for new, old in zip(rotated, (q, k), strict=True)]
+    return b.kernels("Rope", params, [*rows, *tables, count], [x.type for x in rows], label="rotated")
 
 
 def _self_attention(b: Lowering, op: ops.Attention | ops.Sdpa, q: Value, k: Value, v: Value, lengths: Value) -> Value:
@@ -64,12 +62,10 @@ def _self_attention(b: Lowering, op: ops.Attention | ops.Sdpa, q: Value, k: Valu
 
 
 def lower_attention(b: Lowering, op: ops.Attention, q: Value, k: Value, v: Value, seq_len: Value) -> Value:
-    b.need("attention", q, HALF)
     return _self_attention(b, op, q, k, v, b.lengths(seq_len))
 
 
 def lower_sdpa(b: Lowering, op: ops.Sdpa, q: Value, k: Value, v: Value, mask: Value | None = None) -> Value:
-    b.need("attention", q, HALF)
     batch, heads, queries, _ = q.shape
     if mask is not None or queries != k.shape[2]:
         return _masked_attention(b, op, q, k, v, mask)
@@ -99,14 +95,12 @@ def _masked_attention(b: Lowering, op: ops.Sdpa, q: Value, k: Value, v: Value, m
         blind = b(ops.Equal(), b(ops.Max(axes=(-1,), keepdims=True), b.tensor(mask)), -math.inf)
         weights = b(ops.Where(), blind, 0, weights)
     values = b.reshape(v, batch * kv_heads, keys, v.shape[3])
-    attended = linear(b, b.reshape(weights, *products.shape), values, transposed=False)
-    return b.reshape(attended, batch, heads, queries, v.shape[3])
+    return linear(b, b.reshape(weights, *products.shape), values, transposed=False)
 
 
 def lower_cache_write(
     b: Lowering, op: ops.CacheWrite, k: Value, v: Value, k_cache: Value, v_cache: Value, slots: Value
 ) -> tuple[Value, ...]:
-    b.need("cache_write", k, HALF)
     operands = [k, v, k_cache, v_cache, b.cast(slots, I32)]
     return b.kernels("ReshapeAndCache", {}, operands, [k_cache.type, v_cache.type], label="cache", overwrites=(2, 3))
 
@@ -114,7 +108,6 @@ def lower_cache_write(
 def lower_paged_attention(
     b: Lowering, op: ops.PagedAttention, q: Value, k_cache: Value, v_cache: Value, tables: Value, lengths: Value
 ) -> Value:
-    b.need("paged_attention", q, HALF)
     size, block = max(_head_sizes(b, k_cache, v_cache)), _fixed(b, k_cache.shape[1], "block size")
     limit = 16384 // size // 16 * 16 if size <= 256 else 128
     if block % 16 or (block > limit and not (size == 256 and block % 128 == 0)):
@@ -128,9 +121,9 @@ def lower_paged_attention(
 
 
 RULES: dict[type[ops.Op], Rule] = {
-    ops.Rope: lower_rope,
-    ops.Attention: lower_attention,
-    ops.Sdpa: lower_sdpa,
-    ops.CacheWrite: lower_cache_write,
-    ops.PagedAttention: lower_paged_attention,
+    ops.Rope: only(HALF, lower_rope),
+    ops.Attention: only(HALF, lower_attention),
+    ops.Sdpa: only(HALF, lower_sdpa, "attention"),
+    ops.CacheWrite: only(HALF, lower_cache_write),
+    ops.PagedAttention: only(HALF, lower_paged_attention),
 }

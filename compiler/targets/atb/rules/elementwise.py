@@ -11,7 +11,7 @@ from ....dtypes import BF16, BOOL, F16, F32, I32, I64, DType
 from ....ir import TensorType, Value, literal
 from ....ops.contract.checks import broadcast
 from ....ops.internal import Swiglu
-from ..lowering import FLOAT, HALF, Lowering, Rule
+from ..lowering import FLOAT, HALF, Lowering, Rule, only
 
 _MOVES = (ops.Identity, ops.Reshape, ops.Flatten, ops.Expand, ops.Transpose, ops.Slice)
 _ACL_NAMES = {F16: "ACL_FLOAT16", BF16: "ACL_BF16", F32: "ACL_FLOAT", I32: "ACL_INT32", I64: "ACL_INT64"}
@@ -30,15 +30,10 @@ def activation(b: Lowering, kind: str, x: Value, result: TensorType | None = Non
 
 
 def plain(kind: str, dtypes: Collection[DType], kernel: Rule = elewise) -> Rule:
-    def lower(b: Lowering, op: ops.Op, *operands: Value) -> Any:
-        b.need(op.name, operands[0], dtypes)
-        return kernel(b, kind, *operands)
-
-    return lower
+    return only(dtypes, lambda b, op, *operands: kernel(b, kind, *operands))
 
 
 def lower_sub(b: Lowering, op: ops.Sub, x: Value, y: Value) -> Value:
-    b.need("sub", x, (*FLOAT, I32, I64))
     if x.dtype is F32:
         return b(ops.Add(), x, b(ops.Neg(), y))
     wide = I64 if x.dtype is I32 else x.dtype
@@ -71,7 +66,6 @@ def lower_pow(b: Lowering, op: ops.Pow, x: Value, y: Value) -> Value:
 
 def lower_root(b: Lowering, op: ops.Sqrt | ops.Rsqrt, x: Value) -> Value:
     """ATB has no root. With h = log(x) / 2 it is sigmoid(h) / sigmoid(-h), which Heron's steps refine in float32."""
-    b.need(op.name, x, HALF)
     wide = b.widen(x)
     half_log = b.cast(b(ops.Mul(), b(ops.Log(), wide), 0.5), x.dtype)
     root = b(ops.Div(), *(b.widen(b(ops.Sigmoid(), each)) for each in (half_log, b(ops.Neg(), half_log))))
@@ -85,7 +79,6 @@ def lower_root(b: Lowering, op: ops.Sqrt | ops.Rsqrt, x: Value) -> Value:
 
 def lower_round(b: Lowering, op: ops.Round | ops.Floor, x: Value) -> Value:
     """Beside 2 ** 23, a float32 has no room for a fraction."""
-    b.need(op.name, x, HALF)
     sign = b(ops.Where(), b(ops.Less(), b(ops.Div(), 1, x), 0), literal(-1, x.dtype), literal(1, x.dtype))  # of -0 too
     size = b(ops.Add(), b(ops.Add(), b.widen(b(ops.Mul(), x, sign)), 2**23), -(2**23))
     nearest = b(ops.Mul(), b.cast(size, x.dtype), sign)
@@ -95,12 +88,10 @@ def lower_round(b: Lowering, op: ops.Round | ops.Floor, x: Value) -> Value:
 
 
 def lower_neg(b: Lowering, op: ops.Neg, x: Value) -> Value:
-    b.need("neg", x, (*FLOAT, I32, I64))
     return elewise(b, "NEG", x) if x.dtype in HALF else b(ops.Mul(), x, -1) if x.dtype is F32 else b(ops.Sub(), 0, x)
 
 
 def lower_relu(b: Lowering, op: ops.Op, x: Value) -> Value:
-    b.need(op.name, x, FLOAT)
     return b.cast(activation(b, "RELU", b.widen(x) if x.dtype is F16 else x), x.dtype)  # there is no float16 RELU
 
 
@@ -109,13 +100,7 @@ def lower_abs(b: Lowering, op: ops.Abs, x: Value) -> Value:
 
 
 def lower_gelu(b: Lowering, op: ops.Gelu, x: Value) -> Value:
-    b.need("gelu", x, FLOAT)
     return activation(b, "GELU", x, geluMode="TANH_MODE" if op.approximate == "tanh" else "NONE_MODE")
-
-
-def lower_swiglu(b: Lowering, op: Swiglu, x: Value) -> Value:
-    b.need("SwiGLU", x, FLOAT)
-    return activation(b, "SWIGLU_FORWARD", x, op.infer(x.type))
 
 
 def comparison(kind: str) -> Rule:
@@ -161,14 +146,13 @@ def lower_where(b: Lowering, op: ops.Op, condition: Value, x: Value, y: Value) -
 
 def extreme(wins: ops.Op) -> Rule:
     def lower(b: Lowering, op: ops.Op, x: Value, y: Value) -> Value:
-        b.need(op.name, x, (*HALF, I32))
         x, y = (y, x) if x.is_literal else (x, y)
         takes_y = b(wins, y, x)
         if x.dtype.is_float and not y.is_literal:  # a NaN on either side comes through
             takes_y = elewise(b, "LOGICAL_OR", takes_y, negation(b, b(ops.Equal(), y, y)))
         return lower_where(b, op, takes_y, y, x)
 
-    return lower
+    return only((*HALF, I32), lower)
 
 
 def _cast_at_its_source(b: Lowering, x: Value, dtype: DType) -> Value | None:
@@ -207,12 +191,12 @@ def lower_cast(b: Lowering, op: ops.Cast, x: Value) -> Value:
 
 RULES: dict[type[ops.Op], Rule] = {
     ops.Add: plain("ADD", (*FLOAT, I32, I64)),
-    ops.Sub: lower_sub,
+    ops.Sub: only((*FLOAT, I32, I64), lower_sub),
     ops.Mul: lower_mul,
     ops.Div: lower_div,
     ops.Pow: lower_pow,
-    ops.Neg: lower_neg,
-    ops.Abs: lower_abs,
+    ops.Neg: only((*FLOAT, I32, I64), lower_neg),
+    ops.Abs: only(FLOAT, lower_abs),
     ops.Sin: plain("SIN", FLOAT),
     ops.Cos: plain("COS", FLOAT),
     ops.Tanh: plain("TANH", HALF),
@@ -220,11 +204,11 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Sigmoid: plain("SIGMOID", HALF, activation),
     ops.Silu: plain("SWISH", HALF, activation),
     ops.Hardswish: lambda b, op, x: b(ops.Mul(), x, b(ops.Hardsigmoid(), x)),
-    **dict.fromkeys((ops.Sqrt, ops.Rsqrt), lower_root),
-    **dict.fromkeys((ops.Round, ops.Floor), lower_round),
-    ops.Relu: lower_relu,
-    ops.Gelu: lower_gelu,
-    Swiglu: lower_swiglu,
+    **dict.fromkeys((ops.Sqrt, ops.Rsqrt), only(HALF, lower_root)),
+    **dict.fromkeys((ops.Round, ops.Floor), only(HALF, lower_round)),
+    ops.Relu: only(FLOAT, lower_relu),
+    ops.Gelu: only(FLOAT, lower_gelu),
+    Swiglu: only(FLOAT, lambda b, op, x: activation(b, "SWIGLU_FORWARD", x, op.infer(x.type)), "SwiGLU"),
     ops.Equal: comparison("EQUAL"),
     ops.Less: comparison("LESS"),
     ops.Greater: comparison("GREATER"),

@@ -9,7 +9,7 @@ from ....dims import Dim, Size
 from ....dtypes import BOOL, F16, F64, I8, I32, I64
 from ....ir import TensorType, Value
 from ....ops.internal import Assign, Copy
-from ..lowering import FLOAT, HALF, Lowering, Rule
+from ..lowering import FLOAT, HALF, Lowering, Rule, only
 from ..ops import Params, copy_of, passed_shape
 from .elementwise import elewise
 
@@ -62,21 +62,20 @@ def lower_copy(b: Lowering, op: Copy, x: Value) -> Value:
         return b.host("copy", "copy", x.type, x)
     b.need("tensors", x, (*_SLICED, I64))
     tensor = b.tensor(x)
-    return b.reshape(b(copy_of(tensor.type), tensor), *x.shape)
+    return b(copy_of(tensor.type), tensor)
 
 
 def lower_assign(b: Lowering, op: Assign, state: Value, x: Value) -> Value:
-    b.need("tensors", x, (*_SLICED, I64))
     x = b.reshape(x, *passed_shape(x.type))
     return b(copy_of(x.type, "assign").replace(results=(state.type,), overwrites=(1,), unread=1), x, state)
 
 
 def lower_transpose(b: Lowering, op: ops.Transpose, x: Value) -> Value:
-    result, moved = op.infer(x.type), [axis for axis in op.perm if x.shape[axis] != 1]
-    if moved == sorted(moved):
-        return b.reshape(x, *result.shape)
+    moved = [axis for axis in op.perm if x.shape[axis] != 1]
+    if moved == sorted(moved):  # no element moves, so it is only a reshape
+        return x
     b.need("transpose", x, (*HALF, I8, BOOL, I32, I64))
-    return b.kernel("Transpose", {"perm": op.perm}, [x], result)
+    return b.kernel("Transpose", {"perm": op.perm}, [x], op.infer(x.type))
 
 
 def lower_slice(b: Lowering, op: ops.Slice, x: Value) -> Value:
@@ -124,7 +123,6 @@ def lower_expand(b: Lowering, op: ops.Expand, x: Value) -> Value:
 
 
 def lower_pad(b: Lowering, op: ops.Pad, x: Value) -> Value:
-    b.need("pad", x, (*HALF, BOOL))
     if padded := op.decompose(b, x):
         return padded
     for axis, pair in enumerate(op.pads):
@@ -149,9 +147,9 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Expand: lower_expand,
     ops.Gather: lower_gather,
     ops.TakeAlong: lower_take_along,
-    ops.Pad: lower_pad,
+    ops.Pad: only((*HALF, BOOL), lower_pad),
     ops.Arange: lower_arange,
     ops.Constant: lambda b, op: b.host("constant", "tensor", op.infer(), values=op.value),
     Copy: lower_copy,
-    Assign: lower_assign,
+    Assign: only((*_SLICED, I64), lower_assign, "tensors"),
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .... import ops
 from ....ir import Value
 from ....ops.norms import Norm
-from ..lowering import FLOAT, HALF, Lowering, Rule
+from ..lowering import FLOAT, HALF, Lowering, Rule, only
 from ..ops import Params
 
 _SMALLEST_EPSILON = 2e-38
@@ -18,29 +18,24 @@ def _epsilon(b: Lowering, op: Norm) -> float:
 
 
 def lower_rms_norm(b: Lowering, op: ops.RmsNorm, x: Value, weight: Value) -> Value:
-    b.need("rms_norm", x, HALF)
     width = weight.type.numel
     if width % 16 != 0:
         cause = f"ATB's RmsNorm needs a width that is a multiple of 16, and this is {width}"
         b.refuse(cause, "pad the width, or use another target")
     rows = b.reshape(x, *x.shape[: -weight.rank], width)
     params: Params = {"layerType": "RMS_NORM_NORM", "normParam": {"epsilon": _epsilon(b, op)}}
-    return b.reshape(b.kernel("RmsNorm", params, [rows, b.reshape(weight, width)], rows.type), *x.shape)
+    return b.kernel("RmsNorm", params, [rows, b.reshape(weight, width)], rows.type)
 
 
 def lower_layer_norm(b: Lowering, op: ops.LayerNorm, x: Value, weight: Value, bias: Value | None = None) -> Value:
-    b.need("layer_norm", x, FLOAT)
     rows = x if x.rank > weight.rank else b.reshape(x, 1, *x.shape)
     axis = rows.rank - weight.rank
     norm = {"epsilon": _epsilon(b, op), "beginNormAxis": axis, "beginParamsAxis": axis}
     operands = [rows, weight, bias or b.full(weight.shape, 0, x.dtype, "bias")]
-    return b.reshape(
-        b.kernel("LayerNorm", {"layerType": "LAYER_NORM_NORM", "normParam": norm}, operands, rows.type), *x.shape
-    )
+    return b.kernel("LayerNorm", {"layerType": "LAYER_NORM_NORM", "normParam": norm}, operands, rows.type)
 
 
 def lower_group_norm(b: Lowering, op: ops.GroupNorm, x: Value, *affine: Value) -> Value:
-    b.need("group_norm", x, HALF)
     rows = op.rows(b, x)
     normed = b(ops.LayerNorm(eps=op.eps), rows, b.full(rows.shape[2:], 1, x.dtype, "ones"))
     return op.affine(b, b.reshape(normed, *x.shape), *affine)
@@ -48,7 +43,6 @@ def lower_group_norm(b: Lowering, op: ops.GroupNorm, x: Value, *affine: Value) -
 
 def lower_batch_norm(b: Lowering, op: ops.BatchNorm, x: Value, *statistics: Value) -> Value:
     """The statistics are folded into one scale and one shift when the weights are loaded."""
-    b.need("batch_norm", x, HALF)
     if computed := [value.name for value in statistics if not b.is_stored(value)]:
         b.refuse(f"ATB has no float32 root, so '{computed[0]}' must be known at load", "declare it under weights")
     factors = []
@@ -59,8 +53,8 @@ def lower_batch_norm(b: Lowering, op: ops.BatchNorm, x: Value, *statistics: Valu
 
 
 RULES: dict[type[ops.Op], Rule] = {
-    ops.RmsNorm: lower_rms_norm,
-    ops.LayerNorm: lower_layer_norm,
-    ops.GroupNorm: lower_group_norm,
-    ops.BatchNorm: lower_batch_norm,
+    ops.RmsNorm: only(HALF, lower_rms_norm),
+    ops.LayerNorm: only(FLOAT, lower_layer_norm),
+    ops.GroupNorm: only(HALF, lower_group_norm),
+    ops.BatchNorm: only(HALF, lower_batch_norm),
 }

@@ -6,7 +6,7 @@ from .... import dims, ops
 from ....ir import Value
 from ....ops.contract.checks import broadcast
 from ....ops.internal import MatmulAdd
-from ..lowering import HALF, Lowering, Rule
+from ..lowering import HALF, Lowering, Rule, only
 
 
 def linear(b: Lowering, x: Value, weight: Value, bias: Value | None = None, *, transposed: bool = True) -> Value:
@@ -20,20 +20,18 @@ def linear(b: Lowering, x: Value, weight: Value, bias: Value | None = None, *, t
 
 
 def lower_matmul(b: Lowering, op: ops.Matmul, x: Value, y: Value) -> Value:
-    b.need("matrix product", x, HALF)
-    shape = op.infer(x.type, y.type).shape
     if y.rank <= 2:
-        return b.reshape(linear(b, x, y if y.rank == 2 else b.reshape(y, -1, 1), transposed=False), *shape)
+        return linear(b, x, y if y.rank == 2 else b.reshape(y, -1, 1), transposed=False)
     x = x if x.rank > 1 else b.reshape(x, 1, -1)
     batch = broadcast("b", x.shape[:-2], y.shape[:-2])
     x, y = (
         b.reshape(b(ops.Expand(shape=(*batch, *v.shape[-2:])), v), dims.product(batch), *v.shape[-2:]) for v in (x, y)
     )
-    return b.reshape(linear(b, x, y, transposed=False), *shape)
+    return linear(b, x, y, transposed=False)
 
 
 RULES: dict[type[ops.Op], Rule] = {
     ops.Linear: lambda b, op, *operands: linear(b, *operands),
     MatmulAdd: lambda b, op, *operands: linear(b, *operands, transposed=False),
-    ops.Matmul: lower_matmul,
+    ops.Matmul: only(HALF, lower_matmul, "matrix product"),
 }

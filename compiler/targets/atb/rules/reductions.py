@@ -12,7 +12,7 @@ from typing import Any
 from .... import dims, ops
 from ....dtypes import F32, I32, I64
 from ....ir import TensorType, Value
-from ..lowering import FLOAT, HALF, Lowering, Rule
+from ..lowering import FLOAT, HALF, Lowering, Rule, only
 from .products import linear
 
 
@@ -50,53 +50,30 @@ def mean_of_last_axis(b: Lowering, x: Value, shape: dims.Shape, kind: str, **par
 
 
 def lower_sum(b: Lowering, op: ops.Sum, x: Value) -> Value:
-    b.need("sum", x, HALF)
     rows = as_rows(b, x, op.reduced)
-    return b.reshape(linear(b, rows, b.full((1, rows.shape[1]), 1, x.dtype, "ones")), *op.infer(x.type).shape)
+    return linear(b, rows, b.full((1, rows.shape[1]), 1, x.dtype, "ones"))
 
 
 def lower_mean(b: Lowering, op: ops.Mean, x: Value) -> Value:
-    b.need("mean", x, HALF)
     rows = as_rows(b, x, op.reduced)
-    return b.reshape(mean_of_last_axis(b, rows, (rows.shape[0], 1), "mean_divisor"), *op.infer(x.type).shape)
+    return mean_of_last_axis(b, rows, (rows.shape[0], 1), "mean_divisor")
 
 
 def lower_max(b: Lowering, op: ops.Max, x: Value) -> Value:
-    b.need("max", x, (*FLOAT, I32))
     rows = as_rows(b, x, op.reduced)
-    if x.dtype is I32:
-        found = b.kernel(
-            "Reduce", {"reduceType": "REDUCE_MAX", "axis": [1]}, [rows], rows.type.with_shape(rows.shape[0])
-        )
-    else:
-        found = largest(b, rows)[0]
-    return b.reshape(found, *op.infer(x.type).shape)
-
-
-def lower_argmax(b: Lowering, op: ops.Argmax, x: Value) -> Value:
-    return b.reshape(b.cast(largest(b, as_rows(b, x, [op.axis]))[1], I64), *op.infer(x.type).shape)
+    if x.dtype.is_float:
+        return largest(b, rows)[0]
+    return b.kernel("Reduce", {"reduceType": "REDUCE_MAX", "axis": [1]}, [rows], rows.type.with_shape(rows.shape[0]))
 
 
 def lower_topk(b: Lowering, op: ops.TopK, x: Value) -> tuple[Value, Value]:
-    b.need("topk", x, FLOAT)
     perm = _swap_with_last(x, op.axis)
     values, positions = (b.transpose(y, *perm) for y in largest(b, b.transpose(x, *perm), op.k))
     return values, b.cast(positions, I64)
 
 
-def lower_cumsum(b: Lowering, op: ops.Cumsum, x: Value) -> Value:
-    b.need("cumsum", x, HALF)
-    return op.by_masked_sums(b, x)
-
-
-def lower_softmax(b: Lowering, op: ops.Softmax, x: Value) -> Value:
-    b.need("softmax", x, FLOAT)
-    return b.kernel("Softmax", {"axes": [op.axis]}, [x], x.type)
-
-
 def lower_log_softmax(b: Lowering, op: ops.LogSoftmax, x: Value) -> Value:
     """The largest probability is 1 over the sum of the shifted exponentials, so no logarithm underflows."""
-    b.need("log_softmax", x, FLOAT)
     perm = _swap_with_last(x, op.axis)
     wide = b.widen(b.transpose(x, *perm))
     shifted = b(ops.Sub(), wide, largest(b, wide)[0])
@@ -105,12 +82,12 @@ def lower_log_softmax(b: Lowering, op: ops.LogSoftmax, x: Value) -> Value:
 
 
 RULES: dict[type[ops.Op], Rule] = {
-    ops.Sum: lower_sum,
-    ops.Mean: lower_mean,
-    ops.Max: lower_max,
-    ops.Argmax: lower_argmax,
-    ops.TopK: lower_topk,
-    ops.Cumsum: lower_cumsum,
-    ops.Softmax: lower_softmax,
-    ops.LogSoftmax: lower_log_softmax,
+    ops.Sum: only(HALF, lower_sum),
+    ops.Mean: only(HALF, lower_mean),
+    ops.Max: only((*FLOAT, I32), lower_max),
+    ops.Argmax: lambda b, op, x: b.cast(largest(b, as_rows(b, x, [op.axis]))[1], I64),
+    ops.TopK: only(FLOAT, lower_topk),
+    ops.Cumsum: only(HALF, lambda b, op, x: op.by_masked_sums(b, x)),
+    ops.Softmax: only(FLOAT, lambda b, op, x: b.kernel("Softmax", {"axes": [op.axis]}, [x], x.type)),
+    ops.LogSoftmax: only(FLOAT, lower_log_softmax),
 }
