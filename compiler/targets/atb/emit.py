@@ -12,7 +12,7 @@ from ..codegen.outline import Function
 from ..codegen.python import BUILTINS, Namer, class_name, dim_sources, number, quote
 from .graphs import GraphClass, graph_name
 from .program import Program, arrange
-from .spelling import TABLES, dim_source, table_source, value_source
+from .spelling import dim_source, functions_called, table_source, value_source
 
 _GLOBALS = ("BaseOperation", "GraphOperation", "Model", "Path", "Runner")
 
@@ -26,7 +26,7 @@ def emit(graph: Graph, options: Options) -> Files:
         name = names.fresh(class_name(function.name)) if nested else "Model"
         classes[function] = GraphClass(function, name, classes, nested=nested)
 
-    helpers = {helper for op, _ in program.tables.values() for helper in TABLES[op.kind].helpers}
+    helpers = {helper for op, _ in program.tables.values() for helper in functions_called(op)}
     shapes = [(f"inputs[{quote(name)}].shape", input.type.shape) for name, input in graph.inputs.items()]
     source = render(
         "atb",
@@ -45,7 +45,7 @@ def emit(graph: Graph, options: Options) -> Files:
         },
         results=dict(_results(graph, program)),
     )
-    return {"model.py": source + shipped_functions("atb", "helpers.py", helpers), **constants_file(graph)}
+    return {"model.py": source + shipped_functions("atb", helpers), **constants_file(graph)}
 
 
 def _source_of(graph: Graph, program: Program, value: Value) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import re
-from collections.abc import Container
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,22 +32,24 @@ def shipped_files(target: str) -> Files:
     return {path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8") for path in paths}
 
 
-def shipped_functions(target: str, file: str, wanted: Container[str]) -> str:
-    """The wanted functions of a file in the target's `shipped` folder, to be appended to `model.py`.
+def shipped_functions(target: str, wanted: Iterable[str]) -> str:
+    """The wanted functions of the target's `helpers.py`, with those that they call, to be appended to `model.py`.
 
-    They keep the order of the file. Like the generated code around them, they have no type annotations.
+    They keep the order of the file, where callees come first. Like generated code, they have no type annotations.
     """
-    text = (_TARGETS / target / "shipped" / file).read_text(encoding="utf-8")
-    lines, found = text.splitlines(keepends=True), []
-    for function in ast.parse(text).body:
-        if isinstance(function, ast.FunctionDef) and function.name in wanted:
+    text = (_TARGETS / target / "shipped/helpers.py").read_text(encoding="utf-8")
+    lines, needed, found = text.splitlines(keepends=True), set(wanted), ""
+    for function in reversed(ast.parse(text).body):
+        if isinstance(function, ast.FunctionDef) and function.name in needed:
             for part in ast.walk(function):
+                if isinstance(part, ast.Call):
+                    needed.add(ast.unparse(part.func))
                 if isinstance(part, ast.FunctionDef) and part.returns:
                     header = range(part.lineno - 1, part.returns.end_lineno or part.lineno)
                     lines[header.start : header.stop] = [_bare_header(part), *[""] * (len(header) - 1)]
             first = min([function.lineno, *(decorator.lineno for decorator in function.decorator_list)])
-            found += ["\n\n", *lines[first - 1 : function.end_lineno]]
-    return re.sub(r"  # type: ignore\[.*", "", "".join(found))
+            found = "".join(["\n\n", *lines[first - 1 : function.end_lineno], found])
+    return re.sub(r"  # type: ignore\[.*", "", found)
 
 
 def _bare_header(function: ast.FunctionDef) -> str:

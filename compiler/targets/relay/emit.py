@@ -30,7 +30,7 @@ def emit(graph: Graph, options: Options) -> Files:
         "model.py.j2",
         graph=graph,
         definitions=[*callees, main],
-        helpers=shipped_functions("relay", "helpers.py", file.helpers),
+        helpers=shipped_functions("relay", file.helpers),
         has_bfloat16=any(value.dtype is BF16 for value in values),
         sizes=sizes,
         solution=main.names.solve(shapes, main.names.dims),

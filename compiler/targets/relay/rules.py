@@ -154,7 +154,6 @@ def lower_pool(c: Context, op: Pool2d, x: str) -> str:
 
 def _layout(c: Context, op: ops.Attention | ops.Sdpa | ops.PagedAttention, heads_axis: int) -> dict[str, object]:
     """What every attention helper takes."""
-    c.helpers.add("attend")
     q, k = c.node.inputs[:2]
     return {
         "heads": f"({q.shape[1]}, {k.shape[heads_axis]})",

@@ -43,7 +43,7 @@ def emit(graph: Graph, options: Options) -> Files:
         graph=graph,
         modules=modules.values(),
         used=file.helpers,
-        helpers=shipped_functions("torch", "helpers.py", file.helpers),
+        helpers=shipped_functions("torch", file.helpers),
         renamed={name: path for name, path in paths.items() if name != path},
         arguments=[f"inputs[{quote(name)}].to(device)" for name in graph.inputs],
     )

@@ -54,19 +54,24 @@ def test_the_wanted_functions_come_in_order_and_without_their_types(tmp_path, mo
     (tmp_path / "t" / "shipped").mkdir(parents=True)
     (tmp_path / "t" / "shipped" / "helpers.py").write_text(HELPERS.replace("LONG", long))
     monkeypatch.setattr(files, "_TARGETS", tmp_path)
-    assert files.shipped_functions("t", "helpers.py", ["second", "first"]) == PASTED.replace("LONG", long)
-    assert files.shipped_functions("t", "helpers.py", []) == ""
+    assert files.shipped_functions("t", ["second", "first"]) == PASTED.replace("LONG", long)
+    assert files.shipped_functions("t", []) == ""
 
 
 @pytest.mark.parametrize("path", sorted(TARGETS.glob("*/shipped/helpers.py")), ids=lambda path: path.parts[-3])
 def test_a_helper_keeps_its_body_and_has_no_annotation_left(path):
     """An annotation could name what only `helpers.py` imports."""
     written = [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.FunctionDef)]
-    pasted = ast.parse(files.shipped_functions(path.parts[-3], path.name, {function.name for function in written}))
+    pasted = ast.parse(files.shipped_functions(path.parts[-3], {function.name for function in written}))
     assert not [node for node in ast.walk(pasted) if getattr(node, "annotation", None) or getattr(node, "returns", 0)]
     for node in (node for function in written for node in ast.walk(function)):
         node.annotation = node.returns = None
     assert list(map(ast.unparse, pasted.body)) == list(map(ast.unparse, written))
+
+
+def test_a_helper_brings_those_that_it_calls():
+    pasted = ast.parse(files.shipped_functions("torch", ["paged_attention"]))
+    assert [function.name for function in pasted.body] == ["attend", "paged_attention"]
 
 
 def test_shipped_files_are_copied_as_they_are():
