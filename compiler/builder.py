@@ -106,7 +106,7 @@ def rewrite(
 ) -> Graph:
     """Offer each node to `rule`, in order. It returns what replaces the node's outputs, or None to keep the node."""
     replaced = dict(replaced or {})
-    taken = {*graph.declarations(), *graph.outputs, *graph.constants(), *(value.name for value in graph.computed())}
+    taken = {*graph.tensor_names(), *graph.outputs}
     nodes: list[Node] = []
 
     def rebuild(node: Node) -> Sequence[Value]:

@@ -153,6 +153,9 @@ class Graph:
         read = [value for node in self.nodes for value in node.inputs] + list(self.results().values())
         return {value.name: value for value in read if value.is_constant and not value.is_literal}
 
+    def tensor_names(self) -> set[str]:
+        return {*self.declarations(), *self.constants(), *(value.name for value in self.computed())}
+
     def parameter_count(self) -> int:
         return sum(dims.substitute(w.type.numel, {}) for w in self.weights.values() if w.tied_to is None)
 

@@ -39,7 +39,7 @@ def with_shardings(signature: dict[str, Any], graph: Graph, plan: Plan) -> dict[
 class _Writer:
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self.graph, self.plan, self.ranks = graph, plan, graph.ranks
-        self.taken = {*graph.declarations(), *(value.name for value in graph.computed())}
+        self.taken = graph.tensor_names()
         self.slices: dict[str, Value] = {}
         self.wholes: dict[str, Value] = {}
 

@@ -35,7 +35,7 @@ def expose(graph: Graph, names: Collection[str]) -> Graph:
     if not wanted:
         return graph
     outputs, nodes = dict(graph.outputs), []
-    taken = {*graph.declarations(), *(value.name for value in graph.computed())}
+    taken = graph.tensor_names()
     for node in graph.nodes:
         nodes.append(node)
         for value in node.outputs:

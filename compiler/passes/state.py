@@ -48,7 +48,7 @@ def _copy_what_outlives(graph: Graph) -> Graph:
     last_read |= dict.fromkeys((value.name for value in graph.outputs.values()), len(graph.nodes))
     owner = {name: name for name in (*graph.state, *graph.weights, *graph.constants())}
     sharers = {name: [declaration.value] for name, declaration in graph.state.items()}
-    taken = {*graph.declarations(), *graph.outputs, *owner, *(value.name for value in graph.computed())}
+    taken = {*graph.tensor_names(), *graph.outputs}
     copies: dict[str, Value] = {}
     nodes: list[Node] = []
 

@@ -16,7 +16,7 @@ from ...ir import Frame, Graph, Node, Value
 from ...ops import Reshape
 from ..codegen.outline import Call, Function, outline
 from .ops import Kernel, copy_of
-from .wiring import names_in, views_in
+from .wiring import views_in
 
 MAX_TENSORS = 256
 MAX_NODES = 1024
@@ -33,10 +33,10 @@ def partition(graph: Graph) -> tuple[Graph, list[Function], bool]:
 
 
 def _arrange(graph: Graph) -> tuple[Graph, list[Function], bool]:
-    if not any(node.scope for node in graph.nodes) and _fits((functions := outline(graph, in_place=True))[0]):
+    if not any(node.scope for node in graph.nodes) and _fits((functions := outline(graph))[0]):
         return graph, functions, True
     staged = replace(graph, nodes=tuple(_staged(graph)))
-    functions = outline(staged, in_place=True)
+    functions = outline(staged)
     calls = {frame.name for node in graph.nodes for frame in node.scope[:1]}
     own = (step for step in functions[-1].body if isinstance(step, Call) and step.name in calls)
     large = {step.name for step in own if not _fits(step.function)}
@@ -74,7 +74,7 @@ def _staged(graph: Graph) -> Iterator[Node]:
     views = views_in(graph)
     taken = {frame.name for node in graph.nodes for frame in node.scope[:1]}
     names = (name for number in itertools.count(1) if (name := f"stage_{number}") not in taken)
-    used = names_in(graph)
+    used = graph.tensor_names()
     placed: set[str] = set()
     for nested, group in itertools.groupby(graph.nodes, lambda node: bool(node.scope)):
         if nested:
@@ -103,7 +103,7 @@ def _staged(graph: Graph) -> Iterator[Node]:
 
 def _with_receipts(graph: Graph) -> Graph:
     """Give each kernel that only overwrites state a small output, so that no graph is left without one."""
-    taken = {*graph.declarations(), *(value.name for value in graph.computed())}
+    taken = graph.tensor_names()
     nodes, outputs = [], dict(graph.outputs)
     for node in graph.nodes:
         nodes.append(node)

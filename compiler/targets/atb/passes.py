@@ -12,7 +12,6 @@ from ...ops.internal import Copy
 from .lowering import Lowering
 from .ops import Host, Kernel
 from .rules import RULES
-from .wiring import names_in
 
 
 def lower_to_kernels(graph: Graph) -> Graph:
@@ -58,7 +57,7 @@ def name_shared_tables(graph: Graph) -> Graph:
     for node in graph.nodes:
         for value in node.inputs:
             readers.setdefault(value.name, set()).add(node.scope)
-    taken = names_in(graph)
+    taken = graph.tensor_names()
     renamed = {}
     for node in graph.nodes:
         (value, *_), op = node.outputs, node.op

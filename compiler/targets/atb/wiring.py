@@ -24,10 +24,6 @@ def wire(graph: Graph) -> tuple[Graph, dict[str, Value]]:
     return _Wiring(graph).run()
 
 
-def names_in(graph: Graph) -> set[str]:
-    return {*graph.declarations(), *graph.constants(), *(value.name for value in graph.computed())}
-
-
 def views_in(graph: Graph) -> dict[str, Node]:
     return {node.outputs[0].name: node for node in graph.nodes if isinstance(node.op, Reshape)}
 
@@ -35,7 +31,7 @@ def views_in(graph: Graph) -> dict[str, Node]:
 class _Wiring:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.taken = names_in(graph)
+        self.taken = graph.tensor_names()
         self.nodes: list[Node] = []
         self.holders: dict[str, Value] = {}
         self.made_by: dict[str, Node] = {}

@@ -53,20 +53,19 @@ class Call:
         return [f"{self.name}."] if self.iterations is None else [f"{self.name}.{index}." for index in self.iterations]
 
 
-def outline(graph: Graph, *, in_place: bool) -> list[Function]:
+def outline(graph: Graph) -> list[Function]:
     """The functions, callees first. The last is the graph itself, whose outputs follow `graph.outputs`.
 
-    With `in_place`, every version of a state tensor goes by the state's name and is never an output. Without it,
-    versions are ordinary values, and the last function returns `graph.updates` after its outputs.
+    Every version of a state tensor goes by the state's name and is never an output.
     """
-    return _Outliner(graph, in_place).run()
+    return _Outliner(graph).run()
 
 
 class _Outliner:
-    def __init__(self, graph: Graph, in_place: bool) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.nodes = [_stored(node) for node in graph.nodes] if in_place else list(graph.nodes)
-        self.results = (*graph.outputs.values(), *(() if in_place else graph.updates.values()))
+        self.nodes = [_stored(node) for node in graph.nodes]
+        self.results = tuple(graph.outputs.values())
         self.functions: dict[object, Function] = {}
         self.last_read = {value.name: index for index, node in enumerate(self.nodes) for value in node.inputs}
         self.last_read |= dict.fromkeys((value.name for value in self.results), len(self.nodes))

@@ -21,7 +21,7 @@ class File:
     def __init__(self, graph: Graph, top_name: str, name: Callable[[str], str], **settings: Any) -> None:
         """`name` makes a new identifier from a callee's name in the spec."""
         self.graph, self.settings = graph, settings
-        *callees, self.top = outline(graph, in_place=True)
+        *callees, self.top = outline(graph)
         self.functions = {function: name(function.name) for function in callees} | {self.top: top_name}
         """The identifier of each function, callees first."""
         self.dims = {function: function.dims for function in self.functions}
