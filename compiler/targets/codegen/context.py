@@ -9,7 +9,8 @@ from typing import Any
 from ...dims import Shape, Size
 from ...dtypes import DType
 from ...ir import Node
-from .python import Namer, call
+from ...ops.transformer.attention import Attending
+from .python import Namer, call, number
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,9 @@ class Context:
         self.helpers.add(name)
         return call(name, *arguments, **options)
 
-    def size(self, size: Size) -> str:
-        return self.names.size(size)
+    def size(self, size: Size | float) -> str:
+        """Some attributes, such as the start of an arange, are either a size or a float."""
+        return number(size) if isinstance(size, float) else self.names.size(size)
 
     def shape(self, shape: Shape) -> str:
         return self.names.shape(shape)
@@ -44,3 +46,8 @@ Rule = Callable[..., str]
 def direct(function: str) -> Rule:
     """The rule for an op that is one call on its operands."""
     return lambda c, op, *operands: call(function, *operands)
+
+
+def attention_options(op: Attending) -> dict[str, object]:
+    """The keyword arguments that every shipped attention function takes."""
+    return {"scale": op.factor, "causal": getattr(op, "causal", False) or None}

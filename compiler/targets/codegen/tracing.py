@@ -11,14 +11,21 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from ...dims import Dim, Size
+from ...dtypes import DType, Scalar
 from ...ir import Graph, Node, Value
 from ...ops import Op, Reshape, Slice
 from ...ops.internal import Assign, Copy
 from ...ops.spatial.windows import Pool2d
-from .context import Rule
+from .context import Context, Rule
 from .outline import Call, Function
 from .python import BUILTINS, Namer, call, listed, number, quote, wrapped
 from .writer import File, Writer, storage
+
+
+def literal(c: Context, value: Scalar, dtype: DType | None = None) -> str:
+    """By default in the dtype of the first operand."""
+    dtype = dtype or c.dtype
+    return c.helper("literal", number(value, dtype), quote(dtype.value))
 
 
 def trailing_padding(op: Pool2d) -> tuple[int, ...]:

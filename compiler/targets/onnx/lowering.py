@@ -86,7 +86,7 @@ def _kernel_dtype(op: ops.Op, dtype: DType) -> DType:
 @node_pass
 def widen_to_kernel_dtypes(b: Builder, node: Node) -> Values | None:
     """Compute in a wider dtype, and round once, where there is no kernel for the node's own."""
-    if isinstance(node.op, _ANY_DTYPE) or not node.inputs:
+    if isinstance(node.op, _ANY_DTYPE):
         return None
     kept = 1 if isinstance(node.op, ops.Where) else 0
     dtypes = [v.dtype if i < kept else _kernel_dtype(node.op, v.dtype) for i, v in enumerate(node.inputs)]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from ... import ops
 from ...dims import Size
-from ...dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, DType, Scalar
+from ...dtypes import F32, F64, I64, DType
 from ...ops.internal import MatmulAdd
 from ...ops.norms import TrailingNorm
 from ...ops.reductions import Reduction
 from ...ops.spatial.windows import Pool2d
 from ..codegen.context import Context, Rule, direct
-from ..codegen.python import call, listed, nested, number, quote
-from ..codegen.tracing import trailing_padding
+from ..codegen.python import call, listed, nested, quote
+from ..codegen.tracing import literal, trailing_padding
 from .attention import FusedAttention, RotaryEmbedding, ScatterRows
 
 OLDEST_OPSET = 17
@@ -19,27 +19,13 @@ AXES_AS_INPUT_OPSET = 18
 GELU_OPSET = 20
 FUSED_OPSET = NEWEST_OPSET = 23
 
-_DTYPES = {
-    F16: "FLOAT16",
-    BF16: "BFLOAT16",
-    F32: "FLOAT",
-    F64: "DOUBLE",
-    I8: "INT8",
-    I32: "INT32",
-    I64: "INT64",
-    BOOL: "BOOL",
-}
-
-
-def literal(c: Context, value: Scalar, dtype: DType | None = None) -> str:
-    """By default in the dtype of the first operand."""
-    dtype = dtype or c.dtype
-    return c.helper("literal", number(value, dtype), quote(dtype.value))
+_DTYPES = {F32: "FLOAT", F64: "DOUBLE"}
+"""ONNX calls the others as graphc does, in capitals."""
 
 
 def cast(c: Context, x: str, dtype: DType) -> str:
     c.helpers.add("TensorProto")
-    return call("op.Cast", x, to=f"TensorProto.{_DTYPES[dtype]}")
+    return call("op.Cast", x, to=f"TensorProto.{_DTYPES.get(dtype, dtype.value.upper())}")
 
 
 def lower_reduction(c: Context, op: Reduction, x: str) -> str:
@@ -136,11 +122,11 @@ def lower_pool(c: Context, op: Pool2d, x: str) -> str:
 
 
 def lower_slice(c: Context, op: ops.Slice, x: str) -> str:
-    assert not isinstance(op.start, float | None) and not isinstance(op.stop, float)
+    assert op.start is not None
     if op.stop is None:
         c.helpers.add("END")
     stop = c.size(op.stop) if op.stop is not None else "END" if op.step > 0 else "-END"
-    return call("op.Slice", x, c.shape((op.start,)), f"[{stop}]", [op.axis], [op.step])
+    return call("op.Slice", x, f"[{c.size(op.start)}]", f"[{stop}]", [op.axis], [op.step])
 
 
 def lower_split(c: Context, op: ops.Split, x: str) -> str:

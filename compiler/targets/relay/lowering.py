@@ -7,6 +7,7 @@ from ...builder import Builder, Values
 from ...dtypes import BF16, F16, F64
 from ...ir import Node, Value
 from ...ops.contract.checks import broadcast
+from ...ops.movement import Movement
 from ...passes import compute_in, node_pass
 
 _INEXACT_IN_HALF = (
@@ -16,10 +17,7 @@ _INEXACT_IN_HALF = (
 )
 """TVM would round every step of these to float16. `linear` and `paged_attention` widen only what they read."""
 
-_TAKE_BFLOAT16 = (
-    *(ops.Identity, ops.Reshape, ops.Expand, ops.Transpose, ops.Slice, ops.Concat, ops.Gather, ops.Pad, ops.Where),
-    *(ops.CacheWrite, ops.PagedAttention, ops.Cast, ops.Constant, ops.Arange, ops.TakeAlong, ops.TopK),
-)
+_TAKE_BFLOAT16 = (Movement, ops.Where, ops.CacheWrite, ops.PagedAttention, ops.Cast, ops.TopK)
 """A bfloat16 is held as its bits. These ops only move them, or convert them in their own rule."""
 
 

@@ -80,9 +80,8 @@ def lower_pow(c: Context, op: ops.Pow, a: str, b: str) -> str:
 
 
 def lower_arange(c: Context, op: ops.Arange) -> str:
-    start = op.start if isinstance(op.start, float) else c.size(op.start)
     values = f"{'' if op.step == 1 else f'{op.step} * '}np.arange({c.size(op.count)})"
-    return table(values if op.start == 0 else f"{start} + {values}", op.dtype)
+    return table(values if op.start == 0 else f"{c.size(op.start)} + {values}", op.dtype)
 
 
 def lower_slice(c: Context, op: ops.Slice, x: str) -> str:
@@ -114,7 +113,7 @@ def lower_topk(c: Context, op: ops.TopK, x: str) -> str:
 
 def lower_resize(c: Context, op: ops.Resize, x: str) -> str:
     options = {"method": quote("linear")} if op.mode == "bilinear" else {"method": quote("cubic"), "cubic_alpha": CUBIC}
-    centres = quote("align_corners" if op.align_corners else "half_pixel")
+    centres = quote("half_pixel")
     return call("relay.image.resize2d", x, c.shape(op.size), coordinate_transformation_mode=centres, **options)
 
 

@@ -5,8 +5,7 @@ from ..base import Target
 from ..codegen.tracing import count_from_the_end
 from .emit import emit, exported
 from .layout import channels_last
-from .lowering import beyond_its_rule, expand_batch_norm, expand_operands, store_weights_by_column
-from .ranks import within_five_axes
+from .lowering import beyond_its_rule, expand_batch_norm, expand_operands, store_weights_by_column, within_five_axes
 from .rules import RULES
 
 TARGET = Target(

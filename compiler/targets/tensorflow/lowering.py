@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ... import ops
+from ... import dims, ops
 from ...builder import Builder
 from ...dtypes import F64
 from ...ir import Node, Value
@@ -10,7 +10,7 @@ from ...ops.elementwise.arithmetic import Binary
 from ...ops.internal import MatmulAdd
 from ...passes import node_pass
 from ...passes.fuse import Flow, flow_pass
-from .rules import BROADCAST_RANK
+from .rules import MOST_AXES
 
 
 def beyond_its_rule(node: Node) -> bool:
@@ -46,10 +46,29 @@ def expand_batch_norm(b: Builder, node: Node) -> Value | None:
 
 
 @node_pass
+def within_five_axes(b: Builder, node: Node) -> Value | None:
+    """Softmax and pad work along one axis at a time, with the axes before it and those after it as one each."""
+    op = node.op
+    if not isinstance(op, ops.Softmax | ops.Pad) or (x := node.inputs[0]).rank <= MOST_AXES:
+        return None
+    if isinstance(op, ops.Softmax):
+        return _along(b, x, op.axis, op.replace(axis=1))
+    for axis, pair in enumerate(op.pads):
+        x = _along(b, x, axis, op.replace(pads=((0, 0), pair, (0, 0)))) if any(pair) else x
+    return x if x is not node.inputs[0] else b(ops.Identity(), x)
+
+
+def _along(b: Builder, x: Value, axis: int, op: ops.Op) -> Value:
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    result = b(op, b.reshape(x, dims.product(before), x.shape[axis], dims.product(after)))
+    return b.reshape(result, *before, result.shape[1], *after)
+
+
+@node_pass
 def expand_operands(b: Builder, node: Node) -> Value | None:
     """An op on more axes than TensorFlow's kernels broadcast over gets operands of its own shape."""
     shape = node.outputs[0].shape
-    if not isinstance(node.op, Binary | ops.Where) or len(shape) <= BROADCAST_RANK:
+    if not isinstance(node.op, Binary | ops.Where) or len(shape) <= MOST_AXES:
         return None
     return b(node.op, *(b(ops.Expand(shape=shape), x) if x.rank and x.shape != shape else x for x in node.inputs))
 

@@ -7,12 +7,12 @@ from ...dtypes import BF16, BOOL, F16, I8, DType
 from ...ops.internal import MatmulAdd
 from ...ops.reductions import Reduction
 from ...ops.spatial.windows import Pool2d
-from ..codegen.context import Context, Rule, direct
-from ..codegen.python import call, listed, nested, number, quote
-from ..codegen.tracing import trailing_padding
+from ..codegen.context import Context, Rule, attention_options, direct
+from ..codegen.python import call, listed, nested, quote
+from ..codegen.tracing import literal, trailing_padding
 
-BROADCAST_RANK = 5
-"""Over more axes, TensorFlow's kernels may refuse to broadcast."""
+MOST_AXES = 5
+"""Over more axes, TensorFlow's kernels may refuse to broadcast, to pad or to take a softmax."""
 
 
 def dtype(type: DType) -> str:
@@ -54,10 +54,7 @@ def lower_reduction(c: Context, op: Reduction, x: str) -> str:
 
 
 def attending(function: str) -> Rule:
-    def lower(c: Context, op: ops.Attention | ops.Sdpa | ops.PagedAttention, *operands: str) -> str:
-        return call(function, *operands, scale=float(op.factor), causal=getattr(op, "causal", False) or None)
-
-    return lower
+    return lambda c, op, *operands: call(function, *operands, **attention_options(op))
 
 
 def lower_div(c: Context, op: ops.Div, a: str, b: str) -> str:
@@ -72,12 +69,7 @@ def lower_product(c: Context, op: ops.Matmul | ops.Linear | MatmulAdd, *operands
 
 
 def lower_conv2d(c: Context, op: ops.Conv2d, *operands: str) -> str:
-    options = {
-        "stride": op.stride if max(op.stride) > 1 else None,
-        "padding": op.padding if any(op.padding) else None,
-        "dilation": op.dilation if max(op.dilation) > 1 else None,
-        "groups": op.groups if op.groups > 1 else None,
-    }
+    options = op.model_dump(exclude_defaults=True)
     if c.settings["device"].startswith("cuda"):  # cuDNN adds in float32
         return call("ops.conv2d", *operands, **options)
     return rounded_once(c, "ops.conv2d", *operands, **options)
@@ -101,8 +93,7 @@ def lower_resize(c: Context, op: ops.Resize, x: str) -> str:
 
 
 def lower_arange(c: Context, op: ops.Arange) -> str:
-    start = op.start if isinstance(op.start, float) else c.size(op.start)
-    return call("ops.arange", c.size(op.count), dtype(op.dtype), start=start, step=op.step)
+    return call("ops.arange", c.size(op.count), dtype(op.dtype), start=c.size(op.start), step=op.step)
 
 
 def lower_cumsum(c: Context, op: ops.Cumsum, x: str) -> str:
@@ -112,7 +103,7 @@ def lower_cumsum(c: Context, op: ops.Cumsum, x: str) -> str:
 
 
 def lower_expand(c: Context, op: ops.Expand, x: str) -> str:
-    if len(op.shape) <= BROADCAST_RANK:
+    if len(op.shape) <= MOST_AXES:
         return call("tf.broadcast_to", x, c.shape(op.shape))
     own = c.node.inputs[0].shape
     added = len(op.shape) - len(own)
@@ -121,7 +112,6 @@ def lower_expand(c: Context, op: ops.Expand, x: str) -> str:
 
 
 def lower_slice(c: Context, op: ops.Slice, x: str) -> str:
-    assert not isinstance(op.start, float) and not isinstance(op.stop, float)
     start, stop = ("" if bound is None else c.size(bound) for bound in (op.start, op.stop))
     return f"{x}[{':, ' * op.axis}{start}:{stop}{f':{op.step}' if op.step != 1 else ''}]"
 
@@ -137,8 +127,7 @@ def lower_pad(c: Context, op: ops.Pad, x: str) -> str:
         return call("tf.identity", x)
     if op.mode == "reflect":
         return call("tf.pad", x, listed(map(listed, op.pads)), quote("REFLECT"))
-    value = c.helper("literal", number(op.value, c.dtype), quote(c.dtype.value)) if op.value else None
-    return call("tf.pad", x, listed(map(listed, op.pads)), constant_values=value)
+    return call("tf.pad", x, listed(map(listed, op.pads)), constant_values=literal(c, op.value) if op.value else None)
 
 
 RULES: dict[type[ops.Op], Rule] = {

@@ -2,8 +2,8 @@
 
 from ...passes import decompose_for, decompose_where, fuse_matmul_add, write_state_in_place
 from ..base import Target
-from .emit import RULES, emit
-from .rules import beyond_its_rule
+from .emit import emit
+from .rules import RULES, beyond_its_rule
 
 TARGET = Target(
     name="torch",

@@ -12,10 +12,8 @@ from ..codegen.files import Files, constants_file, render, shipped_functions
 from ..codegen.outline import Call, Function
 from ..codegen.python import BUILTINS, Namer, call, class_name, listed, number, quote, wrapped
 from ..codegen.writer import File, Writer
-from . import collectives, rules
-from .rules import DEVICE, dtype
+from .rules import DEVICE, RULES, dtype
 
-RULES = {**rules.RULES, **collectives.RULES}
 _OF_RANKS = ("functools", "dist", "ranks", "all_reduce", "all_gather", "places")
 _GLOBALS = (
     *("torch", "nn", "F", "Path", "Model", "load", "load_file", "parameter", "constant", "widened", "rms_norm"),

@@ -10,7 +10,8 @@ from ...ir import Node
 from ...ops.internal import Assign, Copy, MatmulAdd
 from ...ops.reductions import Reduction
 from ...ops.spatial.windows import Pool2d
-from ..codegen.context import Context, Rule, direct
+from ...parallel.ops import AllGather, AllReduce, OwnSlice, Places
+from ..codegen.context import Context, Rule, attention_options, direct
 from ..codegen.python import call, listed, nested, number, quote
 
 DEVICE = "self.anchor.device"
@@ -138,11 +139,7 @@ def lower_rope(c: Context, op: ops.Rope, q: str, k: str, cos: str, sin: str) -> 
 
 
 def attending(helper: str) -> Rule:
-    def lower(c: Context, op: ops.Attention | ops.Sdpa | ops.PagedAttention, *operands: str) -> str:
-        c.helpers.add("attend")
-        return c.helper(helper, *operands, scale=op.factor, causal=getattr(op, "causal", False) or None)
-
-    return lower
+    return lambda c, op, *operands: c.helper(helper, *operands, **attention_options(op))
 
 
 def beyond_its_rule(node: Node) -> bool:
@@ -232,4 +229,9 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.CacheWrite: lambda c, op, *operands: c.helper("cache_write", *operands),
     Copy: lambda c, op, x: f"{x}.clone(memory_format=torch.contiguous_format)",
     Assign: lambda c, op, state, x: f"{state}.copy_({x}.detach())",
+    # The ops of a rank's graph. They call torch.distributed.
+    AllReduce: lambda c, op, x: c.helper("all_reduce", x),
+    AllGather: lambda c, op, x: c.helper("all_gather", x, op.axis, listed(op.parts)),
+    OwnSlice: lambda c, op, x: call("ranks.own_slice", x, op.axis, listed(op.parts)),
+    Places: lambda c, op: c.helper("places", op.parts, DEVICE),
 }
