@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import json
 import os
 from collections.abc import Callable
@@ -97,9 +98,14 @@ class Model:
     ) -> None:
         if device.partition(":")[0] != "cpu":
             raise ValueError(f"this artifact runs on the CPU, and not on '{device}'")
-        self._module, self._sizes_of, self._state, self._compiled = module, sizes_of, state, compiled
-        self._weights = {name: tvm.nd.array(stored(array)) for name, array in weights.items()}
-        self._executors: dict[tuple[int, ...], Executor] = {}
+        arrays = {name: tvm.nd.array(stored(array)) for name, array in weights.items()}
+
+        @functools.lru_cache(KEPT_EXECUTORS)
+        def executor_for(**sizes: int) -> Executor:
+            with exported(*module(**sizes), {} if compiled is None else compiled) as folder:
+                return Executor(folder, arrays)
+
+        self._executor_for, self._sizes_of, self._state = executor_for, sizes_of, state
 
     def __call__(self, inputs: dict[str, Array]) -> dict[str, Array]:
         outputs, writes = self.executor(inputs)(inputs, self._state)
@@ -109,13 +115,4 @@ class Model:
         return {name: restored(array) for name, array in outputs.items()}
 
     def executor(self, inputs: dict[str, Array]) -> Executor:
-        sizes = self._sizes_of(inputs)
-        key = tuple(sizes.values())
-        executor = self._executors.pop(key, None)
-        if executor is None:
-            with exported(*self._module(**sizes), {} if self._compiled is None else self._compiled) as folder:
-                executor = Executor(folder, self._weights)
-        self._executors[key] = executor
-        if len(self._executors) > KEPT_EXECUTORS:
-            del self._executors[next(iter(self._executors))]
-        return executor
+        return self._executor_for(**self._sizes_of(inputs))
