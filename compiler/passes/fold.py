@@ -30,24 +30,18 @@ def stored(array: Any, dtype: DType) -> Any:
         return np.array(np.rint(wide / step) * step, order="C").astype(F32.value)
 
 
-class Constants:
-    """Makes constant values. Equal ones share the first name, so that every iteration of a repeat reads one table."""
-
-    def __init__(self) -> None:
-        self._made: dict[tuple[TensorType, bytes], Value] = {}
-
-    def make(self, name: str, array: Any, dtype: DType) -> Value:
-        data = stored(array, dtype)
-        if not data.shape:
-            return literal(data.item(), dtype)
-        type = TensorType(dtype, data.shape)
-        return self._made.setdefault((type, hashlib.sha256(data).digest()), Value(name, type, data=data))
-
-
 def fold_constants(graph: Graph) -> Graph:
     _check_effort(graph)
-    constants = Constants()
+    made: dict[tuple[TensorType, bytes], Value] = {}
     done: dict[object, list[Value]] = {}
+
+    def constant(output: Value, array: Any) -> Value:
+        """Equal constants share the first name, so that every iteration of a repeat reads one table."""
+        data = stored(array, output.dtype)
+        if not data.shape:
+            return literal(data.item(), output.dtype)
+        type = TensorType(output.dtype, data.shape)
+        return made.setdefault((type, hashlib.sha256(data).digest()), Value(output.name, type, data=data))
 
     def fold(b: Builder, node: Node) -> list[Value] | None:
         if not all(value.is_constant for value in node.inputs) or any(value.state for value in node.outputs):
@@ -59,8 +53,7 @@ def fold_constants(graph: Graph) -> Graph:
                 raise GraphcError(f"{node}: {error.message}", node.span) from None
             if arrays is None:
                 return None
-            pairs = zip(node.outputs, arrays, strict=True)
-            done[task] = [constants.make(value.name, array, value.dtype) for value, array in pairs]
+            done[task] = [constant(value, array) for value, array in zip(node.outputs, arrays, strict=True)]
         return done[task]
 
     return rewrite(graph, fold)
