@@ -5,10 +5,11 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+import builder
 import numpy as np
 import variables
 import xla
-from builder import RESERVED, Arrays, Forward, GraphDef, Traced, static_shape, trace
+from builder import Arrays, Forward, GraphDef, Traced
 from manifest import Entries, Manifest
 from quiet import tf
 from safetensors.numpy import load_file
@@ -24,7 +25,7 @@ def export(forward: Forward, source: Path, weights: Arrays, folder: Path, use_xl
     manifest = Manifest.read(source)
     constants = source / "constants.safetensors"
     arrays = {**(load_file(constants) if constants.exists() else {}), **{n: weights[n] for n in manifest.weights}}
-    traced = trace(forward, manifest, arrays)
+    traced = builder.trace(forward, manifest, arrays)
     if traced.state:
         variables.bind(traced, by_rows=not use_xla)  # XLA works in place by itself
     if use_xla:
@@ -45,7 +46,7 @@ def _write_table(path: Path, nodes: Mapping[str, str], entries: Entries) -> None
         table = csv.writer(file, lineterminator="\n")
         table.writerow(["index", "name", "shape", "dtype"])
         for index, (name, entry) in enumerate(entries.items()):
-            shape = str(static_shape(entry)).replace(" ", "")
+            shape = str(builder.static_shape(entry)).replace(" ", "")
             table.writerow([index, f"{nodes[name]}:0", shape, entry["dtype"]])
 
 
@@ -66,7 +67,7 @@ def _save(traced: Traced, entries: Entries, path: Path) -> Path:
     with tf.Graph().as_default() as graph:
         starts, held = {}, {}
         for node, array in arrays.items():
-            with tf.name_scope(f"{RESERVED}variables/{node}"):
+            with tf.name_scope(f"{builder.RESERVED}variables/{node}"):
                 starts[node] = v1.placeholder(array.dtype.name, array.shape, name="start")
                 held[node] = v1.Variable(starts[node], trainable=False, use_resource=True, name="variable")
         bound = {variables.handle_of(node): held[node].handle for node in zeros}
@@ -75,7 +76,7 @@ def _save(traced: Traced, entries: Entries, path: Path) -> Path:
         def tensors(nodes: Mapping[str, str]) -> dict[str, tf.Tensor]:
             return {name: graph.get_tensor_by_name(f"{node}:0") for name, node in nodes.items()}
 
-        with tf.name_scope(f"{RESERVED}serving"):
+        with tf.name_scope(f"{builder.RESERVED}serving"):
             with tf.control_dependencies([graph.get_operation_by_name(variables.UPDATED)] if zeros else []):
                 outputs = {name: tf.identity(x) for name, x in tensors(traced.outputs).items()} or _done()
             signatures = {"serving_default": _signature(tensors(traced.inputs), outputs)}
@@ -86,7 +87,7 @@ def _save(traced: Traced, entries: Entries, path: Path) -> Path:
 
         shutil.rmtree(path / "variables", ignore_errors=True)
         (path / "saved_model.pb").unlink(missing_ok=True)
-        with tf.name_scope(f"{RESERVED}saving"), v1.Session(config=_config_for_copying()) as session:
+        with tf.name_scope(f"{builder.RESERVED}saving"), v1.Session(config=_config_for_copying()) as session:
             session.run([held[node].initializer for node in arrays], {starts[node]: arrays[node] for node in arrays})
             writer, saver = v1.saved_model.Builder(str(path)), v1.train.Saver(held)
             writer.add_meta_graph_and_variables(session, ["serve"], signatures, saver=saver, strip_default_attrs=True)
@@ -98,10 +99,10 @@ def _import(graph_def: GraphDef, bound: Mapping[str, tf.Tensor]) -> None:
     """Add the nodes to the default graph. Each placeholder that `bound` names passes that tensor on."""
     for node in graph_def.node:
         if node.name in bound:
-            node.op, node.input[:] = "Identity", [f"{RESERVED}bound/{node.name}"]
+            node.op, node.input[:] = "Identity", [f"{builder.RESERVED}bound/{node.name}"]
             node.ClearField("attr")
             node.attr["T"].type = bound[node.name].dtype.as_datatype_enum
-    tf.import_graph_def(graph_def, {f"{RESERVED}bound/{node}:0": x for node, x in bound.items()}, name="")
+    tf.import_graph_def(graph_def, {f"{builder.RESERVED}bound/{node}:0": x for node, x in bound.items()}, name="")
 
 
 def _config_for_copying() -> object:
