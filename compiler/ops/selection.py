@@ -73,6 +73,11 @@ class TopK(Op):
         turned = torch.where(torch.cat([apart, edge], -1), first_of_run, places + 1)[..., : self.k]
         return y[0], order.gather(-1, turned).movedim(-1, self.axis)
 
+    def breaking_ties(self, torch: Torch, chance: Tensor, x: Tensor) -> Outputs:
+        order = chance.argsort(self.axis)
+        values, indices = self.compute(torch, x.gather(self.axis, order))
+        return values, order.gather(self.axis, indices)
+
     def accepts(self, torch: Torch, candidate: Candidate, x: Tensor) -> Accepted:
         """An index that is given once, and whose element could have that rank."""
         (margin,), picked = candidate.margins, candidate.values.long().clamp(0, x.shape[self.axis] - 1)

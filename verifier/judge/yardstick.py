@@ -19,7 +19,7 @@ from ...compiler import dims
 from ...compiler.dtypes import F16, I64, DType
 from ...compiler.errors import GraphcError
 from ...compiler.ir import Graph, Node, Value
-from ...compiler.ops.contract.tensors import ROUNDING, Noise, as_argument, per_output
+from ...compiler.ops.contract.tensors import ROUNDING, Noise, Torch, as_argument, per_output
 from ...golden import blocks
 from ...golden.cache import Cache
 from ...golden.interpreter import Held, Live, dense, evaluate, literal_tensor, precision_of, prepare, torch_dtype
@@ -85,7 +85,7 @@ class ErrorModel:
         uncertain = any(track.draws for track in tracks)
         bridged = frozenset({node.name}).union(*(track.bridged for track in tracks))
         kernel_errors = self._kernel_errors(node, operands, truths)
-        draws = self._redo(node, tracks, truths) if uncertain else [truths] * self.draw_count
+        draws = self._redo(node, tracks, truths) if uncertain or node.op.open_ties else [truths] * self.draw_count
         margins = self._flip_close_calls(node, tracks, operands, truths, draws)
 
         for position, (value, truth, of_kernel) in enumerate(zip(node.outputs, truths, kernel_errors, strict=True)):
@@ -120,14 +120,19 @@ class ErrorModel:
         return [None if e is None else e.to(torch_dtype(dtype.wide)).nan_to_num_(0, 0, 0) for e, dtype in pairs]
 
     def _redo(self, node: Node, tracks: Sequence[Track], truths: list[Held]) -> list[list[Held]]:
-        """The node's outputs from each draw of its operands."""
-        precision = precision_of(node)
+        """The node's outputs from each draw of its operands. Each draw breaks open ties in its own way."""
+        precision, op = precision_of(node), node.op.at(self.sizes)
+
+        def by_chance(torch: Torch, x: Tensor, *rest: Held) -> Any:
+            return op.breaking_ties(torch, self._normal(x.shape), x, *rest)
+
+        instead = by_chance if op.open_ties else None
         known = prepare(node, [track.draws[0] if track.draws else track.truth for track in tracks], precision)
         draws = []
         for index in range(self.draw_count):
             given = [track.draws[index] if track.draws else k for track, k in zip(tracks, known, strict=True)]
             try:
-                draws.append(evaluate(node, prepare(node, given, precision), self.sizes, precision))
+                draws.append(evaluate(node, prepare(node, given, precision), self.sizes, precision, instead))
             except GraphcError:  # a flipped decision made an index that is out of range
                 draws.append(truths)
         return draws

@@ -77,6 +77,7 @@ if TYPE_CHECKING:
         as_product: ClassVar[Method[TensorType, Product | None]]
         kernel_error: ClassVar[Method[Torch, _Noises, _Results, Tensor, PerOutput[Tensor | None]]]
         close_call: ClassVar[Method[Torch, _Results, Sequence[Tensor], Tensor, PerOutput[Tensor]]]
+        breaking_ties: ClassVar[Method[Torch, Tensor, Tensor, PerOutput[Tensor]]]
         accepts: ClassVar[Method[Torch, Candidate, Tensor, Accepted | None]]
         following: ClassVar[Method[Torch, _Results, Tensor, PerOutput[Tensor]]]
         mistakes: ClassVar[Method[TensorType, Iterable[Mistake]]]
@@ -191,6 +192,10 @@ class Op(_Signatures):
     def close_call(self, torch: Torch, y: Any, margins: Sequence[Tensor], /, *tensors: Any, **_: Any) -> Any:
         """For an op that `decides`: another result, wherever operands that are off by their margins could give one."""
         raise NotImplementedError
+
+    def breaking_ties(self, torch: Torch, chance: Tensor, /, *tensors: Any, **_: Any) -> PerOutput[Tensor]:
+        """For an op with `open_ties`: `compute`, with ties broken by a random number for each element of operand 0."""
+        return self.compute(torch, *tensors)
 
     def accepts(self, torch: Torch, candidate: Candidate, /, *tensors: Any, **_: Any) -> Accepted | None:
         """For an op that `decides`: which elements of an integer output are right, though not the golden's.

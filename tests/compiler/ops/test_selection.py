@@ -87,6 +87,22 @@ def test_a_reader_of_the_indices_may_follow_any_tie(picked, passed):
     assert verdict(nodes, x, {"y": ids[picked]}, ids=ids)["passed"] is passed
 
 
+@pytest.mark.parametrize(("expert", "passed"), [(1, True), (2, True), (5, True), (6, False)])
+def test_a_reader_may_follow_a_long_tie_whose_first_elements_are_alike(expert, passed):
+    """Masked scores all tie. The first two experts are nearly equal, so swapping those shows too small an error."""
+    nodes = [topk(1), {"op": "gather", "in": ["experts", "indices"], "out": "y"}]
+    x = torch.tensor([0] * 6 + [-1]).half().repeat(16, 1)
+    experts = torch.tensor([50, 50.1, 51, 49, 52, 48, -50]).half()
+    assert verdict(nodes, x, {"y": experts[expert].repeat(16, 1)}, experts=experts)["passed"] is passed
+
+
+def test_a_reader_may_follow_a_tie_that_replaces_several_elements():
+    nodes = [topk(4), {"op": "gather", "in": ["experts", "indices"], "out": "rows"}]
+    nodes.append({"op": "sum", "in": "rows", "out": "y", "axes": [0]})
+    experts = (4 + torch.randn(8, 256, generator=torch.Generator().manual_seed(0))).half()
+    assert verdict(nodes, torch.zeros(8).half(), {"y": experts[4:].sum(0)}, experts=experts)["passed"]
+
+
 def test_wrong_values_fail_with_their_cause():
     x = torch.randn(4, 32, generator=torch.Generator().manual_seed(0)).half()
     values, indices = x.topk(4, largest=False)
