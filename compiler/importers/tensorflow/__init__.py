@@ -25,8 +25,6 @@ from .names import Names
 from .spatial import undo_space_to_batch
 from .tensors import Tensor, stored
 
-__all__ = ["elementwise", "read"]  # a module of converters is imported for the converters that it registers
-
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 
 
@@ -41,6 +39,7 @@ def read(source: Path, request: Request) -> Imported:
     if skipped := [repr(port) for port in outputs if port in graph.skipped]:
         raise GraphcError(f"the graph never computes {listing(skipped)}: its condition takes the other branch")
     graph.nodes = {name: undo_space_to_batch(graph, node) for name, node in graph.nodes.items()}
+    graph.nodes = {name: elementwise.undo_sort_keys(graph, node, outputs) for name, node in graph.nodes.items()}
     nodes = graph.leading_to(outputs)
     _refuse_variables(source, nodes)
 

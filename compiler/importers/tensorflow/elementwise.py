@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ...dtypes import BOOL, F32, F64, I32
 from ...errors import GraphcError
 from ..translate import composed
 from .call import CONVERTERS, Call, converts
+from .graph import Graph, Node, Port, library
 from .products import with_bias
 from .tensors import Tensor
 
@@ -166,6 +168,27 @@ def _softmax(c: Call, x: Tensor) -> Tensor:
 def _cumsum(c: Call, x: Tensor, axis: Tensor) -> Tensor:
     along = x.held_axis(c.one(axis, "the axis"))
     return c.held(composed.cumsum(c.g, x.own, along, exclusive=c["exclusive"], reverse=c["reverse"]), x.order)
+
+
+def undo_sort_keys(graph: Graph, node: Node, outputs: list[Port]) -> Node:
+    """graphc's own export ranks floats by integers that have their order. This makes it rank the floats again."""
+
+    def formula(port: Port, depth: int = 4) -> Any:
+        if (made := graph.made_by(port, "Const")) and not made.attrs["value"].tensor.tensor_shape.dim:
+            return library().make_ndarray(made.attrs["value"].tensor).item()
+        if made := graph.made_by(port, "Bitcast", "IsNan"):
+            return made.op, *graph.operands(made)
+        made = graph.producer(graph.source(port))
+        return (made.op, *(formula(each, depth - 1) for each in made.inputs)) if made and depth else None
+
+    match formula(node.inputs[0]) if node.op == "TopKV2" and node.inputs else None:
+        case "SelectV2", ("LogicalAnd", ("Less", ("Bitcast", wide), 0), ("LogicalNot", ("IsNan", x))), *branches:
+            sizes = [("BitwiseAnd", ("Bitcast", wide), 2**bits - 1) for bits in (31, 63)]
+            source = graph.operands(cast) if wide != x and (cast := graph.made_by(wide, "Cast")) else [wide]
+            read = map(graph.source, (*outputs, *(port for each in graph.nodes.values() for port in each.inputs)))
+            if source == [x] and branches in [[("Neg", size), size] for size in sizes] and Port(node.name) not in read:
+                return replace(node, inputs=(wide, *node.inputs[1:]))
+    return node
 
 
 @converts("TopK", "TopKV2")

@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 import tensorflow as tf
 import torch
+from support import spec
 from support.frozen import assert_matches, import_graph, kinds
 from support.importing import Function, imported
 from support.onnx_graphs import checked, model_of, ops_of, refusal
@@ -98,6 +99,26 @@ def test_tensorflow_s_older_op_as_the_last_node(tmp_path):
     result = import_graph(tmp_path, graph_def)
     assert_matches(result, {"x": np.float32([1, 4, -2, 3])}, [np.float32([4, 3]), np.int32([1, 3])])
     assert kinds(result) == ["topk", "cast"]
+
+
+@pytest.mark.parametrize(("dtype", "axis"), [("float32", -1), ("float16", 0), ("float64", 1)])
+def test_graphc_s_own_tensorflow_export(dtype, axis, tmp_path):
+    node = {"op": "topk", "in": "x", "out": ["values", "indices"], "k": 2, "axis": axis}
+    graph = graphc.load(spec([node], node["out"], dtype=dtype, dims={"n": 3}, inputs={"x": ["n", 4]}))
+    graphc.build(graph, "tensorflow", tmp_path / "built")
+    x = np.array([[1, -2, math.nan, 3], [-5, -1, -3, -4], [math.inf, 0, 2, 7]], dtype)
+    assert_matches(graphc.import_model(tmp_path / "built/model.pb"), {"x": x}, torch.tensor(x).topk(2, axis))
+
+
+@pytest.mark.parametrize(("mask", "output"), [(2**31 - 1, "values"), (2**30 - 1, "indices")])
+def test_sort_keys_that_are_read_or_have_another_order_are_refused(mask, output, tmp_path):
+    def function(x):
+        bits = tf.bitcast(x, tf.int32)
+        size = tf.bitwise.bitwise_and(bits, mask)
+        return getattr(tf.math.top_k(tf.where((bits < 0) & ~tf.math.is_nan(x), -size, size), 2), output)
+
+    with pytest.raises(graphc.UnsupportedError, match="Bitcast"):
+        import_graph(tmp_path, traced(function, tf.TensorSpec([4])))
 
 
 def test_tensorflow_with_a_k_that_is_an_input(tmp_path):
