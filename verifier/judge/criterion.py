@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...compiler.dtypes import F64
 from ...compiler.errors import GraphcError
-from ...compiler.ops.contract.tensors import Candidate
+from ...compiler.ops.contract.tensors import Accepted, Candidate
 from ...golden.cache import Cache
 from ...golden.interpreter import Held, dense, torch_dtype
 from ..report.verification import Finding
@@ -98,13 +98,16 @@ def _differ(a: Tensor, b: Tensor) -> Tensor:
     return (a != b) & ~(a.isnan() & b.isnan())
 
 
+def _accepted(expected: Expectation, actual: Tensor) -> Accepted | None:
+    if not (node := expected.node) or not expected.margins or expected.value.dtype.is_float:
+        return None
+    candidate = Candidate(node.outputs.index(expected.value), actual, list(expected.margins))
+    return node.op.accepts(torch, candidate, *expected.operands)
+
+
 def _judge_whole_numbers(finding: Finding, expected: Expectation, truth: Tensor, actual: Tensor) -> Finding:
     wrong = actual != truth
-    accepted, node = None, expected.node
-    if node and expected.margins:
-        candidate = Candidate(node.outputs.index(expected.value), actual, list(expected.margins))
-        accepted = node.op.accepts(torch, candidate, *expected.operands)
-    if accepted is None:
+    if (accepted := _accepted(expected, actual)) is None:
         undecided = torch.zeros_like(wrong)
         for draw in expected.track.draws:
             undecided |= draw != truth
@@ -191,6 +194,8 @@ def share_of_limit(expected: Expectation, actual: Tensor, tolerance: Tolerance |
     """Each element's error over the largest that it may have alone. One that must be exact has 0 or infinity."""
     truth, dtype = expected.track.truth, expected.value.dtype
     assert isinstance(truth, Tensor)
+    if expected.node and expected.node.op.open_ties and (accepted := _accepted(expected, actual)):
+        return torch.where(accepted.where | (truth == actual), 0.0, math.inf)
     if not dtype.is_float or (expected.error is None and tolerance is None):
         return torch.where(_differ(truth.to(torch_dtype(dtype)), actual.to(torch_dtype(dtype))), math.inf, 0.0)
     if tolerance is not None:

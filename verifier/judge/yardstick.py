@@ -121,12 +121,11 @@ class ErrorModel:
 
     def _redo(self, node: Node, tracks: Sequence[Track], truths: list[Held]) -> list[list[Held]]:
         """The node's outputs from each draw of its operands. Each draw breaks open ties in its own way."""
-        precision, op = precision_of(node), node.op.at(self.sizes)
 
         def by_chance(torch: Torch, x: Tensor, *rest: Held) -> Any:
-            return op.breaking_ties(torch, self._normal(x.shape), x, *rest)
+            return node.op.at(self.sizes).breaking_ties(torch, self._normal(x.shape), x, *rest)
 
-        instead = by_chance if op.open_ties else None
+        precision, instead = precision_of(node), by_chance if node.op.open_ties else None
         known = prepare(node, [track.draws[0] if track.draws else track.truth for track in tracks], precision)
         draws = []
         for index in range(self.draw_count):

@@ -103,6 +103,15 @@ def test_a_reader_may_follow_a_tie_that_replaces_several_elements():
     assert verdict(nodes, torch.zeros(8).half(), {"y": experts[4:].sum(0)}, experts=experts)["passed"]
 
 
+def test_the_cause_does_not_blame_a_row_that_only_broke_a_tie():
+    x = torch.randn(16, 32, generator=torch.Generator().manual_seed(0)).half()
+    x[9, :2] = 8
+    indices = x.topk(4).indices
+    indices[9, :2], indices[3, 1] = torch.tensor([1, 0]), indices[3, 0]
+    (finding,) = verdict([topk(4)], x, {"indices": indices})["nodes"]
+    assert "3" in finding["cause"] and "9" not in finding["cause"], finding["cause"]
+
+
 def test_wrong_values_fail_with_their_cause():
     x = torch.randn(4, 32, generator=torch.Generator().manual_seed(0)).half()
     values, indices = x.topk(4, largest=False)
