@@ -20,6 +20,7 @@ from filelock import lock_descriptor
 from .errors import GraphcError, listing
 
 _PREFIX = ".graphc-draft-"
+_LEFT_BY_0_1_0 = ".graphc-*.partial"  # that release gave this name to a staging file
 _JOURNAL = "moves.json"
 _STREAMS = (Path("/dev"), Path("/dev/fd"))
 
@@ -155,7 +156,7 @@ def _discard(staging: Path) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other graphc processes from changing the folder, and first clears up after any that was killed."""
     with _lock(folder):
-        for path in folder.glob(f"{_PREFIX}*"):
+        for path in (*folder.glob(f"{_PREFIX}*"), *folder.glob(_LEFT_BY_0_1_0)):
             with contextlib.suppress(OSError, ValueError, TypeError), _lock(path, wait=False) as abandoned:
                 if abandoned and not path.is_symlink():
                     Staging(path).undo()

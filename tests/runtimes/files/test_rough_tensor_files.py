@@ -421,6 +421,13 @@ def test_a_write_removes_the_staging_file_of_a_killed_process_and_not_of_a_livin
     assert os.listdir(tmp_path) == ["t.npz"]
 
 
+def test_a_write_removes_the_staging_file_of_a_killed_older_release(tmp_path):
+    for name in (".graphc-0123456789ab.partial", "mine.partial"):
+        (tmp_path / name).write_bytes(b"half")
+    write_tensors(tmp_path / "t.npz", WEIGHTS)
+    assert sorted(os.listdir(tmp_path)) == ["mine.partial", "t.npz"]
+
+
 def test_a_written_file_keeps_its_link_and_its_permissions(tmp_path):
     write_tensors(real := tmp_path / "real.npz", WEIGHTS)
     real.chmod(0o600)
