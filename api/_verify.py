@@ -41,8 +41,8 @@ def verify(
     With neither, every installed target that can take the graph is run. `weights` and `inputs` that are not given
     are sampled from `seed`. `rtol` and `atol` replace the yardstick. `timeout` is in seconds, for each run.
 
-    `rename` maps patterns of names in `against` to the spec's. `data` adds variants: `small`, `large`, `ragged`, `odd`
-    or `all`. `trials` is the number of seeds. `grad` also judges the gradients of the inputs and the weights.
+    `rename` maps patterns of names in `against` to the spec's. `data` adds variants: `small`, `large`, `ragged`, `odd`,
+    `outliers` or `all`. `trials` is the number of seeds. `grad` also judges the gradients of inputs and weights.
     `nodes` holds shell-style patterns of nodes: only those are checked, and the report's `part` says so.
     `tensor_parallel` is the number of ranks that the targets run on, or that `against` came from.
     """

@@ -28,11 +28,14 @@ def audit_text(audit: Audit) -> str:
         )
     only_at_node = [fault for fault in faults if fault.node_by_node and fault.end_to_end is False]
     only_in_state = [fault for fault in faults if fault.end_to_end and not fault.in_outputs]
+    needs_outliers = [fault for fault in audit.harmless if fault.needs_outliers]
     for heading, group in (
         ("Unseen end to end and node by node", audit.unseen),
         ("Unseen end to end, and seen node by node", only_at_node),
         ("Unseen end to end in the outputs, and seen in the state", only_in_state),
-        ("Cannot change the result at these sizes", audit.harmless),
+        ("Seen on plain data, and hidden by outliers", [fault for fault in faults if fault.hidden_by_outliers]),
+        ("Changes the result only with outliers, which --data outliers adds", needs_outliers),
+        ("Cannot change the result at these sizes", [fault for fault in audit.harmless if not fault.needs_outliers]),
     ):
         lines += ["", f"{heading}:", *_grouped(group)] if group else []
     verdict = f"would miss {len(audit.unseen)} of" if audit.unseen else "sees all of"

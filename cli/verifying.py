@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Trials = Annotated[int, typer.Option("--trials", metavar="N", help="Run this many seeds.")]
 Data = Annotated[
     list[str] | None,
-    typer.Option("--data", metavar="[KINDS]", help="Add rounds of harder data: small, large, ragged, odd. Alone, all."),
+    typer.Option("--data", metavar="[KINDS]", help="Add harder data: small, large, ragged, odd, outliers. Alone, all."),
 ]
 
 

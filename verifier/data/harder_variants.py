@@ -1,4 +1,4 @@
-"""The variants of data beyond the first: other sizes, ragged sequences, and small and large magnitudes."""
+"""The variants of data beyond the first: other sizes, ragged sequences, small and large values, and outliers."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ from ...compiler.usage import analyse
 from ...golden.blocks import is_lookup
 from ...golden.interpreter import walk
 from ...runtimes.files.lazy import Lazy, merged
+from .outliers import with_outliers
 from .variants import Data, Variant
 
-KINDS = ("small", "large", "ragged", "odd")
+KINDS = ("small", "large", "ragged", "odd", "outliers")
 SMALL = 2.0**-7
 """At this size a mean square is near a norm's eps, and still within float16's range."""
 LARGE = (2.0**8, 2.0**6, 2.0**4, 2.0**2)
@@ -49,6 +50,8 @@ def add_variants(data: Data, asked: Sequence[str]) -> None:
     if "odd" in kinds and graph.dims:
         for change in (lambda size: 1, lambda size: max(size, 16) + 1 | 1):
             data.variants += filter(None, [_first_that_fits(data, _changed(graph.dims, [change]), "odd")])
+    if "outliers" in kinds:
+        data.variants += filter(None, [_outliers(data, base)])
     for kind in kinds:
         if "all" not in asked and not any(variant.kind == kind for variant in data.variants):
             data.notes.append(f"There is no {kind} round: {_WHY_NOT[kind]}.")
@@ -61,7 +64,7 @@ def probing_variants(data: Data, sizes: Mapping[str, int]) -> list[Variant]:
     except GraphcError:  # an `init` does not fit sizes that a file gave
         return []
     ragged = _first_that_fits(data, [sizes], "ragged") if data.sampler.with_lengths() else None
-    return [edges, *filter(None, [ragged, _large(data, edges)])]
+    return [edges, *filter(None, [ragged, _large(data, edges), _outliers(data, edges)])]
 
 
 def _large(data: Data, base: Variant) -> Variant | None:
@@ -69,11 +72,18 @@ def _large(data: Data, base: Variant) -> Variant | None:
     return next((variant for variant in candidates if variant and _stays_in_range(data, variant)), None)
 
 
+def _outliers(data: Data, base: Variant) -> Variant | None:
+    """They go where the whole factor would: not into gains, queries or keys, which enter products of two."""
+    names = [name for name, factor in _factors(data.graph, LARGE[0]).items() if factor == LARGE[0]]
+    return next((variant for variant in with_outliers(data, base, names) if _stays_in_range(data, variant)), None)
+
+
 _WHY_NOT = {
     "small": "the graph has no tensor to scale",
     "large": "the graph has no tensor to scale, or the golden overflows at 4 times the size",
     "ragged": "no input holds the lengths of sequences",
     "odd": "no other size of a free dim fits the graph",
+    "outliers": "the graph has no float input, cache or table, or the golden overflows with the smallest outliers",
 }
 
 

@@ -44,7 +44,7 @@ class Variant:
     @property
     def scaled(self) -> bool:
         """Its magnitudes are not the model's own, so a value that leaves the dtype's range is no finding."""
-        return self.kind in ("small", "large")
+        return self.kind in ("small", "large", "outliers")
 
     @property
     def label(self) -> str:
@@ -73,6 +73,7 @@ class Data:
         self.graph = graph = whole if only is None else _narrowed(whole, only)
         self.label = ""
         """What sets it apart from the other data of a verification."""
+        self.seed = seed
         self.sampler = sampler = Sampler(whole, seed)
         self._manifest = Manifest(describe(graph))
         given, start = ({}, {}) if inputs is None else bind_inputs(whole, inputs)

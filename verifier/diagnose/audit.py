@@ -39,6 +39,7 @@ def audit(graph: Graph, settings: Settings, *, exhaustive: bool = False) -> Audi
         for variant in cheapest_first([variant for variant in data.variants if variant.node_by_node]):
             for fault in _seen_at_node(data, variant, [f for f in faults if not f.node_by_node], settings):
                 fault.node_by_node = True
+        _find_hidden_by_outliers(data, faults, settings)
         for variant in cheapest_first([variant for variant in data.variants if variant.end_to_end]):
             _try_end_to_end(data, variant, faults, settings, math.inf if exhaustive else WORK_LIMIT)
     _find_hidden_effects(graph, data, report.harmless, settings)
@@ -58,15 +59,30 @@ def _stored(graph: Graph, settings: Settings) -> Iterator[Data]:
             yield data
 
 
+def _find_hidden_by_outliers(data: Data, faults: Sequence[Fault], settings: Settings) -> None:
+    """Mark those that show on plain data, and not once it has outliers. A dump of a real model could hide them."""
+    for variant in (variant for variant in data.variants if variant.kind == "outliers"):
+        plain = next(other for other in data.variants if not other.kind and other.sizes == variant.sizes)
+        seen = set(_seen_at_node(data, variant, faults, settings))
+        for fault in _seen_at_node(data, plain, [f for f in faults if f not in seen], settings):
+            fault.hidden_by_outliers = True
+
+
 def _find_hidden_effects(graph: Graph, used: Data, faults: Sequence[Fault], settings: Settings) -> None:
-    """Of the faults that changed nothing, mark those that would at the same sizes, on other values."""
+    """Of the faults that changed nothing, mark those that would at the same sizes, on other values.
+
+    One that needs outliers to change anything is listed apart.
+    """
     if not faults:
         return
     data = Data(graph, None, None, settings.seed, random_state=True)
     data.variants = probing_variants(data, cheapest_first(used.variants)[0].sizes)
     with data.stored():
         for variant in data.variants:
-            _seen_at_node(data, variant, [f for f in faults if not f.matters], replace(settings, tolerance=None))
+            pending = [fault for fault in faults if not fault.matters]
+            _seen_at_node(data, variant, pending, replace(settings, tolerance=None))
+            for fault in (fault for fault in pending if fault.matters and variant.kind == "outliers"):
+                fault.matters, fault.needs_outliers = False, True
 
 
 def _remedies(graph: Graph, settings: Settings) -> Iterator[tuple[str, Graph, Settings, str]]:

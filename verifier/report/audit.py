@@ -27,6 +27,10 @@ class Fault:
     """End to end it shows in an output, and not in the state alone."""
     exposed_by: str | None = None
     """For an unseen fault, a change to the verification that was tried and saw it."""
+    hidden_by_outliers: bool = False
+    """Node by node it is seen on plain data, and not on the same data with outliers."""
+    needs_outliers: bool = False
+    """It changes the result on data with outliers, and on none of the other data."""
 
     @classmethod
     def of(cls, node: Node, mistake: Mistake) -> Fault:
@@ -51,7 +55,7 @@ class Audit(Heading):
 
     @property
     def harmless(self) -> list[Fault]:
-        """Those that cannot change the result at these sizes."""
+        """Those that cannot change the result at these sizes, or only on data with outliers."""
         return [fault for fault in self.planted if not fault.matters and not fault.seen]
 
     @property
@@ -65,7 +69,8 @@ class Audit(Heading):
                 fault.to_dict()
                 | {"seen": fault.seen, "seen_node_by_node": fault.node_by_node, "seen_end_to_end": fault.end_to_end}
                 | {"seen_in_outputs": fault.end_to_end and fault.in_outputs, "exposed_by": fault.exposed_by}
+                | {"hidden_by_outliers": fault.hidden_by_outliers}
                 for fault in self.faults
             ],
-            "no_effect": [fault.to_dict() for fault in self.harmless],
+            "no_effect": [fault.to_dict() | {"needs_outliers": fault.needs_outliers} for fault in self.harmless],
         }
