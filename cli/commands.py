@@ -90,8 +90,11 @@ def _rare_collections() -> Iterator[None]:
 @_rare_collections()
 def build(
     spec: common.Spec,
-    target: common.Target,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: build/NAME/TARGET.")] = None,
+    targets: common.SomeTargets,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Default: build/NAME/TARGET. Several targets each get a folder in it."),
+    ] = None,
     params: common.Params = None,
     dtype: common.Dtype = None,
     weights: common.Weights = None,
@@ -108,23 +111,29 @@ def build(
         str | None, typer.Option(metavar="SIZES", help="For tensorflow: also write dataset/ for these batch sizes.")
     ] = None,
 ) -> None:
-    """Write a target's artifact: readable source that runs without graphc."""
+    """Write each target's artifact: readable source that runs without graphc."""
     graph = load_graph(spec, params, dtype, tensor_parallel)
-    folder = _build.build(
-        graph,
-        target,
-        output or Path("build", Namer()(graph.name), target),
-        weights=weights,
-        inputs=inputs,
-        sample=sample,
-        seed=seed,
-        device=device,
-        expose=expose or (),
-        fuse=fuse,
-        options=target_options(opset, xla),
-        datasets=sizes_in(datasets, "--datasets"),
-    )
-    print(f"Built {graph.name} for {target}{_on_ranks(graph)}: {folder / 'model.py'}")
+    targets, sizes = list(dict.fromkeys(targets)), sizes_in(datasets, "--datasets")
+    settings = {name: settings_of(name, targets, target_options(opset, xla)) for name in targets}
+    for name in targets:  # a misspelt one is refused before any is built
+        get_target(name)
+    parent = output or Path("build", Namer()(graph.name))
+    for name in targets:
+        folder = _build.build(
+            graph,
+            name,
+            output if output and len(targets) == 1 else parent / name,
+            weights=weights,
+            inputs=inputs,
+            sample=sample,
+            seed=seed,
+            device=device,
+            expose=expose or (),
+            fuse=fuse,
+            options=settings[name],
+            datasets=sizes if name == "tensorflow" or "tensorflow" not in targets else (),
+        )
+        print(f"Built {graph.name} for {name}{_on_ranks(graph)}: {folder / 'model.py'}")
 
 
 @app.command()

@@ -21,8 +21,9 @@ Params = Annotated[
     list[str] | None, typer.Option("--param", "-p", metavar="NAME=VALUE", help="Override a param or a dim.")
 ]
 Dtype = Annotated[str | None, typer.Option("--dtype", help="Replace the spec's default dtype.")]
-Target = Annotated[str, typer.Option("--target", "-t", help="See `graphc targets`.")]
-Targets = Annotated[list[str] | None, typer.Option("--target", "-t", help="May be repeated. See `graphc targets`.")]
+_TARGETS = typer.Option("--target", "-t", help="May be repeated. See `graphc targets`.")
+SomeTargets = Annotated[list[str], _TARGETS]
+Targets = Annotated[list[str] | None, _TARGETS]
 Weights = Annotated[
     str | None, typer.Option("--weights", metavar="FILE", help="A tensor file, a checkpoint folder or hf:OWNER/MODEL.")
 ]

@@ -10,7 +10,7 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -48,7 +48,7 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
             for name in previous:
                 with contextlib.suppress(OSError):
                     shutil.copymode(folder / name, staging.new / name)
-            staging.swap(previous, names)
+            staging.swap(previous, names, {})
 
 
 @contextlib.contextmanager
@@ -87,10 +87,14 @@ class Staging:
     def new(self) -> Path:
         return self.scratch / "new"
 
-    def swap(self, previous: Sequence[str], names: Sequence[str]) -> None:
-        """Take `previous` out of the folder, and then put `names` in. The caller holds the folder's lock."""
+    def swap(self, previous: Sequence[str], names: Sequence[str], kept: Mapping[str, str]) -> None:
+        """Take `previous` out of the folder, and then put `names` in. The caller holds the folder's lock.
+
+        Those of `previous` that are in `kept` stay, under the names that it gives.
+        """
         folder, own = self.scratch.parent, self.scratch.name
-        moves = [(name, f"{own}/old/{name}") for name in previous] + [(f"{own}/new/{name}", name) for name in names]
+        moves = [(name, kept.get(name, f"{own}/old/{name}")) for name in previous]
+        moves += [(f"{own}/new/{name}", name) for name in names]
         with _uninterrupted():
             (self.scratch / "moves").write_text(json.dumps(moves), encoding="utf-8")
             os.replace(self.scratch / "moves", self.scratch / _JOURNAL)
@@ -101,7 +105,8 @@ class Staging:
                 (self.scratch / _JOURNAL).unlink()
             finally:
                 self.undo()
-                _remove_empty(folder / parent for name in (*previous, *names) for parent in Path(name).parents[:-1])
+                touched = (*previous, *names, *kept.values())
+                _remove_empty(folder / parent for name in touched for parent in Path(name).parents[:-1])
 
     def undo(self) -> None:
         """Take back a swap that did not finish, even one of a process that was killed."""

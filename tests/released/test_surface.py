@@ -90,6 +90,14 @@ def test_a_planted_change_to_a_command(change, expected):
     assert_says(changes(lambda given: described_command(**given), {}, change), expected)
 
 
+def test_an_option_may_become_repeatable_and_must_then_stay_so():
+    def describe(kind):
+        return described_command(kind=kind, default=None)
+
+    assert not changes(describe, int, list[int])
+    assert "several of" in changes(describe, list[int], int) and "several of" in changes(describe, int, list[float])
+
+
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [({"--new": 1, "--device": "cpu"}, ""), ({"--device": "npu"}, "--device was"), ({}, "--device is gone")],

@@ -1,15 +1,20 @@
 """What a build writes, what it leaves alone, and that it runs without graphc."""
 
 import ast
+import errno
+import itertools
 import json
 import os
 import subprocess
 import sys
+import zipfile
 
 import pytest
+from generated.fixtures import FIXTURES
 from support import SMALL, spec
 
 import graphc
+from graphc.compiler.artifact import staged, write_files
 
 
 def contents(folder):
@@ -47,6 +52,94 @@ def test_a_rebuild_keeps_the_weights_that_it_reads(tmp_path):
     before = contents(graphc.build("mlp", "torch", tmp_path, sample=True, seed=3))["weights.safetensors"]
     after = contents(graphc.build("mlp", "torch", tmp_path, weights=tmp_path / "weights.safetensors"))
     assert after["weights.safetensors"] == before
+
+
+def kept(folder):
+    return {name: content for name, content in contents(folder).items() if ".kept-" in name}
+
+
+def test_a_rebuild_keeps_each_changed_file_and_says_where(tmp_path, caplog):
+    out, fresh = graphc.build("mlp", "torch", tmp_path / "out", sample=True), tmp_path / "fresh"
+    noted = json.dumps({**json.loads((out / "manifest.json").read_text()), "note": "mine"}).encode()
+    same_size = (out / "weights.safetensors").read_bytes()[:-4] + b"mine"
+    write_files(out, {"model.py": "first", "weights.safetensors": same_size, "manifest.json": noted})
+    graphc.build("mlp", "torch", out)
+    mine = {"model.kept-1.py": b"first", "weights.kept-1.safetensors": same_size, "manifest.kept-1.json": noted}
+    assert contents(out) == contents(graphc.build("mlp", "torch", fresh)) | mine
+    assert len(caplog.messages) == 3
+    assert f"{out / 'model.py'} changed after the last build, so it is kept as {out}/model.kept-1.py" in caplog.messages
+
+    (out / "model.py").write_text("second")
+    for _ in range(2):
+        assert kept(graphc.build("lenet5", "torch", out, sample=True)) == mine | {"model.kept-2.py": b"second"}
+    assert len(caplog.messages) == 4
+
+
+def test_the_users_weights_outlive_a_build_that_reads_them_and_one_that_does_not(tmp_path):
+    trained = graphc.build("mlp", "torch", tmp_path / "other", sample=True, seed=1) / "weights.safetensors"
+    out = graphc.build("mlp", "torch", tmp_path / "out", sample=True)
+    (out / "weights.safetensors").write_bytes(trained.read_bytes())
+    graphc.build("mlp", "torch", out, weights=out / "weights.safetensors")
+    assert kept(graphc.build("mlp", "torch", out)) == {"weights.kept-1.safetensors": trained.read_bytes()}
+
+
+def test_a_link_in_the_place_of_a_file_is_kept(tmp_path):
+    out = graphc.build("mlp", "torch", tmp_path / "out")
+    (out / "model.py").rename(tmp_path / "mine.py")
+    (out / "model.py").symlink_to("../mine.py")
+    graphc.build("lenet5", "torch", out)
+    assert (out / "model.kept-1.py").resolve() == tmp_path / "mine.py" and not (out / "model.py").is_symlink()
+
+
+def test_a_changed_file_of_a_subfolder_is_kept_outside_it(tmp_path):
+    for _ in range(2):
+        with staged(tmp_path) as stage:
+            write_files(stage, {"lib/ops/a.py": "a", "lib/b.py": "b", "manifest.json": '{"graphc_version": "1"}'})
+        assert sorted(contents(tmp_path / "lib")) == ["b.py", "ops/a.py"]
+        (tmp_path / "lib/ops/a.py").write_text("mine")
+    assert kept(tmp_path) == {"lib.kept-1/ops/a.py": b"mine"}
+
+
+def test_of_a_folder_of_the_first_release_all_that_differs_from_the_new_build_is_kept(tmp_path, caplog):
+    with zipfile.ZipFile(FIXTURES / "artifacts_1" / "torch.zip") as stored:
+        stored.extractall(tmp_path)
+    write_files(tmp_path, {"model.py": "mine", "weights.safetensors": "trained"})
+    before = contents(tmp_path)
+    after = contents(graphc.build(FIXTURES / "artifacts_1" / "model.yaml", "torch", tmp_path))
+    assert (after["model.kept-1.py"], after["weights.kept-1.safetensors"]) == (b"mine", b"trained")
+    assert all(content in after.values() for name, content in before.items() if name != "manifest.json")
+    assert all(content != after.get(name.replace(".kept-1", "")) for name, content in kept(tmp_path).items())
+    assert "model.py may have changed" in caplog.text
+
+
+def test_a_rebuild_that_fails_at_any_move_leaves_a_changed_file_in_its_place(tmp_path, monkeypatch):
+    (graphc.build("mlp", "torch", tmp_path) / "model.py").write_text("mine")
+    before, replace = contents(tmp_path), os.replace
+
+    def failing(*moved):
+        if next(count) == last:
+            raise OSError(errno.ENOSPC, "No space left")
+        replace(*moved)
+
+    monkeypatch.setattr(os, "replace", failing)
+    for last in range(9):  # noqa: B007
+        count = itertools.count()
+        with pytest.raises(graphc.GraphcError, match="No space left"):
+            graphc.build("mlp", "torch", tmp_path)
+        assert contents(tmp_path) == before
+
+
+def test_the_command_builds_every_target_that_it_is_given(tmp_path, command):
+    def manifests(folder):
+        return {path.parent.name: json.loads(path.read_text())["target"] for path in folder.glob("*/manifest.json")}
+
+    small = ["build", "mlp", "--dtype", "float16", "-p", "hidden=4", "-t", "torch"]
+    assert command(*small, "-t", "atb", "-t", "torch").count("Built mlp") == 2
+    assert manifests(tmp_path / "build" / "mlp") == {"torch": "torch", "atb": "atb"}
+    command(*small, "-t", "onnx", "--opset", "23", "-o", "out")
+    assert manifests(tmp_path / "out") == {"torch": "torch", "onnx": "onnx"}
+    assert "did you mean 'atb'" in command(*small, "-t", "atbb", "-o", "none", status=2)
+    assert not (tmp_path / "none").exists()
 
 
 def test_a_failed_build_leaves_the_previous_one_whole(tmp_path):

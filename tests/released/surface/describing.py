@@ -25,11 +25,16 @@ def breaks(released, present):
         for member in {**old, **new}:
             if member not in new:
                 found.append(f"{subject}: {member} is gone")
-            elif member in old and old[member] != new[member]:
+            elif member in old and old[member] not in (new[member], _given_once(member, new[member])):
                 found.append(f"{subject}: {member} was '{old[member]}', and is '{new[member]}'")
             elif member not in old and new[member].startswith(REQUIRED):
                 found.append(f"{subject}: {member} is new and required")
     return found
+
+
+def _given_once(member, fact):
+    """An option that may now be repeated still takes one value."""
+    return fact.replace("several of ", "") if member.startswith("-") else fact
 
 
 def _need(required, default):
