@@ -13,6 +13,7 @@ from .compiler.errors import GraphcError
 from .compiler.ir import Graph
 from .compiler.parallel import on_ranks
 from .compiler.passes.expose import matching
+from .compiler.precision import Precision, with_precision
 from .compiler.spec.loader import SpecLike, load
 from .compiler.targets import Options, get_target
 from .runtimes.backends.base import get_runtime
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger("graphc")
 
 
-def as_graph(graph: Graph | SpecLike, ranks: int | None = None) -> Graph:
-    loaded = graph if isinstance(graph, Graph) else load(graph)
+def as_graph(graph: Graph | SpecLike, ranks: int | None = None, precision: Precision | None = None) -> Graph:
+    loaded = with_precision(graph, precision) if isinstance(graph, Graph) else load(graph, precision=precision)
     return loaded if ranks is None else on_ranks(loaded, ranks)
 
 
@@ -43,16 +44,17 @@ def build(
     options: Mapping[str, Any] | None = None,
     datasets: Sequence[int] = (),
     tensor_parallel: int | None = None,
+    precision: Precision | None = None,
 ) -> Path:
     """Write the target's artifact to `folder`, and return that path.
 
     Given `weights` and `inputs` are written beside the source; with `sample`, those not given are made from `seed`.
     A format that holds its weights always gets some. `expose` holds shell-style patterns of tensors to add to the
     outputs. `options` are the target's own. For tensorflow, `datasets` are batch sizes to write JSON test data for.
-    `tensor_parallel` is the number of ranks to divide the spec's `shard` marks among.
+    `tensor_parallel` is the number of ranks to divide the spec's `shard` marks among. `precision` is as in `load`.
     What was exported is reported to the logger `graphc`, at the level INFO.
     """
-    graph, lowering, device = as_graph(graph, tensor_parallel), get_target(target), str(device)
+    graph, lowering, device = as_graph(graph, tensor_parallel, precision), get_target(target), str(device)
     exposed = matching(graph, [expose] if isinstance(expose, str) else expose)
     files = lowering.generate(graph, Options(device, fuse, exposed, options or {}))
     if datasets and target != "tensorflow":

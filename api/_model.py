@@ -15,6 +15,7 @@ from ._build import as_graph
 from .compiler.artifact import write_files
 from .compiler.errors import GraphcError, TargetError
 from .compiler.ir import Declaration, Graph
+from .compiler.precision import Precision
 from .compiler.spec.loader import SpecLike
 from .compiler.targets import Options, get_target
 from .compiler.targets.codegen.files import Files
@@ -83,6 +84,7 @@ def compile(
     fuse: bool = True,
     options: Mapping[str, Any] | None = None,
     tensor_parallel: int | None = None,
+    precision: Precision | None = None,
 ) -> Model:
     """Build the graph for the target and load it in this process.
 
@@ -90,10 +92,11 @@ def compile(
     model's own tensors, and any other weight comes from its checkpoint.
 
     With `tensor_parallel`, it runs on that many ranks: processes that end with the model, or with the last that shares
-    them. By default it has as many as `share`.
+    them. By default it has as many as `share`. `precision` is as in `load`.
     """
     device = str(device)  # it may be a torch.device
-    graph = as_graph(graph, share.tensor_parallel if share is not None and tensor_parallel is None else tensor_parallel)
+    ranks = share.tensor_parallel if share is not None and tensor_parallel is None else tensor_parallel
+    graph = as_graph(graph, ranks, precision)
     files = get_target(target).generate(graph, Options(device, fuse, settings=options or {}))
     runtime = require_devices(target, device, graph.ranks)
     source = None if weights is None else read_tensors(weights)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ._build import as_graph
 from .compiler.ir import Graph
+from .compiler.precision import Precision
 from .compiler.spec.loader import SpecLike
 from .runtimes.files.tensor_files import TensorSource
 from .runtimes.process.worker import DEFAULT_TIMEOUT
@@ -35,6 +36,7 @@ def verify(
     options: Mapping[str, Any] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     tensor_parallel: int | None = None,
+    precision: Precision | None = None,
 ) -> Report:
     """Compare each target, or the tensors in `against`, with the golden: end to end, and node by node.
 
@@ -45,8 +47,9 @@ def verify(
     `outliers` or `all`. `trials` is the number of seeds. `grad` also judges the gradients of inputs and weights.
     `nodes` holds shell-style patterns of nodes: only those are checked, and the report's `part` says so.
     `tensor_parallel` is the number of ranks that the targets run on, or that `against` came from.
+    `precision` is as in `load`.
     """
-    graph, kinds = as_graph(graph, tensor_parallel), [data] if isinstance(data, str) else data
+    graph, kinds = as_graph(graph, tensor_parallel, precision), [data] if isinstance(data, str) else data
     settings = Settings.read(
         weights,
         inputs,

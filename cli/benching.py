@@ -51,6 +51,7 @@ def bench(
     random: Annotated[bool, typer.Option("--random", help="For a folder: random inputs, and not its dataset.")] = False,
     params: common.Params = None,
     dtype: common.Dtype = None,
+    precision: common.Precision = None,
     weights: common.Weights = None,
     inputs: common.Inputs = None,
     seed: common.Seed = 0,
@@ -77,6 +78,7 @@ def bench(
     _refuse(mode != "forward", "--mode forward", profile=profile)
     _refuse(not folders, "a folder", random=random)
     _refuse(bool(folders), "a spec", param=params, dtype=dtype, weights=weights, inputs=inputs, opset=opset, xla=xla)
+    _refuse(bool(folders), "a spec", precision=precision)
     _refuse(
         bool(folders), "a spec", target=set(targets or ()) - {"tensorflow"}, mode=mode != "forward", no_fuse=unfused
     )
@@ -88,7 +90,7 @@ def bench(
     for spec in () if folders else specs:  # a mistake in one shows before anything slow is imported
         if spec.endswith(".pb"):
             raise GraphcError(f"to time {spec}, give its folder, with model.pb and the two CSV files")
-        load_graph(spec, params, dtype)
+        load_graph(spec, params, dtype, precision)
 
     from ..verifier.bench import plan
     from ..verifier.bench.chart import chart
@@ -112,7 +114,7 @@ def bench(
         if folders:
             report = plan.bench_folders(folders, devices or ["cpu"], swept, settings, race, random=random)
         else:
-            loaders = [partial(_load, spec, params, dtype) for spec in specs]
+            loaders = [partial(_load, spec, params, dtype, precision) for spec in specs]
             lineup = plan.Lineup(targets or (), devices or ["cpu"], unfused, amp)
             report = plan.bench_specs(loaders, lineup, swept, settings, race, Training(loss, rate, steps), save)
     _show(report, profiles=profile)
@@ -148,8 +150,10 @@ def read_sweep(text: str) -> tuple[str, list[int]]:
     return name.strip(), list(dict.fromkeys(sizes + rest))
 
 
-def _load(spec: str, params: list[str] | None, dtype: str | None, instead: str | None) -> Graph:
-    return load_graph(spec, params, instead or dtype)
+def _load(
+    spec: str, params: list[str] | None, dtype: str | None, precision: list[str] | None, instead: str | None
+) -> Graph:
+    return load_graph(spec, params, instead or dtype, precision)
 
 
 def _refuse(condition: bool, needed: str, **given: object) -> None:

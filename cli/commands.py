@@ -34,6 +34,7 @@ def check(
     targets: common.Targets = None,
     params: common.Params = None,
     dtype: common.Dtype = None,
+    precision: common.Precision = None,
     weights: common.Weights = None,
     inputs: common.Inputs = None,
     seed: common.Seed = 0,
@@ -49,7 +50,7 @@ def check(
     """Show a spec's shapes and parameter count, and whether a target can take it and the files fit it."""
     from .summary import division, show_passes, summary
 
-    graph = load_graph(spec, params, dtype, tensor_parallel)
+    graph = load_graph(spec, params, dtype, precision, tensor_parallel)
     check_outputs(html, read=(spec, weights, inputs))
     print(graph_text(graph) if ir else summary(graph), flush=True)
     if graph.ranks > 1:
@@ -97,6 +98,7 @@ def build(
     ] = None,
     params: common.Params = None,
     dtype: common.Dtype = None,
+    precision: common.Precision = None,
     weights: common.Weights = None,
     inputs: common.Inputs = None,
     sample: Annotated[bool, typer.Option("--sample", help="Also write sample weights and inputs.")] = False,
@@ -112,7 +114,7 @@ def build(
     ] = None,
 ) -> None:
     """Write each target's artifact: readable source that runs without graphc."""
-    graph = load_graph(spec, params, dtype, tensor_parallel)
+    graph = load_graph(spec, params, dtype, precision, tensor_parallel)
     targets, sizes = list(dict.fromkeys(targets)), sizes_in(datasets, "--datasets")
     settings = {name: settings_of(name, targets, target_options(opset, xla)) for name in targets}
     for name in targets:  # a misspelt one is refused before any is built
@@ -144,6 +146,7 @@ def run(
     dump: Annotated[bool, typer.Option("--dump", help="Write every named tensor.")] = False,
     params: common.Params = None,
     dtype: common.Dtype = None,
+    precision: common.Precision = None,
     weights: common.Weights = None,
     inputs: common.Inputs = None,
     seed: common.Seed = 0,
@@ -155,7 +158,7 @@ def run(
     timeout: common.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Run a spec once, and write its outputs and state."""
-    graph = load_graph(spec, params, dtype, tensor_parallel)
+    graph = load_graph(spec, params, dtype, precision, tensor_parallel)
     check_outputs(output, read=(spec, weights, inputs))
 
     from ..verifier.execute.record import GOLDEN, record

@@ -21,6 +21,10 @@ Params = Annotated[
     list[str] | None, typer.Option("--param", "-p", metavar="NAME=VALUE", help="Override a param or a dim.")
 ]
 Dtype = Annotated[str | None, typer.Option("--dtype", help="Replace the spec's default dtype.")]
+Precision = Annotated[
+    list[str] | None,
+    typer.Option("--precision", metavar="PATTERN=DTYPE", help="Run these nodes in another dtype. May be repeated."),
+]
 _TARGETS = typer.Option("--target", "-t", help="May be repeated. See `graphc targets`.")
 SomeTargets = Annotated[list[str], _TARGETS]
 Targets = Annotated[list[str] | None, _TARGETS]
@@ -83,11 +87,13 @@ def sizes_in(text: str | None, option: str) -> list[int]:
         raise GraphcError(f"{option} takes whole numbers with commas between, as in 1,2,4, and not '{text}'") from None
 
 
-def load_graph(spec: str, params: list[str] | None, dtype: str | None, ranks: int | None = None) -> Graph:
+def load_graph(
+    spec: str, params: list[str] | None, dtype: str | None, precision: list[str] | None, ranks: int | None = None
+) -> Graph:
     overrides = {}
     for text in params or ():
         name, equals, value = text.partition("=")
         if not equals:
             raise GraphcError(f"-p takes NAME=VALUE, and not '{text}'")
         overrides[name.strip()] = value
-    return as_graph(load(spec, overrides, dtype), ranks)
+    return as_graph(load(spec, overrides, dtype, precision), ranks)

@@ -14,6 +14,7 @@ from ..compiler.passes import Pass
 def summary(graph: Graph) -> str:
     """The signature and the nodes. Of a repeated call, only the first iteration is listed."""
     lines = [f"{graph.name}: {len(graph.nodes)} nodes, {graph.parameter_count():,} parameters, {graph.dtype}"]
+    lines += [f"in {dtype}: the nodes that match '{pattern}'" for pattern, dtype in graph.precision]
     if graph.dims:
         lines.append(
             "free dims, with their sample sizes: " + ", ".join(f"{n}={size}" for n, size in graph.dims.items())

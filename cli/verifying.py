@@ -60,6 +60,7 @@ def verify(
     grad: Annotated[bool, typer.Option("--grad", help="Also judge the gradients of inputs and weights.")] = False,
     params: common.Params = None,
     dtype: common.Dtype = None,
+    precision: common.Precision = None,
     weights: common.Weights = None,
     inputs: common.Inputs = None,
     data: Data = None,
@@ -75,7 +76,10 @@ def verify(
     timeout: common.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Compare targets with the golden, end to end and node by node. By default, every installed target."""
-    graph, renames = load_graph(spec, params, dtype, tensor_parallel), [_renaming(text) for text in rename or ()]
+    graph, renames = (
+        load_graph(spec, params, dtype, precision, tensor_parallel),
+        [_renaming(text) for text in rename or ()],
+    )
     check_outputs(json_file, junit_file, html, read=(spec, weights, inputs, against))
 
     from ..verifier import verify as verifier
@@ -112,6 +116,7 @@ def audit(
     json_file: common.Json = None,
     params: common.Params = None,
     dtype: common.Dtype = None,
+    precision: common.Precision = None,
     weights: common.Weights = None,
     inputs: common.Inputs = None,
     data: Data = None,
@@ -123,7 +128,7 @@ def audit(
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Run every fault end to end, however long.")] = False,
 ) -> None:
     """Plant each op's known mistakes, and show those that `verify` with these options would not see."""
-    graph = load_graph(spec, params, dtype)
+    graph = load_graph(spec, params, dtype, precision)
     if device != "cpu":
         raise GraphcError("the audit runs the golden alone, on the CPU")
     check_outputs(json_file, read=(spec, weights, inputs))

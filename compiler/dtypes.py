@@ -61,6 +61,10 @@ class DType(str, Enum):
             return math.ldexp(2 - 2 * self.roundoff, _FORMATS[self][1])
         return 1 if self is BOOL else (1 << 8 * self.itemsize - 1) - 1
 
+    def holds(self, other: DType) -> bool:
+        """Whether every value of that float dtype is a value of this one."""
+        return self.roundoff <= other.roundoff and self.largest >= other.largest
+
     def round(self, number: Scalar) -> Scalar:
         """The nearest value of this type. A number that it cannot hold is an error."""
         if self is BOOL:

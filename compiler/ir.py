@@ -65,6 +65,8 @@ class Node:
     span: Span | None = None
     divided: DividedWork | None = None
     """For the verifier, which allows for the rounding of partial sums."""
+    written: Op | None = None
+    """In a loaded spec, the op before it was resolved. Its numbers are not yet rounded to a dtype."""
 
     @property
     def input_types(self) -> tuple[TensorType, ...]:
@@ -136,6 +138,10 @@ class Graph:
     """How many ranks a target divides it among. The nodes stay those of a single device."""
     shardings: Mapping[str, Sharding] = field(default_factory=dict)
     """For the verifier: the tensors that the ranks declare or compute in slices."""
+    precision: tuple[tuple[str, DType], ...] = ()
+    """The patterns of nodes that were given another dtype. The nodes above already have it, and the casts."""
+    unmixed: Graph | None = None
+    """With `precision`, the whole graph as it was without."""
 
     def declarations(self) -> dict[str, Declaration]:
         return {**self.inputs, **self.weights, **self.state}

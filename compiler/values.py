@@ -47,6 +47,8 @@ class Value:
     """The state tensor that this is a version of."""
     data: Any = None
     """Set for a constant, which no node writes: a Python number at rank 0, else a numpy array."""
+    written: Scalar | None = None
+    """A literal's number before it was rounded. `--precision` rounds that to another dtype."""
 
     @property
     def dtype(self) -> DType:
@@ -72,7 +74,7 @@ class Value:
 def literal(number: Scalar, dtype: DType) -> Value:
     """A number as a constant of rank 0. The tab keeps its name apart from a spec's names, which are printable."""
     rounded = dtype.round(number)
-    return Value(f"{dtype}({rounded!r})\t", TensorType(dtype, ()), data=rounded)
+    return Value(f"{dtype}({rounded!r})\t", TensorType(dtype, ()), data=rounded, written=number)
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,7 +39,7 @@ class Sampler(Mapping[str, Tensor]):
     def __init__(self, graph: Graph, seed: int) -> None:
         self._graph = graph
         self._seed = seed
-        self._usage = analyse(graph)
+        self._usage = analyse(graph.unmixed or graph)  # casts must not change the data
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._graph.weights)

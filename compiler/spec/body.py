@@ -52,6 +52,8 @@ class Model:
     size: Expansion = field(default_factory=Expansion)
     lengths: dict[int, int] = field(default_factory=dict)
     """The characters of each call and each callee, by the id of its form."""
+    dtypes_may_change: bool = False
+    """Some nodes will get another precision. Only then is it known whether a float overflows its dtype."""
 
 
 @dataclass

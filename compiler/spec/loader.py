@@ -14,6 +14,7 @@ from ..dtypes import parse_dtype
 from ..errors import GraphcError, suggest
 from ..expressions import describe
 from ..ir import Graph
+from ..precision import Precision, with_precision
 from .body import Body, Model, current
 from .calls import read_body
 from .expansion_check import check_expansion
@@ -30,10 +31,13 @@ def shipped_specs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(specs.__file__).parent.glob("*.yaml"))}
 
 
-def load(spec: SpecLike, params: Mapping[str, Any] | None = None, dtype: object = None) -> Graph:
+def load(
+    spec: SpecLike, params: Mapping[str, Any] | None = None, dtype: object = None, precision: Precision | None = None
+) -> Graph:
     """Read and check a spec: a path, the name of a shipped spec, or a dict.
 
     `params` overrides params and the sample sizes of dims. `dtype` replaces the spec's default dtype.
+    `precision` runs some nodes in another dtype, as in `{"layers.*.mlp_out": "bfloat16"}`.
     """
     source = sources.from_mapping(spec) if isinstance(spec, Mapping) else sources.read(_locate(spec))
     file = check_form(source)
@@ -45,6 +49,7 @@ def load(spec: SpecLike, params: Mapping[str, Any] | None = None, dtype: object 
     scope = Scope(source, (), file, default, {name: overrides[name] for name in overrides if name in file.params})
     scope.check()
     model = Model({name: _sample_size(scope, name, overrides.get(name, size)) for name, size in file.dims.items()})
+    model.dtypes_may_change = bool(precision)
     scope.dims = {name: dims.symbol(name) for name in file.dims}
     if source.path is not None:
         model.files[source.path.resolve()] = source, file
@@ -69,7 +74,7 @@ def load(spec: SpecLike, params: Mapping[str, Any] | None = None, dtype: object 
         raise source.error("the graph has no output and writes no state", ("outputs",))
     called_files = [other.data for other, _ in model.files.values() if other is not source]
     content = [source.data, called_files, overrides, default]
-    return Graph(
+    graph = Graph(
         name=file.name or source.stem,
         dtype=default,
         dims={name: size for name, size in model.sizes.items() if name in found},
@@ -82,6 +87,7 @@ def load(spec: SpecLike, params: Mapping[str, Any] | None = None, dtype: object 
         guards=tuple(model.guards.values()),
         spec_hash=hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest(),
     )
+    return with_precision(graph, precision)
 
 
 def _locate(spec: object) -> Path:

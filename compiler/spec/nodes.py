@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pydantic import ValidationError
 
-from ..dtypes import Scalar
+from ..dtypes import F64, DType, Scalar
 from ..errors import GraphcError, suggest
 from ..expressions import as_number, evaluate
-from ..ir import Node, Value, literal
-from ..ops import OPS, Op
+from ..ir import Node, TensorType, Value, literal
+from ..ops import OPS, Constant, Op
 from ..ops.contract.checks import OperandError
 from .body import Body, Cell, current
 from .limits import excess_of_rank
@@ -80,8 +81,20 @@ def _operands(body: Body, op: Op, form: NodeForm, key: Key) -> list[Value]:
     for position, operand in enumerate(operands):
         with body.source.at((*key, position)):
             dtype = tensors[0].dtype if tensors else body.scope.dtype
-            values.append(operand if isinstance(operand, Value) else literal(operand, dtype))
+            values.append(operand if isinstance(operand, Value) else _literal(body, operand, dtype))
     return values
+
+
+def _literal(body: Body, number: Scalar, dtype: DType) -> Value:
+    if body.model.dtypes_may_change and dtype.is_float and abs(number) > dtype.largest:
+        return replace(literal(number, F64), type=TensorType(dtype, ()))
+    return literal(number, dtype)
+
+
+def _typed(body: Body, op: Op, operands: Sequence[TensorType]) -> tuple[Op, tuple[TensorType, ...]]:
+    if body.model.dtypes_may_change and isinstance(op, Constant):
+        return op, (op.infer(),)
+    return op.typed(operands)
 
 
 def _number(body: Body, source: object, key: Key) -> Scalar:
@@ -105,10 +118,10 @@ def add_node(body: Body, op: Op, inputs: Sequence[Value], outs: Sequence[str], n
         name = unused_name(body, "node", op.name if isinstance(body.bindings.get(outs[0]), Cell) else outs[0])
     full_name = body.prefix + name
     subject = f"{op.name} '{full_name}'"
-    input_types = [value.type for value in inputs]
+    written, input_types = op, [value.type for value in inputs]
     with body.arithmetic(subject, key):
         try:
-            op, types = op.typed(input_types)
+            op, types = _typed(body, op, input_types)
             guards = list(op.guards(*input_types))
         except GraphcError as error:
             raise body.source.error(f"{subject}: {error.message}", _blamed(op, error, key)) from None
@@ -130,7 +143,8 @@ def add_node(body: Body, op: Op, inputs: Sequence[Value], outs: Sequence[str], n
     for guard in guards:
         body.guard(guard, subject, key)
     body.claim("node", full_name, (*key, "name"))
-    body.model.nodes.append(Node(full_name, op, tuple(inputs), tuple(outputs), body.frames, body.source.span(key)))
+    span = body.source.span(key)
+    body.model.nodes.append(Node(full_name, op, tuple(inputs), tuple(outputs), body.frames, span, written=written))
 
 
 def unused_name(body: Body, kind: str, wanted: str) -> str:

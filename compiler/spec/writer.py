@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
 from .. import dims
 from ..dims import Dim
+from ..dtypes import DType
 from ..ir import Declaration, Graph, Node, Value
+from ..ops import Constant
 
 
 def as_spec(graph: Graph, sizes: Mapping[str, int], *, free: bool) -> dict[str, Any]:
@@ -32,10 +35,20 @@ def as_spec(graph: Graph, sizes: Mapping[str, int], *, free: bool) -> dict[str, 
             key: {name: declared(declaration) for name, declaration in section.items()}
             for key, section in (("inputs", graph.inputs), ("weights", graph.weights), ("state", graph.state))
         },
-        "nodes": [_node(node, None if free else sizes) for node in graph.nodes],
+        "nodes": [_node(each, None if free else sizes) for node in graph.nodes for each in _typed(node, graph.dtype)],
         "outputs": list(graph.outputs),
     }
     return {key: value for key, value in spec.items() if value != {}}
+
+
+def _typed(node: Node, default: DType) -> list[Node]:
+    """A number with no tensor beside it is read in the default dtype, so one of another becomes a constant node."""
+    floats = [value for value in node.inputs if value.dtype.is_float]
+    if not floats or floats[0].dtype is default or not all(value.is_literal for value in floats):
+        return [node]
+    number = Value(f"{node.name}.number", floats[0].type)
+    constant = Node(number.name, Constant(value=floats[0].data, dtype=number.dtype), (), (number,))
+    return [constant, replace(node, inputs=tuple(number if value is floats[0] else value for value in node.inputs))]
 
 
 def _node(node: Node, sizes: Mapping[str, int] | None) -> dict[str, Any]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from functools import partial
 
 from torch import Tensor
 
 from ...compiler import dims
-from ...compiler.errors import GraphcError, suggest
+from ...compiler.errors import GraphcError
 from ...compiler.ir import Declaration, Graph, Node, Value, leading_to
+from ...compiler.passes.node_patterns import matching_nodes
 from ...golden import interpreter
 from ...runtimes.files.lazy import Lazy, merged, picked
 from ..progress import Progress, ticker
@@ -66,25 +66,8 @@ class Part:
 
 def chosen_nodes(graph: Graph, patterns: Sequence[str]) -> list[Node] | None:
     """Those that the shell-style patterns name, a call's name standing for all in it. None if that is every node."""
-    chosen: set[Node] = set()
-    for pattern in patterns:
-        found = [node for node in graph.nodes if _matches(node.name, pattern)]
-        if not found:
-            raise GraphcError(f"no node of {graph.name} matches '{pattern}'" + _hint(graph, pattern))
-        chosen.update(found)
+    chosen = {node for pattern in patterns for node in matching_nodes(graph, pattern)}
     return [node for node in graph.nodes if node in chosen] if 0 < len(chosen) < len(graph.nodes) else None
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return f"{name}.".startswith(f"{pattern}.") or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-
-
-def _hint(graph: Graph, pattern: str) -> str:
-    for node in graph.nodes:
-        if names := [value.name for value in node.outputs if _matches(value.name, pattern)]:
-            return f"; '{names[0]}' is a tensor, which the node '{node.name}' writes"
-    calls = {f"{frame.prefix}*" for node in graph.nodes for frame in node.scope}
-    return suggest(pattern, [*sorted(calls, reverse=True), *(node.name for node in graph.nodes)], list_up_to=8)
 
 
 def with_sources(graph: Graph, nodes: Sequence[Node], known: Callable[[Value], bool] = lambda _: False) -> list[Node]:

@@ -165,7 +165,7 @@ class Op(_Signatures):
         return None
 
     def moves_axis(self, axis: int) -> int | None:
-        """Where that axis is in the result, if the op does no more than put the axes in some order."""
+        """Where that axis is in the result, if the op does no more than order the axes or change the dtype."""
         return None
 
     # What the verifier allows, and the faults that it knows
@@ -286,6 +286,10 @@ class Op(_Signatures):
 
     def replace(self, **attributes: object) -> Self:
         return self.model_copy(update=attributes)
+
+    def in_dtype(self, dtype: DType) -> Self:
+        """The op with this dtype wherever an attribute names a float dtype."""
+        return self.replace(**{key: dtype for key, value in self if isinstance(value, DType) and value.is_float})
 
     def free_dims(self) -> tuple[str, ...]:
         """The dims that its attributes mention."""

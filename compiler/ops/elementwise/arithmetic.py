@@ -306,6 +306,9 @@ class Cast(Elementwise):
     def fold(self, np: Numpy, x: Array) -> Array:
         return x.astype("float64" if self.to.is_float else self.to.value)
 
+    def moves_axis(self, axis: int) -> int:
+        return axis
+
     def carried(self, output: int, count: int) -> Iterable[int]:
         return (0,)
 

@@ -47,6 +47,8 @@ class Lowering(Builder):
         cause = f"ATB has no {x.dtype} {what}, only {' and '.join(dtypes)}"
         if x.dtype in (F32, F64) and F16 in dtypes:
             default = x.dtype is self.graph.dtype
+            if not default and x.dtype in dict(self.graph.precision).values():
+                self.refuse(cause, "give this node one of those with --precision")
             self.refuse(cause, "use --dtype float16 or bfloat16" if default else "cast the operands to one of those")
         self.refuse(cause)
 
