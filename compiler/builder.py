@@ -37,9 +37,13 @@ class BaseBuilder:
     def typed_node(self, op: Op, *operands: Value | Scalar) -> Node:
         """The node, which is not added. Raises GraphcError if the op does not take these operands."""
         tensors = [operand for operand in operands if isinstance(operand, Value)]
-        inputs = tuple(v if isinstance(v, Value) else literal(v, tensors[-1].dtype) for v in operands)
+        inputs = tuple(v if isinstance(v, Value) else self._number(op, v, tensors[-1].dtype) for v in operands)
         op, types = op.typed([value.type for value in inputs])
         return self._named_node(op, inputs, types)
+
+    def _number(self, op: Op, number: Scalar, dtype: DType) -> Value:
+        """A pass or a rule gets the dtype's own value, and widens the operands itself where that is too coarse."""
+        return literal(number, dtype)
 
     def _named_node(self, op: Op, inputs: tuple[Value, ...], types: Sequence[TensorType]) -> Node:
         raise NotImplementedError

@@ -65,6 +65,18 @@ class DType(str, Enum):
         """Whether every value of that float dtype is a value of this one."""
         return self.roundoff <= other.roundoff and self.largest >= other.largest
 
+    def overflows(self, number: Scalar) -> bool:
+        """The number is too large for this float type."""
+        try:
+            self.round(number)
+        except GraphcError:
+            return True
+        return False
+
+    def has_value(self, number: float) -> bool:
+        """This float type has exactly that value."""
+        return math.isnan(number) or (not self.overflows(number) and self.round(number) == number)
+
     def round(self, number: Scalar) -> Scalar:
         """The nearest value of this type. A number that it cannot hold is an error."""
         if self is BOOL:

@@ -70,10 +70,18 @@ class Value:
     def is_literal(self) -> bool:
         return self.data is not None and not self.type.shape
 
+    @property
+    def is_wide_number(self) -> bool:
+        """It stands beside half precision, and is a float32 that its dtype does not hold."""
+        return self.is_literal and self.dtype.is_half and not self.dtype.has_value(self.data)
 
-def literal(number: Scalar, dtype: DType) -> Value:
-    """A number as a constant of rank 0. The tab keeps its name apart from a spec's names, which are printable."""
-    rounded = dtype.round(number)
+
+def literal(number: Scalar, dtype: DType, *, wide: bool = False) -> Value:
+    """A number as a constant of rank 0. With `wide`, it is rounded only to the dtype that kernels compute in.
+
+    The tab keeps its name apart from a spec's names, which are printable.
+    """
+    rounded = (dtype.wide if wide else dtype).round(number)
     return Value(f"{dtype}({rounded!r})\t", TensorType(dtype, ()), data=rounded, written=number)
 
 

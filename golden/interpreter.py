@@ -26,7 +26,7 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 def literal_tensor(value: Value) -> Tensor:
-    return torch.tensor(value.data, dtype=torch_dtype(value.dtype))
+    return torch.tensor(value.data, dtype=torch_dtype(value.dtype.wide if value.is_wide_number else value.dtype))
 
 
 def dense(held: Held, dtype: DType) -> Tensor:

@@ -6,9 +6,9 @@ from .decompose import decompose_for, decompose_where
 from .fold import fold_constants
 from .fuse import fuse_matmul_add, fuse_swiglu
 from .state import write_state_in_place
-from .widen import compute_in
+from .widen import compute_in, widen_for_numbers
 
 __all__ = [
     "Pass", "compute_in", "decompose_for", "decompose_where", "drop_dead_nodes", "fold_constants", "fuse_matmul_add",
-    "fuse_swiglu", "named", "node_pass", "tie_weights", "write_state_in_place",
+    "fuse_swiglu", "named", "node_pass", "tie_weights", "widen_for_numbers", "write_state_in_place",
 ]  # fmt: skip

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..dtypes import DType
 from ..errors import GraphcError
-from ..ir import Declaration, Frame, Graph, Node, TensorType, Value, literal
+from ..ir import Declaration, Frame, Graph, Node, TensorType, Value
 from ..ops import Cast
 from .plan import Plan
 
@@ -89,7 +89,7 @@ class _Rewriter:
     def _operand(self, node: Node, old: Value) -> Value:
         dtype = self.plan.taken(node, old)
         if old.is_literal:
-            return literal(old.data if old.written is None else old.written, dtype)
+            return node.op.number(old.data if old.written is None else old.written, dtype)
         value = self._seen_from(node.scope, old.name)
         if value.dtype is dtype or (isinstance(node.op, Cast) and node.op.to.is_float):
             return value

@@ -81,14 +81,14 @@ def _operands(body: Body, op: Op, form: NodeForm, key: Key) -> list[Value]:
     for position, operand in enumerate(operands):
         with body.source.at((*key, position)):
             dtype = tensors[0].dtype if tensors else body.scope.dtype
-            values.append(operand if isinstance(operand, Value) else _literal(body, operand, dtype))
+            values.append(operand if isinstance(operand, Value) else _literal(body, op, operand, dtype))
     return values
 
 
-def _literal(body: Body, number: Scalar, dtype: DType) -> Value:
+def _literal(body: Body, op: Op, number: Scalar, dtype: DType) -> Value:
     if body.model.dtypes_may_change and dtype.is_float and abs(number) > dtype.largest:
         return replace(literal(number, F64), type=TensorType(dtype, ()))
-    return literal(number, dtype)
+    return op.number(number, dtype)
 
 
 def _typed(body: Body, op: Op, operands: Sequence[TensorType]) -> tuple[Op, tuple[TensorType, ...]]:

@@ -11,11 +11,11 @@ from typing import Any
 
 from .. import manifest
 from ..errors import GraphcError, UnsupportedError, suggest
-from ..ir import Graph
+from ..ir import Graph, Node
 from ..ops import Op
 from ..parallel.plan import Plan, plan
 from ..parallel.rewrite import rank_graph, with_shardings
-from ..passes import Pass, drop_dead_nodes, fold_constants, named, tie_weights
+from ..passes import Pass, drop_dead_nodes, fold_constants, named, tie_weights, widen_for_numbers
 from ..passes.expose import expose
 from ..signature import describe
 from .codegen.files import Files, entry_point
@@ -50,6 +50,8 @@ class Target:
     """For a format that holds the weights: a sentence on the files that `export` left in a folder."""
     parallel: bool = False
     """It has rules for the collectives in `parallel/ops.py`, and so takes a graph with several `ranks`."""
+    takes_wide_number: Callable[[Node], bool] = lambda node: False
+    """Its half-precision kernel for this node takes a number as a float32. Other such nodes get casts."""
 
     def check_device(self, device: str) -> None:
         kind, colon, index = device.partition(":")
@@ -78,7 +80,8 @@ class Target:
         if options.expose:
             yield named("expose", partial(expose, names=options.expose))
         yield drop_dead_nodes
-        yield from map(_leaving_no_dead_nodes, (tie_weights, fold_constants, *own))
+        shared = (tie_weights, fold_constants, widen_for_numbers(self.takes_wide_number))
+        yield from map(_leaving_no_dead_nodes, (*shared, *own))
 
     def generate(self, graph: Graph, options: Options) -> Files:
         """The files of the artifact. Raises UnsupportedError if the target cannot express the graph."""

@@ -29,6 +29,7 @@ def test_each_pass_has_a_heading_and_only_a_change_is_shown(command):
         "== torch: drop_dead_nodes changes nothing",
         "== torch: tie_weights changes nothing",
         "== torch: fold_constants changes nothing",
+        "== torch: widen_for_numbers changes nothing",
         "== torch: fuse_matmul_add",
         "== torch: decompose_special_cases changes nothing",
         "== torch: decompose_ops_without_a_rule changes nothing",

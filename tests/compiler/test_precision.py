@@ -158,14 +158,16 @@ def test_a_bad_precision_is_refused(precision, message):
 
 
 def test_a_number_that_overflows_the_new_dtype_is_refused_at_its_node():
-    with pytest.raises(graphc.GraphcError, match=r"mul 'y': .* overflows float16"):
-        graphc.load(spec([node("mul", "y", "x", 1e6)], inputs={"x": [4]}), precision="y=float16")
+    with pytest.raises(graphc.GraphcError, match=r"where 'y': .* overflows float16"):
+        nodes = [node("less", "negative", "x", 0), node("where", "y", "negative", "x", 1e6)]
+        graphc.load(spec(nodes, inputs={"x": [4]}), precision="y=float16")
 
 
 def test_a_number_that_overflows_the_default_dtype_needs_a_wider_node():
-    nodes = [node("constant", "big", value=[1e6] * 4), node("mul", "a", "x", 2e6), node("div", "y", "a", "big")]
-    assert run(half(nodes, "a,y=float32"), torch.arange(4)).tolist() == [0, 2, 4, 6]
-    for precision, refused in (("y=float32", "mul 'a'"), ("a=float32", "constant 'big'")):
+    nodes = [node("constant", "big", value=[1e6] * 4), node("less", "small", "x", 2)]
+    nodes += [node("where", "a", "small", 0, 2e6), node("div", "y", "a", "big")]
+    assert run(half(nodes, "a,y=float32"), torch.arange(4)).tolist() == [0, 0, 2, 2]
+    for precision, refused in (("y=float32", "where 'a'"), ("a=float32", "constant 'big'")):
         with pytest.raises(graphc.GraphcError, match=f"{refused}: .* overflows float16"):
             half(nodes, precision)
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SLOW_TO_COMPILE, assert_verified, case, spec
+from support import SLOW_TO_COMPILE, assert_verified, case, golden, spec
 
 import graphc
 from graphc.compiler.targets import NAMES
@@ -54,6 +54,31 @@ def test_nan_infinity_zeros_and_halves(target):
     actual = check(target, dtype, {"x": x, "column": column, "rows": rows, "numbers": rows[:3]}, expected)
     for position, op in enumerate(("floor", "ceil", "round")):
         assert torch.equal(actual[f"{op}_{position}"][1:].signbit(), getattr(torch, op)(x)[1:].signbit()), op
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_number_beside_half_precision_gives_the_result_of_torch(target, dtype):
+    x = torch.tensor([25000, -60000, 3, 0.1, -0.001, 0, 1e-6, 777], dtype=getattr(torch, dtype))
+    expected = {
+        ("mul", "x", 1e-8): x * 1e-8,
+        ("mul", 1e-8, "x"): 1e-8 * x,
+        ("mul", "x", 1e6): x * 1e6,
+        ("mul", "x", 0.3): x * 0.3,
+        ("div", "x", 1e6): x / 1e6,
+        ("div", "x", 1e-8): x / 1e-8,
+        ("div", 1e5, "x"): (1e5 / x.float()).to(x.dtype),
+        ("add", "x", -1e9): x + -1e9,
+        ("sub", "x", 0.1): x - 0.1,
+        ("equal", "x", 0.1): x == 0.1,
+        ("less", "x", 1e6): x < 1e6,
+        ("maximum", "x", -1e9): x,
+    }
+    nodes = [{"op": op, "in": operands, "out": f"y{n}"} for n, (op, *operands) in enumerate(expected)]
+    graph = graphc.load(spec(nodes, [node["out"] for node in nodes], inputs={"x": [8]}), dtype=dtype)
+    for results in (graphc.compile(graph, target)(x=x), golden(graph, {"x": x})):
+        for node, result in zip(nodes, expected.values(), strict=True):
+            assert torch.equal(results[node["out"]], result), node
 
 
 @pytest.mark.parametrize("target", [target for target in TARGETS if target.values != ("atb",)])

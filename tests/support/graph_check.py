@@ -138,7 +138,7 @@ def _check_names(graph):
 def _check_constant(value):
     data, dtype = value.data, value.dtype
     if value.is_literal:
-        fits = type(data) is type(dtype.round(0)) and (math.isnan(data) or _holds(dtype, data))
+        fits = type(data) is type(dtype.round(0)) and (math.isnan(data) or _holds(dtype.wide, data))
     else:
         stored = "float32" if dtype is BF16 else dtype.value
         fits = isinstance(data, np.ndarray) and data.shape == value.shape and data.dtype == stored

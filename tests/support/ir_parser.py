@@ -92,7 +92,7 @@ class _Reader:
 
     def _operand(self, text):
         if number := re.fullmatch(rf"({DTYPE})\((.*)\)", text):
-            return literal(self._evaluate(number[2]), DType(number[1]))
+            return literal(self._evaluate(number[2]), DType(number[1]), wide=True)
         return self.values[_name(text)]
 
     def _evaluate(self, text):

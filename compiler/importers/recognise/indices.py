@@ -160,7 +160,7 @@ def uniform_values(g: GraphBuilder, node: Node) -> Value | None:
         number = 0
     elif op.takes_numbers:
         if None not in numbers:
-            scalars = [g.constant(each, value.dtype) for each, value in zip(numbers, node.inputs, strict=True)]
+            scalars = [x if x.is_literal else g.constant(n, x.dtype) for n, x in zip(numbers, node.inputs, strict=True)]
             number = g(op, *scalars).data
         elif result.dtype is BOOL and (found := condition(g, g.unfolded(op, *node.inputs))):
             low, high = found.extremes(result.shape)

@@ -12,7 +12,7 @@ import torch
 
 from ... import dims, ops
 from ...dims import Dim
-from ...dtypes import BOOL, F16, F32, I64, DType
+from ...dtypes import BOOL, F32, I64, DType
 from ...errors import GraphcError
 from ...ir import Value
 from ...ops import OPS, Op
@@ -37,21 +37,19 @@ def _composed(function: Callable[..., Value], c: Call, x: Value) -> Value:
 def _binary(op: Op, c: Call, a: Any, b: Any) -> Value:
     if c.dtype is BOOL:
         op = ops.LogicalAnd() if op.name in ("mul", "minimum") else ops.LogicalOr()
-    dtype = c.dtype if _holds(c.dtype, a) and _holds(c.dtype, b) else F32
-    return c.tensor(c.g(op, c.tensor(a, dtype), c.tensor(b, dtype)))
+    wide = isinstance(a, Dim) or isinstance(b, Dim)  # torch takes a size in float32, and half precision may not hold it
+    dtype = c.dtype.wide if wide else c.dtype
+    return c.tensor(c.g(op, *(_operand(op, c, each, dtype) for each in (a, b))))
+
+
+def _operand(op: Op, c: Call, operand: Any, dtype: DType) -> Value:
+    """torch takes a tensor without axes as it takes a number."""
+    number = operand.data if isinstance(operand, Value) and operand.is_literal else operand
+    return op.number(number, dtype) if dtype.is_half and isinstance(number, int | float) else c.tensor(operand, dtype)
 
 
 def _with_alpha(op: Op, c: Call, a: Value, b: Any, alpha: Any = 1) -> Value:
     return _binary(op, c, a, b if alpha == 1 else _binary(ops.Mul(), c, b, alpha))
-
-
-def _holds(dtype: DType, operand: Any) -> bool:
-    """torch takes a number or a size in float32 beside half precision, whose range it may be outside."""
-    if not dtype.is_half or isinstance(operand, Value):
-        return True
-    if isinstance(operand, Dim):
-        return dtype is not F16
-    return operand == 0 or not math.isfinite(operand) or dtype.smallest_normal <= abs(operand) <= dtype.largest
 
 
 def _comparison(op: Op, c: Call, a: Value, b: Any) -> Value:
@@ -65,7 +63,7 @@ def _comparison(op: Op, c: Call, a: Value, b: Any) -> Value:
     if a.dtype is BOOL and op.name in ("equal", "not_equal") and isinstance(b, int | float) and b in (0, 1):
         return a if (op.name == "equal") == bool(b) else c.g(ops.LogicalNot(), a)
     dtype = I64 if dtype is BOOL else dtype
-    return c.g(op, c.tensor(a, dtype), c.tensor(b, dtype))
+    return c.g(op, *(_operand(op, c, each, dtype) for each in (a, b)))
 
 
 def _logical(op: Op, bitwise: bool, c: Call, *operands: Any) -> Value:

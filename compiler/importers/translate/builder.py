@@ -278,6 +278,9 @@ class GraphBuilder(BaseBuilder):
         tiled = self.expand(self.reshape(x, *narrow), *wide)
         return self.reshape(tiled, *(count * size for count, size in pairs))
 
+    def _number(self, op: Op, number: Scalar, dtype: DType) -> Value:
+        return op.number(number, dtype)
+
     def _named_node(self, op: Op, inputs: tuple[Value, ...], types: Sequence[TensorType]) -> Node:
         return Node(self.path, op, inputs, tuple(map(self.unknown, types)))
 

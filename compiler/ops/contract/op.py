@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from ... import dims
 from ...dims import Dim, Size
 from ...dtypes import DType, Scalar
-from ...values import Guard, TensorType, Value
+from ...values import Guard, TensorType, Value, literal
 from .attributes import map_nested
 from .cases import Case
 from .division import Division
@@ -115,6 +115,10 @@ class Op(_Signatures):
     def hint(self) -> str:
         """A word for the name of an unnamed result."""
         return self.name
+
+    def number(self, number: Scalar, dtype: DType) -> Value:
+        """The operand that a number stands for, beside tensors of that dtype."""
+        return literal(number, dtype)
 
     def resolve(self, *types: Any, **_: Any) -> Op:
         """The same op with explicit attributes: no negative axis, no -1 and no default that depends on a shape."""

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
 
-from ...dtypes import BOOL
-from ...values import TensorType, Value
+from ...dtypes import BOOL, DType, Scalar
+from ...values import TensorType, Value, literal
 from ..contract.attributes import Dtype, Number, Word
 from ..contract.cases import Case, Rejects
 from ..contract.checks import broadcast, expect, expect_one_dtype
@@ -42,6 +42,14 @@ class Binary(Elementwise):
         Rejects("float16[2]", "float32[2]", error="add a cast"),
         Rejects("int32[2]", 0.5, error="not an int32"),
     )
+    scales: ClassVar[bool] = False
+    """Beside half precision, a number stays a float32, as it does in torch. For other ops torch rounds it first."""
+
+    def number(self, number: Scalar, dtype: DType) -> Value:
+        too_large = dtype.is_half and dtype.overflows(number)
+        if too_large and self.exact:  # the result is an operand, so it is the same whichever is rounded
+            return literal(math.inf if number > 0 else -math.inf, dtype)
+        return literal(number, dtype, wide=self.scales or too_large)
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         expect_one_dtype(a=a, b=b)
@@ -88,7 +96,7 @@ class Sub(_Additive):
 class Mul(Binary):
     """`a * b`."""
 
-    name, function = "mul", "multiply"
+    name, function, scales = "mul", "multiply", True
 
     def magnitude(self, a: float, b: float) -> float:
         return a * b
@@ -97,7 +105,7 @@ class Mul(Binary):
 class Div(Binary):
     """`a / b`, rounded down or toward zero if `rounding` says so. Integers need one of those."""
 
-    name = "div"
+    name, scales = "div", True
     rounding: Annotated[Literal["none", "floor", "trunc"], Word] = "none"
     cases = (
         Case("[n, 5]", "[5]"),

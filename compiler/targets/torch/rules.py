@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ... import ops
-from ...dtypes import F64, DType
+from ...dtypes import F32, F64, DType
 from ...ir import Node
 from ...ops.internal import Assign, Copy, MatmulAdd
 from ...ops.reductions import Reduction
@@ -20,7 +20,7 @@ DEVICE = "self.anchor.device"
 def bare(c: Context, position: int, tensor: str) -> str:
     """The operand as a Python number if it is one, for the functions that take either."""
     value = c.node.inputs[position]
-    return number(value.data, value.dtype) if value.is_literal else tensor
+    return number(value.data, F32 if value.is_wide_number else value.dtype) if value.is_literal else tensor
 
 
 def widened(c: Context, function: str, *arguments: object, **options: object) -> str:
@@ -41,6 +41,14 @@ def unless(value: Any, default: Any) -> Any:
 
 def infix(operator: str) -> Rule:
     return lambda c, op, a, b: f"{a} {operator} {bare(c, 1, b)}"
+
+
+def lower_mul(c: Context, op: ops.Mul, a: str, b: str) -> str:
+    return f"{b} * {bare(c, 0, a)}" if c.node.inputs[0].is_literal else f"{a} * {bare(c, 1, b)}"
+
+
+def takes_wide_number(node: Node) -> bool:
+    return isinstance(node.op, ops.Mul) or (node.op == ops.Div() and not node.inputs[0].is_literal)
 
 
 def reduction(method: str) -> Rule:
@@ -155,7 +163,7 @@ def beyond_its_rule(node: Node) -> bool:
 RULES: dict[type[ops.Op], Rule] = {
     ops.Add: infix("+"),
     ops.Sub: infix("-"),
-    ops.Mul: infix("*"),
+    ops.Mul: lower_mul,
     ops.Div: lower_div,
     ops.Pow: infix("**"),
     ops.Equal: infix("=="),
