@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .. import specs
 from ..compiler.errors import Span, listing
-from ..verifier.report.verification import Advice, Finding, Report, Result
+from ..compiler.ir import Node
+from ..verifier.report.verification import Advice, Finding, Report, Result, short_place
 
 _COLOURS = {"passed": "green", "failed": "bold red", "inconclusive": "yellow", "crashed": "bold red"}
 _FINDINGS_SHOWN = 3
@@ -22,8 +21,7 @@ _ADVICE_SHOWN = 10
 
 def show(report: Report) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
-    ranks = f", on {report.ranks} ranks" if report.ranks > 1 else ""
-    console.print(f"{report.subject}, {report.dtype}{ranks}: {report.data}", soft_wrap=True)
+    console.print(report.title, soft_wrap=True)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     graded = any(result.gradients for result in report.results)
     for heading in (
@@ -42,21 +40,30 @@ def show(report: Report) -> None:
         table.add_row(
             result.target,
             "simulated" if result.simulated else result.device or "-",
-            Text(result.status + " (part only)" * bool(report.part), _COLOURS[result.status]),
+            _verdict(result, part_only=bool(report.part)),
             _tally(result.end_to_end),
             f"{max(errors):.1e}" if errors else "-",
             _tally(result.nodes),
             *[_tally(result.gradients)] * graded,
-            result.first_bad_node or "-",
+            (result.blamed or "-") + f" (seen at {result.first_bad_node})" * (result.blamed != result.first_bad_node),
         )
     console.line()
     console.print(table)
     console.line()
-    lines = [f"Tensors passed, and the largest RMS error in yardsticks. The rule: {report.rule}.", *report.notes]
+    lines = [f"{result.label}: {result.summary}" for result in report.results if result.error is None]
+    lines += [""] * bool(lines)
+    lines += [f"Tensors passed, and the largest RMS error in yardsticks. The rule: {report.rule}.", *report.notes]
     lines += [f"{target} was left out: {reason}" for target, reason in report.left_out.items()]
     lines += [line for result in report.results for line in _details(result)]
     lines += _advice(report.advice)
     console.print("\n".join(lines), soft_wrap=True)
+
+
+def _verdict(result: Result, *, part_only: bool) -> Text:
+    warnings = result.headline.warnings
+    remarks = ", ".join(["part only"] * part_only + warnings)
+    colour = "yellow" if result.passed and warnings else _COLOURS[result.status]
+    return Text(result.status + f" ({remarks})" * bool(remarks), colour)
 
 
 def _advice(advice: Sequence[Advice]) -> Iterator[str]:
@@ -72,9 +79,7 @@ def _advice(advice: Sequence[Advice]) -> Iterator[str]:
 
 def _spec_line(source: Span | None) -> Iterator[str]:
     if source is not None and source.line:
-        shipped = Path(source.file).is_relative_to(Path(specs.__file__).parent)
-        place = Path(str(source)).relative_to(Path(specs.__file__).parent) if shipped else source
-        yield f"    {place}: {source.text.strip()[:160]}"
+        yield f"    {short_place(source)}: {source.text.strip()[:160]}"
 
 
 def _tally(findings: Sequence[Finding]) -> str:
@@ -101,7 +106,7 @@ def _details(result: Result) -> Iterator[str]:
             if chosen := [finding for finding in findings if finding.status == status]:
                 yield f"\n{name}, {stage}: {len(chosen)} tensor(s) {status}"
                 for finding in chosen[:_FINDINGS_SHOWN]:
-                    yield from _describe(finding, placed=findings is not result.end_to_end)
+                    yield from _describe(finding, result.cause_of(finding), placed=findings is not result.end_to_end)
                 if rest := chosen[_FINDINGS_SHOWN:]:
                     yield f"  and {listing(dict.fromkeys(finding.tensor for finding in rest))}"
     if any(finding.status == "inconclusive" for finding in result.end_to_end):
@@ -111,17 +116,22 @@ def _details(result: Result) -> Iterator[str]:
             yield f"To pass, every node must be judged. These were not: {listing(result.unjudged) or 'those above'}."
 
 
-def _describe(finding: Finding, *, placed: bool) -> Iterator[str]:
+def _describe(finding: Finding, cause: Node | None, *, placed: bool) -> Iterator[str]:
+    """A cause that was found earlier in the span comes first, with its line."""
     sizes = f" with {finding.sizes}" if finding.sizes else ""
     writer = f" from {finding.op} '{finding.node}'" if placed else ""
-    yield f"  '{finding.tensor}'{writer}{sizes}: {finding.reason}"
+    seen = f"'{finding.tensor}'{writer}{sizes}: {finding.reason}"
+    earlier = cause if cause and cause.name != finding.node else None
+    if earlier:
+        yield f"  {earlier.op.name} '{earlier.name}' is the cause: {finding.cause}"
+        yield from _spec_line(earlier.span)
+    yield f"    it shows in {seen}" if earlier else f"  {seen}"
     if finding.at is not None:
         yield f"    at {list(finding.at)} it is {finding.actual:.7g}, and the golden has {finding.expected:.7g}"
     if placed and len(finding.span) > 1:
         first, *_, last = finding.span
         yield f"    tensors are missing, so the span is the {len(finding.span)} nodes from '{first}' to '{last}'"
-    if finding.cause is not None:
-        elsewhere = f", at '{finding.cause_node}'" if finding.cause_node not in (None, finding.node) else ""
-        yield f"    cause: {finding.cause}{elsewhere}"
-    if placed:
+    if finding.cause is not None and not earlier:
+        yield f"    cause: {finding.cause}"
+    if placed and not earlier:
         yield from _spec_line(finding.source)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 
 from ..compiler.dims import concrete
 from ..compiler.errors import GraphcError, listing
-from ..compiler.ir import Graph, Node, Value
+from ..compiler.ir import Graph, Node, TensorType, Value
 from ..compiler.parallel import on_ranks
 from ..golden.interpreter import torch_dtype
 from ..runtimes.files.lazy import Lazy, merged, picked
@@ -20,11 +20,12 @@ from ..runtimes.files.tensor_files import BEFORE, TensorSource, is_simulated, ra
 from ..runtimes.process.worker import DEFAULT_TIMEOUT
 from ..runtimes.tensors import as_tensor, conform, name_of
 from .data.binding import given_sizes, weight_keys
+from .data.dump import at_the_sizes_of, readable
 from .data.part import Part, chosen_nodes, part_of, with_sources
 from .data.renaming import renamed
 from .data.variants import Data
 from .execute import footprint
-from .header import describe, new_report
+from .header import describe, new_report, scope_of
 from .judge.ranks import copies_of, divided
 from .judge.tensors import EndToEnd, NodeByNode
 from .progress import ticker
@@ -62,17 +63,25 @@ def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Setting
     if not (any(v.name in keys for n in chosen for v in n.outputs) if chosen else keys):
         found, subject = listing(tensors) or "none", f"that part of {whole.name}" if chosen else whole.name
         raise GraphcError(f"{label} holds no tensor that {subject} computes; it has {found}; --rename maps names")
-    report, result = new_report(whole, settings, chosen), Result(label, None)
+    report = new_report(whole, settings, chosen)
+    result = Result(label, None, scope=scope_of(whole, settings, chosen))
+    given, types = tensors, _types(whole, tensors)
+    tensors = merged(given, Lazy({name: partial(readable, given, name, type, label) for name, type in types.items()}))
+    inputs = _inputs_among(whole, given, settings.inputs)
+    if whole.dims and not any(name + suffix in (inputs or ()) for name in whole.inputs for suffix in ("", BEFORE)):
+        usual = whole.dims
+        whole = at_the_sizes_of(whole, [(type, tensors[name].shape) for name, type in types.items()])
+        if other := [f"{name}={size}" for name, size in whole.dims.items() if size != usual[name]]:
+            result.notes.append(f"The inputs were sampled at the sizes that its tensors have: {', '.join(other)}.")
     # The golden's own operands would differ from the run's by all the rounding before them, so it bridges those.
     needed = chosen and with_sources(whole, chosen, lambda value: value.name in keys)
     part = part_of(whole, needed, chosen) if needed else None
-    graph, inputs = part.graph if part else whole, _inputs_among(whole, tensors, settings.inputs)
-    sizes = given_sizes(whole, inputs)
+    graph, sizes = part.graph if part else whole, given_sizes(whole, inputs)
     footprint.require_fit(footprint.judging(graph, sizes), sizes, footprint.ways_to_verify(whole, runs_target=False))
 
     weights = tensors if settings.weights is None and weight_keys(whole, tensors) else settings.weights
     data = Data(whole, weights, inputs, settings.seed, random_state=False, only=needed)
-    _note_unmatched(whole, tensors, result)
+    _note_unmatched(whole, tensors, types, result)
     tensors, reshaped = _in_the_graphs_shapes(whole, needed or whole.nodes, tensors, sizes)
     if reshaped:
         result.notes.append(f"Taken as views of the shapes that the graph has: {listing(reshaped)}.")
@@ -81,6 +90,7 @@ def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Setting
         if before := len(graph.nodes) - len(chosen):
             result.notes.append(f"It lacks operands of the part, so the golden bridged {before} node(s) outside it.")
     _judge(report, result, data, tensors, settings)
+    _explain_by_dtype(result, given, types, label)
     return replace(report, results=[result], ranks=whole.ranks)
 
 
@@ -96,7 +106,6 @@ def _judge(report: Report, result: Result, data: Data, tensors: Tensors, setting
     result.nodes, result.unjudged = nodes.findings, nodes.unjudged()
 
     if result.status == "failed":
-        _note_narrower(graph, tensors, result)
         result.failing = data, variant, Lazy({name: partial(_tensor, tensors, name) for name in tensors})
     if absent := [name for name in graph.updates if name not in tensors]:
         result.notes.insert(0, f"The state was not there to judge: {listing(absent)}.")
@@ -112,6 +121,13 @@ def _keys(graph: Graph, tensors: Tensors) -> dict[str, str]:
     """The name among the tensors of each result and each computed tensor that is there."""
     keys = {value.name: name for name, value in graph.results().items() if name in tensors}
     return keys | {value.name: value.name for value in graph.computed() if value.name in tensors}
+
+
+def _types(graph: Graph, tensors: Tensors) -> dict[str, TensorType]:
+    """The type in the graph of each of the tensors that it computes, and of each rank's copy of one."""
+    types = {value.name: value.type for value in graph.computed()} | {n: v.type for n, v in graph.results().items()}
+    keys = {key: name for name in types for key in (name, *copies_of(name, graph.ranks, tensors).values())}
+    return {key: types[name] for key, name in keys.items() if key in tensors}
 
 
 def _of_the_part(
@@ -132,27 +148,43 @@ def _of_the_part(
     return data, picked(tensors, own)
 
 
-def _note_unmatched(graph: Graph, tensors: Tensors, result: Result) -> None:
-    known = {*graph.results(), *(value.name for value in graph.computed())}
-    known |= {key for name in known for key in copies_of(name, graph.ranks, tensors).values()}
-    known |= {name + suffix for name in graph.declarations() for suffix in ("", BEFORE)}
-    known |= weight_keys(graph, tensors)
-    result.unmatched = [name for name in tensors if name not in known]
+def _note_unmatched(graph: Graph, tensors: Tensors, computed: Collection[str], result: Result) -> None:
+    declared = {name + suffix for name in graph.declarations() for suffix in ("", BEFORE)} | weight_keys(graph, tensors)
+    result.matched = list(computed)
+    result.unmatched = [name for name in tensors if name not in computed and name not in declared]
     if result.unmatched:
         result.notes.append(f"Not in the graph, and so not judged: {listing(result.unmatched)}.")
 
 
-def _note_narrower(graph: Graph, tensors: Tensors, result: Result) -> None:
-    """A tensor that was stored in fewer bits than the spec says fails for that reason, whatever else is wrong."""
-    dtypes = {value.name: value.dtype for value in graph.computed() if value.dtype.is_float}
+def _explain_by_dtype(result: Result, tensors: Tensors, types: Mapping[str, TensorType], label: str) -> None:
+    """A tensor that was stored in fewer bits than the spec says fails for that reason, whatever else is wrong.
+
+    Integers or booleans may stand for a tensor that has just such values. For any other, the file is refused.
+    """
     for findings in (result.nodes, result.end_to_end):
         for index, finding in enumerate(findings):
-            if finding.status == "failed" and (dtype := dtypes.get(finding.tensor)) and finding.tensor in tensors:
-                own = _tensor(tensors, finding.tensor).dtype
-                if own.is_floating_point and torch.finfo(own).eps > 2 * dtype.roundoff:
-                    found = f"it is {name_of(own)} in the file and {dtype} in the spec"
-                    cause = f"{found}; if the program ran so, give --dtype"
-                    findings[index] = replace(finding, cause=cause)
+            if finding.status != "failed" or (name := finding.tensor) not in types:
+                continue
+            own, dtype = _tensor(tensors, name).dtype, types[name].dtype
+            if own.is_floating_point and dtype.is_float and torch.finfo(own).eps > 2 * dtype.roundoff:
+                cause = f"it is {name_of(own)} in the file and {dtype} in the spec; if the program ran so, give --dtype"
+                findings[index] = replace(finding, cause=cause, cause_node=None)
+            elif finding.expected is not None and not _could_hold(own, tensors[name], finding.expected):
+                held = "booleans" if own is torch.bool else "integers"
+                hint = "; if those are the bits of its values, save the values" * (
+                    dtype.is_float and held == "integers"
+                )
+                raise GraphcError(
+                    f"'{name}' in {label} holds {held}, but the graph computes it as {dtype}, "
+                    f"with values such as {finding.expected:.7g}{hint}"
+                )
+
+
+def _could_hold(dtype: torch.dtype, given: Any, value: float) -> bool:
+    """A list of numbers has no dtype of its own: JSON may write 0.0 as 0."""
+    if dtype is torch.bool:
+        return value in (0, 1)
+    return dtype.is_floating_point or isinstance(given, list | tuple | int) or float(value).is_integer()
 
 
 def _inputs_among(graph: Graph, tensors: Tensors, given: Tensors | None) -> Tensors | None:

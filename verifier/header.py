@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ..compiler.ir import Graph, Node
+from ..compiler.passes import drop_dead_nodes
 from .data.variants import Data, Variant, cheapest_first
 from .judge.advice import MEMORY_LIMIT, error_advice, fits_in_memory, has_half_precision, range_advice
-from .report.verification import Extent, Report
+from .report.verification import Extent, Report, Scope
 from .settings import Settings
 
 
@@ -17,6 +19,17 @@ def new_report(graph: Graph, settings: Settings, chosen: Sequence[Node] | None) 
         report.part = Extent(tuple(settings.nodes), tuple(node.name for node in chosen), len(graph.nodes))
         report.notes.append(str(report.part))
     return report
+
+
+def scope_of(graph: Graph, settings: Settings, chosen: Sequence[Node] | None) -> Scope:
+    nodes = chosen or drop_dead_nodes(graph).nodes
+    dtypes = Counter(value.dtype for node in nodes for value in node.outputs if value.dtype.is_float)
+    return Scope(
+        {node.name: node for node in graph.nodes},
+        frozenset(node.name for node in nodes),
+        max(dtypes, key=dtypes.__getitem__, default=graph.dtype).value,
+        by_yardstick=settings.tolerance is None,
+    )
 
 
 def describe(

@@ -11,6 +11,7 @@ from ..compiler.ir import Graph
 from ..runtimes.tensors import as_tensor
 from .data.harder_variants import add_variants
 from .data.variants import Data, Variant
+from .header import scope_of
 from .judge.tensors import EndToEnd
 from .report.verification import Report, Result
 from .settings import Settings
@@ -19,6 +20,7 @@ from .settings import Settings
 def check_original(graph: Graph, weights: Mapping[str, Any], original: Original, seed: int) -> Report:
     """End to end, on the original's own inputs if it has some, and on sampled ones at two sizes of the free dims."""
     result = Result(original.framework, "cpu", unjudged=[node.name for node in graph.nodes])
+    result.scope = scope_of(graph, Settings(), None)
     labels, flat = [], {name for name, value in graph.outputs.items() if value.dtype.is_float}
     for data, variant in _variants(graph, weights, original, seed):
         labels.append(f"{'sampled' if data.sampled['inputs'] else 'example'} inputs {variant.label}".strip())

@@ -27,12 +27,12 @@ from .data.variants import Data, Variant
 from .execute import footprint
 from .execute.expose_batches import windows
 from .execute.runner import Runner
-from .header import describe, new_report
+from .header import describe, new_report, scope_of
 from .judge.gradients import differentiated, judge_gradients, kinks, probes
 from .judge.ranks import divided
 from .judge.tensors import EndToEnd, NodeByNode, node_order
 from .progress import ticker
-from .report.verification import Finding, Report, Result
+from .report.verification import Finding, Report, Result, Scope
 from .settings import Settings
 
 Tensors = Mapping[str, Any]
@@ -72,7 +72,8 @@ def verify_targets(
     need = footprint.verifying(graph, sizes, settings.options.device)
     footprint.require_fit(need, sizes, footprint.ways_to_verify(whole, runs_target=True))
     report = replace(new_report(whole, settings, chosen), left_out=left_out, ranks=whole.ranks)
-    results = {name: _new_result(name, files, settings) for name, files in builds.items()}
+    scope = scope_of(whole, settings, chosen)
+    results = {name: _new_result(name, files, settings, scope) for name, files in builds.items()}
     for number, drawn in enumerate(settings.each_data(whole, needed)):
         data = part.on_the_goldens_inputs(drawn, settings.progress) if part else drawn
         with contextlib.ExitStack() as stack:
@@ -129,10 +130,10 @@ def _end_to_end(data: Data, settings: Settings) -> list[EndToEnd]:
     return [EndToEnd(data, t, ticker(settings.progress, f"golden {t.label}".strip(), count)) for t in variants]
 
 
-def _new_result(name: str, files: Files, settings: Settings) -> Result:
+def _new_result(name: str, files: Files, settings: Settings, scope: Scope) -> Result:
     runtime, device = get_runtime(name), settings.options.device
     notes = runtime.caveats(Manifest(json.loads(files[FILE_NAME])), device)
-    return Result(name, device, runtime.simulated(device), notes=notes)
+    return Result(name, device, runtime.simulated(device), notes=notes, scope=scope)
 
 
 def _verify_target(

@@ -30,8 +30,7 @@ def junit(report: Report) -> str:
 def _suite(root: ElementTree.Element, name: str, result: Result) -> None:
     suite = ElementTree.SubElement(root, "testsuite", name=name)
     outcome = {"passed": None, "crashed": "error"}.get(result.status, "failure")
-    where = f"; the first bad node is {result.first_bad_node}" if result.first_bad else ""
-    _case(suite, name, "verdict", outcome, "\n".join([result.error or result.status + where, *result.notes]))
+    _case(suite, name, "verdict", outcome, "\n".join([result.error or result.summary, *result.notes]))
     for stage, findings in (
         ("end to end", result.end_to_end),
         ("node by node", result.nodes),
@@ -41,15 +40,27 @@ def _suite(root: ElementTree.Element, name: str, result: Result) -> None:
         for finding in findings:
             groups.setdefault(str(finding.node if findings is result.nodes else finding.tensor), []).append(finding)
         for subject, group in groups.items():
-            _case(suite, f"{name}.{stage}", subject, *_outcome(group))
+            _case(suite, f"{name}.{stage}", subject, *_outcome(result, group))
+    ElementTree.SubElement(suite, "system-out").text = result.summary
 
 
-def _outcome(findings: Sequence[Finding]) -> tuple[str | None, str]:
+def _outcome(result: Result, findings: Sequence[Finding]) -> tuple[str | None, str]:
     for status, tag in (("failed", "failure"), ("inconclusive", "skipped")):
         if chosen := [finding for finding in findings if finding.status == status]:
-            lines = [(f"'{f.tensor}': {f.reason}", f.cause, f.sizes, str(f.source or "")) for f in chosen]
-            return tag, "\n".join("; ".join(filter(None, line)) for line in lines)
+            return tag, "\n".join("; ".join(filter(None, _facts(result, finding))) for finding in chosen)
     return None, ""
+
+
+def _facts(result: Result, finding: Finding) -> list[str | None]:
+    seen = f"'{finding.tensor}': {finding.reason}"
+    if (cause := result.cause_of(finding)) and cause.name != finding.node:
+        return [
+            f"'{cause.name}' is the cause: {finding.cause}",
+            str(cause.span or ""),
+            f"it shows in {seen}",
+            finding.sizes,
+        ]
+    return [seen, finding.cause, finding.sizes, str(finding.source or "")]
 
 
 def _case(suite: ElementTree.Element, group: str, name: str, outcome: str | None, text: str) -> None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from ... import specs
 from ...compiler.errors import Span
 from ...compiler.ir import Node, Value
 from ...compiler.version import VERSION
+from .headline import MOST_DRIFT, Error, Headline
 
 if TYPE_CHECKING:
     from ..data.variants import Data, Variant
@@ -99,6 +102,19 @@ class Extent:
         return f"Only a part was checked: the {len(self.nodes)} of {self.total} nodes that match {patterns}."
 
 
+@dataclass(frozen=True)
+class Scope:
+    """What a result was to show."""
+
+    nodes: Mapping[str, Node] = field(default_factory=dict, repr=False)
+    """Every node of the model."""
+    to_judge: frozenset[str] = frozenset()
+    """The nodes of the part, or else those that an output or the state depends on."""
+    dtype: str = ""
+    """The float dtype that most of them compute in."""
+    by_yardstick: bool = True
+
+
 @dataclass
 class Result:
     """The verdict on one target, or on one file of tensors."""
@@ -119,6 +135,9 @@ class Result:
     error: str | None = None
     failing: tuple[Data, Variant, Mapping[str, Any] | None] | None = None
     """The data on which it failed first, with the tensors that were judged if they were given. A repro starts there."""
+    matched: list[str] = field(default_factory=list)
+    """The tensors that were given to be judged, and that the graph computes."""
+    scope: Scope = field(default_factory=Scope)
 
     @property
     def label(self) -> str:
@@ -147,17 +166,69 @@ class Result:
     def first_bad_node(self) -> str | None:
         return self.first_bad.node if self.first_bad else None
 
+    def cause_of(self, finding: Finding | None) -> Node | None:
+        """The node whose known mistake gives the values of that finding. It may be any node of the span."""
+        return self.scope.nodes.get(finding.cause_node) if finding and finding.cause_node else None
+
+    @property
+    def blamed(self) -> str | None:
+        """The node to look at first: the one where the cause was found, and else the first bad node."""
+        return (self.first_bad.cause_node or self.first_bad.node) if self.first_bad else None
+
+    @property
+    def headline(self) -> Headline:
+        spans = [finding.span for finding in self.nodes if finding.status != "inconclusive"]
+        alone = {span[0] for span in spans if len(span) == 1}.difference(*(span for span in spans if len(span) > 1))
+        errors = (Error(f.relative_error, f.tensor, f.sizes) for f in self.end_to_end if f.relative_error is not None)
+        drift = max(errors, default=None)
+        return Headline(
+            nodes=len(self.scope.to_judge),
+            alone=len(alone & self.scope.to_judge),
+            unjudged=len(self.scope.to_judge.intersection(self.unjudged)) if self.nodes else 0,
+            hidden_at_node=_could_hide(self.nodes),
+            hidden_end_to_end=_could_hide(self.end_to_end),
+            matched=len(self.matched),
+            unmatched=len(self.unmatched),
+            drift=drift if self.passed and drift and drift.size > MOST_DRIFT else None,
+            dtype=self.scope.dtype,
+            by_yardstick=self.scope.by_yardstick,
+        )
+
+    @property
+    def summary(self) -> str:
+        """The verdict, where its cause is, and how much it shows."""
+        verdict = f"{self.status}."
+        if bad := self.first_bad:
+            node = self.cause_of(bad) or self.scope.nodes.get(str(bad.node))
+            place = f" ({short_place(node.span)})" if node and node.span and node.span.line else ""
+            seen = f", seen at '{bad.node}'" if self.blamed != bad.node else ""
+            verdict = f"{self.status} at '{self.blamed}'{place}{seen}: {bad.cause or bad.reason}."
+        return " ".join([verdict, *(self.headline.sentences() if self.error is None else ())])
+
     def to_dict(self) -> dict[str, Any]:
+        headline, cause = self.headline, self.cause_of(self.first_bad)
+        hidden = {"node_by_node": headline.hidden_at_node, "end_to_end": headline.hidden_end_to_end}
         return {
             "target": self.target,
             "device": self.device,
             "simulated": self.simulated,
             "passed": self.passed,
             "status": self.status,
+            "summary": self.summary,
+            "cause_node": self.first_bad.cause_node if self.first_bad else None,
+            "cause_source": plain(cause and cause.span),
             "first_bad_node": self.first_bad_node,
             "first_bad_span": list(self.first_bad.span) if self.first_bad else None,
             "first_bad_ranks": list(self.first_bad.ranks) if self.first_bad else None,
             "cause": self.first_bad.cause if self.first_bad else None,
+            "judged_alone": {
+                "nodes": headline.alone,
+                "total": headline.nodes,
+                "share": headline.alone / headline.nodes if headline.nodes else None,
+            },
+            "could_hide": {key: e and {"error": plain(e.size), "tensor": e.tensor} for key, e in hidden.items()},
+            "mostly_unmatched": headline.mostly_unmatched,
+            "dtype_too_narrow": headline.dtype_too_narrow,
             "error": self.error,
             "notes": self.notes,
             "missing_outputs": self.missing_outputs,
@@ -167,6 +238,22 @@ class Result:
             "gradients": [finding.to_dict() for finding in self.gradients],
             "nodes": [finding.to_dict() for finding in self.nodes],
         }
+
+
+def _could_hide(findings: Sequence[Finding]) -> Error | None:
+    """The largest allowed error among the tensors that did not fail. To hide, a fault must pass in every variant."""
+    failed = {finding.tensor for finding in findings if finding.status == "failed"}
+    strictest: dict[str, float] = {}
+    for finding in (finding for finding in findings if finding.tensor not in failed):
+        allowed = finding.allowed_error or (0.0 if finding.status == "passed" else math.inf)
+        strictest[finding.tensor] = min(allowed, strictest.get(finding.tensor, math.inf))
+    return max((Error(size, tensor) for tensor, size in strictest.items()), default=None)
+
+
+def short_place(source: Span) -> str:
+    """A shipped spec goes by its name alone."""
+    shipped = Path(specs.__file__).parent
+    return str(Path(str(source)).relative_to(shipped) if Path(source.file).is_relative_to(shipped) else source)
 
 
 @dataclass
@@ -186,7 +273,7 @@ class Heading:
 
 @dataclass(repr=False)
 class Report(Heading):
-    """What `graphc.verify` returns. `passed` and `to_dict()` are public; the other fields may change."""
+    """What `graphc.verify` returns. `passed`, `to_dict()` and `str()` are public; the other fields may change."""
 
     results: list[Result] = field(default_factory=list)
     left_out: Mapping[str, str] = field(default_factory=dict)
@@ -200,6 +287,11 @@ class Report(Heading):
     @property
     def subject(self) -> str:
         return f"part of {self.name}" if self.part else self.name
+
+    @property
+    def title(self) -> str:
+        ranks = f", on {self.ranks} ranks" if self.ranks > 1 else ""
+        return f"{self.subject}, {self.dtype}{ranks}: {self.data}"
 
     @property
     def passed(self) -> bool:
@@ -216,8 +308,16 @@ class Report(Heading):
             "results": [result.to_dict() for result in self.results],
         }
 
+    def __str__(self) -> str:
+        return "\n".join([self.title, *(f"{result.label}: {result.summary}" for result in self.results)])
+
     def __repr__(self) -> str:
-        verdicts = (f"{r.label} {r.status}" + (f" at {r.first_bad_node}" if r.first_bad else "") for r in self.results)
+        verdicts = (
+            f"{r.label} {r.status}"
+            + (f" at {r.blamed}" if r.first_bad else "")
+            + "".join(f" ({warning})" for warning in r.headline.warnings)
+            for r in self.results
+        )
         return f"<graphc.Report {self.subject}: {', '.join(verdicts)}>"
 
 

@@ -86,3 +86,21 @@ def test_junit_has_a_case_for_each_node_and_keeps_names_as_text(failing):
     assert (root.get("name"), root.get("tests"), root.get("failures")) == (MARKUP, "8", "3")
     assert set(failed) == {"verdict", f"layers.1.{MARKUP}", "layers.1.c"}
     assert "only the last 3 columns" in failed[f"layers.1.{MARKUP}"]
+
+
+def test_the_page_opens_at_a_cause_inside_a_span_and_says_how_much_it_shows(command, tmp_path):
+    nodes = [{"op": "silu", "in": "x", "out": "gate"}, {"op": "add", "in": ["x", "gate"], "out": "y"}]
+    (tmp_path / "m.yaml").write_text(json.dumps(spec(nodes, inputs={"x": [8, 40]})).replace('{"op"', '\n {"op"'))
+    x = golden(graphc.load(tmp_path / "m.yaml"))["x"]
+    save_file({"y": x + x.sigmoid(), "a": x + 1, "b": x + 2}, tmp_path / "d.safetensors")
+    command("verify", "m.yaml", "--against", "d.safetensors", "--html", "r.html", status=1)
+    steps = 'return ["#verdict", "#detail", ".row.picked.failed"].map((s) => document.querySelector(s).textContent);'
+    verdict, detail, row = in_browser(tmp_path / "r.html", steps)
+    for text in (
+        "failed (most tensors unmatched)",
+        "wrong at gate, seen at y",
+        'm.yaml:2  {"op": "silu"',
+        "0 of 2 nodes",
+    ):
+        assert text in verdict
+    assert detail.startswith("silu 'gate'") and "Cause: it equals sigmoid" in detail and row.startswith("gate")

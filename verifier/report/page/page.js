@@ -11,7 +11,12 @@ const view = { result: results.find((result) => result.status !== "passed") || r
 for (const result of results) {
   result.byNode = nodes.map(() => []);
   for (const finding of result.nodes) result.byNode[depthOf.get(finding.node)].push(finding);
-  result.statuses = result.byNode.map((findings) => worst(findings.map((finding) => finding.status)));
+  // A finding whose cause is earlier in its span is shown at that node too.
+  result.shownAt = result.byNode.map((findings) => [...findings]);
+  for (const finding of result.nodes) {
+    if (finding.cause_node && finding.cause_node !== finding.node) result.shownAt[depthOf.get(finding.cause_node)].push(finding);
+  }
+  result.statuses = result.shownAt.map((findings) => worst(findings.map((finding) => finding.status)));
 }
 
 function worst(statuses) {
@@ -42,6 +47,7 @@ function figure(value) {
 }
 
 const link = (name, result) => html("button", { onclick: () => pick(depthOf.get(name), result) }, name);
+const remarks = (warnings) => warnings.length > 0 && html("span", { class: "inconclusive" }, ` (${warnings.join(", ")})`);
 const tally = (findings) => (findings.length ? `${findings.filter((f) => f.status === "passed").length}/${findings.length}` : "-");
 
 function pick(depth, result = view.result) {
@@ -58,9 +64,16 @@ function drawVerdict() {
   const status = report && (report.passed ? "passed" : results.every((r) => ["passed", "inconclusive"].includes(r.status)) ? "inconclusive" : "failed");
   const causes = results.filter((result) => result.first_bad).map((result) => {
     const bad = result.nodes.find((finding) => finding.status === "failed");
-    return html("p", {}, `${result.target} first goes wrong at `, link(bad.node, result), `: ${bad.cause || bad.reason}`);
+    const { place, line } = nodes[depthOf.get(result.first_bad)];
+    return [
+      html("p", {}, `${result.target} first goes wrong at `, link(result.first_bad, result),
+        result.first_bad !== bad.node && [", seen at ", link(bad.node, result)], `: ${bad.cause || bad.reason}`),
+      line && html("pre", {}, `${place}  ${line}`),
+    ];
   });
-  show("verdict", html("h1", {}, content.name, report && [": ", html("span", { class: status }, status)]), causes,
+  const warnings = [...new Set(results.flatMap((result) => result.warnings))];
+  show("verdict", html("h1", {}, content.name, report && [": ", html("span", { class: status }, status), remarks(warnings)]), causes,
+    results.map((result) => result.headline && html("p", {}, `${result.target}: ${result.headline}`)),
     [content.about, ...(report ? report.lines : [])].map((line) => html("p", { class: "faint" }, line)));
 }
 
@@ -84,7 +97,8 @@ function drawTargets() {
   const headings = ["target", "device", "verdict", "end to end", "node by node", "first bad node", "every node, in order"];
   const rows = results.map((result) => [
     html("button", { "aria-pressed": result === view.result, onclick: () => { view.result = result; draw(); } }, result.target),
-    result.device || "-", html("b", { class: result.status }, result.status), tally(result.end_to_end), tally(result.nodes),
+    result.device || "-", [html("b", { class: result.status }, result.status), remarks(result.warnings)],
+    tally(result.end_to_end), tally(result.nodes),
     result.first_bad ? link(result.first_bad, result) : "-", strip(result),
   ]);
   const unsettled = view.result.end_to_end.filter((finding) => finding.status !== "passed");
@@ -212,7 +226,7 @@ function describe(finding) {
 
 function drawDetail() {
   if (view.node === null) return show("detail", html("p", { class: "faint" }, "Choose a node."));
-  const node = nodes[view.node], findings = report ? view.result.byNode[view.node] : [];
+  const node = nodes[view.node], findings = report ? view.result.shownAt[view.node] : [];
   const tensors = (label, list) => list.map(([name, type]) => html("p", { class: "faint" }, `${label} ${name}: ${type}`));
   show("detail", html("h2", {}, `${node.op} '${node.name}'`, report && ` on ${view.result.target}`),
     node.place && html("pre", {}, `${node.place}  ${node.line}`), findings.map(describe),

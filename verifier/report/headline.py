@@ -1,0 +1,89 @@
+"""How much a verdict shows, as figures and as the sentences that every kind of report starts with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MOST_DRIFT = 0.05
+"""A run that passes with a larger relative error end to end is right, and may still be of no use."""
+
+
+class Error(NamedTuple):
+    """A relative L2 error of one tensor, in one variant of data."""
+
+    size: float
+    tensor: str
+    variant: str = ""
+
+
+@dataclass(frozen=True)
+class Headline:
+    nodes: int
+    """Those that were to be judged, without any that no result depends on."""
+    alone: int
+    """Those that were judged from their own operands, and in no span with others."""
+    unjudged: int
+    """Those that the node-by-node stage ran without judging, even in a span."""
+    hidden_at_node: Error | None
+    hidden_end_to_end: Error | None
+    """The largest error that each stage would have passed. None if it passed no tensor."""
+    matched: int
+    unmatched: int
+    """The tensors of a dump, apart from its inputs and weights."""
+    drift: Error | None
+    """The largest error end to end of a run that passed, if it is above MOST_DRIFT."""
+    dtype: str
+    by_yardstick: bool
+    """False if the user gave a tolerance, which says nothing of what honest rounding explains."""
+
+    @property
+    def mostly_unmatched(self) -> bool:
+        return self.unmatched > self.matched
+
+    @property
+    def dtype_too_narrow(self) -> bool:
+        return self.drift is not None and self.by_yardstick
+
+    @property
+    def warnings(self) -> list[str]:
+        """A few words for each reason not to take the verdict at face value."""
+        found = ["most tensors unmatched"] * self.mostly_unmatched
+        return [*found, f"but off by {percent(self.drift.size)}"] if self.drift else found
+
+    def sentences(self) -> Iterator[str]:
+        if self.drift:
+            yield self._of_drift(self.drift)
+        if self.mostly_unmatched:
+            yield (
+                f"Most of the dump matched nothing in the graph, and was not judged: {self.unmatched} of its "
+                f"{self.unmatched + self.matched} tensors, apart from inputs and weights. --rename maps names."
+            )
+        if self.nodes:
+            share = 100 * self.alone // self.nodes  # rounded down, so that 100% means every node
+            rest = f", and {self.unjudged} not even in a span" * bool(self.unjudged)
+            yield f"{self.alone} of {self.nodes} nodes ({share}%) were judged alone{rest}."
+        stages = (("node by node", self.hidden_at_node), ("end to end", self.hidden_end_to_end))
+        if hidden := [
+            f"{_amount(error)} {stage}" + f" ('{error.tensor}')" * bool(error.size) for stage, error in stages if error
+        ]:
+            yield f"The largest error that could have hidden: {', '.join(hidden)}."
+
+    def _of_drift(self, drift: Error) -> str:
+        off = f"'{drift.tensor}' is off by {percent(drift.size)} end to end" + f" with {drift.variant}" * bool(
+            drift.variant
+        )
+        if not self.by_yardstick:
+            return f"It is within the given tolerance, but {off}."
+        right = "Every kernel is right" if self.alone == self.nodes else "No kernel was found wrong"
+        return f"{right}, but {self.dtype} cannot carry this model on this data: {off}."
+
+
+def _amount(error: Error) -> str:
+    return "none" if not error.size else percent(error.size) if error.size < 1 else "100% or more"
+
+
+def percent(share: float) -> str:
+    """Two digits. A share that would need many zeros is a plain number, as 2.4e-07."""
+    return f"{share:.1e}" if not 1e-4 <= share < 10 else f"{float(f'{100 * share:.2g}'):g}%"
