@@ -30,8 +30,6 @@ def complaint(path: Path, suffix: str, error: Exception) -> str:
         return f"{path} is a {real} file under another name; rename it"
     if isinstance(error, pickle.UnpicklingError):
         return _refused_pickle(path, str(error))
-    if "allow_pickle" in str(error):
-        return f"{path} holds Python objects, which graphc does not unpickle; save each array under a name of its own"
     if isinstance(error, json.JSONDecodeError):
         rest = error.doc[error.pos :].strip()
         found = f"it has {rest.splitlines()[0][:20]!r}" if rest else "it ends, and may be cut short"

@@ -132,10 +132,20 @@ def _read_npz(path: Path) -> Mapping[str, Any]:
             raise ValueError("it is a zip file with no array in it")
         size = sum(entry.file_size for entry in archive.infolist())
     arrays = np.load(path, allow_pickle=False)
+
+    def read(name: str) -> Any:
+        try:
+            return arrays[name]
+        except ValueError as error:
+            if "allow_pickle" not in str(error):
+                raise
+            way_out = "graphc does not unpickle; save each array under a name of its own"
+            raise GraphcError(f"'{name}' in {path} holds Python objects, which {way_out}") from None
+
     if size > _NPZ_READ_AT_ONCE:
-        return _lazy(path, arrays.files, arrays.__getitem__)
+        return _lazy(path, arrays.files, read)
     with arrays:
-        return dict(arrays)
+        return {name: read(name) for name in arrays.files}
 
 
 def _unpickle(path: Path) -> Any:
