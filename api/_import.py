@@ -21,6 +21,7 @@ from .compiler.importers.to_spec.text import spec_text
 from .compiler.ir import Graph
 from .compiler.spec import loader
 from .compiler.spec.callees import SPEC_SUFFIXES
+from .runtimes.files.folders import CONFIG, USUAL, library_file
 from .runtimes.files.hub import download
 from .runtimes.files.lazy import Lazy
 from .runtimes.files.safetensors_format import METADATA, Reader, write
@@ -66,11 +67,12 @@ def translated(
 ) -> Imported:
     """A spec that loads, and its weights as torch tensors."""
     if isinstance(source, str) and source.startswith("hf:"):
-        name, source = source.rpartition("/")[2], download(source[3:])
+        name, source = source[3:].partition("@")[0].rpartition("/")[2], download(source[3:])
     else:
         name = ""
-    if weights is None and isinstance(source, str | os.PathLike) and Path(source, "config.json").is_file():
-        weights = source
+    own_weights = False
+    if weights is None and isinstance(source, str | os.PathLike) and Path(source, CONFIG).is_file():
+        weights, own_weights = source, library_file(Path(source)) is not None
     if isinstance(example_inputs, str | os.PathLike):
         example_inputs = {key: as_tensor(value, f"'{key}'") for key, value in read_tensors(example_inputs).items()}
     if not isinstance(shapes, Mapping) or not all(isinstance(each, str | Sequence) for each in shapes.values()):
@@ -79,7 +81,8 @@ def translated(
     forms = {input: _form(input, shape, sizes) for input, shape in shapes.items()}
     start, end = ([names] if isinstance(names, str) else names for names in (from_tensors, to_tensors))
     found = None if weights is None else read_tensors(weights)
-    imported = importers.read(source, Request(example_inputs, forms, sizes, dynamic_shapes, found, start, end, name))
+    request = Request(example_inputs, forms, sizes, dynamic_shapes, found, start, end, name, own_weights)
+    imported = importers.read(source, request)
     try:
         graph = loader.load(imported.spec)
     except GraphcError as error:
@@ -123,7 +126,7 @@ def spec_path(output: str | os.PathLike[str], *sources: object) -> Path:
         raise GraphcError(f"the weights would overwrite {beside}, which this import reads; choose another output")
     if os.path.exists(beside) and not _is_imported(beside):
         raise GraphcError(f"the weights would overwrite {beside}, which no import wrote; choose another output")
-    if is_given(path.parent) and not any(path.parent.glob("model.safetensors*")):  # that, or its index, is read first
+    if is_given(path.parent) and (beside.name in USUAL or not library_file(path.parent)):
         raise GraphcError(f"{beside} would be taken for a part of the checkpoint there; write to another folder")
     _check_is_spec(path)
     return path

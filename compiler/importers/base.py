@@ -31,6 +31,8 @@ class Request:
     to_tensors: Sequence[str] = ()
     name: str = ""
     """The model's name, where the source's path does not show it."""
+    own_weights: bool = False
+    """Whether `weights` were read from the source's folder, in which its own framework finds a checkpoint too."""
 
     def examples_by_name(self, names: Sequence[str]) -> dict[str, Any] | None:
         """`names` are those of the model's inputs, for examples that come in order."""

@@ -9,6 +9,8 @@ import re
 import zipfile
 from pathlib import Path
 
+from .pickles import STAND_INS, STAND_INS_SINCE
+
 
 def complaint(path: Path, suffix: str, error: Exception) -> str:
     """`suffix` stands for the format that the file was read as."""
@@ -53,7 +55,8 @@ def _real_suffix(start: bytes, entries: set[str]) -> str | None:
 
 def _refused_pickle(path: Path, reason: str) -> str:
     if found := re.search(r"(?:GLOBAL|Unsupported class) ([\w.]+)", reason):
-        return f"{path} holds more than plain tensors, such as {found[1]}; save a state dict instead"
+        newer = f", or use torch {STAND_INS_SINCE} or later" if found[1] in STAND_INS else ""
+        return f"{path} holds more than plain tensors, such as {found[1]}; save a state dict instead{newer}"
     if f"Unsupported operand {pickle.FRAME[0]}" in reason:
         return f"{path} has a pickle protocol that torch cannot read safely; use torch.save with its default one"
     return f"{path} holds more than plain tensors, or is damaged; save a state dict instead"

@@ -2,24 +2,56 @@
 
 from __future__ import annotations
 
+import functools
+import glob
 import os
 from pathlib import Path
 
 from ...compiler.errors import GraphcError
+from .folders import ADAPTER_CONFIG, CONFIG, USUAL, library_names, shards_of
+
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 def located(source: str | os.PathLike[str]) -> Path:
-    """The path itself, or for `hf:OWNER/MODEL` the folder that it is fetched to."""
+    """The path itself, or for `hf:OWNER/MODEL[@REVISION]` the folder that it is fetched to."""
     return download(str(source)[3:]) if str(source).startswith("hf:") else Path(source)
 
 
 def download(model: str) -> Path:
-    """The folder of the model's safetensors weights and configuration, from the local cache if they are there."""
+    """A folder with the model's configuration and one checkpoint: the one that the transformers library would take.
+
+    Files that are in the local cache are not fetched again.
+    """
+    fetch = functools.cache(functools.partial(_fetch, model))
+    for name in library_names(fetch(USUAL[0])):
+        if (path := fetch(glob.escape(name)) / name).is_file():
+            return fetch(*map(glob.escape, (name, *sorted(shards_of(path)))))
+    if any((folder := fetch("model*.safetensors*")).glob("model*.safetensors")):
+        return folder
+    if (folder / ADAPTER_CONFIG).is_file():
+        raise GraphcError(f"hf:{model} holds only an adapter; merge it into its base model with peft, and save that")
+    raise GraphcError(f"hf:{model} holds no checkpoint: it has none of {', '.join(library_names(folder))}")
+
+
+def _fetch(model: str, *patterns: str) -> Path:
     try:
         from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
     except ImportError:
         raise GraphcError(f"reading hf:{model} needs the Hub's client: pip install huggingface_hub") from None
+    repo, at, revision = model.partition("@")
+    if at and not revision:
+        raise GraphcError(f"hf:{model} has no branch, tag or commit after its @")
     try:
-        return Path(snapshot_download(model, allow_patterns=["model*.safetensors*", "config.json"]))
+        wanted = [CONFIG, ADAPTER_CONFIG, *patterns]
+        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=wanted))
+    except GatedRepoError:
+        reason = f"the model is gated; ask for access on its page on the Hub, and then {_LOG_IN}"
+    except RepositoryNotFoundError:
+        reason = f"there is no such model, or it is private; check the name, and for a private one {_LOG_IN}"
+    except RevisionNotFoundError:
+        reason = f"{repo} has no branch, tag or commit '{revision or 'main'}'"
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        raise GraphcError(f"cannot fetch hf:{model}: {str(error).strip().splitlines()[0]}") from None
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    raise GraphcError(f"cannot fetch hf:{model}: {reason}")

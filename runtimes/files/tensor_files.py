@@ -6,15 +6,12 @@ import contextlib
 import errno
 import json
 import os
-import pickle
-import tarfile
-import warnings
 import zipfile
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path, PureWindowsPath
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 import torch
@@ -24,8 +21,10 @@ from ...compiler.atomic import whole_file
 from ...compiler.errors import GraphcError, listing
 from . import safetensors_format
 from .complaints import complaint
+from .folders import checkpoint_files, leaves_its_folder
 from .hub import located
 from .lazy import Lazy, merged
+from .pickles import Unread, UnreadArray, unpickle
 from .safetensors_format import METADATA, Layout, Reader
 
 TensorSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -37,11 +36,6 @@ _RANKS = "graphc.ranks"
 WRITABLE = (".safetensors", ".npz")
 _PICKLED = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar")
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
-_CHECKPOINTS = (
-    *("*.safetensors.index.json", "model.safetensors", "*.safetensors"),
-    *("*.bin.index.json", "*model.bin", "*model-*-of-*.bin"),
-)
-"""What a folder is searched for, in order."""
 _NPZ_READ_AT_ONCE = 32 << 20
 """A larger archive stays open, and each array is read when it is asked for."""
 
@@ -98,7 +92,7 @@ def _read_file(path: Path) -> Mapping[str, Any]:
             if isinstance(content, dict) and isinstance(content.get("weight_map"), dict):
                 return _read_shards(path, content["weight_map"])
         elif suffix == ".pt":
-            content = _unpickle(path)
+            content = unpickle(path)
         else:
             raise GraphcError(f"{path} is not a tensor file: graphc reads .safetensors, .npz, .pt, .pth and .json")
     if not isinstance(content, dict):
@@ -123,7 +117,11 @@ def _unwrapped(content: dict[Any, Any], label: str) -> Mapping[str, Any]:
         if not inner:
             break
         content = content[inner[0]]
-    return {str(name): value for name, value in content.items()}
+    if arrays := [str(name) for name, value in content.items() if isinstance(value, UnreadArray)]:
+        raise GraphcError(f"{label} holds {listing(arrays)} as numpy arrays, which graphc does not unpickle")
+    tensors: Any = OrderedDict((str(name), value) for name, value in content.items() if not isinstance(value, Unread))
+    tensors._metadata = getattr(content, "_metadata", None)  # the versions of a torch module's parts, for its loader
+    return cast(Mapping[str, Any], tensors)
 
 
 def _read_npz(path: Path) -> Mapping[str, Any]:
@@ -148,18 +146,6 @@ def _read_npz(path: Path) -> Mapping[str, Any]:
         return {name: read(name) for name in arrays.files}
 
 
-def _unpickle(path: Path) -> Any:
-    zipped = zipfile.is_zipfile(path)
-    if not zipped:
-        # Before 2.6, torch unpickles anything in its oldest format, a tar file, whatever `weights_only` says.
-        with contextlib.suppress(tarfile.TarError), tarfile.open(path, "r:") as archive:
-            if archive.next() is not None:
-                raise pickle.UnpicklingError
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they come before a failure, and advise an unsafe way to load
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
-
-
 def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
         raise GraphcError(f"{path} gives '{repeated[0]}' more than once")
@@ -169,7 +155,7 @@ def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]
 def _read_shards(index: Path, places: Mapping[str, Any]) -> Mapping[str, Any]:
     """A shard may be a link, as in the Hub's cache, but its name must not lead out of the index's folder."""
     for name, shard in places.items():
-        if not isinstance(shard, str) or _leaves_its_folder(shard) or shard.lower().endswith(".json"):
+        if not isinstance(shard, str) or leaves_its_folder(shard) or shard.lower().endswith(".json"):
             raise GraphcError(f"{index} puts '{name}' in {shard!r}, which is not a tensor file inside its folder")
     names = sorted(set(places.values()))
     if missing := [name for name in names if not os.path.isfile(index.parent / name)]:
@@ -179,21 +165,11 @@ def _read_shards(index: Path, places: Mapping[str, Any]) -> Mapping[str, Any]:
     return merged(*shards.values(), Lazy(placed))
 
 
-def _leaves_its_folder(name: str) -> bool:
-    """On any system: Windows takes both kinds of slash."""
-    path = PureWindowsPath(name)
-    return bool(path.anchor) or ".." in path.parts or "\0" in name
-
-
 def _read_folder(folder: Path) -> Mapping[str, Any]:
-    for pattern in _CHECKPOINTS:
-        # macOS leaves a hidden `._NAME` beside each file that it copies to another system.
-        if paths := sorted(path for path in folder.glob(pattern) if not path.name.startswith(".")):
-            parts = [_read_file(path) for path in paths]
-            if len(whole := merged(*parts)) < sum(map(len, parts)):
-                raise GraphcError(f"several files in {folder} hold the same tensors; name the one to read")
-            return whole
-    raise GraphcError(f"{folder} holds no checkpoint: there is no .safetensors or pytorch_model.bin file in it")
+    parts = [_read_file(path) for path in checkpoint_files(folder)]
+    if len(whole := merged(*parts)) < sum(map(len, parts)):
+        raise GraphcError(f"several files in {folder} hold the same tensors; name the one to read")
+    return parts[0] if len(parts) == 1 else whole
 
 
 def is_simulated(source: TensorSource) -> bool:
@@ -240,7 +216,7 @@ def write_tensors(
     pairs = ((name, tensors[name]) for name in layout) if isinstance(tensors, Mapping) else tensors
     zipped = path.suffix.lower() == ".npz"
     for name in layout:
-        if _leaves_its_folder(name) if zipped else name == METADATA:
+        if leaves_its_folder(name) if zipped else name == METADATA:
             other = WRITABLE[not zipped]
             raise GraphcError(f"cannot write {path}: no tensor in it may be called {name!r}; write a {other} file")
     marks = (_SIMULATED if simulated else {}) | ({_RANKS: str(ranks)} if ranks > 1 else {})

@@ -21,6 +21,7 @@ from ...runtimes.files.tensor_files import BEFORE
 from ...runtimes.tensors import as_tensor, conform
 
 _WRAPPER_PREFIXES = ("", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module.")
+_BASE = "model."
 _MOST_DESCRIBED = 20
 """Further weights that do not fit are only named."""
 
@@ -33,12 +34,12 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __init__(self, graph: Graph, source: Mapping[str, Any], only: Mapping[str, Declaration] | None = None) -> None:
         self._weights = graph.weights if only is None else only
-        self._source = source
+        self._source, self._keys = source, _stored_keys(graph, source)
         self._aliases: dict[str, list[str]] = {}
         for name, weight in graph.weights.items():
             self._aliases.setdefault(weight.tied_to or name, []).append(name)
         if problems := {n: found for n, w in self._weights.items() if not w.tied_to and (found := self._problem(n))}:
-            raise GraphcError(self._refusal(graph, problems))
+            raise GraphcError(self._refusal(problems))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._weights)
@@ -73,7 +74,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return (block.mT if transposed else block for key in keys for block in split(key))
 
     def _own_keys(self, name: str) -> list[str]:
-        return [key for alias in self._aliases[name] if (key := _key(alias, self._source))]
+        return [key for alias in self._aliases[name] if (key := self._keys.get(alias))]
 
     def place(self, name: str) -> tuple[list[str], bool]:
         """Where the weight is stored, and whether it is stored transposed."""
@@ -81,14 +82,14 @@ class Checkpoint(Mapping[str, Tensor]):
         for key in self._own_keys(name)[:1]:
             if weight.sources != (name,) or (weight.transpose and self._stored(key).shape == weight.type.shape):
                 return [key], False
-        return [_key(key, self._source) or key for key in weight.sources or (name,)], weight.transpose
+        return [self._keys.get(key, key) for key in weight.sources or (name,)], weight.transpose
 
     def _stored(self, key: str) -> Tensor:
         return as_tensor(self._source[key], f"the weight '{key}'")
 
-    def _refusal(self, graph: Graph, problems: Mapping[str, str]) -> str:
+    def _refusal(self, problems: Mapping[str, str]) -> str:
         """A near name is one that no other weight reads."""
-        used = {_key(key, self._source) for name, weight in graph.weights.items() for key in (name, *weight.sources)}
+        used = set(self._keys.values())
         spare, names, lines = [key for key in self._source if key not in used], list(problems), []
         for name in names[:_MOST_DESCRIBED]:
             missing = [key for key in self.place(name)[0] if key not in self._source]
@@ -119,6 +120,22 @@ class Checkpoint(Mapping[str, Tensor]):
 
 def _key(name: str, source: Mapping[str, Any]) -> str | None:
     return next((prefix + name for prefix in _WRAPPER_PREFIXES if prefix + name in source), None)
+
+
+def _stored_keys(graph: Graph, source: Mapping[str, Any]) -> dict[str, str]:
+    """The source's key for each name and `from` of a weight that it has.
+
+    As in the transformers library, a checkpoint may lack `model.` before its keys, or have it where the spec does not.
+    Only one of the two may use that prefix, or two weights could be taken for each other.
+    """
+    names = {key for name, weight in graph.weights.items() for key in (name, *weight.sources)}
+    keys = {name: key for name in names if (key := _key(name, source))}
+    prefixes = tuple(wrapper + _BASE for wrapper in _WRAPPER_PREFIXES)
+    if any(name.startswith(_BASE) for name in names) != any(key.startswith(prefixes) for key in source):
+        others = {name: name.removeprefix(_BASE) if name.startswith(_BASE) else _BASE + name for name in names}
+        found = {name: key for name, other in others.items() if other not in names and (key := _key(other, source))}
+        keys = found | keys
+    return keys
 
 
 def weight_keys(graph: Graph, source: Mapping[str, Any]) -> set[str]:

@@ -15,7 +15,7 @@ from ..base import Imported, Request
 from .config import read_config
 from .library import Library
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_BASE, _EMBEDDING, _HEAD = "model.", "model.embed_tokens.weight", "lm_head.weight"
 _BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 """Older checkpoints hold these. The library computes them afresh too."""
 _ROPE_BYTES, _MANY_MEGABYTES = 8, 100  # a cosine and a sine in float32
@@ -25,6 +25,8 @@ def read(folder: Path, request: Request) -> Imported:
     request.allow_only("a Hugging Face model", "weights")
     prefill, decode = _shipped("llama_prefill"), _shipped("llama_decode")
     blocks, block_size = decode["params"]["blocks"], decode["params"]["block_size"]
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").exists():
+        raise GraphcError(f"{folder} holds only an adapter; merge it into its base model with peft, and save that")
     config = read_config(folder / "config.json", blocks * block_size)
     if request.weights is None:
         raise GraphcError(f"{folder} holds no checkpoint: there is no .safetensors or pytorch_model.bin file in it")
@@ -41,7 +43,7 @@ def read(folder: Path, request: Request) -> Imported:
         notes.append(f"The rope's tables take {megabytes:,} MB; the param `max_positions` makes them smaller.")
     if rows < positions:
         notes.append(f"Attention does not slide, so a position past the model's window of {window} tokens is an error.")
-    library = Library(folder, config, weights)
+    library = Library(folder, config, None if request.own_weights else request.weights)
     companion = Imported(decode, weights, library.decode(blocks, block_size), notes)
     return Imported(prefill, weights, library.prefill(), notes, {"decode": companion})
 
@@ -64,15 +66,16 @@ def _shipped(name: str) -> dict[str, Any]:
 
 def _used(checkpoint: Mapping[str, Any], graph: Graph, folder: Path) -> Mapping[str, Any]:
     wanted = [key for weight in graph.weights.values() for key in weight.sources]
-    places = {key: key for key in wanted}
-    if _HEAD not in places and _EMBEDDING not in checkpoint and _HEAD in checkpoint:
+    bare = not any(key.startswith(_BASE) for key in checkpoint)  # as saved from the decoder without its head
+    places = {key: key.removeprefix(_BASE) if bare else key for key in wanted}
+    if _HEAD not in places and places[_EMBEDDING] not in checkpoint and _HEAD in checkpoint:
         places[_EMBEDDING] = _HEAD  # of two tied tensors, a checkpoint may keep either
     if missing := [key for key, place in places.items() if place not in checkpoint]:
         raise GraphcError(f"the checkpoint of {folder} lacks what its config.json calls for: {listing(missing)}")
     taken = set(places.values())
     unused = [key for key in checkpoint if key not in taken and not key.endswith(_BUFFERS)]
     if _HEAD in unused:
-        head, table = checkpoint[_HEAD], checkpoint[_EMBEDDING]
+        head, table = checkpoint[_HEAD], checkpoint[places[_EMBEDDING]]
         if head.shape != table.shape or not (head == table).all():
             raise GraphcError(f"{folder} has tie_word_embeddings, but its {_HEAD} differs from its {_EMBEDDING}")
         unused.remove(_HEAD)

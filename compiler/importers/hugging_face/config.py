@@ -62,6 +62,7 @@ RUN_OPTIONS = {
 _HARMLESS = {
     *("_name_or_path", "_commit_hash", "transformers_version", "transformers.js_config", "is_llama_config"),
     *("unsloth_version", "unsloth_fixed", "id2label", "label2id", "num_labels", "problem_type", "tokenizer_class"),
+    "transformers_weights",
     *RUN_OPTIONS,
     # How it was trained
     *("initializer_range", "attention_dropout", "pretraining_tp", "gradient_checkpointing", "max_sequence_length"),
@@ -141,7 +142,8 @@ def read_config(path: Path, cached_tokens: int) -> Config:
         )
     family = FAMILIES[model_type]
     settings = _Settings(given, family.defaults, [])
-    if (architectures := settings.take("architectures")) not in (None, [family.architecture]):
+    without_head = family.architecture.replace("ForCausalLM", "Model")
+    if (architectures := settings.take("architectures")) not in (None, [family.architecture], [without_head]):
         settings.refuse("architectures", architectures, f"is not implemented; only {family.architecture} is")
     newer, older = settings.take("dtype"), settings.take("torch_dtype")
     if (dtype := newer or older) not in (None, *_DTYPES):

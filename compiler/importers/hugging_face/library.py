@@ -11,11 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import GraphcError
+from ...errors import GraphcError, TargetError, listing
 from ..base import Original
 from .config import FAMILIES, RUN_OPTIONS, Config
+from .loading import from_pretrained, release
 
 _FRAMEWORK = "transformers"
+_OLDEST, _WITH_ROPE_PARAMETERS = (4, 51), (5, 0)
+"""Releases of the library. An older one would pass over that key of a configuration."""
 _LENGTHS = (19, 6)
 _FARTHEST = 1024
 """Far enough for Llama 3's rope scaling to show, and near enough for the library's float32 angles."""
@@ -24,7 +27,8 @@ _FARTHEST = 1024
 class Library:
     """It computes in float32, and the specs are checked in that: half precision's tolerance would hide much."""
 
-    def __init__(self, folder: Path, config: Config, weights: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, config: Config, weights: Mapping[str, Any] | None) -> None:
+        """Without `weights` it reads those of the folder itself, so the check also covers graphc's reading of them."""
         self.folder, self.config, self.weights = folder, config, weights
         window = config.params["window"]
         self.positions = min(config.params["max_positions"], _FARTHEST, *[window] * isinstance(window, int))
@@ -68,19 +72,21 @@ class Library:
             import transformers
         except ImportError:
             raise GraphcError("checking against the original needs its library: pip install transformers") from None
-        kind = getattr(transformers, FAMILIES[self.config.model_type].architecture)
-        state = {key: torch.as_tensor(self.weights[key]).float() for key in self.weights}
         given = json.loads((self.folder / "config.json").read_bytes())
+        if release() < (oldest := _WITH_ROPE_PARAMETERS if "rope_parameters" in given else _OLDEST):
+            needed, found = ".".join(map(str, oldest)), transformers.__version__
+            raise TargetError(f"checking this model needs transformers {needed} or later, and this is {found}")
+        kind = getattr(transformers, FAMILIES[self.config.model_type].architecture)
         # Only training reads the padding token, and the library refuses one that is past the vocabulary.
         config = kind.config_class(**{key: given[key] for key in given.keys() - {*RUN_OPTIONS, "pad_token_id"}})
-        logging: Any = transformers.logging
-        shows_bars = logging.is_progress_bar_enabled()
-        logging.disable_progress_bar()
-        try:
-            return kind.from_pretrained(None, config=config, state_dict=state, dtype=torch.float32).eval()
-        finally:
-            if shows_bars:
-                logging.enable_progress_bar()
+        if self.weights is None:
+            model, report = from_pretrained(kind, self.folder, config, torch.float32)
+        else:
+            state = {key: torch.as_tensor(self.weights[key]).float() for key in self.weights}
+            model, report = from_pretrained(kind, None, config, torch.float32, state_dict=state)
+        if missing := sorted(report["missing_keys"]):
+            raise TargetError(f"the spec is not checked: the transformers library does not find {listing(missing)}")
+        return model
 
     def _logits(self, ids: Any, positions: Any, cache: Any = None) -> Any:
         import torch

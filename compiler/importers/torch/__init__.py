@@ -10,8 +10,9 @@ import torch
 from ...errors import GraphcError
 from ..base import Imported, Request
 from ..to_spec.finishing import conclude
+from .checkpoints import with_weights
 from .exporting import exported, loaded, of_program
-from .modules import blamed, copied, from_file, with_weights
+from .modules import blamed, copied, from_file
 from .program import built
 
 

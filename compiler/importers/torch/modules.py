@@ -8,14 +8,13 @@ import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
-from ...errors import GraphcError, listing, suggest
+from ...errors import GraphcError, suggest
 
 
 @contextlib.contextmanager
@@ -61,28 +60,6 @@ def from_file(path: Path, name: str) -> nn.Module:
 def copied(module: nn.Module) -> nn.Module:
     with blamed(f"{type(module).__name__} cannot be copied to take the weights; load them into it first"):
         return copy.deepcopy(module)
-
-
-def with_weights(module: nn.Module, weights: Mapping[str, Any]) -> nn.Module:
-    """The module, which now has them. Every one that is missing or misshapen is listed."""
-    own, found, problems = module.state_dict(keep_vars=True), {}, []
-    keys = {key.removeprefix("module.").removeprefix("_orig_mod."): key for key in weights} | {k: k for k in weights}
-    given = {id(tensor) for name, tensor in own.items() if name in keys}
-    for name, tensor in own.items():
-        if name in keys:
-            found[name] = torch.as_tensor(weights[keys[name]])
-            if found[name].shape != tensor.shape:
-                problems.append(f"'{name}' must be {list(tensor.shape)}, and is {list(found[name].shape)}")
-        elif id(tensor) not in given and not name.endswith("num_batches_tracked"):
-            problems.append(f"'{name}' is missing" + suggest(name, keys.keys() - own.keys()))
-    buffers = dict(module.named_buffers())
-    used = {keys[name] for name in (*own, *buffers) if name in keys}
-    if unused := [key for key in weights if key not in used]:
-        problems.append(f"the module has no {listing(unused)}")
-    if problems:
-        raise GraphcError("the weights do not fit the module:\n  " + "\n  ".join(problems))
-    module.load_state_dict(found, strict=False)
-    return module
 
 
 @contextlib.contextmanager

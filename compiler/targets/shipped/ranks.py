@@ -120,16 +120,21 @@ def read_own(name: str, entry: Entry, stored: Sequence[Any], transposed: bool = 
 
 
 def checkpoint_files(path: Path) -> list[Path]:
-    """The file itself. Of a folder, those that its index lists, else model.safetensors, else all."""
+    """The file itself. Of a folder, the one that config.json names or model.safetensors, else an index's, else all."""
     if not path.is_dir():
         return [path]
-    listed = set()
-    for index in path.glob("*.safetensors.index.json"):
+    named = None
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        named = json.loads((path / "config.json").read_bytes()).get("transformers_weights")
+    usual = [str(named)] if named else ["model.safetensors", "model.safetensors.index.json"]
+    chosen = [path / name for name in usual if named or (path / name).exists()][:1]
+    listed = {file for file in chosen if file.suffix != ".json"}
+    for index in sorted({*(chosen or path.glob("*.safetensors.index.json"))} - listed):
         try:
             listed |= {path / Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()}
         except (ValueError, KeyError, TypeError, AttributeError):
             raise SignatureError(f"cannot read {index}: it has no weight_map from names to files") from None
-    return sorted(listed or list(path.glob("model.safetensors")) or path.glob("*.safetensors"))
+    return sorted(listed or path.glob("*.safetensors"))
 
 
 def read_weights(path: Path, entries: Entries) -> dict[str, Tensor]:
@@ -146,8 +151,11 @@ def read_weights(path: Path, entries: Entries) -> dict[str, Tensor]:
         if twice := files.keys() & file.keys() & wanted:
             raise SignatureError(f"several files in {path} hold '{min(twice)}'; name the one to read")
         files |= dict.fromkeys(file.keys(), file)
+    # A decoder that was saved without its head has no `model.` before its keys.
+    bare = set() if any(key.startswith("model.") for key in files) else files.keys() - wanted
     for name, entry in entries.items():
         keys, transposed = entry.get("from", [name]), entry.get("transpose", False)
+        keys = [short if (short := key.removeprefix("model.")) in bare else key for key in keys]
         if name in files and (keys != [name] or files[name].get_slice(name).get_shape() == entry["shape"]):
             keys, transposed = [name], False
         if missing := [key for key in keys if key not in files]:

@@ -1,5 +1,6 @@
 """Small random models made by the transformers library, imported and compared with that library."""
 
+import itertools
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from support import SMOLLM2, assert_verified
 import graphc
 from graphc.compiler.importers import hugging_face
 from graphc.compiler.importers.base import Request
+from graphc.runtimes.files import tensor_files
 from graphc.runtimes.files.tensor_files import read_tensors
 
 SIZES = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -190,13 +192,93 @@ def test_buffers_and_a_copy_of_the_tied_head_are_left_out(tmp_path):
     assert set(read(tmp_path).weights) == set(weights)
 
 
-def test_a_tied_table_may_be_stored_as_the_head(tmp_path):
+def test_a_tied_table_may_be_stored_as_the_head(tmp_path, command):
     model = make(tmp_path, "llama3")
     weights = load_file(tmp_path / "model.safetensors")
     weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
     (tmp_path / "model.safetensors").unlink()
     save_file(weights, tmp_path / "model.safetensors")
     assert max(errors(read(tmp_path), model)) < 2e-5
+    assert command("import", ".", "-o", "m.yaml").count("matches the original in") == 2
+
+
+def stored_as(folder, name, model):
+    """Adds a checkpoint under one of the names that the library knows."""
+    state = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    save = (lambda part, path: save_file(part, path, {"format": "pt"})) if "safetensors" in name else torch.save
+    if not name.endswith(".json"):
+        return save(state, folder / name)
+    stem, suffix = name.split(".")[:2]
+    places = {key: f"{stem}-0000{1 + index % 2}-of-00002.{suffix}" for index, key in enumerate(state)}
+    for shard in set(places.values()):
+        save({key: state[key] for key in state if places[key] == shard}, folder / shard)
+    return (folder / name).write_text(json.dumps({"metadata": {}, "weight_map": places}))
+
+
+NAMES = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
+
+
+@pytest.mark.parametrize(
+    ("names", "settings"),
+    [
+        *((pair, {}) for pair in itertools.combinations(NAMES, 2)),
+        (("pytorch_model.bin", "consolidated.safetensors"), {}),
+        (("model.safetensors.index.json", "model_old.safetensors.index.json"), {}),
+        (("tuned[1].safetensors", "model.safetensors"), {"transformers_weights": "tuned[1].safetensors"}),
+    ],
+    ids=str,
+)
+def test_of_two_checkpoints_the_librarys_is_read_and_a_warning_says_so(tmp_path, caplog, names, settings):
+    model = make(tmp_path, "mistral")
+    (tmp_path / "model.safetensors").unlink()
+    edit(tmp_path, **settings)
+    for name in names:
+        model.lm_head.weight.normal_()
+        stored_as(tmp_path, name, model)
+    expected = type(model).from_pretrained(tmp_path).lm_head.weight
+    assert torch.equal(graphc.import_model(tmp_path)[1]["lm_head.weight"], expected)
+    assert f"more than one checkpoint: graphc reads {names[0]}, and not {names[1].split('.')[0]}" in caplog.text
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_adapter_is_named_and_is_not_taken_for_the_weights(tmp_path, caplog, name):
+    model = make(tmp_path, "mistral")
+    (tmp_path / "model.safetensors").unlink()
+    stored_as(tmp_path, name, model)
+    assert read_tensors(tmp_path).keys() == model.state_dict().keys() and not caplog.messages
+    save_file({"base_model.model.lm_head.lora_A.weight": torch.ones(1)}, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert read_tensors(tmp_path).keys() == model.state_dict().keys()
+    assert "an adapter (adapter_model.safetensors), which graphc does not apply" in caplog.text
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(graphc.GraphcError, match="only an adapter"):
+        graphc.import_model(tmp_path)
+
+
+def test_the_check_sees_that_the_wrong_files_were_read(tmp_path, command, monkeypatch):
+    model = make(tmp_path / "model", "mistral")
+    model.lm_head.weight.normal_()
+    stored_as(tmp_path / "model", "pytorch_model.bin", model)
+    chosen = command("import", "model", "--weights", "model/pytorch_model.bin", "-o", "m.yaml")
+    assert chosen.count("matches the original in") == 2
+    monkeypatch.setattr(tensor_files, "checkpoint_files", lambda folder: [folder / "pytorch_model.bin"])
+    assert "m.yaml does not match" in command("import", "model", "-o", "m.yaml", status=1)
+
+
+def test_an_import_does_not_write_weights_that_would_hide_the_checkpoint(tmp_path, command):
+    model = make(tmp_path / "llm", "mistral")
+    (tmp_path / "llm/model.safetensors").unlink()
+    stored_as(tmp_path / "llm", "model.safetensors.index.json", model)
+    assert "a part of the checkpoint" in command("import", "llm", "-o", "llm/model.yaml", status=2)
+
+
+def test_a_decoder_that_was_saved_without_its_head(tmp_path, command):
+    model = make(tmp_path / "whole", "qwen2")
+    model.model.save_pretrained(tmp_path / "bare")
+    assert "embed_tokens.weight" in load_file(tmp_path / "bare/model.safetensors")
+    assert command("import", "bare", "-o", "m.yaml").count("matches the original in") == 2
+    logits = graphc.compile(tmp_path / "m.yaml", "torch", tmp_path / "bare")(prompt([3, 1, 4]))["logits"]
+    assert error(logits, model(torch.tensor([[3, 1, 4]])).logits[0]) < 2e-5
 
 
 def test_settings_that_leave_the_arithmetic_alone_pass_the_check(tmp_path, command):

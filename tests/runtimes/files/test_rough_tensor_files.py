@@ -1,7 +1,9 @@
 """Tensor files as people save them, and damaged ones, through every way in."""
 
 import argparse
+import datetime
 import errno
+import fractions
 import io
 import json
 import os
@@ -9,6 +11,7 @@ import runpy
 import subprocess
 import sys
 import tarfile
+import types
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +84,7 @@ SAVED = {
     "wrapped.ckpt": lambda path: torch.save({"epoch": 3, "state_dict": WEIGHTS}, path),
     "parallel.pth": lambda path: torch.save({"state_dict": prefixed("module.")}, path),
     "best.pth.tar": lambda path: torch.save({**TRAINING, "state_dict": prefixed("module.")}, path),
+    "lightning.ckpt": lambda path: torch.save({"epoch": 3, "state_dict": prefixed("model.")}, path),
     "twice wrapped.pt": lambda path: torch.save({"model": {"state_dict": WEIGHTS}}, path),
     "own key.pt": lambda path: torch.save({**TRAINING, "net": WEIGHTS}, path),
     "compiled.safetensors": lambda path: save_file(prefixed("_orig_mod.module."), path),
@@ -145,6 +149,42 @@ def refusal(request, command, run_py, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", SAVED)
 def test_weights_as_people_save_them_give_the_same_values(tmp_path, name):
     assert graphc.compile(GRAPH, "torch", saved(tmp_path, name))(INPUTS)["y"].tolist() == Y
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("weights", [{"model": WEIGHTS}, {"net": WEIGHTS}, WEIGHTS], ids=["usual key", "own", "flat"])
+def test_the_settings_of_a_training_run_are_passed_over(tmp_path, weights, zipped):
+    settings = {
+        "args": argparse.Namespace(lr=0.1, data=tmp_path, sizes=types.SimpleNamespace(layers=[1, 2])),
+        "best": np.float64(0.9),
+        "run": {
+            "started": datetime.datetime.now(datetime.timezone.utc),
+            "random": np.random.RandomState(0).get_state(),
+        },
+    }
+    torch.save({**weights, **settings}, path := tmp_path / "last.pth", _use_new_zipfile_serialization=zipped)
+    if torch.__version__ < "2.6":
+        with pytest.raises(GraphcError, match=r"argparse\.Namespace.*use torch 2\.6"):
+            read_tensors(path)
+        return
+    allowed = set(torch.serialization.get_safe_globals())
+    assert graphc.compile(GRAPH, "torch", path)(INPUTS)["y"].tolist() == Y
+    assert "args" not in read_tensors(path) and set(torch.serialization.get_safe_globals()) == allowed
+
+
+def test_code_inside_the_settings_is_still_refused(tmp_path):
+    torch.save({"model": WEIGHTS, "args": argparse.Namespace(x=Touch(tmp_path / "touched"))}, tmp_path / "w.pt")
+    with pytest.raises(GraphcError, match="more than plain tensors"):
+        read_tensors(tmp_path / "w.pt")
+    assert not (tmp_path / "touched").exists()
+
+
+def test_the_prefix_of_a_base_model_never_makes_one_weight_stand_for_another():
+    nodes = [{"op": "sub", "in": ["model.w", "w"], "out": "z"}, {"op": "add", "in": ["z", "x"], "out": "y"}]
+    graph = graphc.load(spec(nodes, inputs={"x": [1]}, weights={"model.w": [1], "w": [1]}))
+    for given, missing in (("w", "model.w"), ("model.w", "w")):
+        with pytest.raises(GraphcError, match=f"'{missing}' is missing"):
+            graphc.compile(graph, "torch", {given: torch.ones(1)})
 
 
 def test_a_checkpoint_that_is_already_loaded_is_unwrapped_as_its_file_is():
@@ -303,8 +343,11 @@ def test_a_file_under_another_formats_name_is_told_apart_from_a_damaged_one(tmp_
 
 @pytest.mark.filterwarnings("error")
 def test_a_refused_pickle_says_what_was_in_the_way(tmp_path):
-    torch.save({"args": argparse.Namespace(), "state_dict": WEIGHTS}, path := tmp_path / "w.pt")
-    with pytest.raises(GraphcError, match=r"such as argparse\.Namespace"):
+    torch.save({"rate": fractions.Fraction(1, 3), "state_dict": WEIGHTS}, path := tmp_path / "w.pt")
+    with pytest.raises(GraphcError, match=r"such as fractions\.Fraction"):
+        read_tensors(path)
+    torch.save(each(torch.Tensor.numpy), path)
+    with pytest.raises(GraphcError, match=r"numpy"):
         read_tensors(path)
     torch.save(WEIGHTS, path, pickle_protocol=4)
     with pytest.raises(GraphcError, match="has a pickle protocol"):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from support.shipped import import_ranks
 
 from graphc.compiler.manifest import SignatureError
@@ -52,3 +53,15 @@ def test_an_index_without_a_weight_map_is_refused(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text("[]")
     with pytest.raises(SignatureError, match="it has no weight_map"):
         ranks.read_weights(tmp_path, {"w": SHARDED})
+
+
+def test_a_single_file_comes_before_shards_and_its_keys_may_lack_the_prefix(tmp_path):
+    entries = {"w": {"dtype": "float32", "shape": [1], "from": ["model.norm"]}}
+    for value, name in enumerate(["old", "model", "tuned"]):
+        save_file({"norm": torch.tensor([float(value)])}, tmp_path / f"{name}.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"norm": "old.safetensors"}}')
+    assert ranks.read_weights(tmp_path, entries)["w"].item() == 1
+    (tmp_path / "model.safetensors").unlink()
+    assert ranks.read_weights(tmp_path, entries)["w"].item() == 0
+    (tmp_path / "config.json").write_text('{"transformers_weights": "tuned.safetensors"}')
+    assert ranks.read_weights(tmp_path, entries)["w"].item() == 2
