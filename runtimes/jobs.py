@@ -29,6 +29,7 @@ def run(folder: str, device: str, weights: str, runs: list[Any]) -> None:
 def run_finished(folder: Path, device: str, weights: str, runs: list[Any], read: Read, write: Write) -> None:
     """Each run reads its inputs and state from files, which may also replace weights. It writes outputs and state."""
     manifest, session, had_own = Manifest.read(folder), None, False
+    get_runtime(manifest.data["target"]).use_full_float32(device)
     for sources, destination in runs:
         given = merged(*map(read_tensors, sources))
         state = {name: read(name, entry, given) for name, entry in manifest.state.items()}
@@ -47,6 +48,7 @@ def run_finished(folder: Path, device: str, weights: str, runs: list[Any], read:
 def differentiate(folder: str, device: str, weights: str, runs: list[Any], probes: str) -> None:
     """As `run`, but it writes the outputs and the gradients."""
     manifest = Manifest.read(Path(folder))
+    get_runtime(manifest.data["target"]).use_full_float32(device)
     for sources, destination in runs:
         given = merged(read_tensors(weights), *map(read_tensors, sources))
         inputs, own, state = (

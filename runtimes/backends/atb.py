@@ -40,6 +40,13 @@ class AtbRuntime(Runtime):
         note = "ATB was simulated on the CPU, by the rules of an Atlas A2. No Ascend device ran this."
         return [note] if self.simulated(device) else []
 
+    def use_full_float32(self, device: str) -> None:
+        if not self.simulated(device):
+            npu = importlib.import_module("torch_npu").npu
+            npu.set_device(device)  # first, since setting an option may start device 0
+            npu.matmul.allow_hf32 = False
+            npu.conv.allow_hf32 = False
+
     def place(self, tensor: Tensor, device: str) -> Tensor:
         return tensor if self.simulated(device) else tensor.to(device)
 

@@ -38,6 +38,13 @@ class Runtime:
         """What a pass on that device does not show. Every report repeats it."""
         return []
 
+    def use_full_float32(self, device: str) -> None:
+        """Stop devices from cutting float32 factors to 11 bits, as TF32 and HF32 do.
+
+        These are settings of the whole process, so only a worker whose results are judged calls this, before it loads.
+        """
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # for cuBLAS and cuDNN, whichever framework calls them
+
     def finish(self, folder: Path, device: str) -> None:
         """Add the files that need the framework to make, for a target with `needs_finishing`.
 

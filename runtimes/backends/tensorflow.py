@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import subprocess
 import sys
 
@@ -24,8 +25,15 @@ class TensorflowRuntime(ExportingRuntime):
 
     def caveats(self, manifest: Manifest, device: str) -> list[str]:
         if kind_of(device) == "cuda" and manifest.data["dtype"] == "float32":
-            return ["On a GPU, TensorFlow may multiply float32 as TF32. NVIDIA_TF32_OVERRIDE=0 turns that off."]
+            return ["TF32 was off in this run. In your own process, TensorFlow uses it by default."]
         return []
+
+    def use_full_float32(self, device: str) -> None:
+        super().use_full_float32(device)
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # as the artifact would, had it imported TensorFlow first
+        import tensorflow as tf
+
+        tf.config.experimental.enable_tensor_float_32_execution(False)
 
 
 @functools.cache

@@ -29,6 +29,7 @@ class _Artifact(Contender):
         self.folder, self.device, self.manifest = Path(folder), device, Manifest.read(Path(folder))
         self.weights, self.state = _loaded(weights), _loaded(state)
         self.runtime = get_runtime(self.manifest.data["target"])
+        self.runtime.use_full_float32(device)
         self._uses_cuda = kind_of(device) == "cuda" and self.runtime.place(torch.zeros(1), device).is_cuda
 
     def synchronise(self) -> None:

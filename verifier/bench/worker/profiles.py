@@ -65,7 +65,8 @@ def _onnx(path: Path, feeds: Mapping[str, Any], device: str) -> dict[str, float]
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix, options.log_severity_level = True, str(path), 4
     kind, index = kind_of(device), index_of(device)
-    provider = ("CUDAExecutionProvider", {"device_id": index}) if kind == "cuda" else "CPUExecutionProvider"
+    settings = {"device_id": index, "use_tf32": 0}  # as in the session that was timed
+    provider = ("CUDAExecutionProvider", settings) if kind == "cuda" else "CPUExecutionProvider"
     session = onnxruntime.InferenceSession(str(path), options, providers=[provider])
     for _ in range(CALLS):
         session.run(None, feeds)
