@@ -19,7 +19,7 @@ _FINDINGS_SHOWN = 3
 _ADVICE_SHOWN = 10
 
 
-def show(report: Report) -> None:
+def show(report: Report, *, all_advice: bool = False) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
     console.print(report.title, soft_wrap=True)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
@@ -55,7 +55,7 @@ def show(report: Report) -> None:
     lines += [f"Tensors passed, and the largest RMS error in yardsticks. The rule: {report.rule}.", *report.notes]
     lines += [f"{target} was left out: {reason}" for target, reason in report.left_out.items()]
     lines += [line for result in report.results for line in _details(result)]
-    lines += _advice(report.advice)
+    lines += _precision(report, all_advice=all_advice)
     console.print("\n".join(lines), soft_wrap=True)
 
 
@@ -66,9 +66,19 @@ def _verdict(result: Result, *, part_only: bool) -> Text:
     return Text(result.status + f" ({remarks})" * bool(remarks), colour)
 
 
+def _precision(report: Report, *, all_advice: bool) -> Iterator[str]:
+    remedy = report.remedy
+    kind = remedy and {"overflow": "overflow", "drift": "error"}[remedy.problem]
+    yield from _advice([item for item in report.advice if all_advice or item.kind == kind])
+    if remedy:
+        yield f"\n{remedy}"
+    elif all_advice and not report.advice:
+        yield "\nThere is no advice on precision. It is about the nodes that round to float16 or bfloat16."
+
+
 def _advice(advice: Sequence[Advice]) -> Iterator[str]:
     if advice:
-        yield "\nPrecision: the nodes to keep in float32 first"
+        yield "\nPrecision: the nodes that need a wider dtype first"
     for item in advice[:_ADVICE_SHOWN]:
         others = f" and {len(item.nodes) - 1} more of its line" if len(item.nodes) > 1 else ""
         yield f"  {item.op} '{item.nodes[0]}'{others}: {item.message}"

@@ -58,6 +58,7 @@ def verify(
     html: common.Html = None,
     repro: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the smallest spec that still fails.")] = None,
     grad: Annotated[bool, typer.Option("--grad", help="Also judge the gradients of inputs and weights.")] = False,
+    advice: Annotated[bool, typer.Option("--advice", help="Show advice on precision even if all is well.")] = False,
     params: common.Params = None,
     dtype: common.Dtype = None,
     precision: common.Precision = None,
@@ -76,10 +77,8 @@ def verify(
     timeout: common.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Compare targets with the golden, end to end and node by node. By default, every installed target."""
-    graph, renames = (
-        load_graph(spec, params, dtype, precision, tensor_parallel),
-        [_renaming(text) for text in rename or ()],
-    )
+    graph = load_graph(spec, params, dtype, precision, tensor_parallel)
+    renames = [_renaming(text) for text in rename or ()]
     check_outputs(json_file, junit_file, html, read=(spec, weights, inputs, against))
 
     from ..verifier import verify as verifier
@@ -96,7 +95,7 @@ def verify(
             error_maps=html is not None, nodes=nodes or (), progress=progress,
         )  # fmt: skip
         report = verifier.verify(graph, targets, against, settings, renames)
-    show(report)
+    show(report, all_advice=advice)
     if json_file is not None:
         write_json(json_file, report.to_dict())
     if junit_file is not None:

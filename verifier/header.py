@@ -15,6 +15,7 @@ from .settings import Settings
 
 def new_report(graph: Graph, settings: Settings, chosen: Sequence[Node] | None) -> Report:
     report = Report(graph.name, graph.dtype.value, "", settings.criterion)
+    report.notes += [f"The nodes that match '{pattern}' run in {dtype}." for pattern, dtype in graph.precision]
     if chosen is not None:
         report.part = Extent(tuple(settings.nodes), tuple(node.name for node in chosen), len(graph.nodes))
         report.notes.append(str(report.part))
@@ -44,6 +45,7 @@ def describe(
     report.notes += data.notes
     if not has_half_precision(data.graph):
         return
+    report.advised_on = data
     natural = [variant for variant in peaks if not variant.scaled]
     report.advice += range_advice(data.graph, {n: max(peaks[t][n] for t in natural) for n in peaks[natural[0]]})
     variant = cheapest_first(variant for variant in natural if not variant.kind)[0]

@@ -32,6 +32,7 @@ from .judge.gradients import differentiated, judge_gradients, kinks, probes
 from .judge.ranks import divided
 from .judge.tensors import EndToEnd, NodeByNode, node_order
 from .progress import ticker
+from .remedy import find_remedy
 from .report.verification import Finding, Report, Result, Scope
 from .settings import Settings
 
@@ -50,10 +51,13 @@ def verify(
     if against is None:
         if rename:
             raise GraphcError("renaming applies to the tensors that are given to be judged, and there are none")
-        return verify_targets(graph, names, settings)
-    if names:
+        report = verify_targets(graph, names, settings)
+    elif names:
         raise GraphcError("give targets to run or tensors to judge, and not both")
-    return verify_given(graph, against, settings, rename)
+    else:
+        report = verify_given(graph, against, settings, rename)
+    remedy = find_remedy(graph, report.advised_on, report, settings) if report.advised_on else None
+    return replace(report, remedy=remedy, advised_on=None)
 
 
 def verify_targets(

@@ -12,7 +12,7 @@ from graphc.compiler.spec.writer import as_spec
 from graphc.compiler.targets import NAMES
 from graphc.compiler.targets.codegen.outline import Call, outline
 
-LLAMA = {**SMALL["llama_prefill"], "depth": 3}
+LLAMA = {**SMALL["llama_prefill"], "depth": 3, "blocks": 2}
 STREAM = "layers.*.attention_in,layers.*.residual,layers.*.mlp_in,layers.*.mlp_out,layers.*.y,normed"
 
 

@@ -47,7 +47,7 @@ def range_advice(graph: Graph, peaks: Mapping[str, float]) -> Iterator[Advice]:
 
 def error_advice(data: Data, variant: Variant, memory: int) -> Iterator[Advice]:
     """The fewest lines of the spec whose roundings make up most of the outputs' error."""
-    variances = _rounding_variances(data.graph, data.operands(variant), variant.sizes, memory)
+    variances = rounding_variances(data.graph, data.operands(variant), variant.sizes, memory)
     total, told = sum(variances.values()), 0.0
     if not 0 < total < math.inf:
         return
@@ -75,7 +75,7 @@ def _advice(kind: str, nodes: Sequence[Node], figure: float, message: str) -> Ad
     return Advice(kind, names, nodes[0].op.name, nodes[0].span, figure, message)
 
 
-def _rounding_variances(
+def rounding_variances(
     graph: Graph, given: Mapping[str, Tensor], sizes: Mapping[str, int], memory: int
 ) -> dict[Node, float]:
     """What each node's rounding adds to the outputs' relative squared error, to first order.
@@ -90,7 +90,7 @@ def _rounding_variances(
 
     def compute(nodes: Sequence[Node]) -> None:
         for node in nodes:
-            results = _run(node, operands_of(node, known), sizes)
+            results = unrounded(node, operands_of(node, known), sizes)
             held.update(zip((value.name for value in node.outputs), results, strict=True))
 
     try:
@@ -144,6 +144,6 @@ def _stretches(nodes: Sequence[Node], sizes: Mapping[str, int], memory: int) -> 
     return stretches
 
 
-def _run(node: Node, operands: Sequence[Held], sizes: Mapping[str, int]) -> list[Held]:
+def unrounded(node: Node, operands: Sequence[Held], sizes: Mapping[str, int]) -> list[Held]:
     precision = precision_of(node)
     return evaluate(node, prepare(node, operands, precision), sizes, precision)

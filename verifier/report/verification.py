@@ -89,6 +89,26 @@ class Advice:
 
 
 @dataclass(frozen=True)
+class Remedy:
+    """What to do about an overflow or a drift."""
+
+    problem: str
+    """`overflow` or `drift`."""
+    message: str
+    option: str | None = None
+    """As it is typed in a shell. None if none was found."""
+    precision: Mapping[str, str] | None = None
+    """The same as the argument `precision` of the Python functions."""
+    nodes: tuple[str, ...] = ()
+    error: float | None = None
+    """The relative error that the golden's roundings leave with it."""
+
+    def __str__(self) -> str:
+        """The option comes last and alone on its line, to be copied."""
+        return f"{self.message}\n  {self.option}" if self.option else self.message
+
+
+@dataclass(frozen=True)
 class Extent:
     """The part of a model that was checked."""
 
@@ -280,6 +300,10 @@ class Report(Heading):
     """The targets that were not run, each with the reason."""
     notes: list[str] = field(default_factory=list)
     advice: list[Advice] = field(default_factory=list)
+    remedy: Remedy | None = None
+    """None if nothing needs mending."""
+    advised_on: Data | None = None
+    """The data that the advice is about, until a remedy has been sought."""
     ranks: int = 1
     part: Extent | None = None
     """None if the whole model was checked."""
@@ -304,12 +328,14 @@ class Report(Heading):
             "part": self.part and _entries(self.part),
             "notes": self.notes,
             "advice": [_entries(advice) for advice in self.advice],
+            "remedy": self.remedy and _entries(self.remedy),
             "left_out": [{"target": target, "reason": reason} for target, reason in self.left_out.items()],
             "results": [result.to_dict() for result in self.results],
         }
 
     def __str__(self) -> str:
-        return "\n".join([self.title, *(f"{result.label}: {result.summary}" for result in self.results)])
+        lines = [self.title, *(f"{result.label}: {result.summary}" for result in self.results)]
+        return "\n".join([*lines, str(self.remedy)] if self.remedy else lines)
 
     def __repr__(self) -> str:
         verdicts = (
@@ -321,7 +347,7 @@ class Report(Heading):
         return f"<graphc.Report {self.subject}: {', '.join(verdicts)}>"
 
 
-def _entries(record: Finding | Advice | Extent) -> dict[str, Any]:
+def _entries(record: Finding | Advice | Remedy | Extent) -> dict[str, Any]:
     return {entry.name: plain(getattr(record, entry.name)) for entry in fields(record)}
 
 

@@ -49,9 +49,10 @@ def test_float32_gets_none():
     assert not advice([node("mul", "y", "x", "x")], torch.tensor([300.0]), "float32")
 
 
-def test_the_terminal_shows_the_spec_line(command, tmp_path):
+def test_with_nothing_to_mend_the_terminal_shows_it_on_request(command, tmp_path):
     text = "graphc: 1\ndtype: float16\ninputs: {x: [64]}\nnodes:\n- {op: mul, in: [x, 15000], out: y}\noutputs: y"
     (tmp_path / "m.yaml").write_text(text)
     command("run", "m.yaml", "-t", "golden", "-o", "y.npz")
-    shown = command("verify", "m.yaml", "--against", "y.npz")
+    assert "Precision" not in command("verify", "m.yaml", "--against", "y.npz")
+    shown = command("verify", "m.yaml", "--against", "y.npz", "--advice")
     assert "within 4 times of overflow in float16" in shown and "m.yaml:5:3: - {op: mul" in shown

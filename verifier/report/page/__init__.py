@@ -62,6 +62,7 @@ def _report(report: Report) -> dict[str, Any]:
         "passed": report.passed,
         "lines": [f"Data: {report.data}", f"Rule: {report.rule}", *report.notes]
         + [f"{target} was left out: {reason}" for target, reason in report.left_out.items()],
+        "remedy": report.remedy and {"message": report.remedy.message, "option": report.remedy.option},
         "advice": [{"nodes": advice.nodes, "message": advice.message} for advice in report.advice],
         "results": [_result(result) for result in report.results],
     }

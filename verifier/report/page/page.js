@@ -108,7 +108,8 @@ function drawTargets() {
     results.map((result) => result.notes.map((note) => html("p", { class: "faint" }, `${result.target}: ${note}`))),
     folded(`End to end, ${unsettled.length} tensor(s) did not pass on ${view.result.target}`, unsettled.slice(0, 50).map((f) =>
       html("p", {}, `'${f.tensor}' ${f.sizes && `with ${f.sizes} `}${f.status}: ${f.reason}`))),
-    folded("Precision: the nodes to keep in float32 first", report.advice.map(({ nodes: names, message }) =>
+    report.remedy && html("p", {}, `${report.remedy.message} `, report.remedy.option && html("code", {}, report.remedy.option)),
+    folded("Precision: the nodes that need a wider dtype first", report.advice.map(({ nodes: names, message }) =>
       html("p", {}, link(names[0]), names.length > 1 && ` and ${names.length - 1} more of its line`, `: ${message}`))));
 }
 
