@@ -45,11 +45,14 @@ _HOMES = {
     "Graph": ".compiler.ir",
     "Report": ".verifier.report.verification",
 }
+_WITH_TORCH = ("._model", "._import", "._verify", ".verifier.report.verification")
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'graphc' has no attribute '{name}'")
+    if _HOMES[name] in _WITH_TORCH:
+        importlib.import_module(".runtimes.plugins", __name__).import_torch()
     return getattr(importlib.import_module(_HOMES[name], __name__), name)
 
 

@@ -17,6 +17,7 @@ from .compiler.precision import Precision, with_precision
 from .compiler.spec.loader import SpecLike, load
 from .compiler.targets import Options, get_target
 from .runtimes.backends.base import get_runtime
+from .runtimes.plugins import import_torch
 
 if TYPE_CHECKING:
     from .runtimes.files.tensor_files import TensorSource
@@ -59,6 +60,8 @@ def build(
     files = lowering.generate(graph, Options(device, fuse, exposed, options or {}))
     if datasets and target != "tensorflow":
         raise GraphcError(f"only the tensorflow target writes datasets, and the target is {target}")
+    if weights is not None or inputs is not None or sample or lowering.exported:
+        import_torch()
     with staged(Path(folder)) as stage:
         write_files(stage, files)
         if weights is not None or sample or lowering.exported:

@@ -9,11 +9,14 @@ import os
 import re
 import signal
 import sys
+import traceback
 
-from ..compiler.errors import GraphcError
+from ..compiler.errors import GraphcError, TargetError
+from ..runtimes.plugins import switch_off_autoload
 
 
 def main() -> None:
+    switch_off_autoload()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a name from a spec may not fit the terminal's encoding
@@ -49,6 +52,12 @@ def execute(arguments: list[str]) -> None:
     except GraphcError as error:
         print(error if error.span else f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
+    except SystemExit as ending:
+        if ending.code is not None:  # graphc and typer always give a status; without one, it would look like success
+            raise
+        place = traceback.extract_tb(ending.__traceback__)[-1].filename
+        print(f"error: {place} ended the command before it was done; repair or remove that library", file=sys.stderr)
+        sys.exit(TargetError.exit_status)
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
             raise

@@ -24,13 +24,14 @@ class AtbRuntime(Runtime):
             return None
         if importlib.util.find_spec("torch_npu") is None:
             return "there is no torch_npu; on an Ascend host, pip install torch_npu"
+        try:
+            count = importlib.import_module("torch_npu").npu.device_count()
+        except (Exception, SystemExit) as error:  # 2.1.0 prints its ImportError, and then calls sys.exit()
+            cause = error if isinstance(error, Exception) else error.code or error.__context__ or "it ends the process"
+            return f"torch_npu does not load ({cause}); run `source set_env.sh` in the CANN toolkit's folder"
         home = os.environ.get("ATB_SPEED_HOME_PATH")
         if PathFinder.find_spec("_libatb_torch", [*sys.path, *([os.path.join(home, "lib")] if home else [])]) is None:
             return "there is no _libatb_torch; install MindIE's ATB Models, whose set_env.sh sets ATB_SPEED_HOME_PATH"
-        try:
-            count = importlib.import_module("torch_npu").npu.device_count()
-        except (ImportError, OSError, RuntimeError) as error:
-            return f"torch_npu does not load ({error}); run the CANN toolkit's set_env.sh"
         return None if index_of(device) < count else f"torch_npu sees {count} Ascend devices"
 
     def simulated(self, device: str) -> bool:

@@ -6,6 +6,7 @@ import builtins
 import functools
 import importlib.metadata
 import math
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 LIBRARY = "relax_kernels"
 SUPPORTED = "0.27"
 INSTALL = f"pip install 'apache-tvm=={SUPPORTED}.*'"
+_OLDEST_GPU = 7.5
 
 _libraries: dict[tuple[bytes, ...], ModuleType] = {}
 
@@ -85,7 +87,13 @@ class RelaxRuntime(Runtime):
             return reason
         import tvm
 
-        return None if tvm.cuda(index_of(device)).exist else "TVM finds no CUDA driver"
+        if not (gpu := tvm.cuda(index_of(device))).exist:
+            return "TVM cannot use the GPU; it needs CUDA 13: libcudart.so.13, and NVIDIA's driver 580 or later"
+        if float(gpu.compute_version) < _OLDEST_GPU:
+            return f"this GPU has compute capability {gpu.compute_version}, and TVM's CUDA 13 needs {_OLDEST_GPU}"
+        return (
+            None if shutil.which("nvcc") else "there is no nvcc; install the CUDA 13 toolkit, and add its bin to PATH"
+        )
 
     def finish(self, folder: Path, device: str) -> None:
         compile_library(folder, device)

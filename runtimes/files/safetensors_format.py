@@ -21,10 +21,13 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
+from ...compiler.errors import GraphcError
+
 Layout = Mapping[str, tuple[torch.dtype, Sequence[int]]]
 
 METADATA = "__metadata__"
 _NAMES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "C64": "complex64"}
+_NAMES |= {"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz", "F8_E8M0": "float8_e8m0fnu"}
 _NAMES |= {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)}
 _DTYPES: dict[str, torch.dtype] = {code: getattr(torch, name) for code, name in _NAMES.items() if hasattr(torch, name)}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
@@ -54,7 +57,8 @@ class Reader:
                 self._read_header(file)
             code, shape, start, size = self.entries[name]
             if code not in _DTYPES:
-                raise ValueError(f"'{name}' is stored as {code}, which this torch does not have")
+                reader = f"torch {torch.__version__}" if code in _NAMES else "graphc"
+                raise GraphcError(f"{self._path} stores '{name}' as {code}, which {reader} cannot read")
             if sys.platform != "win32" and size >= _SMALLEST_MAPPED and not start % _DTYPES[code].itemsize:
                 return _mapped(file, start, size).view(_DTYPES[code]).view(shape)
             tensor = torch.empty(shape, dtype=_DTYPES[code], device="cpu")

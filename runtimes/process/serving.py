@@ -16,6 +16,7 @@ from pathlib import Path
 
 from ...compiler.errors import GraphcError
 from ...compiler.manifest import FILE_NAME
+from ..plugins import switch_off_autoload
 
 MODULES_USED: set[str] = set()
 """Those of the jobs so far."""
@@ -27,6 +28,7 @@ def serve() -> None:
     jobs: queue.Queue[str] = queue.Queue()
     threading.Thread(target=_listen, args=[os.dup(0), jobs], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    switch_off_autoload()
     importlib.import_module("torch")  # while the parent prepares the first job
     held = None
     while True:

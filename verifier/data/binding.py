@@ -103,6 +103,9 @@ class Checkpoint(Mapping[str, Tensor]):
         if missing := [key for key in keys if key not in self._source]:
             looked = "" if missing == [name] else ": there is no " + " and no ".join(f"'{key}'" for key in missing)
             return f"'{name}' is missing{looked}"
+        for key, scale in ((key, key + ending) for key in keys for ending in ("_scale", "_scale_inv")):
+            if scale in self._source and scale not in self._keys.values() and "float8" in str(self._stored(key).dtype):
+                return f"'{key}' is quantised, and the spec does not read its scale '{scale}'; dequantise it"
         shapes = [list(self._stored(key).shape) for key in keys]
         wanted = list(concrete(self._weights[name].type.shape, {}))
         stored = [*wanted[:-2], *wanted[-2:][::-1]] if transposed else wanted

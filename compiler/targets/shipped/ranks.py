@@ -160,6 +160,10 @@ def read_weights(path: Path, entries: Entries) -> dict[str, Tensor]:
             keys, transposed = [name], False
         if missing := [key for key in keys if key not in files]:
             raise SignatureError(f"missing weight: {name}" + (f", or '{missing[0]}'" if missing != [name] else ""))
+        for key in keys:
+            scales = {scale for scale in (f"{key}_scale", f"{key}_scale_inv") if scale in files} - wanted
+            if scales and files[key].get_slice(key).get_dtype().startswith("F8"):
+                raise SignatureError(f"'{key}' is quantised, and the model does not read its scale; dequantise it")
         weights[name] = read_own(name, entry, [files[key].get_slice(key) for key in keys], transposed)
     return weights
 

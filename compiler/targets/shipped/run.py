@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import difflib
 import functools
+import importlib
 import json
 import os
 import sys
@@ -25,6 +26,9 @@ State starts as zeros unless the inputs give it. To judge the result:
 
     graphc verify SPEC --inputs inputs.safetensors --weights weights.safetensors --against outputs.safetensors
 """
+WITHOUT_CANN = "run `source set_env.sh` in the CANN toolkit's folder, or use `graphc simulate run.py ...`"
+FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+FLOAT8 |= {"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
 
 Tensor = Any
 """A numpy array or a torch tensor."""
@@ -38,14 +42,25 @@ class Numpy:
         import safetensors.numpy
 
         self.safetensors: Any = safetensors.numpy
+        self.reader: Any = safetensors
         with contextlib.suppress(ImportError):
-            import ml_dtypes  # noqa: F401 - gives numpy bfloat16; the frameworks that have that type install it
+            import ml_dtypes  # noqa: F401 - gives numpy bfloat16 and float8; the frameworks that have those install it
+
+    def load(self, path: Path) -> Tensors:
+        """safetensors makes no numpy array of float8, so those are made here from their bytes."""
+        file = self.reader.safe_open(str(path), "np")
+        codes = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+        arrays = {name: file.get_tensor(name) for name, code in codes.items() if code not in FLOAT8}
+        for name, entry in self.reader.deserialize(path.read_bytes()) if len(arrays) < len(codes) else ():
+            if name not in arrays:
+                arrays[name] = np.frombuffer(entry["data"], FLOAT8[codes[name]]).reshape(entry["shape"])
+        return arrays
 
     def from_numpy(self, array: Tensor) -> Tensor:
         return array
 
     def to_numpy(self, array: Tensor) -> Tensor:
-        return array.astype("float32") if array.dtype.name == "bfloat16" else array
+        return array.astype("float32") if array.dtype.name.startswith(("bfloat16", "float8")) else array
 
     def convert(self, array: Tensor, dtype: str) -> Tensor:
         with np.errstate(all="ignore"):
@@ -67,11 +82,14 @@ class Torch:
 
         self.safetensors, self.torch = safetensors.torch, torch
 
+    def load(self, path: Path) -> Tensors:
+        return dict(self.safetensors.load_file(path))
+
     def from_numpy(self, array: Tensor) -> Tensor:
         return self.torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
 
     def to_numpy(self, tensor: Tensor) -> Tensor:
-        return (tensor.float() if tensor.dtype == self.torch.bfloat16 else tensor).numpy()
+        return (tensor.float() if str(tensor.dtype).startswith(("torch.bfloat16", "torch.float8")) else tensor).numpy()
 
     def convert(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(getattr(self.torch, dtype))
@@ -89,11 +107,13 @@ Library = Numpy | Torch
 def read(library: Library, path: Path) -> Tensors:
     try:
         if path.suffix.lower() != ".npz":
-            return dict(library.safetensors.load_file(path))
+            return library.load(path)
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
             return {name: library.from_numpy(arrays[name]) for name in arrays}
     except Exception as error:  # zip, zlib, numpy and safetensors each fail on a damaged file in ways of their own
         doubt = ", which may be damaged or cut short" if path.exists() else ""
+        if path.suffix.lower() != ".npz" and isinstance(error, AttributeError | KeyError | TypeError):
+            doubt = ", which holds a dtype that the installed libraries lack"
         raise SignatureError(f"cannot read {path}{doubt}: {error}") from None
 
 
@@ -142,6 +162,8 @@ def conform(library: Library, tensors: Tensors, entries: Entries, kind: str) -> 
             problems.append(f"missing {kind}: {name}" + "".join(f"; did you mean '{other}'?" for other in near))
         elif kind != "input" and (shape := list(tensors[name].shape)) != entry["shape"]:
             problems.append(f"{kind} '{name}' has shape {shape}, but is declared {entry['shape']}")
+        elif "float8" in str(tensors[name].dtype) and {f"{name}_scale", f"{name}_scale_inv"}.intersection(spare):
+            problems.append(f"{kind} '{name}' is quantised, and the model does not read its scale; dequantise it")
     if problems:
         raise SignatureError("\n  ".join(problems))
     result = {name: library.convert(tensors[name], entry["dtype"]) for name, entry in entries.items()}
@@ -189,10 +211,20 @@ def parse_arguments(manifest: Manifest) -> argparse.Namespace:
     return parser.parse_args()
 
 
+def why_torch_npu_fails() -> object:
+    try:
+        importlib.import_module("torch_npu")
+    except (Exception, SystemExit) as error:  # 2.1.0 calls sys.exit(), which would look like success
+        return error if isinstance(error, Exception) else error.code or error.__context__ or "it ends the process"
+    return None
+
+
 def main() -> int:
     try:
         manifest = Manifest.read(HERE)
         arguments = parse_arguments(manifest)
+        if not (manifest.data["target"] == "torch" and arguments.device.startswith("npu")):
+            os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # or a torch_npu that cannot load stops `import torch`
         library = Torch() if manifest.data["target"] in ("torch", "atb") else Numpy()
         if manifest.ranks > 1:
             import ranks
@@ -203,6 +235,10 @@ def main() -> int:
     except (OSError, ValueError, SafetensorError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+
+    if manifest.data["target"] == "atb" and (reason := why_torch_npu_fails()):
+        print(f"error: torch_npu does not load ({reason}); {WITHOUT_CANN}", file=sys.stderr)
+        return 3
 
     def call_model() -> Tensors:
         import model

@@ -19,6 +19,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import spec
+from support.shipped import import_shipped
 
 import graphc
 from graphc import GraphcError
@@ -185,6 +186,34 @@ def test_the_prefix_of_a_base_model_never_makes_one_weight_stand_for_another():
     for given, missing in (("w", "model.w"), ("model.w", "w")):
         with pytest.raises(GraphcError, match=f"'{missing}' is missing"):
             graphc.compile(graph, "torch", {given: torch.ones(1)})
+
+
+FLOAT8 = [kind for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu") if hasattr(torch, f"float8_{kind}")]
+
+
+@pytest.mark.parametrize("kind", FLOAT8)
+def test_float8_is_read(tmp_path, kind):
+    run = import_shipped("", "run")
+    values = torch.tensor([[0.25, 1], [4, 64]])
+    save_file({"w": values.to(getattr(torch, f"float8_{kind}")), "b": values}, path := tmp_path / "w.safetensors")
+    assert torch.equal(conform(read_tensors(path)["w"], torch.float16, "w"), values.half())
+    entries = dict.fromkeys("wb", {"dtype": "float16", "shape": [2, 2]})  # noqa: RUF024
+    for library in (run.Torch(), run.Numpy()):
+        found = run.conform(library, run.read(library, path), entries, "weight")
+        assert found["w"].tolist() == found["b"].tolist() == values.tolist()
+
+
+def test_a_float8_weight_is_not_used_without_its_scale(tmp_path, refusal):
+    quantised = {"weight": WEIGHTS["weight"].to(torch.float8_e4m3fn), "weight_scale_inv": torch.ones(1)}
+    save_file(WEIGHTS | quantised, tmp_path / "w.safetensors")
+    assert "'weight' is quantised" in refusal("w.safetensors", "x.npz")
+
+
+def test_a_dtype_that_cannot_be_read_is_not_called_damage(tmp_path):
+    header = json.dumps({"x": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]}}).encode()
+    (path := tmp_path / "x.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(3))
+    with pytest.raises(GraphcError, match=r"stores 'x' as F6_E2M3, which graphc cannot read$"):
+        read_tensors(path)["x"]
 
 
 def test_a_checkpoint_that_is_already_loaded_is_unwrapped_as_its_file_is():

@@ -36,6 +36,7 @@ class Frozen(Contender):
         except (DecodeError, ValueError, tf.errors.OpError) as error:
             raise GraphcError(f"{path} is not a frozen GraphDef that this TensorFlow reads: {error}") from None
         config = v1.ConfigProto(allow_soft_placement=True, device_count={} if kind == "cuda" else {"GPU": 0})
+        config.gpu_options.allow_growth = True
         self._session = v1.Session(graph=graph, config=config)
         self._names = [f"{node.name}:0" for node in definition.node]
         self._inputs, self._outputs = (read_table(self._folder / f"{side}_tensors.csv") for side in ("input", "output"))

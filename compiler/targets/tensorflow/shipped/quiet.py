@@ -24,6 +24,9 @@ def _silence() -> Iterator[None]:
         del os.environ["TF_CPP_MIN_LOG_LEVEL"]
 
 
+# Left alone, TensorFlow's first op takes all the memory of every GPU, even an op that runs on the CPU.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
 with _silence():
     import tensorflow as tf
 

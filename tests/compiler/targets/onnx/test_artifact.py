@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from support import SMALL, assert_verified, spec
 
 import graphc
-from graphc.runtimes.backends.base import import_artifact
+from graphc.runtimes.backends.base import get_runtime, import_artifact
 
 
 def run_file(folder, path=None):
@@ -89,6 +89,16 @@ def test_a_float64_convolution_is_refused_by_name(tmp_path):
 def test_cuda_is_not_replaced_by_the_cpu():
     with pytest.raises(graphc.GraphcError, match="onnxruntime-gpu"):
         graphc.compile("lenet5", "onnx", device="cuda")
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_cuda_provider_that_is_listed_and_does_not_start_is_missing(monkeypatch, command):
+    """As onnxruntime-gpu does on a machine without a GPU."""
+    listed = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: listed)
+    assert "CUDA provider does not start" in command("verify", "mlp", "-t", "onnx", "--device", "cuda:98", status=3)
+    monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: listed)
+    assert get_runtime("onnx").missing("cuda:97") is None
 
 
 def test_a_float16_node_reads_the_values_that_are_exposed(verify_on):

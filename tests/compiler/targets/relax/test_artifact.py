@@ -1,8 +1,10 @@
 """The built folder: its library, its entry point and its CUDA form."""
 
+import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from safetensors.torch import load_file
 from support import SMALL, spec
 
 import graphc
+from graphc.compiler.artifact import write_files
+from graphc.compiler.targets import Options, get_target
 from graphc.runtimes.backends.base import get_runtime, import_artifact
 
 tvm = pytest.importorskip("tvm")
@@ -73,6 +77,47 @@ def test_a_shipped_spec_compiles_for_cuda(name, tmp_path):
     if name != "mlp" and shutil.which("nvcc"):
         (tmp_path / "kernels.cu").write_text(source)
         subprocess.run(["nvcc", "-w", "-arch=sm_80", "--ptx", "kernels.cu"], cwd=tmp_path, check=True)
+
+
+def test_cuda_is_compiled_without_fast_math(tmp_path, monkeypatch):
+    """By the hook that TVM calls on a machine with a GPU. This nvcc is a mock, which writes its arguments."""
+    (nvcc := tmp_path / "nvcc").write_text(
+        '#!/bin/sh\nall="$*"; while [ "$1" != -o ]; do shift; done; echo "$all" >"$2"'
+    )
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("TVM_CUDA_COMPILE_MODE", "nvcc")
+    monkeypatch.setenv("TVM_CUDA_NVCC_NO_FAST_MATH", "")
+
+    def arguments():
+        with kernels.Machine.cuda().target:
+            return bytes(tvm.get_global_func("tvm_callback_cuda_compile")("")).split()
+
+    write_files(tmp_path, get_target("relax").generate(graphc.load(TINY), Options("cuda")))
+    model = import_artifact(tmp_path)
+    kernels = model.kernels
+    assert b"--use_fast_math" in arguments()
+    monkeypatch.setenv("TVM_CUDA_COMPILE_MODE", "nvrtc")
+    model.export("cuda")
+    assert b"--fatbin" in arguments() and b"--use_fast_math" not in arguments()
+
+
+@pytest.mark.parametrize(
+    ("exists", "capability", "nvcc", "says"),
+    [
+        (False, "", True, "CUDA 13"),
+        (True, "7.0", True, "7.5"),
+        (True, "12.0", False, "no nvcc"),
+        (True, "7.5", True, ""),
+    ],
+)
+def test_what_cuda_needs_is_checked(monkeypatch, exists, capability, nvcc, says):
+    assert get_runtime("relax").missing("cpu") is None
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(tvm, "cuda", lambda _: SimpleNamespace(exist=exists, compute_version=capability))
+    monkeypatch.setattr(shutil, "which", lambda _: nvcc)
+    reason = get_runtime("relax").missing("cuda")
+    assert says in reason if says else reason is None
 
 
 def test_a_missing_gpu_is_an_error():

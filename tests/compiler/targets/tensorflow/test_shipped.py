@@ -1,6 +1,9 @@
 """The modules beside a tensorflow artifact's `model.py`, on graphs that are written here as it would."""
 
 import json
+import os
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +23,13 @@ def test_a_negative_index_counts_from_the_end_of_any_axis():
     table = [[1, 2], [3, 4]]
     assert evaluated(lambda: ops.take_along(tf.constant(table), tf.constant([[-1, 0]]), 0)) == [[3, 2]]
     assert evaluated(lambda: ops.take_along(tf.constant(table), tf.constant([[-1], [0]]), 1)) == [[2], [3]]
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, "true"), ("false", "false")])
+def test_gpu_memory_is_taken_as_it_is_needed_unless_the_user_says_otherwise(monkeypatch, before, after):
+    monkeypatch.setattr(os, "environ", {"TF_FORCE_GPU_ALLOW_GROWTH": before} if before else {})
+    runpy.run_path(Path(session.__file__).with_name("quiet.py"))
+    assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == after
 
 
 def test_top_k_takes_any_axis():

@@ -17,7 +17,7 @@ from tvm import relax
 
 from ..codegen.machine import Machine, usable_cores
 from .binding import Binding
-from .lowering import compile_module
+from .lowering import compile_module, use_exact_cuda_math
 from .module import Module
 
 Definition = Callable[[Module], None]
@@ -52,6 +52,8 @@ def load(
     os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", str(SPIN_COUNT))
 
     machine = Machine.of(device)
+    if machine.is_gpu:
+        use_exact_cuda_math()
     library = folder / _library_name(folder, machine)
     if library.exists():
         executable = tvm.runtime.load_module(str(library))

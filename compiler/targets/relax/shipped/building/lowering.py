@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import tvm
@@ -24,6 +25,7 @@ and takes a minute to import even where it is told to decline.
 def compile_module(module: tvm.IRModule, machine: Machine) -> Any:
     """An executable for Relax's virtual machine; `export_library` saves it."""
     if machine.is_gpu:
+        use_exact_cuda_math()
         # dlight's GEMV and reduction rules assert on reductions that keep their axes, so Fallback takes those.
         with Machine.cuda(BEFORE_TENSOR_CORES).target:
             module = dlight.ApplyDefaultSchedule(dlight.gpu.Matmul(), dlight.gpu.Fallback())(module)
@@ -35,6 +37,15 @@ def compile_module(module: tvm.IRModule, machine: Machine) -> Any:
     return relax.build(
         module, machine.target, relax_pipeline=_relax_pipeline(), tir_pipeline=tir_pipeline, exec_mode=mode
     )
+
+
+def use_exact_cuda_math() -> None:
+    """TVM compiles CUDA with --use_fast_math, under which `pow` of a negative base is NaN and tiny numbers are 0.
+
+    It can leave that out only with nvcc. A library that was built without a GPU holds source, which is compiled when
+    it is loaded, so this lasts for the rest of the process.
+    """
+    os.environ.update(TVM_CUDA_COMPILE_MODE="nvcc", TVM_CUDA_NVCC_NO_FAST_MATH="1")
 
 
 def _relax_pipeline() -> Any:
