@@ -19,6 +19,7 @@ test: .venv/.dev .venv-relay chromium
 
 test-long: .venv/.dev .venv/.mnist .venv-relay
 	$(WITH_RELAY) $(BIN)/pytest --quiet -m slow
+	$(MAKE) test-oldest
 
 # ARGS='--help' lists its options.
 test-random: .venv/.dev .venv-relay
@@ -34,12 +35,15 @@ fuzz: .venv/.dev
 	$(PIP) atheris==3.0.0
 	$(BIN)/python tests/fuzz/run.py $(FUZZ_SECONDS)
 
-# What an Ascend host has. This torch is a CUDA build, of 2 GB.
-OLDEST_PYTHON ?= python3.10
+# What an Ascend host has, with each dependency at the floor that pyproject.toml states. This torch is a CUDA build, of 2 GB.
+OLDEST_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.10.*/bin/python) python3.10)
+OLDEST ?= .venv-oldest
+FLOORS = $(shell sed -nE '/^dependencies/,/^]/p; /^transformers =/p' pyproject.toml | grep -oE '[a-z][a-z0-9.]*>=[0-9.]+' | tr '>' =)
 test-oldest:
-	$(OLDEST_PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet --no-compile torch==2.1.2 'numpy<2' pytest --editable .
-	.venv-oldest/bin/pytest --quiet tests/conformance/test_ops.py tests/specs/test_shipped_specs.py -k '[atb-'
+	$(OLDEST_PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --no-compile $(FLOORS) ml_dtypes pytest --editable .
+	$(OLDEST)/bin/pytest --quiet tests/api/test_first_run.py tests/cli/test_cli.py tests/runtimes/files -k 'not onnx'
+	$(OLDEST)/bin/pytest --quiet tests/conformance/test_ops.py tests/specs/test_shipped_specs.py -k '[atb-'
 
 bench: .venv/.dev .venv-relay
 	$(BIN)/python benchmarks/compile_and_verify.py

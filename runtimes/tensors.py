@@ -12,7 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compiler.errors import GraphcError
+from ..compiler.errors import GraphcError, TargetError
+
+if torch.__version__ < "2.3" and int(np.__version__.partition(".")[0]) >= 2:  # pip cannot be told of this rule
+    raise TargetError(f"torch {torch.__version__} cannot use numpy {np.__version__}; run: pip install 'numpy<2'")
 
 
 def as_tensor(given: Any, what: str) -> Tensor:

@@ -17,7 +17,7 @@ from .config import FAMILIES, RUN_OPTIONS, Config
 from .loading import from_pretrained, release
 
 _FRAMEWORK = "transformers"
-_OLDEST, _WITH_ROPE_PARAMETERS = (4, 51), (5, 0)
+_OLDEST, _WITH_ROPE_PARAMETERS = (4, 51, 1), (5, 0)
 """Releases of the library. An older one would pass over that key of a configuration."""
 _LENGTHS = (19, 6)
 _FARTHEST = 1024

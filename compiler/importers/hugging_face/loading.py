@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -29,4 +30,4 @@ def from_pretrained(kind: Any, folder: Path | None, config: Any, dtype: Any, **o
 def release() -> tuple[int, ...]:
     import transformers
 
-    return tuple(map(int, transformers.__version__.split(".")[:2]))
+    return tuple(map(int, re.findall(r"\d+", transformers.__version__)[:3]))

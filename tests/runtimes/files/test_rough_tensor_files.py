@@ -56,6 +56,10 @@ def each(change, tensors=WEIGHTS):
     return {name: change(tensor) for name, tensor in tensors.items()}
 
 
+def as_torch_can(array):
+    return torch.from_numpy(array) if hasattr(torch, array.dtype.name) else array
+
+
 def prefixed(prefix):
     return {prefix + name: tensor for name, tensor in WEIGHTS.items()}
 
@@ -250,7 +254,7 @@ def test_an_artifact_takes_fortran_ordered_big_endian_and_int64_arrays(tmp_path,
     [
         (torch.tensor([2**31]), torch.int32, "2147483648, which does not fit int32"),
         (torch.tensor([255], dtype=torch.uint8), torch.int8, "255, which does not fit int8"),
-        (torch.from_numpy(np.array([2**63], np.uint64)), torch.int64, "does not fit int64"),
+        (as_torch_can(np.array([2**63], np.uint64)), torch.int64, "does not fit int64"),
         ([1.5], torch.int32, "1.5, which does not fit"),
         (torch.tensor([1e30]).bfloat16(), torch.float16, "overflows float16"),
         (torch.eye(2).to_sparse(), torch.float32, "sparse"),
