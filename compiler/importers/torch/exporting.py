@@ -8,7 +8,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,6 +22,7 @@ from ...errors import GraphcError, listing, suggest
 from ..base import Original, Request
 from ..to_spec.naming import Names
 from .modules import blamed, for_inference
+from .tracing import Replacements, as_exported, for_export, padded_encoders
 
 _SAMPLE_SIZES = (2, 16, 24, 32)
 """For a free dim that has none, by the axis that it is first met on. torch fixes a dim whose sample size is 1."""
@@ -37,6 +38,9 @@ class Traced:
     examples: Mapping[str, Any]
     """By name, for each of the program's inputs, flat."""
     original: Original
+    updates: Mapping[str, str]
+    """For an input that the module may change, the name of the output that then holds its new value."""
+    notes: Sequence[str] = ()
 
 
 def quietly() -> ExitStack:
@@ -74,9 +78,12 @@ def exported(module: nn.Module, request: Request) -> Traced:
         kwargs["use_cache"] = False
         if isinstance(free, dict | tuple | list):
             free = {**free, "use_cache": None} if isinstance(free, dict) else (*free, None)
-    names = _input_names(args, kwargs, list(given) if isinstance(given, Mapping) else positional)
-    leaves, structure = pytree.tree_flatten((args, kwargs))
-    examples = dict(zip(names, leaves, strict=True))
+
+    def entries(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        names = _input_names(args, kwargs, list(given) if isinstance(given, Mapping) else positional)
+        return dict(zip(names, pytree.tree_leaves((args, kwargs)), strict=True))
+
+    examples, structure = entries(args, kwargs), pytree.tree_structure((args, kwargs))
     dim_names = _named_dims(request, examples)
     if dim_names and free is not None:
         raise GraphcError("give the free dims in the inputs' shapes or in dynamic_shapes, and not both")
@@ -84,16 +91,25 @@ def exported(module: nn.Module, request: Request) -> Traced:
         free = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
         for input in dict.fromkeys(input for input, _ in dim_names):
             free[examples[input]] = {axis: torch.export.Dim.DYNAMIC for each, axis in dim_names if each == input}
-    with blamed(f"torch.export cannot trace {name}"), quietly(), for_inference(module):
+    replacements, notes = Replacements(entries), list[str]()
+    with (
+        blamed(f"torch.export cannot trace {name}"),
+        quietly(),
+        for_inference(module),
+        for_export(),
+        replacements.watching(module),
+        padded_encoders(module, notes),
+    ):
         program = torch.export.export(module, args, kwargs, dynamic_shapes=free, strict=False)
     dim_names = dim_names or _names_in(free, examples)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with for_inference(module):
+        with for_inference(module), replacements.watching(module):
             return module(*args, **kwargs)
 
-    given_values = request.example_inputs is not None
-    return _traced(name, program, structure, examples, dim_names, call, given_values=given_values)
+    real = request.example_inputs is not None
+    traced = _traced(name, program, structure, examples, dim_names, call, replacements, given_values=real)
+    return replace(traced, notes=notes)
 
 
 def _returns_a_cache(module: nn.Module, keywords: set[str], passed: set[str]) -> bool:
@@ -126,7 +142,7 @@ def of_program(program: torch.export.ExportedProgram, name: str, request: Reques
 
     stored = program.example_inputs is not None and not request.input_forms
     dim_names, real = _named_dims(request, examples), stored or request.example_inputs is not None
-    return _traced(name, program, structure, examples, dim_names, call, given_values=real)
+    return _traced(name, program, structure, examples, dim_names, call, None, given_values=real)
 
 
 def _traced(
@@ -136,23 +152,29 @@ def _traced(
     examples: dict[str, Any],
     dim_names: Mapping[tuple[str, int], str],
     call: Callable[..., Any],
+    replacements: Replacements | None,
     *,
     given_values: bool,
 ) -> Traced:
-    outputs = _output_names(program.call_spec.out_spec, examples)
+    replaced = replacements.names if replacements else []
+    outputs = _output_names((replacements and replacements.own_results) or program.call_spec.out_spec, examples)
     tensors = {key: value for key, value in examples.items() if isinstance(value, Tensor)}
+    changing = list(dict.fromkeys([*replaced, *tensors]))
+    updates = dict(zip(changing, _distinct([f"{key}_out" for key in changing], [*examples, *outputs]), strict=True))
+    outputs += [updates[key] for key in replaced]
 
     def run(inputs: Mapping[str, Tensor]) -> dict[str, Any]:
         leaves = [
             inputs[key].to(value.device, copy=True) if key in tensors else value for key, value in examples.items()
         ]
         args, kwargs = pytree.tree_unflatten(leaves, structure)
-        with torch.no_grad():
-            results = zip(outputs, pytree.tree_leaves(call(*args, **kwargs)), strict=True)
-        return {key: value.cpu() for key, value in results if isinstance(value, Tensor)}
+        with as_exported():
+            results = dict(zip(outputs, pytree.tree_leaves(call(*args, **kwargs)), strict=True))
+        passed = {updates[key]: leaf for key, leaf in zip(examples, leaves, strict=True) if key in tensors}
+        return {key: value.cpu() for key, value in (passed | results).items() if isinstance(value, Tensor)}
 
     original = Original("PyTorch", run, {k: v.cpu() for k, v in tensors.items()} if given_values else None)
-    return Traced(name, program, outputs, dim_names, examples, original)
+    return Traced(name, program, outputs, dim_names, examples, original, updates)
 
 
 def _examples(request: Request, known: Mapping[str, Any] | None = None) -> Any:

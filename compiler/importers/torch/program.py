@@ -49,8 +49,7 @@ def built(traced: Traced) -> GraphBuilder:
             place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype  # tied weights have one
             values[node] = stored[place] = stored.get(place) or _stored(builder, each, tensor)
     steps = [_step(builder, node, values) for node in nodes.values() if node.op == "call_function"]
-    results = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)
-    returned = dict(zip(traced.outputs, (n for each, n in results if each.kind.name == "USER_OUTPUT"), strict=True))
+    returned = _results(traced, program)
     outputs = {name: n for name, n in returned.items() if isinstance(n, fx.Node) and isinstance(n.meta["val"], Tensor)}
     translate(builder, steps, values, list(outputs.values()))
     for name, node in outputs.items():
@@ -59,9 +58,26 @@ def built(traced: Traced) -> GraphBuilder:
         builder.output(name, values[node])
     if dropped := [name for name, node in returned.items() if node is not None and name not in outputs]:
         builder.notes.append(f"Results that are not tensors are left out: {listing(dropped)}.")
+    for name, output in traced.updates.items():
+        if output in outputs:
+            builder.note(f"The module changes its input '{name}'. The output '{output}' holds the new value.")
+    builder.notes += traced.notes
     inputs = {name: values[node] for name, node in nodes.items() if values.get(node) in builder.inputs.values()}
     builder.notes += assumptions(traced.program, symbols, inputs, builder.dims)
     return builder
+
+
+def _results(traced: Traced, program: torch.export.ExportedProgram) -> dict[str, Any]:
+    """What the module returns, and then the inputs that it changes in place, by the names of the spec's outputs."""
+    signature = program.graph_signature
+    results = list(zip(signature.output_specs, program.graph.output_node().args[0], strict=True))
+    returned = dict(zip(traced.outputs, (n for each, n in results if each.kind.name == "USER_OUTPUT"), strict=True))
+    taken = [each.arg.name for each in signature.input_specs if each.kind.name == "USER_INPUT"]
+    names = dict(zip(taken, traced.examples, strict=True))
+    for each, node in results:
+        if each.kind.name == "USER_INPUT_MUTATION":
+            returned.setdefault(traced.updates[names[str(each.target)]], node)
+    return returned
 
 
 def _input(builder: GraphBuilder, traced: Traced, name: str, fake: Any, symbols: dict[Any, Size]) -> Any:
