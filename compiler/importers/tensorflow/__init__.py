@@ -6,16 +6,18 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ...dtypes import BF16
 from ...errors import GraphcError, UnsupportedError, listing
 from ..base import Imported, Original, Request
+from ..common.complex import Complex
 from ..to_spec import finishing
 from ..translate.builder import ForeignDTypeError, GraphBuilder
 from ..translate.steps import Step, translate
-from . import elementwise, session
+from . import complex, elementwise, indexing, resize, session  # noqa: F401 - they fill the table
 from .branches import decide_branches
 from .call import CONVERTERS, Call
 from .ends import PLACEHOLDERS, AgreeingBuilder, AgreementError, Inputs, find_outputs, where_to_cut
@@ -63,6 +65,10 @@ def read(source: Path, request: Request) -> Imported:
     tensors = translation.tensors
     for port in outputs:
         builder.path = ""
+        if isinstance(tensors[graph.source(port)], Complex):
+            raise UnsupportedError(
+                f"the output '{port}' is complex, which a spec is not; give its two parts as outputs"
+            )
         builder.output(repr(port), tensors[graph.source(port)].plain)
     builder.notes += notes + _left_out(graph, [] if cuts else ports)
 
@@ -131,26 +137,32 @@ class _Translation:
         convert = functools.partial(self._convert, node) if known else None
         return Step(node.op, node.name, self.names.path(node), self.graph.operands(node), writes, convert)
 
-    def _convert(self, node: Node) -> Sequence[Tensor]:
+    def _convert(self, node: Node) -> Sequence[Any]:
         ports = self.graph.operands(node)
         c = Call(self.builder, node, [self.readers[port] == 1 for port in ports])
         self.refused.add(node.name)
         try:
-            if node.op in CONVERTERS:
-                results = CONVERTERS[node.op](c, *(self.tensors[port] for port in ports))
-                results = self.formulas.ending_at(c) or results
+            operands = [self.tensors[port] for port in ports]
+            if node.op not in CONVERTERS:
+                results = self._constant(c)
+            elif any(isinstance(x, Complex) for x in operands) or (node.op == "Cast" and complex.is_complex(c["DstT"])):
+                results = complex.converted(c, operands)
                 c.refuse_unread()
             else:
-                results = self._constant(c)
+                results = CONVERTERS[node.op](c, *operands)
+                results = self.formulas.ending_at(c) or results
+                c.refuse_unread()
         except (TypeError, IndexError, ValueError) as error:
             if type(error) not in (TypeError, IndexError, ValueError):
                 raise
             raise GraphcError(f"its operands or attributes do not fit it ({error})") from error
         self.refused.remove(node.name)
-        return [results] if isinstance(results, Tensor) else results
+        return [results] if isinstance(results, Tensor | Complex) else results
 
-    def _constant(self, c: Call) -> Tensor:
+    def _constant(self, c: Call) -> Any:
         """A placeholder gets here only if a spec lacks its dtype."""
+        if c.node.op == "Const" and complex.is_complex(c["dtype"]):
+            return complex.constant(c, library().make_ndarray(c["value"]))
         dtype = c.dtype("dtype")
         array = library().make_ndarray(c["value"])
         return stored(

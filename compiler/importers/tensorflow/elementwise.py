@@ -12,7 +12,6 @@ import numpy as np
 
 from ... import dims, ops
 from ...dtypes import BOOL, F32, F64, I32
-from ...errors import GraphcError
 from ..translate import composed
 from .call import CONVERTERS, Call, converts
 from .graph import Graph, Node, Port, library
@@ -61,6 +60,8 @@ _COMPOSED: dict[str, Callable[..., Tensor]] = {
     "IsFinite": lambda c, x: c.each(ops.Less(), c.each(ops.Abs(), x), math.inf),
     "MulNoNan": lambda c, a, b: c.each(ops.Where(), c.each(ops.Equal(), b, 0), 0, c.each(ops.Mul(), a, b)),
     "Tan": lambda c, x: composed.tan(c.each, x),
+    "Sinh": lambda c, x: composed.sinh(c.each, x),
+    "Cosh": lambda c, x: composed.cosh(c.each, x),
     "SelectV2": lambda c, cond, a, b: c.each(ops.Where(), cond, a, b),
 }
 CONVERTERS.update(dict.fromkeys(_ONE_OP, _one_op) | _COMPOSED)
@@ -145,7 +146,10 @@ def _reduction(c: Call, x: Tensor, axes: Tensor) -> Tensor:
 @converts("Prod")
 def _prod(c: Call, x: Tensor, axes: Tensor) -> Tensor:
     if x.rank != 1 or not x.dtype.is_integer or c.g.known(x.plain) is None or not c.ints(axes, "the axes"):
-        raise GraphcError("only a product of sizes is implemented")
+        y, along = c.g.widen(x.plain), sorted({x.axis(axis) for axis in c.ints(axes, "the axes")})
+        for axis in along[::-1]:
+            y = composed.product(c.g, y, axis)
+        return c.held(c.g.cast(c.g.unsqueeze(y, *along) if c["keep_dims"] else y, x.dtype))
     product = dims.product(c.sizes(x, "the factors"))
     return c.constant(np.array([product] if c["keep_dims"] else product, object), x.dtype)
 

@@ -9,13 +9,20 @@ from typing import Any
 import numpy as np
 
 from ... import dims, ops
-from ...dims import Shape, Size
+from ...dims import Shape
 from ...dtypes import BOOL, F32, I64
 from ...errors import GraphcError
 from ...ops.contract.checks import broadcast
+from ..common import offsets
+from ..common.offsets import Position, combined
+from ..common.padding import padded
+from ..recognise.indices import concrete
 from ..translate import composed
 from .call import CONVERTERS, Call, converts
 from .tensors import Tensor, common_order, reshape
+
+Bounds = dict[int, tuple[Position | None, Position | None, int]]
+"""The start, the stop and the step on some axes."""
 
 
 def _sizes(c: Call, sizes: Any) -> Tensor:
@@ -87,17 +94,18 @@ def _split_v(c: Call, x: Tensor, given: Tensor, axis: Tensor) -> list[Tensor]:
     return _split(c, x, along, tuple(rest if size == -1 else size for size in sizes), c["num_split"])
 
 
-def _sliced(c: Call, x: Tensor, bounds: dict[int, tuple[Size | None, Size | None, int]]) -> Tensor:
+def _sliced(c: Call, x: Tensor, bounds: Bounds) -> Tensor:
     value = x.own
     for axis, (start, stop, step) in bounds.items():
-        value = c.g.slice(value, x.held_axis(axis), start, stop, step)
+        value = offsets.sliced(c.g, value, x.held_axis(axis), start, stop, step)
     return c.held(value, x.order)
 
 
 @converts("Slice")
 def _slice(c: Call, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
-    pairs = enumerate(zip(c.sizes(begin, "the start"), c.sizes(size, "the size"), strict=True))
-    return _sliced(c, x, {axis: (start, None if count == -1 else start + count, 1) for axis, (start, count) in pairs})
+    pairs = zip(offsets.positions_in(c.g, begin.plain, "the start"), c.sizes(size, "the size"), strict=True)
+    spans = ((start, None if count == -1 else combined((1, start), (1, count)), 1) for start, count in pairs)
+    return _sliced(c, x, dict(enumerate(spans)))
 
 
 @converts("ReverseV2")
@@ -107,23 +115,28 @@ def _reverse(c: Call, x: Tensor, axes: Tensor) -> Tensor:
 
 @converts("Roll")
 def _roll(c: Call, x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
-    for shift, axis in zip(c.ints(shifts, "the shift"), c.ints(axes, "the axes"), strict=True):
-        if not isinstance(size := x.shape[x.axis(axis)], int):
-            raise GraphcError(f"it rolls an axis of {size}; give the input a fixed size with --input NAME=SHAPE")
-        if cut := -shift % size:
-            x = _joined(c, (_sliced(c, x, {axis: (cut, None, 1)}), _sliced(c, x, {axis: (None, cut, 1)})), axis)
+    for shift, axis in zip(offsets.positions_in(c.g, shifts.plain, "the shift"), c.ints(axes, "the axes"), strict=True):
+        x = c.held(offsets.rolled(c.g, x.own, x.held_axis(axis), shift), x.order)
     return x
 
 
 @converts("StridedSlice")
 def _strided_slice(c: Call, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
-    entries = list(zip(c.sizes(begin, "the start"), c.sizes(end, "the end"), c.ints(strides, "the step"), strict=True))
+    bounds, kept = strided(c, x, begin, end, strides)
+    y = _sliced(c, x, bounds)
+    return y.reshaped(*(1 if axis is None else y.shape[axis] for axis in kept))
+
+
+def strided(c: Call, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> tuple[Bounds, list[int | None]]:
+    """What a strided slice takes, and the axis that each of the result's comes from. A new one has None."""
+    starts, stops = offsets.positions_in(c.g, begin.plain, "the start"), offsets.positions_in(c.g, end.plain, "the end")
+    entries = list(zip(starts, stops, c.ints(strides, "the step"), strict=True))
     open_start, open_end, ellipsis, new, shrunk = (
         {index for index in range(len(entries)) if c[f"{name}_mask"] >> index & 1}
         for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
     )
     skipped = x.rank - (len(entries) - len(ellipsis | new))
-    bounds: dict[int, tuple[Size | None, Size | None, int]] = {}
+    bounds: Bounds = {}
     kept: list[int | None] = []
     axis = 0
     for index, (start, stop, step) in enumerate(entries):
@@ -133,29 +146,25 @@ def _strided_slice(c: Call, x: Tensor, begin: Tensor, end: Tensor, strides: Tens
         elif index in new:
             kept.append(None)
         elif index in shrunk:
-            bounds[axis], axis = (start, None if start == -1 else start + 1, 1), axis + 1
+            bounds[axis], axis = (start, None if start == -1 else combined((1, start), (1, 1)), 1), axis + 1
         else:
             kept.append(axis)
             bounds[axis] = (None if index in open_start else start, None if index in open_end else stop, step)
             axis += 1
-    y = _sliced(c, x, bounds)
-    shape = [1 if each is None else y.shape[each] for each in (*kept, *range(axis, x.rank))]
-    return y.reshaped(*shape)
+    return bounds, [*kept, *range(axis, x.rank)]
 
 
 @converts("Pad", "PadV2", "MirrorPad")
 def _pad(c: Call, x: Tensor, paddings: Tensor, value: Tensor | None = None) -> Tensor:
-    flat = c.ints(paddings, "the padding")
+    flat = c.sizes(paddings, "the padding")
     pairs = list(zip(flat[::2], flat[1::2], strict=True))
+    mode = c.choice("mode", "REFLECT", "SYMMETRIC").lower() if c.node.op == "MirrorPad" else "constant"
     if not any(flat):
         return x
     # A convolution is likely to come next, and takes the padded image as it is.
     order = (0, 3, 1, 2) if x.rank == 4 and x.order == (0, 1, 2, 3) and not any(pairs[0] + pairs[3]) else x.order
-    options: dict[str, Any] = {"value": c.sizes(value, "the value")[0]} if value else {}
-    if c.node.op == "MirrorPad":
-        mode = c.choice("mode", "REFLECT", *["SYMMETRIC"] * (max(flat) == 1))
-        options["mode"] = "reflect" if mode == "REFLECT" else "replicate"
-    return c.held(c.g(ops.Pad(pads=tuple(pairs[axis] for axis in order), **options), x.laid(order)), order)
+    fill = 0 if value is None else value.plain if (known := concrete(c.g, value.plain)) is None else known.item()
+    return c.held(padded(c.g, x.laid(order), [pairs[axis] for axis in order], mode, fill), order)
 
 
 @converts("Tile")
@@ -166,6 +175,9 @@ def _tile(c: Call, x: Tensor, multiples: Tensor) -> Tensor:
 
 @converts("Range")
 def _range(c: Call, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    if start.dtype.is_integer and not c.g.is_fixed(start.plain):
+        first, stop = (offsets.positions_in(c.g, each.plain, "the bounds of a range")[0] for each in (start, limit))
+        return c.held(c.g.cast(offsets.run(c.g, first, stop, c.one(delta, "the step")), start.dtype))
     first, stop, step = (c.sizes(each, "the bounds of a range")[0] for each in (start, limit, delta))
     if start.dtype is F32 and step and not dims.symbols(first, stop, step):
         # TensorFlow counts in float32, where 0.3 / 0.1 is 3 and not a little more.

@@ -1,17 +1,18 @@
-"""Converters for convolutions, pools, resizing and batch normalisation, which all run in NCHW."""
+"""Converters for convolutions, pools and batch normalisation, which all run in NCHW."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from ... import dims, ops
 from ...dims import Size
-from ...dtypes import F32
 from ...errors import GraphcError
 from ...ir import Value
+from ..common import pooling
+from ..common.padding import padded
+from ..common.pooling import Window
 from ..translate import composed
 from .call import Call, converts
 from .graph import Graph, Node
@@ -21,7 +22,7 @@ NCHW = (0, 3, 1, 2)
 """The axes of an NHWC tensor in that order."""
 _OUT_IN_H_W = (3, 2, 0, 1)
 _CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
-Pads = list[tuple[int, int]]
+Pads = list[tuple[Size, Size]]
 
 
 def _order(c: Call) -> Order:
@@ -42,11 +43,12 @@ def _fixed(size: Size) -> int:
     return size
 
 
-def _same(size: Size, span: Size, stride: int, count: Size | None = None) -> tuple[int, int]:
-    """SAME padding for `count` windows that each cover `span`. The odd element goes at the end."""
-    count = (size + stride - 1) // stride if count is None else count
-    total = 0 if span == 1 else max(_fixed((count - 1) * stride + span - size), 0)
-    return total // 2, total - total // 2
+def _same(size: Size, span: Size, stride: int, count: Size | None = None) -> tuple[Size, Size]:
+    """SAME padding for windows that each cover `span`. A transposed convolution says how many there are."""
+    window = Window(_fixed(span), stride)
+    if count is None or span == 1:
+        return window.same(size).pads
+    return window.padded_by(max(_fixed((count - 1) * stride + span - size), 0)).pads
 
 
 def _spans(kernel: Sequence[Size], dilation: Sequence[int]) -> list[Size]:
@@ -84,10 +86,8 @@ def _convolved(
     if line := x.shape[2] == kernel.shape[2] == 1 and x.shape[3] != 1 and not any(pads[0]):
         x, kernel = (each.reshaped(*each.shape[:2], each.shape[3]) for each in (x, kernel))
         op, stride, dilation, pads = ops.Conv1d, stride[1], dilation[1], pads[1:]
-    image, even = x.plain, tuple(map(min, pads))
-    if any(before != after for before, after in pads):
-        odd = [(before - both, after - both) for (before, after), both in zip(pads, even, strict=True)]
-        image = c.g(ops.Pad(pads=((0, 0), (0, 0), *odd)), image)
+    even = tuple(min(a, b) if isinstance(a, int) and isinstance(b, int) else 0 for a, b in pads)
+    image = padded(c.g, x.plain, [(a - both, b - both) for (a, b), both in zip(pads, even, strict=True)])
     groups = x.shape[1] // kernel.shape[1]
     op = op(stride=stride, dilation=dilation, padding=even[0] if line else even, groups=groups)
     y = c.held(c.g(op, image, kernel.laid(range(kernel.rank), "weight")))
@@ -155,14 +155,15 @@ def _pool(c: Call, x: Tensor) -> Tensor:
     order, is_max = _order(c), c.node.op == "MaxPool"
     same = c.choice("padding", "VALID", "SAME", *["EXPLICIT"] * is_max) == "SAME"
     kernel, stride, image = _pair(c, "ksize", order), _pair(c, "strides", order), x.laid(order)
-    if c["padding"] == "EXPLICIT":
-        image = c.g(ops.Pad(pads=((0, 0), (0, 0), *_pads(c, order)), value=-math.inf), image)
+    pads = _pads(c, order, image.shape[2:], kernel, stride)
+    pads = [(0, 1) if span == 2 and dims.symbols(*pair) else pair for span, pair in zip(kernel, pads, strict=True)]
+    if dims.symbols(*pads[0], *pads[1]) or not x.dtype.is_float or (c["padding"] == "EXPLICIT"):
+        return c.held(_pooled(c, image, kernel, stride, same), order)
     padding, surplus, ceil_mode = [], [], False
-    for axis, size, span, step in zip((2, 3), image.shape[2:], kernel, stride, strict=True):
-        before, after = (0, 0) if not same else (0, 1) if span == 2 and dims.symbols(size) else _same(size, span, step)
+    for axis, (before, after), step in zip((2, 3), pads, stride, strict=True):
         padding.append(after if step == 1 else before)
-        surplus += [axis] * (step == 1 and before < after)
-        ceil_mode |= step > 1 and before < after
+        surplus += [axis] * (step == 1 and before != after)
+        ceil_mode |= step > 1 and before != after
     options: dict[str, Any] = {"kernel": kernel, "padding": padding, "ceil_mode": ceil_mode}
     options["stride"] = None if stride == kernel else stride
     y = c.g(ops.MaxPool2d(**options) if is_max else ops.AvgPool2d(**options, count_include_pad=not same), image)
@@ -171,31 +172,43 @@ def _pool(c: Call, x: Tensor) -> Tensor:
     return c.held(y, order)
 
 
+def _pooled(c: Call, image: Value, kernel: Sequence[int], stride: Sequence[int], same: bool) -> Value:
+    windows = list(map(Window, kernel, stride))
+    if same:
+        windows = list(map(Window.same, windows, image.shape[2:]))
+    elif c["padding"] == "EXPLICIT":
+        windows = [replace(w, before=a, after=b) for w, (a, b) in zip(windows, _pads(c, _order(c)), strict=True)]
+    if c.node.op.startswith("Max"):
+        return pooling.max_pool(c.g, image, windows)
+    return pooling.average_pool(c.g, image, windows, ceil_mode=False, count_padding=False)
+
+
+@converts("MaxPool3D", "AvgPool3D")
+def _pool_3d(c: Call, x: Tensor) -> Tensor:
+    order = (0, 4, 1, 2, 3) if c.choice("data_format", "NDHWC", "NCDHW") == "NDHWC" else (0, 1, 2, 3, 4)
+    kernel, stride = ([c[name][axis] for axis in order] for name in ("ksize", "strides"))
+    if {*kernel[:2], *stride[:2]} != {1} or min(kernel + stride) < 1:
+        raise GraphcError("its window may move only along the depth, the height and the width")
+    same = c.choice("padding", "VALID", "SAME") == "SAME"
+    return c.held(_pooled(c, x.laid(order), kernel[2:], stride[2:], same), order)
+
+
+@converts("LRN")
+def _local_response_norm(c: Call, x: Tensor) -> Tensor:
+    numbers = 2 * c["depth_radius"] + 1, c["alpha"], c["beta"], c["bias"]
+    return c.held(pooling.local_response_norm(c.g, x.own, x.held_axis(-1), *numbers), x.order)
+
+
 @converts("ExtractImagePatches")
 def _patches(c: Call, x: Tensor) -> Tensor:
     """One gather makes windows of the columns, and another of the rows."""
     kernel, stride, gaps = (_pair(c, name, NCHW) for name in ("ksizes", "strides", "rates"))
-    g, spans, image = c.g, _spans(kernel, gaps), x.plain
-    if any(map(any, pads := _pads(c, NCHW, x.shape[1:3], spans, stride))):
-        image = g(ops.Pad(pads=((0, 0), *pads, (0, 0))), image)
+    g, spans = c.g, _spans(kernel, gaps)
+    image = padded(g, x.plain, [*_pads(c, NCHW, x.shape[1:3], spans, stride), (0, 0)])
     for side in (1, 0):
         image = composed.windows(g, image, side + 1, spans[side], stride[side], gaps[side])
     n, rows, _, columns, _, depth = image.shape
     return c.held(image).transposed(0, 1, 3, 2, 4, 5).reshaped(n, rows, columns, kernel[0] * kernel[1] * depth)
-
-
-@converts("ResizeBilinear", "ResizeNearestNeighbor")
-def _resize(c: Call, x: Tensor, size: Tensor) -> Tensor:
-    centres, corners, image = c["half_pixel_centers"], c["align_corners"], x.laid(NCHW)
-    options: dict[str, Any] = {"mode": "nearest_exact" if centres else "nearest"}
-    if c.node.op == "ResizeNearestNeighbor":
-        c.choice("align_corners", False)
-    elif centres == corners:
-        raise GraphcError("it needs either half_pixel_centers or align_corners")
-    else:
-        options, image = {"mode": "bilinear", "align_corners": corners}, c.g.cast(image, F32)
-    height, width = c.sizes(size, "the size")
-    return c.held(c.g(ops.Resize(size=(height, width), **options), image), NCHW)
 
 
 def batch_norm(c: Call, x: Tensor, axis: int, eps: float, *parts: Tensor) -> Tensor:

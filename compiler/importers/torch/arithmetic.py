@@ -16,9 +16,10 @@ from ...dtypes import BOOL, F32, I64, DType
 from ...errors import GraphcError
 from ...ir import Value
 from ...ops import OPS, Op
+from ..common.resizing import scaled_size
 from ..translate import composed
 from ..translate.builder import dtype_named
-from .table import CONVERTERS, Call, converts, only
+from .table import CONVERTERS, Call, converts, name_of, only
 
 _SAME_NAME = "abs neg exp log sqrt rsqrt sin cos erf tanh sigmoid relu silu sign hardsigmoid hardswish floor ceil round"
 _COMPARISONS = {"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater"}
@@ -191,6 +192,10 @@ def _on_sizes(whole: Any, op: Op | None, c: Call, *operands: Any) -> Any:
         return whole(*operands)
     if isinstance(op, ops.Pow) and isinstance(operands[0], Dim) and operands[1] in range(9) and _is_size(c):
         return dims.product([operands[0]] * int(operands[1]))
+    if whole is not None and op is not None and _is_size(c):  # an operand was taken from a tensor
+        return c.g(op, *(c.tensor(operand, I64) for operand in operands))
+    if _is_size(c) and (rounded := _rounded_size(c, op, operands[0])) is not None:
+        return rounded
     tensors = [c.tensor(operand, F32) for operand in operands]
     result = tensors[0] if op is None else c.g(op, *tensors)
     if not _is_size(c):
@@ -198,6 +203,25 @@ def _on_sizes(whole: Any, op: Op | None, c: Call, *operands: Any) -> Any:
     if (known := c.g.known(result)) is None:
         raise GraphcError("a size that is rounded from a fraction of a free dim is not implemented")
     return known.item() if known.dtype == object else int(known)
+
+
+def _rounded_size(c: Call, op: Op | None, fraction: Any) -> dims.Size | None:
+    """For `int(size * 1.5)` and `math.ceil(size / 2)`, whose number the program still has in full precision."""
+    node = c.g.made_by(fraction, ops.Mul, ops.Div) if isinstance(fraction, Value) else None
+    source: Any = c.node.args[0]
+    if node is None or name_of(getattr(source, "target", "")) not in ("py.mul", "py.truediv"):
+        return None
+    pairs = list(zip(node.inputs, source.args, strict=True))
+    (scaled, _), (_, number) = pairs[::-1] if isinstance(node.op, ops.Mul) and pairs[0][0].is_literal else pairs
+    known = c.g.known(scaled)
+    if known is None or known.dtype != object or not isinstance(number, int | float) or number <= 0:
+        return None
+    size, sign = known.item(), -1 if isinstance(op, ops.Ceil) else 1
+    if op is None and dims.substitute(size, c.g.dims) < 0:  # toward zero
+        sign = -1
+    if isinstance(node.op, ops.Mul):
+        return scaled_size(size, number, up=sign < 0)
+    return sign * (sign * size // int(number)) if number % 1 == 0 else None
 
 
 def _is_size(c: Call) -> bool:

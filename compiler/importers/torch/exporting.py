@@ -164,17 +164,24 @@ def _traced(
     outputs += [updates[key] for key in replaced]
 
     def run(inputs: Mapping[str, Tensor]) -> dict[str, Any]:
-        leaves = [
-            inputs[key].to(value.device, copy=True) if key in tensors else value for key, value in examples.items()
-        ]
+        leaves = [_copy_like(inputs[key], value) if key in tensors else value for key, value in examples.items()]
         args, kwargs = pytree.tree_unflatten(leaves, structure)
         with as_exported():
             results = dict(zip(outputs, pytree.tree_leaves(call(*args, **kwargs)), strict=True))
         passed = {updates[key]: leaf for key, leaf in zip(examples, leaves, strict=True) if key in tensors}
-        return {key: value.cpu() for key, value in (passed | results).items() if isinstance(value, Tensor)}
+        return {key: _for_spec(value) for key, value in (passed | results).items() if isinstance(value, Tensor)}
 
-    original = Original("PyTorch", run, {k: v.cpu() for k, v in tensors.items()} if given_values else None)
+    original = Original("PyTorch", run, {k: _for_spec(v) for k, v in tensors.items()} if given_values else None)
     return Traced(name, program, outputs, dim_names, examples, original, updates)
+
+
+def _for_spec(tensor: Tensor) -> Tensor:
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).cpu()
+
+
+def _copy_like(given: Tensor, example: Tensor) -> Tensor:
+    copy = given.to(example.device, copy=True)
+    return torch.view_as_complex(copy.contiguous()) if example.is_complex() else copy
 
 
 def _examples(request: Request, known: Mapping[str, Any] | None = None) -> Any:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
-import numpy as np
 import torch
 
 from ... import dims, ops
@@ -13,9 +13,13 @@ from ...dims import Size
 from ...dtypes import BOOL, I64
 from ...ir import Value
 from ...ops.contract.checks import normal_axis
+from ..common import offsets, writes
+from ..common.slices import Span, assigned
 from ..recognise.indices import concrete, ramp
 from ..translate.builder import ENDLESS, GraphBuilder
-from .table import Call, converts, fixed_sizes, only
+from .table import CONVERTERS, Call, converts, name_of, only
+
+_REDUCTIONS = {"sum": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
 
 
 @converts("embedding")
@@ -92,67 +96,104 @@ def _index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
 
 @converts("slice_scatter")
 def _slice_scatter(c: Call, x: Value, part: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
-    g, part = c.g, c.tensor(part)
+    g, part, axis = c.g, c.tensor(part), normal_axis(axis, x.type)
+    if isinstance(start, Value) or isinstance(stop, Value):
+        return writes.scattered_along(g, x, axis, offsets.run(g, c.position(start), c.position(stop), step), part)
     if part.shape == x.shape:
         return part
     stop = None if isinstance(stop, int) and stop >= ENDLESS else stop
-    window, _ = ops.Slice(axis=axis, start=start, stop=stop, step=step).typed([x.type])
+    start = None if start is None else c.from_the_front(start, x.shape[axis])
+    if step != 1 or 0 in part.shape:
+        return writes.scattered_along(g, x, axis, g.slice(g.positions(x.shape[axis]), 0, start, stop, step), part)
+    window, _ = ops.Slice(axis=axis, start=start, stop=stop).typed([x.type])
     assert isinstance(window, ops.Slice)
     (start, stop), size = window.span, x.shape[axis]
-    if step == 1:
-        pieces = [g.slice(x, axis, 0, start)] if start != 0 else []
-        return g(ops.Concat(axis=axis), *pieces, part, *([g.slice(x, axis, stop)] if stop != size else []))
-    fixed_sizes((start, stop), "a strided write")
-    return _overwritten(g, x, part, axis, slice(start, stop, step))
+    if dims.symbols(start, stop) and any(rest != 0 and dims.bounds(rest)[0] < 1 for rest in (start, size - stop)):
+        # At some sizes nothing is left on one side, as when a cache is filled to its end.
+        return assigned(g, x, [*(Span(0, each) for each in x.shape[:axis]), Span(start, stop - start)], part)
+    pieces = [g.slice(x, axis, 0, start)] if start != 0 else []
+    return g(ops.Concat(axis=axis), *pieces, part, *([g.slice(x, axis, stop)] if stop != size else []))
 
 
 @converts("select_scatter")
-def _select_scatter(c: Call, x: Value, part: Value, axis: int, index: Size) -> Value:
+def _select_scatter(c: Call, x: Value, part: Value, axis: int, index: Any) -> Value:
+    part = c.g.unsqueeze(c.tensor(part), axis)
+    if isinstance(index, Value):
+        return writes.scattered_along(c.g, x, normal_axis(axis, x.type), index, part)
     index = c.from_the_front(index, x.shape[axis])
-    return _slice_scatter(c, x, c.g.unsqueeze(part, axis), axis, index, None if index == -1 else index + 1, 1)
+    return _slice_scatter(c, x, part, axis, index, None if index == -1 else index + 1, 1)
 
 
-@converts("index_put")
+@converts("index_put", "_unsafe_index_put")
 def _index_put(c: Call, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
-    only(not accumulate, "a write that accumulates")
     g, values = c.g, c.tensor(values)
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    (axis, mask), *others = given.items()
-    if not others and mask.dtype is BOOL and values.type.numel == 1:
-        mask = g.reshape(mask, *mask.shape, *[1] * (x.rank - axis - mask.rank))
-        return g(ops.Where(), mask, g.reshape(values), x)
+    (axis, mask), *others = ((axis, index) for axis, index in enumerate(indices) if index is not None)
+    if not others and mask.dtype is BOOL:
+        written = _under_mask(g, x, axis, mask, values)
+        return _under_mask(g, x, axis, mask, values, CONVERTERS["add"](c, x, written)) if accumulate else written
     given = _positions(c, indices)
-    arrays: list[Any] = [concrete(g, index) for index in given.values()]
-    only(all(array is not None for array in arrays), "a write at indices that are known only at run time")
-    only(list(given) == list(range(axis, axis + len(given))), "a write at indices on axes that are apart")
-    before, after = x.shape[:axis], x.shape[axis + len(given) :]
-    sizes = fixed_sizes(x.shape[axis : axis + len(given)], "a write along an axis")
-    written = np.ravel_multi_index(np.broadcast_arrays(*arrays), sizes, mode="wrap")
-    part = g.reshape(g.expand(values, *before, *written.shape, *after), *before, written.size, *after)
-    flat = g.reshape(x, *before, dims.product(sizes), *after)
-    return g.reshape(_overwritten(g, flat, part, axis, written.ravel()), *x.shape)
+    shape = functools.reduce(functools.partial(g, ops.Add()), (g.cast(index, I64) for index in given.values())).shape
+    rest = [other for other in range(x.rank) if other not in given]
+    first = axis if list(given) == list(range(axis, axis + len(given))) else 0  # axes that are apart go in front
+    sizes = [x.shape[other] for other in rest]
+    laid: dict[int, writes.Index] = {own: at + len(shape) * (at >= first) for at, own in enumerate(rest)}
+    laid |= {own: g.reshape(index, *index.shape, *[1] * (len(rest) - first)) for own, index in given.items()}
+    updates = _spread(g, values, *sizes[:first], *shape, *sizes[first:])
+    return writes.scattered(g, x, [laid[own] for own in range(x.rank)], updates, "add" * accumulate)
 
 
-def _overwritten(g: GraphBuilder, x: Value, part: Value, axis: int, written: Any) -> Value:
-    """`x` with the entries of `part` at those places of a fixed axis."""
-    places = np.arange(*fixed_sizes([x.shape[axis]], "a strided write along an axis"))
-    places[written] = np.arange(len(places[written])) + len(places)
-    return g(ops.Gather(axis=axis), g(ops.Concat(axis=axis), x, part), g.constant(places, I64))
+def _spread(g: GraphBuilder, values: Value, *shape: Size) -> Value:
+    """torch drops leading axes of size 1 that the place has no room for."""
+    return g.expand(g.reshape(values, *values.shape[max(values.rank - len(shape), 0) :]), *shape)
 
 
-@converts("scatter")
-def _scatter(c: Call, x: Value, axis: int, index: Value, source: Any) -> Value:
-    """One element of each line along the axis, as a one-hot coding writes."""
-    g, axis = c.g, normal_axis(axis, x.type)
-    source = c.tensor(source)
-    one_each = index.shape == x.type.with_axis(axis, 1).shape and source.shape in ((), index.shape)
-    only(one_each, "a scatter of other than one element to each line")
-    line = g.positions(x.shape[axis], x.rank - axis - 1)
-    return g(ops.Where(), g(ops.Equal(), line, g.cast(index, I64)), source, x)
+def _under_mask(g: GraphBuilder, x: Value, axis: int, mask: Value, values: Value, whole: Value | None = None) -> Value:
+    """`whole` has the shape of `x`, and stands for the values."""
+    trailing = x.rank - axis - mask.rank
+    if whole is not None or set(values.shape[: max(values.rank - trailing, 0)]) <= {1}:
+        rows = whole or _spread(g, values, *x.shape[x.rank - trailing :])
+        return g(ops.Where(), g.reshape(mask, *mask.shape, *[1] * trailing), rows, x)
+    only(axis == 0, "a write of several rows by a mask that is not on the first axes")
+    return writes.filled_in_order(g, x, mask, _spread(g, values, values.shape[-trailing - 1], *x.shape[mask.rank :]))
+
+
+@converts("masked_scatter")
+def _masked_scatter(c: Call, x: Value, mask: Value, source: Value) -> Value:
+    g, shape = c.g, c.g(ops.Where(), mask, x, x).shape
+    return writes.filled_in_order(g, g.expand(x, *shape), g.expand(mask, *shape), g.reshape(source, source.type.numel))
+
+
+@converts("scatter", "scatter_add", "scatter_reduce")
+def _scatter(
+    c: Call, x: Value, axis: int, index: Value, source: Any, reduce: str = "", include_self: bool = True
+) -> Value:
+    g, source = c.g, c.tensor(source)
+    only(x.rank and index.rank, "a scatter without axes")
+    for own, size in enumerate(index.shape if source.rank else ()):
+        source = g.slice(source, own, 0, size)
+    reduce = "add" if name_of(c.node.target) == "scatter_add" else _REDUCTIONS.get(reduce, reduce)
+    updates = g.reshape(source, *index.shape) if source.rank else g.expand(source, *index.shape)
+    return writes.scattered_along(g, x, normal_axis(axis, x.type), index, updates, reduce, include_old=include_self)
+
+
+@converts("index_reduce")
+def _index_reduce(
+    c: Call, x: Value, axis: int, index: Value, source: Value, reduce: str, include_self: bool = True
+) -> Value:
+    axis, reduce = normal_axis(axis, x.type), _REDUCTIONS.get(reduce, reduce)
+    return writes.scattered_along(c.g, x, axis, index, source, reduce, include_old=include_self)
+
+
+@converts("put")
+def _put(c: Call, x: Value, index: Value, source: Value, accumulate: bool) -> Value:
+    flat, index, source = (c.g.reshape(each, each.type.numel) for each in (x, index, source))
+    return c.g.reshape(writes.scattered(c.g, flat, [index], source, "add" * accumulate), *x.shape)
 
 
 @converts("_local_scalar_dense", "item")
 def _item(c: Call, x: Value) -> Any:
-    array = concrete(c.g, x)
-    only(array is not None, "a Python number that is taken from a tensor's values")
-    return array.item()  # type: ignore[union-attr]
+    """An integer that depends on the inputs stays a tensor, which only some ops take in place of a number."""
+    if (array := concrete(c.g, x)) is not None:
+        return array.item()
+    only(x.dtype.is_integer, "a Python number that is taken from a tensor's values")
+    return c.g.cast(c.g.reshape(x), I64)

@@ -1,8 +1,8 @@
-"""The ATen ops of torch.nn's layers: products, convolutions, pools, norms and attention."""
+"""The ATen ops of torch.nn's layers: products, convolutions, norms and attention."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ... import dims, ops
@@ -13,11 +13,6 @@ from .table import Call, converts, fixed_sizes, only
 
 def _pair(sizes: Sequence[int], what: str) -> Any:
     return (fixed_sizes(sizes, what) * 2)[:2] or None
-
-
-def _batched(c: Call, x: Value, apply: Callable[[Value], Value]) -> Value:
-    """torch's layers also take one sample without its batch axis."""
-    return apply(x) if x.rank == 4 else c.g.squeeze(apply(c.g.unsqueeze(x, 0)), 0)
 
 
 @converts("matmul", "mm", "bmm", "mv", "dot")
@@ -64,73 +59,6 @@ def _convolution(
     sizes |= {"output_padding": output_padding} if transposed else {}
     kind = ops.ConvTranspose2d if transposed else ops.Conv2d
     return g(kind(groups=groups, **{key: _pair(sizes[key], key) for key in sizes}), x, weight, *filter(None, [bias]))
-
-
-@converts("max_pool2d", "max_pool2d_with_indices")
-def _max_pool(c: Call, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Value:
-    only(set(dilation) == {1}, "a dilated pool")
-    window = _pair(kernel, "a window"), _pair(stride, "a stride"), _pair(padding, "padding")
-    op = ops.MaxPool2d(kernel=window[0], stride=window[1], padding=window[2], ceil_mode=ceil_mode)
-    return _batched(c, x, lambda x: c.g(op, x))
-
-
-@converts("avg_pool2d")
-def _avg_pool(c: Call, x: Value, kernel: Any, stride: Any, padding: Any, ceil: bool, pad: bool, divisor: Any) -> Value:
-    only(divisor is None, "divisor_override")
-    if tuple(kernel) == x.shape[-2:] and not any(padding):
-        return _adaptive_avg(c, x, (1, 1))
-    window = _pair(kernel, "a window"), _pair(stride, "a stride"), _pair(padding, "padding")
-    op = ops.AvgPool2d(kernel=window[0], stride=window[1], padding=window[2], ceil_mode=ceil, count_include_pad=pad)
-    return _batched(c, x, lambda x: c.g(op, x))
-
-
-@converts("avg_pool3d")
-def _avg_pool_in_depth(c: Call, x: Value, kernel: Any, stride: Any, padding: Any, *options: Any) -> Value:
-    """Along the depth alone, which is how torch writes LocalResponseNorm."""
-    window = [(list(each) * 3)[:3] for each in (kernel, stride or kernel, padding)]
-    only([each[1:] for each in window] == [[1, 1], [1, 1], [0, 0]], "a pool in 3-D")
-    flat = c.g.reshape(x, *x.shape[:-2], dims.product(x.shape[-2:]))
-    pooled = _avg_pool(c, flat, window[0][:2], window[1][:2], window[2][:2], *options)
-    return c.g.reshape(pooled, *pooled.shape[:-1], *x.shape[-2:])
-
-
-@converts("adaptive_avg_pool2d", "_adaptive_avg_pool2d")
-def _adaptive_avg(c: Call, x: Value, size: Sequence[int]) -> Value:
-    return _batched(c, x, lambda x: c.g(ops.AdaptiveAvgPool2d(size=_pair(size, "a size")), x))
-
-
-@converts("adaptive_max_pool2d")
-def _adaptive_max(c: Call, x: Value, size: Sequence[int]) -> Value:
-    return _batched(c, x, lambda x: c.g(ops.AdaptiveMaxPool2d(size=_pair(size, "a size")), x))
-
-
-_RESIZES = {"upsample_nearest": "nearest", "_upsample_nearest_exact": "nearest_exact", "upsample_linear": "bilinear"}
-_RESIZES |= {"upsample_bilinear": "bilinear", "upsample_bicubic": "bicubic"}
-
-
-@converts(*(f"{name}{count}d" for name in _RESIZES for count in (1, 2)))
-def _resize(c: Call, x: Value, size: Sequence[Size] | None, *rest: Any) -> Value:
-    mode: Any = _RESIZES[str(c.node.target).split(".")[1][:-2]]
-    align_corners, *scales = (False, *rest) if mode.startswith("nearest") else rest
-    factors = [each for scale in scales for each in (scale if isinstance(scale, list | tuple) else [scale]) if each]
-    scaled = [_scaled(old, factor, align_corners) for old, factor in zip(x.shape[2:], factors, strict=False)]
-    sizes = size or scaled
-    if x.rank == 3:
-        op = ops.Resize(size=(1, sizes[0]), mode=mode, align_corners=align_corners)
-        return c.g.squeeze(c.g(op, c.g.unsqueeze(x, 2)), 2)
-    return c.g(ops.Resize(size=(sizes[0], sizes[1]), mode=mode, align_corners=align_corners), x)
-
-
-def _scaled(size: Size, factor: float, align_corners: bool) -> Size:
-    """Without `align_corners` torch samples by the factor as given, and the spec's op by the ratio of the sizes."""
-    if isinstance(size, int):
-        only(align_corners or (size * factor) % 1 == 0, "a scale factor that gives no whole size")
-        return int(size * factor)
-    top, bottom = float(factor).as_integer_ratio()
-    is_whole = dims.exact_quotient(size * top, bottom) is not None
-    only(align_corners or is_whole, f"a scale factor of {factor} on the free size {size}")
-    only(bottom <= 1024, f"a scale factor of {factor} on a free size")  # torch rounds its product, in floats
-    return size * top // bottom
 
 
 def _affine(c: Call, shape: Sequence[Size], weight: Value | None, bias: Value | None) -> list[Value]:

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import dims, ops
-from ...dims import Size
+from ...dims import Dim, Size
 from ...ir import Value
 from ...ops.contract.checks import normal_axis
+from ..common import offsets
+from ..common.padding import padded, padded_after_cropping
 from ..translate import composed
 from .table import Call, converts, fixed_sizes, only
 
@@ -37,8 +39,12 @@ def _empty(c: Call, shape: Sequence[Size], _: Any = None) -> Value:
 
 @converts("arange")
 def _arange(c: Call, *bounds: Any) -> Value:
-    only(not any(isinstance(bound, Value) for bound in bounds), "a bound that is a fraction of a free dim")
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if tensors := [bound for bound in bounds if isinstance(bound, Value)]:
+        only(all(bound.dtype.is_integer for bound in tensors), "a bound that is a fraction of a free dim")
+        whole = isinstance(step, int) and not any(isinstance(bound, float) for bound in bounds)
+        only(whole, "a range from a computed position that is not in whole, fixed steps")
+        return offsets.run(c.g, c.position(start), c.position(stop), step)
     return c.g(ops.Arange(start=start, stop=stop, step=step, dtype=c.dtype))
 
 
@@ -82,11 +88,13 @@ def _squeeze(c: Call, x: Value, axes: Any = None) -> Value:
 @converts("slice")
 def _slice(c: Call, x: Value, axis: int, start: Size | None, stop: Size | None, step: int) -> Value:
     start = None if start is None else c.from_the_front(start, x.shape[axis])
-    return c.g.slice(x, axis, start, stop, *fixed_sizes([step], "a step"))
+    return offsets.sliced(c.g, x, axis, c.position(start), c.position(stop), *fixed_sizes([step], "a step"))
 
 
 @converts("select")
-def _select(c: Call, x: Value, axis: int, index: Size) -> Value:
+def _select(c: Call, x: Value, axis: int, index: Any) -> Value:
+    if isinstance(index, Value):
+        return c.g(ops.Gather(axis=axis), x, index)
     index = c.from_the_front(index, x.shape[axis])
     return c.g.squeeze(c.g.slice(x, axis, index, None if index == -1 else index + 1), axis)
 
@@ -113,12 +121,7 @@ def _flip(c: Call, x: Value, axes: Sequence[int]) -> Value:
 def _roll(c: Call, x: Value, shifts: Sequence[int], axes: Sequence[int]) -> Value:
     y = x if axes else c.g.reshape(x, -1)
     for shift, axis in zip(shifts, axes or [0], strict=True):
-        only(isinstance(shift, int), "a shift that depends on a free dim")
-        size = y.shape[axis]
-        cut = -shift % size if isinstance(size, int) else size - shift if shift > 0 else -shift
-        if cut != 0:
-            head, tail = _split(c, y, (cut, size - cut), axis)
-            y = c.g(ops.Concat(axis=axis), tail, head)
+        y = offsets.rolled(c.g, y, axis, c.position(shift))
     return c.g.reshape(y, *x.shape)
 
 
@@ -146,7 +149,12 @@ def _constant_pad(c: Call, x: Value, pads: Sequence[int], value: Any) -> Value:
 
 @converts("pad")
 def _pad(c: Call, x: Value, pads: Sequence[Any], mode: Any, value: Any) -> Value:
-    pairs = [(0, 0)] * (x.rank - len(pads) // 2) + list(zip(pads[-2::-2], pads[::-2], strict=True))
-    fixed_sizes(pads, "padding")
-    x = composed.cropped(c.g, x, pairs)
-    return c.g(ops.Pad(pads=tuple((max(a, 0), max(b, 0)) for a, b in pairs), mode=mode, value=value or 0), x)
+    pairs = list(zip(pads[-2::-2], pads[::-2], strict=True))
+    if mode == "circular":
+        return padded_after_cropping(c.g, x, pairs, mode)
+    return padded(c.g, x, pairs, mode, c.tensor(value) if isinstance(value, Value | Dim) else value or 0)
+
+
+@converts(*(f"{kind}_pad{count}d" for kind in ("reflection", "replication") for count in (1, 2, 3)))
+def _pad_by_name(c: Call, x: Value, pads: Sequence[Any]) -> Value:
+    return _pad(c, x, pads, "reflect" if "reflection" in str(c.node.target) else "replicate", 0)

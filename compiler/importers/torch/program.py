@@ -6,24 +6,30 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils import _pytree as pytree
 
 from ...dims import Size
 from ...errors import GraphcError, UnsupportedError, listing
 from ...ir import Value
+from ..common.complex import Complex
 from ..translate.builder import GraphBuilder, dtype_named
 from ..translate.fitting import FittingBuilder
 from ..translate.steps import Step, translate
-from . import arithmetic, indexing, layers, movement, reductions  # noqa: F401 - they fill the table
+from . import arithmetic, images, indexing, layers, movement, reductions  # noqa: F401 - they fill the table
 from .assumptions import assumptions
+from .complex import as_pairs, for_complex, from_pairs
 from .exporting import Traced, quietly
 from .modules import blamed
 from .table import CONVERTERS, Call, name_of
 
 _OF_NO_MEANING = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "dtype", "implicit", "sparse_grad")
+_TAKE_POSITIONS = ("slice", "select", "slice_scatter", "select_scatter", "roll")
+_IN_PAIRS = "'{}' is complex. The spec has it as torch.view_as_real does, with a last axis of 2."
 _MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION")
 _AXES = {2: ("batch", "sequence"), 3: ("batch", "sequence", "features"), 4: ("batch", "channels", "height", "width")}
 
@@ -55,7 +61,9 @@ def built(traced: Traced) -> GraphBuilder:
     for name, node in outputs.items():
         if node.meta["val"].dtype == torch.uint8:
             raise UnsupportedError(f"the output '{name}' is uint8, which a spec does not have")
-        builder.output(name, values[node])
+        if isinstance(result := values[node], Complex):
+            builder.note(_IN_PAIRS.format(name))
+        builder.output(name, as_pairs(builder, result) if isinstance(result, Complex) else result)
     if dropped := [name for name, node in returned.items() if node is not None and name not in outputs]:
         builder.notes.append(f"Results that are not tensors are left out: {listing(dropped)}.")
     for name, output in traced.updates.items():
@@ -104,13 +112,19 @@ def _input(builder: GraphBuilder, traced: Traced, name: str, fake: Any, symbols:
             symbols.setdefault(symbol, dim)
         shape.append(symbols[symbol] * slope + offset if not named else dim * slope + offset)
     try:
+        if fake.is_complex():
+            builder.note(_IN_PAIRS.format(name))
+            return from_pairs(builder, builder.input(name, dtype_named(fake.dtype.to_real()), (*shape, 2)))
         return builder.input(name, dtype_named(fake.dtype), shape)
     except GraphcError as error:
         raise UnsupportedError(f"the input '{name}': {error.message}") from None
 
 
-def _stored(builder: GraphBuilder, spec: Any, tensor: Tensor) -> Value:
+def _stored(builder: GraphBuilder, spec: Any, tensor: Tensor) -> Any:
     """Parameters and saved statistics are weights. Masks, positions and unsaved buffers are constants."""
+    if tensor.is_complex():
+        pairs = torch.view_as_real(tensor.detach().resolve_conj())
+        return from_pairs(builder, _stored(builder, replace(spec, target=f"{spec.target}_pairs"), pairs))
     if tensor.dtype == torch.uint8:  # see `Call.dtype`
         tensor = tensor.int()
     try:
@@ -141,11 +155,18 @@ def _step(builder: GraphBuilder, node: fx.Node, values: dict[Any, Any]) -> Step:
     return Step(kind, place, path, node.all_input_nodes, [node], run)
 
 
+def _refuse_computed_sizes(node: fx.Node, integers: list[Any], values: dict[Any, Any]) -> None:
+    numbers = [values[each] for each in pytree.tree_leaves(integers) if isinstance(each, fx.Node)]
+    if name_of(node.target) not in _TAKE_POSITIONS and any(isinstance(number, Value) for number in numbers):
+        raise GraphcError("a size that is taken from a tensor's values is not implemented")
+
+
 def _convert(builder: GraphBuilder, node: fx.Node, values: dict[Any, Any], convert: Callable[..., Any]) -> list[Any]:
     args, kwargs = list(node.args), dict(node.kwargs)
     if schema := getattr(node.target, "_schema", None):
         given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
         kept = [each for each in schema.arguments if each.name not in _OF_NO_MEANING]
+        _refuse_computed_sizes(node, [given.get(each.name) for each in kept if "int" in str(each.type)], values)
         args = [given.get(each.name, each.default_value) for each in kept if not each.kwarg_only]
         kwargs = {each.name: given[each.name] for each in kept if each.kwarg_only and each.name in given}
     call = Call(builder, node)
@@ -154,7 +175,7 @@ def _convert(builder: GraphBuilder, node: fx.Node, values: dict[Any, Any], conve
         inspect.signature(convert).bind(call, *args, **kwargs)
     except TypeError:
         raise GraphcError(f"the overload {node.target} is not implemented") from None
-    result, fake = convert(call, *args, **kwargs), node.meta.get("val")
+    result, fake = for_complex(node, convert)(call, *args, **kwargs), node.meta.get("val")
     if isinstance(result, Value) and isinstance(fake, Tensor):
         result = call.tensor(result)
         pairs = zip(result.shape, fake.shape, strict=False)

@@ -11,7 +11,7 @@ from ...dtypes import BOOL, I32
 from ...ir import Value
 from ...ops.reductions import Reduction
 from ..translate import composed
-from .table import CONVERTERS, Call, converts, fixed_sizes, only
+from .table import CONVERTERS, Call, converts, only
 
 
 def _axes(x: Value, axes: Any) -> tuple[int, ...]:
@@ -101,15 +101,11 @@ def _norm(c: Call, x: Value, order: float, axes: Any, keepdims: bool) -> Value:
 
 @converts("prod")
 def _product(c: Call, x: Value, axis: int | None = None, keepdims: bool = False) -> Value:
-    """Halves are multiplied until one element is left."""
     g, x = c.g, c.tensor(x, I32 if c.dtype is BOOL else c.dtype.wide)
     if axis is None or not x.rank:
         x, axis, keepdims = g.reshape(x, -1), 0, False
-    while (size := fixed_sizes([x.shape[axis]], "a product over an axis")[0]) > 1:
-        half = size // 2
-        pairs = g(ops.Mul(), g.slice(x, axis, 0, half), g.slice(x, axis, half, 2 * half))
-        x = g(ops.Concat(axis=axis), pairs, g.slice(x, axis, 2 * half))
-    return x if keepdims else g.squeeze(x, axis)
+    y = composed.product(g, x, axis % x.rank)
+    return g.unsqueeze(y, axis) if keepdims else y
 
 
 @converts("topk")

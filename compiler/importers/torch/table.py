@@ -14,6 +14,7 @@ from ...dims import Dim, Size
 from ...dtypes import I32, DType
 from ...errors import GraphcError
 from ...ir import Value
+from ..common import offsets
 from ..translate.builder import GraphBuilder, dtype_named
 from ..translate.steps import Converters
 
@@ -38,6 +39,7 @@ class Call:
         """That of the result, or of the first one."""
         fake = self.node.meta["val"]
         dtype = (fake[0] if isinstance(fake, tuple | list) else fake).dtype
+        dtype = dtype.to_real()  # that of each part of a complex number
         return I32 if dtype == torch.uint8 and self._only_moves_bytes() else dtype_named(dtype)
 
     def _only_moves_bytes(self) -> bool:
@@ -53,6 +55,10 @@ class Call:
         if isinstance(operand, int | float) and dtype.is_float:
             dtype.round(operand)  # refuses what would overflow
         return self.g.constant(operand, dtype)
+
+    def position(self, bound: Any) -> Any:
+        """A bound of a slice or a range. It is a tensor if it was taken from one."""
+        return offsets.positions_in(self.g, bound, "a bound")[0] if isinstance(bound, Value) else bound
 
     def from_the_front(self, index: Size, size: Size) -> Size:
         """An index such as `1 - n` counts from the end, if it did when the model was traced."""

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -59,24 +60,54 @@ class _Traceable(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if function == _GET_DATA:  # a write through `.data` would not reach the tensor
             return args[0].detach()
+        if function == _SET_DATA and _is_same_view(*args):
+            return None  # the end of `x.data += y`, whose write has been seen
         if function == _SET_DATA:
             raise UnsupportedError("an assignment to a tensor's .data is not imported; write tensor.copy_(values)")
         if function is Tensor.__setitem__:
-            args = (args[0], _with_numbers(args[1]), *args[2:])
-        if function in (Tensor.narrow, torch.narrow):
-            args = (*args[:2], *map(_with_numbers, args[2:]))
+            args = (*_selected(args[0], args[1]), args[2])
+        narrows = function in (Tensor.narrow, torch.narrow) and len(args) == 4
+        if narrows and _is_computed(start := _number(args[2])):
+            return torch.ops.aten.slice(args[0], args[1], start, start + args[3])
         return function(*args, **kwargs or {})
 
 
-def _with_numbers(index: Any) -> Any:
-    """An index, with a number in place of each tensor that stands for one."""
-    if isinstance(index, tuple):
-        return tuple(map(_with_numbers, index))
-    if isinstance(index, slice):
-        bounds = (index.start, index.stop, index.step)
-        return slice(*(bound.item() if isinstance(bound, Tensor) else bound for bound in bounds))
-    is_number = isinstance(index, Tensor) and not index.ndim and index.dtype in (torch.int32, torch.int64)
-    return index.item() if is_number else index
+def _is_same_view(a: Tensor, b: Tensor) -> bool:
+    return torch._C._is_alias_of(a, b) and (a.shape, a.stride()) == (b.shape, b.stride())
+
+
+def _number(given: Any) -> Any:
+    is_number = isinstance(given, Tensor) and not given.ndim and given.dtype in (torch.int32, torch.int64)
+    return given.item() if is_number else given
+
+
+def _is_computed(number: Any) -> bool:
+    return isinstance(number, torch.SymInt) and bool(free_unbacked_symbols(number))
+
+
+def _selected(x: Tensor, index: Any) -> tuple[Tensor, Any]:
+    """The same place to write to, with each position that a tensor gives in a form that can be traced."""
+    if isinstance(index, list):
+        return x, index
+    entries = [_number(entry) for entry in (index if isinstance(index, tuple) else (index,))]
+    kept: list[Any] = []
+    for at, entry in enumerate(entries):
+        if isinstance(entry, slice):
+            bounds = (entry.start, entry.stop, entry.step)
+            kept.append(slice(*(bound.item() if isinstance(bound, Tensor) else bound for bound in bounds)))
+        elif not _is_computed(entry):
+            kept.append(entry)
+        elif any(each is ... for each in kept):
+            x = x.select(-sum(map(_axes_taken, entries[at:])), entry)
+        else:
+            x = x.select(sum(map(_axes_taken, kept)), entry)
+    return x, tuple(kept)
+
+
+def _axes_taken(entry: Any) -> int:
+    if isinstance(entry, Tensor) and entry.dtype in (torch.bool, torch.uint8):
+        return entry.ndim
+    return int(entry is not None and not isinstance(entry, bool))
 
 
 @contextlib.contextmanager

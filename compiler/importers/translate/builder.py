@@ -220,6 +220,11 @@ class GraphBuilder(BaseBuilder):
             raise GraphcError(f"{what} must be fixed, and is {numbers}; give those dims a size with --input")
         return [int(number) for number in numbers]
 
+    def fit(self, x: Value, axis: int, size: Size) -> Value:
+        """`x` with that size on the axis, if a rounded division leaves that open, as `2 * (n // 2)` does for `n`."""
+        open_question = not dims.is_polynomial(x.shape[axis] - size)
+        return self.reshape(x, *x.type.with_axis(axis % x.rank, size).shape) if open_question else x
+
     def reshape(self, x: Value, *shape: Size) -> Value:
         if 0 in x.shape and (0 in shape or -1 in shape):
             return self._empty(x.type.with_shape(*(0 if size == -1 else size for size in shape)))

@@ -13,6 +13,7 @@ from ... import ops
 from ...dims import Size
 from ...dtypes import I64
 from ...ir import Value
+from ...ops.contract.checks import fixed
 from .builder import GraphBuilder
 
 Operand = TypeVar("Operand")
@@ -56,18 +57,31 @@ def cumsum(g: GraphBuilder, x: Value, axis: int, *, exclusive: bool, reverse: bo
     return g.slice(g(ops.Cumsum(axis=axis), x), axis, step=step)
 
 
+def product(g: GraphBuilder, x: Value, axis: int) -> Value:
+    """Over that axis, which is dropped. A spec has no such reduction, so halves are multiplied until one is left."""
+    while (size := fixed(x.shape[axis], "x", "the axis of a product")) > 1:
+        half = size // 2
+        pairs = g(ops.Mul(), g.slice(x, axis, 0, half), g.slice(x, axis, half, 2 * half))
+        x = g(ops.Concat(axis=axis), pairs, g.slice(x, axis, 2 * half)) if size % 2 else pairs
+    return g.squeeze(x, axis) if size else g.full(1, x.dtype, *x.shape[:axis], *x.shape[axis + 1 :])
+
+
+def cosh(emit: Callable[..., Operand], x: Operand) -> Operand:
+    root = emit(ops.Exp(), emit(ops.Mul(), emit(ops.Abs(), x), 0.5))  # exp(x) itself overflows before the result does
+    half = emit(ops.Mul(), emit(ops.Mul(), root, 0.5), root)
+    return emit(ops.Add(), half, emit(ops.Div(), 0.25, half))
+
+
+def sinh(emit: Callable[..., Operand], x: Operand) -> Operand:
+    """A difference of exponentials would cancel near 0."""
+    return emit(ops.Mul(), emit(ops.Tanh(), x), cosh(emit, x))
+
+
 def statistics(g: GraphBuilder, x: Value, axes: Sequence[int], eps: float) -> tuple[Value, Value, Value]:
     """The mean over those axes, `x - mean`, and `1 / sqrt(variance + eps)`."""
     average = ops.Mean(axes=tuple(axes), keepdims=True)
     centred = g(ops.Sub(), x, mean := g(average, x))
     return mean, centred, g(ops.Rsqrt(), g(ops.Add(), g(average, g(ops.Mul(), centred, centred)), eps))
-
-
-def cropped(g: GraphBuilder, x: Value, pads: Sequence[tuple[int, int]]) -> Value:
-    """Without what the negative pads cut off."""
-    for axis, (before, after) in enumerate(pads):
-        x = g.slice(x, axis, max(-before, 0), after if after < 0 else None)
-    return x
 
 
 def windows(g: GraphBuilder, x: Value, axis: int, span: Size, stride: int, dilation: int = 1) -> Value:

@@ -21,11 +21,6 @@ class FittingBuilder(GraphBuilder):
         self._settled = True
         return super().emptied()
 
-    def fit(self, x: Value, axis: int, size: Size) -> Value:
-        """`x` with that size on the axis, if a rounded division leaves that open, as `2 * (n // 2)` does for `n`."""
-        open_question = not dims.is_polynomial(x.shape[axis] - size)
-        return self.reshape(x, *x.type.with_axis(axis % x.rank, size).shape) if open_question else x
-
     def common(self, sizes: Sequence[Size]) -> Size:
         """The size that these broadcast to."""
         return _simplest([size for size in sizes if size != 1] or [1])

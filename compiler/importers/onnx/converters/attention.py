@@ -10,9 +10,9 @@ from .... import ops
 from ....dims import Size
 from ....dtypes import BOOL
 from ....ir import Value
+from ...common.padding import padded
 from ..builder import OnnxBuilder
 from ..tensors import CODES
-from .movement import padded
 from .table import UseBodyError, converts, require
 
 

@@ -104,15 +104,12 @@ def power(g: OnnxBuilder, x: Value, exponent: Value) -> Value:
 
 @converts("Cosh", 9, 22)
 def cosh(g: OnnxBuilder, x: Value) -> Value:
-    root = g(ops.Exp(), g(ops.Mul(), g(ops.Abs(), x), 0.5))  # exp(x) itself overflows before the result does
-    half = g(ops.Mul(), g(ops.Mul(), root, 0.5), root)
-    return g(ops.Add(), half, g(ops.Div(), 0.25, half))
+    return composed.cosh(g, x)
 
 
 @converts("Sinh", 9, 22)
 def sinh(g: OnnxBuilder, x: Value) -> Value:
-    """A difference of exponentials would cancel near 0."""
-    return g(ops.Mul(), g(ops.Tanh(), x), cosh(g, x))
+    return composed.sinh(g, x)
 
 
 @converts("IsInf", 10, 20)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from .... import dims, ops
@@ -11,6 +9,7 @@ from ....dims import Dim, Size
 from ....dtypes import I64
 from ....ir import Value
 from ....ops.contract.checks import fixed, normal_axis
+from ...common.writes import columns_of
 from ...recognise.indices import ramp
 from ..builder import OnnxBuilder
 from .movement import cut, moved
@@ -63,7 +62,7 @@ def gather_nd(g: OnnxBuilder, x: Value, indices: Value, *, batch_dims: int = 0) 
     require(count and depth <= x.rank and batch_dims < indices.rank, f"{indices.type} does not index {x.type}")
     for axis in range(batch_dims):
         x = g.fit(x, axis, indices.shape[axis])
-    columns = columns_of(g, indices, count)
+    columns = columns_of(g, indices, x)
     if depth == 1:
         return gather(g, x, g.reshape(columns[0], *outer))
     batch = dims.product(x.shape[:batch_dims])
@@ -73,13 +72,6 @@ def gather_nd(g: OnnxBuilder, x: Value, indices: Value, *, batch_dims: int = 0) 
         row = index if row is None else g(ops.Add(), g(ops.Mul(), row, g.constant(size, I64)), index)
     assert row is not None
     return gather(g, g.reshape(x, dims.product(x.shape[:depth]), *x.shape[depth:]), row)
-
-
-def columns_of(g: OnnxBuilder, indices: Value, count: int) -> Sequence[Value]:
-    joining = g.made_by(indices, ops.Concat)
-    if joining and joining.op.axis == indices.rank - 1 and len(joining.inputs) == count:
-        return list(joining.inputs)
-    return cut(g, indices, indices.rank - 1, [1] * count)
 
 
 @converts("OneHot", 11, 28)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from onnx import TensorProto
 
 from .... import dims, ops
@@ -13,12 +12,16 @@ from ....dims import Dim, Size
 from ....dtypes import F32, I64
 from ....ir import Value
 from ....ops.contract.checks import fixed, normal_axis
+from ...common import offsets
+from ...common.padding import padded, padded_after_cropping
+from ...recognise.indices import concrete
 from ...translate import composed
 from ...translate.builder import ENDLESS
 from ..builder import OnnxBuilder
 from ..tensors import dtype_of
 from .table import Ints, choose, converts, require
 
+_BORDERS = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 _DEPTH_FIRST = {"DCR": False, "CRD": True}
 
 
@@ -82,6 +85,9 @@ def size_of(g: OnnxBuilder, x: Value) -> Value:
 @converts("Range", 11, 27)
 def arange(g: OnnxBuilder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     require(stash_type == TensorProto.FLOAT or not start.dtype.is_half, f"stash_type {stash_type} is not implemented")
+    if start.dtype.is_integer and not g.is_fixed(start):
+        (first,), (stop,) = offsets.positions_in(g, start, "start"), offsets.positions_in(g, limit, "limit")
+        return g.cast(offsets.run(g, first, stop, g.integer(delta, "delta")), start.dtype)
     first, stop, step = g.number(start, "start"), g.number(limit, "limit"), g.number(delta, "delta")
     return g(ops.Arange(start=first, stop=stop, step=step, dtype=start.dtype))
 
@@ -169,7 +175,10 @@ def slice_(
 ) -> Value:
     first, last, along, strides = (*given, None, None, None, None)[:4]
     if first is not None and last is not None:
-        starts, ends = sizes_in(g, first, "starts"), sizes_in(g, last, "ends")
+        require(
+            first.dtype.is_integer and last.dtype.is_integer, f"starts and ends must be integers, and not {first.dtype}"
+        )
+        starts, ends = offsets.positions_in(g, first, "starts"), offsets.positions_in(g, last, "ends")
     axes = listed(g, along, axes, "axes") or range(len(starts))
     for axis, start, end, step in zip(
         axes, starts, ends, listed(g, strides, None, "steps") or [1] * len(axes), strict=True
@@ -183,7 +192,7 @@ def slice_(
         if step > 0 and isinstance(size, Dim) and isinstance(end, int) and -(2**31) < end < 0:
             end += size  # were that negative the result would be empty, so it need not be clamped
         beyond = isinstance(end, Dim) and dims.bounds(end - size)[0] >= 0 and step > 0
-        x = g.slice(x, axis, start, None if beyond else end, step)
+        x = offsets.sliced(g, x, axis, start, None if beyond else end, step)
     return x
 
 
@@ -229,28 +238,15 @@ def pad(
 ) -> Value:
     for amount in sizes_in(g, given, "pads") if given else ():
         g.free.steady(amount)
-    amounts = listed(g, given, pads, "pads") or []
+    amounts: Sequence[Size] = sizes_in(g, given, "pads") if given else pads or []
     along = range(x.rank) if axes is None else [normal_axis(axis, x.type) for axis in g.ints(axes, "axes")]
-    pairs = dict(zip(along, zip(amounts[: len(along)], amounts[len(along) :], strict=True), strict=True))
-    value = value if fill is None or mode != "constant" or not fill.type.numel else g.number(fill, "constant_value")
-    return padded(g, x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], mode, value)
-
-
-def padded(
-    g: OnnxBuilder, x: Value, pairs: Sequence[tuple[int, int]], mode: str = "constant", value: float = 0
-) -> Value:
-    """The pairs are those of the last axes. A negative amount is cut off."""
-    word = choose("mode", mode, {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"})
-    pairs = [*[(0, 0)] * (x.rank - len(pairs)), *pairs]
-    x = x if mode == "constant" else composed.cropped(g, x, pairs)
-    grown = [(max(before, 0), max(after, 0)) for before, after in pairs]
-    for axis, size in enumerate(x.shape):
-        if mode in ("reflect", "wrap") and isinstance(size, int) and max(grown[axis]) >= size:  # more than once round
-            x = g(ops.Gather(axis=axis), x, g.constant(np.pad(np.arange(size), grown[axis], mode)))  # type: ignore[call-overload]
-            grown[axis] = (0, 0)
-    if any(map(any, grown)):
-        x = g(ops.Pad.model_validate({"pads": grown, "value": value, "mode": word}), x)
-    return composed.cropped(g, x, pairs) if mode == "constant" else x
+    by_axis = dict(zip(along, zip(amounts[: len(along)], amounts[len(along) :], strict=True), strict=True))
+    pairs = [by_axis.get(axis, (0, 0)) for axis in range(x.rank)]
+    if mode != "constant":
+        return padded_after_cropping(g, x, pairs, choose("mode", mode, _BORDERS))
+    if fill is None or not fill.type.numel:
+        return padded(g, x, pairs, value=value)
+    return padded(g, x, pairs, value=g.number(fill, "constant_value") if concrete(g, fill) is not None else fill)
 
 
 @converts("DepthToSpace", 1, 28)

@@ -8,10 +8,10 @@ from .... import dims, ops
 from ....dtypes import F32, DType
 from ....ir import Value
 from ....ops.contract.checks import fixed, normal_axis
+from ...common import pooling
 from ...translate import composed
 from ..builder import OnnxBuilder
-from .elementwise import added, total
-from .movement import padded
+from .elementwise import added
 from .table import choose, converts, require
 
 
@@ -118,8 +118,4 @@ def lp_norm(g: OnnxBuilder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
 def local_response_norm(
     g: OnnxBuilder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    require(0 < size <= 64, f"size {size} is not implemented")
-    dtype, x = x.dtype, g.widen(x)
-    squares = padded(g, g(ops.Mul(), x, x), [((size - 1) // 2, size // 2), *[(0, 0)] * (x.rank - 2)])
-    around = total(g, *(g.slice(squares, 1, start, start + x.shape[1]) for start in range(size)))
-    return g.cast(g(ops.Div(), x, g(ops.Pow(), g(ops.Add(), g(ops.Mul(), around, alpha / size), bias), beta)), dtype)
+    return pooling.local_response_norm(g, x, 1, size, alpha / max(size, 1), beta, bias)

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from .... import dims, ops
 from ....dtypes import BOOL, F64, I32
 from ....ir import Value
-from ....ops.contract.checks import fixed, normal_axis
+from ....ops.contract.checks import normal_axis
 from ...translate import composed
 from ..builder import OnnxBuilder
-from .movement import joined, listed
+from .movement import listed
 from .table import Ints, converts
 
 _Over = Callable[[type[ops.Op], Value], Value]
@@ -43,15 +43,8 @@ def _reduction(op: str, last: int, compute: Callable[[OnnxBuilder, Value, _Over]
 
 
 def _product(g: OnnxBuilder, x: Value, axes: Ints, keepdims: bool) -> Value:
-    """By halves, as a spec has no such reduction. Exporters use it to count elements."""
     for axis in axes:
-        while (size := fixed(x.shape[axis], "x", "the axis")) != 1:
-            if not size:
-                shape = (1 if each in axes else n for each, n in enumerate(x.shape) if keepdims or each not in axes)
-                return g.full(1, x.dtype, *shape)
-            half = size // 2
-            first, second, odd = (g.slice(x, axis, *span) for span in ((0, half), (half, 2 * half), (2 * half, size)))
-            x = joined(g, [g(ops.Mul(), first, second), *[odd] * (size % 2)], axis)
+        x = g.unsqueeze(composed.product(g, x, axis), axis)
     return x if keepdims else g.squeeze(x, *axes)
 
 

@@ -251,12 +251,13 @@ def test_a_skip_connection_on_free_sizes_is_checked_on_each_call(tmp_path):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: nn.conv2d(x, K, 2, "SAME"), "its padding depends on height; give the input a fixed size"),
         (lambda x: nn.max_pool(x, [1, 1, 1, 3], [1, 1, 1, 3], "VALID"), r"ksize=\[1, 1, 1, 3\] is not implemented"),
         (lambda x: raw.Cast(x=x, DstT=tf.float16, Truncate=True), "Truncate=True is not implemented"),
-        (lambda x: raw.ResizeBilinear(images=x, size=(3, 3)), "either half_pixel_centers or align_corners"),
-        (lambda x: tf.pad(x, [[0, 0], [2, 2], [0, 0], [0, 0]], "SYMMETRIC"), "mode=SYMMETRIC is not implemented"),
-        (lambda x: math.lgamma(x) + math.lgamma(-x) + nn.lrn(x), r"(?s)3 nodes.*Lgamma \(2 nodes.*LRN \(1 node"),
+        (
+            lambda x: raw.ScaleAndTranslate(images=x, size=(3, 3), scale=(2.0, 2.0), translation=(1.0, 0.0)),
+            "only a scale that is the ratio of the sizes",
+        ),
+        (lambda x: math.lgamma(x) + math.lgamma(-x) + tf.atan(x), r"(?s)3 nodes.*Lgamma \(2 nodes.*Atan \(1 node"),
     ],
 )
 def test_refusals(tmp_path, function, message):

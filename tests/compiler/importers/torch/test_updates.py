@@ -10,7 +10,7 @@ import graphc
 
 def streaming(_, x, history, count, cache, window):
     history[:, 1:].mul_(0.5).add_(x[:, :1])
-    count.data.add_(1)
+    count.data += 1
     cache["keys"].T[0] = x[:, 0]
     cache["values"] = cache["values"] + x
     window.append(window.pop(0) - x)
