@@ -125,7 +125,7 @@ def scaled_size(size: Size, factor: float, dtype: DType = F64, *, up: bool = Fal
     """`size * factor`, rounded to that dtype and then down or up: 0.7 is a little less, yet 10 become 7."""
     number, sign = np.dtype(dtype.value).type, -1 if up else 1
     if isinstance(size, int):
-        return sign * math.floor(number(sign * size) * number(factor))
+        return sign * math.floor(float(number(sign * size) * number(factor)))
     ratio, tried = Fraction(factor).limit_denominator(4096), sign * np.arange(1, _LONGEST_AXIS)
     wrong = tried[np.floor(tried.astype(number) * number(factor)) != tried * ratio.numerator // ratio.denominator]
     if wrong.size:

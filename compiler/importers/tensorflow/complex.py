@@ -66,7 +66,7 @@ _ONLY_COMPLEX: dict[str, Callable[..., Any]] = {
     "ComplexAbs": lambda c, z: algebra.magnitude(c.each, z),
 }
 CONVERTERS.update(_ONLY_COMPLEX)
-_WHOLE = _ONLY_COMPLEX | {
+_WHOLE: dict[str, Callable[..., Any]] = _ONLY_COMPLEX | {
     "Mul": lambda c, a, b: algebra.product(c.each, a, b),
     "RealDiv": lambda c, a, b: algebra.quotient(c.each, a, b),
     "Exp": lambda c, z: algebra.exp(c.each, z),

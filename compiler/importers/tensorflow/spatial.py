@@ -123,7 +123,7 @@ def _dilated(c: Call, x: Tensor, block: Tensor, padding: Tensor, kernel: Tensor,
     flat = [_fixed(a - b) for a, b in zip(c.sizes(padding, "the padding"), c.sizes(crops, "the crops"), strict=True)]
     if gaps != c.ints(again, "the dilation") or x.rank != len(gaps) + 2 or min(flat) < 0:
         raise GraphcError("between SpaceToBatchND and BatchToSpaceND, only a dilated convolution is implemented")
-    pads = list(zip(flat[::2], flat[1::2], strict=True))
+    pads: Pads = list(zip(flat[::2], flat[1::2], strict=True))
     if len(gaps) == 2:
         return _convolved(c, x, kernel, NCHW, kind, (1, 1), gaps, pads)
     y = _convolved(c, x.reshaped(x.shape[0], 1, *x.shape[1:]), kernel, NCHW, kind, (1, 1), (1, *gaps), [(0, 0), *pads])

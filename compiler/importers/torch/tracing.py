@@ -73,7 +73,8 @@ class _Traceable(TorchFunctionMode):
 
 
 def _is_same_view(a: Tensor, b: Tensor) -> bool:
-    return torch._C._is_alias_of(a, b) and (a.shape, a.stride()) == (b.shape, b.stride())
+    shares_memory: bool = torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+    return shares_memory and (a.shape, a.stride()) == (b.shape, b.stride())
 
 
 def _number(given: Any) -> Any:

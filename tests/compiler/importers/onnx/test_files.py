@@ -140,7 +140,7 @@ def test_a_damaged_file_never_crashes(tmp_path):
         ("n = Size(x) none = Shape(n) f = Cast<to = 1>(none) y = Clip(x, f)", 18, "Clip (1 node, at y)"),
         ("i = Constant<value = int64[2, 1] {1, 2}>() y = ScatterND(x, i, x)", 18, "out of range"),
         ("i = Constant<value = int64[1, 1] {1}>() y = ScatterND(x, i, x)", 18, "updates must be [1]"),
-        ("i = Cast<to = 7>(x) y = ScatterElements(x, i, x)", 18, "indices must be known at import"),
+        ("y = ScatterElements(x, x, x)", 18, "does not index"),
     ],
 )
 def test_a_bad_node_is_refused_with_its_cause(nodes, opset, cause):

@@ -95,12 +95,12 @@ def count_right(chosen, **options):
 
 
 def test_each_case_is_right_or_refused():
-    assert count_right(case for case in cases() if "_expanded" not in case.name) >= 690
+    assert count_right(case for case in cases() if "_expanded" not in case.name) >= 715
 
 
 @pytest.mark.slow
 def test_so_is_each_whose_op_is_written_out_as_its_function():
-    assert count_right(case for case in cases() if "_expanded" in case.name) >= 360
+    assert count_right(case for case in cases() if "_expanded" in case.name) >= 366
 
 
 def test_so_is_each_that_takes_its_attributes_as_inputs_once_they_are_stored():

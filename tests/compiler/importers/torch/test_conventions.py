@@ -52,7 +52,7 @@ def listed(function):
     return Function(lambda *args: list(function(*args)))
 
 
-@pytest.mark.parametrize("group", [pads, pytest.param(pools, marks=pytest.mark.slow), resizes])
+@pytest.mark.parametrize("group", [pads, pools, resizes])
 def test_images(group):
     imported(listed(group), shapes={"x": "1,2,11,37"})
 

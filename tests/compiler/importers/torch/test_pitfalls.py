@@ -91,7 +91,7 @@ def test_a_model_that_returns_its_cache_unasked_is_asked_not_to():
         ({"shapes": ["batch", 3]}, "shapes go by input"),
         ({"shapes": {"input": [10**11, 10**11]}}, "cannot make an example"),
         ({"example_inputs": torch.ones(2, 3), "dynamic_shapes": (7,)}, "cannot trace"),
-        ({"example_inputs": torch.ones(2, 3), "weights": {"weight": "text", "bias": 1}}, "cannot be loaded"),
+        ({"example_inputs": torch.ones(2, 3), "weights": {"weight": "text", "bias": 1}}, 'named "weight"'),
     ],
 )
 def test_a_wrong_argument_is_a_graphc_error(options, says):
