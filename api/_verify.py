@@ -37,6 +37,7 @@ def verify(
     timeout: float = DEFAULT_TIMEOUT,
     tensor_parallel: int | None = None,
     precision: Precision | None = None,
+    allow_tf32: bool = False,
 ) -> Report:
     """Compare each target, or the tensors in `against`, with the golden: end to end, and node by node.
 
@@ -47,7 +48,7 @@ def verify(
     `outliers` or `all`. `trials` is the number of seeds. `grad` also judges the gradients of inputs and weights.
     `nodes` holds shell-style patterns of nodes: only those are checked, and the report's `part` says so.
     `tensor_parallel` is the number of ranks that the targets run on, or that `against` came from.
-    `precision` is as in `load`.
+    `precision` is as in `load`. `allow_tf32` accepts float32 products in TF32 or HF32 in `against`.
     """
     graph, kinds = as_graph(graph, tensor_parallel, precision), [data] if isinstance(data, str) else data
     settings = Settings.read(
@@ -63,6 +64,7 @@ def verify(
         data=kinds,
         seeds=trials,
         grad=grad,
+        allow_tf32=allow_tf32,
         nodes=[nodes] if isinstance(nodes, str) else nodes,
     )
     return verifier.verify(

@@ -70,6 +70,9 @@ def verify(
     device: common.Device = "cpu",
     rtol: common.Rtol = None,
     atol: common.Atol = None,
+    allow_tf32: Annotated[
+        bool, typer.Option("--allow-tf32", help="Accept float32 products in TF32 or HF32 in the tensors of --against.")
+    ] = False,
     fuse: common.Fuse = True,
     tensor_parallel: common.TensorParallel = None,
     opset: common.Opset = None,
@@ -91,7 +94,7 @@ def verify(
     with showing_progress() as progress:
         settings = Settings.read(
             *(weights, inputs, seed, device, fuse, target_options(opset, xla), timeout),
-            rtol=rtol, atol=atol, data=words_in(data), seeds=trials, grad=grad,
+            rtol=rtol, atol=atol, data=words_in(data), seeds=trials, grad=grad, allow_tf32=allow_tf32,
             error_maps=html is not None, nodes=nodes or (), progress=progress,
         )  # fmt: skip
         report = verifier.verify(graph, targets, against, settings, renames)

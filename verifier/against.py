@@ -98,10 +98,10 @@ def _judge(report: Report, result: Result, data: Data, tensors: Tensors, setting
     graph, (variant,) = data.graph, data.variants
     result.missing_outputs = [name for name in graph.outputs if name not in tensors]
     tick = ticker(settings.progress, f"golden {variant.label}".strip(), len(graph.nodes))
-    expected = EndToEnd(data, variant, tick, once=True)
+    expected = EndToEnd(data, variant, tick, once=True, tf32=settings.allow_tf32)
     result.end_to_end = expected.judge(tensors, settings.tolerance)
     describe(report, data, {variant: expected.peaks}, settings, ADVICE_BYTES)
-    nodes = NodeByNode(data, variant, settings.tolerance, settings.error_maps)
+    nodes = NodeByNode(data, variant, settings.tolerance, settings.error_maps, tf32=settings.allow_tf32)
     nodes.judge(graph.nodes, tensors, ticker(settings.progress, "judging node by node", len(graph.nodes)))
     result.nodes, result.unjudged = nodes.findings, nodes.unjudged()
 

@@ -13,7 +13,8 @@ from ..runtimes.files.tensor_files import TensorSource, read_tensors
 from ..runtimes.process.worker import DEFAULT_TIMEOUT
 from .data.harder_variants import add_variants
 from .data.variants import Data
-from .judge.criterion import RMS_LIMIT, WORST_LIMIT, Tolerance
+from .judge.criterion import WORST_LIMIT, Tolerance
+from .judge.rms import RMS_LIMIT
 from .progress import Progress, silent
 
 
@@ -34,6 +35,8 @@ class Settings:
     error_maps: bool = False
     nodes: Sequence[str] = ()
     """Patterns of the nodes to check; none for the whole model."""
+    allow_tf32: bool = False
+    """The given tensors may come from float32 products that were computed in TF32 or HF32."""
 
     @classmethod
     def read(
@@ -74,7 +77,10 @@ class Settings:
     def criterion(self) -> str:
         if self.tolerance is not None:
             return f"rtol {self.tolerance.rtol:g}, atol {self.tolerance.atol:g}"
-        return f"RMS error within {RMS_LIMIT:g} yardsticks, worst within {WORST_LIMIT:g}"
+        return (
+            f"RMS error within {RMS_LIMIT:g} yardsticks, worst within {WORST_LIMIT:g}"
+            + ", TF32 allowed" * self.allow_tf32
+        )
 
     def origin(self, data: Data) -> str:
         """Where the data came from, and its variants."""

@@ -51,6 +51,8 @@ def verify(
     if against is None:
         if rename:
             raise GraphcError("renaming applies to the tensors that are given to be judged, and there are none")
+        if settings.allow_tf32:
+            raise GraphcError("--allow-tf32 is for the tensors of --against; graphc runs its targets with TF32 off")
         report = verify_targets(graph, names, settings)
     elif names:
         raise GraphcError("give targets to run or tensors to judge, and not both")

@@ -145,7 +145,8 @@ class LayerNorm(TrailingNorm):
         variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
         of_mean = ((mean.square() + variance / weight.numel()) / (variance + self.eps)).sqrt() * weight.abs()
         scaled = (y if bias is None else y - bias).abs()
-        return scaled * (noise.store + 2 * noise.step) + (scaled / 2 + of_mean) * noise.of_sum(weight.numel())
+        rounded = scaled * (noise.store + 2 * noise.step) + of_mean * noise.operand
+        return rounded + (scaled / 2 + of_mean) * noise.of_sum(weight.numel())
 
     def decompose(self, b: Builder, x: Value, weight: Value, bias: Value | None = None) -> Value:
         wide = b.widen(x)
@@ -187,7 +188,7 @@ class GroupNorm(_SelfNorm):
         of_mean = of_mean.expand(rows.shape).reshape(x.shape) * weight.abs().reshape(per_channel)
         scaled = (y if bias is None else y - bias.reshape(per_channel)).abs()
         # A kernel may round before it applies the weight and the bias, or fold the mean into the bias.
-        rounded = scaled * (noise.store + 2 * noise.step) + y.abs() * noise.step
+        rounded = scaled * (noise.store + 2 * noise.step) + y.abs() * noise.step + of_mean * noise.operand
         return rounded + (scaled / 2 + of_mean) * noise.of_sum(rows.shape[2])
 
     def decompose(self, b: Builder, x: Value, *affine: Value) -> Value:

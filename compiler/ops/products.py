@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from ..dtypes import BF16, F16, F32, DType
@@ -15,16 +16,48 @@ from .contract.op import Builder, Op, Product
 from .contract.tensors import Array, Noise, Numpy, Tensor, Torch
 from .elementwise.arithmetic import Add
 
+_SMALL_MATRIX = 1 << 16
+_CUT_BIAS = 2.3
+"""Factors that are truncated make every product too small, by this many times the error of rounding them."""
+_SHORT_FORMATS = (("TF32", 11), ("HF32", 12))
+"""The significant bits that NVIDIA's and Ascend's matrix units may keep of a float32 factor."""
+
 
 def product_error(
     torch: Torch, noise: Noise, y: Tensor, typical: Tensor, terms: int, bias: Tensor | None = None
 ) -> Tensor:
-    """The error of `terms` products summed in turn, where `typical` is the size of a sum of such terms."""
-    summed = torch.maximum(typical, y.abs())
+    """The error of `terms` products summed in turn, where `typical` is the L2 norm of those products."""
+    error = torch.maximum(typical, y.abs())
     if bias is None:
-        return summed.mul_(noise.of_sum(terms))
-    # The sum may start from the bias, or be rounded before the bias is added.
-    return torch.maximum(summed, bias.abs()) * noise.of_sum(terms) + (y - bias).abs() * noise.store
+        error *= noise.of_sum(terms)
+    else:  # the sum may start from the bias, or be rounded before the bias is added
+        y = y - bias
+        error = torch.maximum(error, bias.abs()) * noise.of_sum(terms) + y.abs() * noise.store
+    if noise.factor:
+        error = torch.hypot(error, torch.hypot(typical, _CUT_BIAS * y) * noise.factor)
+    return torch.hypot(error, typical * (0.7 * noise.operand)) if noise.operand else error
+
+
+def _norm_of_terms(a: Tensor, b: Tensor) -> Tensor:
+    """The L2 norm of the products that each element of `a @ b` sums.
+
+    That takes a second product. For a large matrix it is estimated, unless `a` has outliers or many zeros.
+    """
+    if b.ndim == 2 and b.numel() > _SMALL_MATRIX:
+        terms, norms = a.shape[-1], a.norm(dim=-1, keepdim=True)
+        even = (a.norm(p=1, dim=-1, keepdim=True) >= 0.3 * terms**0.5 * norms).all()
+        if even and a.count_nonzero() > 0.9 * a.numel():
+            return norms / terms**0.5 * b.norm(dim=0)
+    return (a.square() @ b.square()).sqrt_()
+
+
+def _shortened(bits: int, *, cut: bool = False) -> Callable[..., tuple[Tensor, ...]]:
+    def short(x: Tensor) -> Tensor:
+        fraction, exponent = x.frexp()
+        scaled = fraction * 2**bits
+        return (scaled.trunc() if cut else scaled.round()).ldexp(exponent - bits)
+
+    return lambda a, b, *bias: (short(a), short(b), *bias)
 
 
 def product_mistakes(op: Op, *types: TensorType) -> Iterator[Mistake]:
@@ -49,19 +82,15 @@ def product_mistakes(op: Op, *types: TensorType) -> Iterator[Mistake]:
 
         return compute
 
-    def rounded_to(bits: int) -> Callable[..., tuple[Tensor, ...]]:
-        def short(x: Tensor) -> Tensor:
-            fraction, exponent = x.frexp()
-            return (fraction * 2**bits).round().ldexp(exponent - bits)
-
-        return lambda a, b, *bias: (short(a), short(b), *bias)
-
     if len(types) == 3:
         yield op.with_operands("bias", "the bias left out", lambda a, b, bias: (a, b))
         yield op.with_operands("bias", "the bias added twice", lambda a, b, bias: (a, b, 2 * bias))
     if dtype is F32:
-        yield op.with_operands("precision", "the factors rounded to 11 bits, as TF32 or float16", rounded_to(11))
-        yield op.with_operands("precision", "the factors rounded to bfloat16", rounded_to(8))
+        for name, bits in _SHORT_FORMATS:
+            for how, cut in (("rounded", False), ("truncated", True)):
+                says = f"the factors {how} to {bits} bits, as {name}{' or float16' * (bits == 11 and not cut)}"
+                yield replace(op.with_operands("precision", says, _shortened(bits, cut=cut)), of_device=True)
+        yield op.with_operands("precision", "the factors rounded to bfloat16", _shortened(8))
     if axes is not None:
         yield Mistake("tail", "the last term of each sum dropped", summing(lambda n: [(0, n - 1)]))
         yield Mistake("tail", "the terms after the last whole 16 dropped", summing(lambda n: [(0, n // 16 * 16 or n)]))
@@ -73,7 +102,7 @@ def product_mistakes(op: Op, *types: TensorType) -> Iterator[Mistake]:
 class Matmul(Op):
     """`a @ b`, with broadcast batch axes and vectors as in torch."""
 
-    name, operands = "matmul", ("a", "b")
+    name, operands, mixes, linear_in = "matmul", ("a", "b"), True, (0,)
     cases = (
         Case("[n, 33]", "weight [33, 5]"),
         Case("[b, n, 8]", "[8, 5]"),
@@ -98,9 +127,7 @@ class Matmul(Op):
         return a @ b
 
     def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        terms = a.shape[-1]
-        typical = a.norm(dim=-1, keepdim=True) @ b.norm(dim=-min(b.ndim, 2), keepdim=True) / terms**0.5
-        return product_error(torch, noise, y, typical, terms)
+        return product_error(torch, noise, y, _norm_of_terms(a, b), a.shape[-1])
 
     def fold(self, np: Numpy, a: Array, b: Array) -> Array:
         return a @ b
@@ -127,7 +154,7 @@ class Matmul(Op):
 class Linear(Op):
     """`x @ weight.T + bias`, with `weight` as `[out, in]`."""
 
-    name, operands = "linear", ("x", "weight", "bias?")
+    name, operands, mixes, linear_in = "linear", ("x", "weight", "bias?"), True, (0,)
     cases = (
         Case("[n, 33]", "weight [5, 33]"),
         Case("[b, n, 16]", "weight [24, 16]", "weight [24]"),
@@ -153,9 +180,7 @@ class Linear(Op):
     def kernel_error(
         self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        terms = x.shape[-1]
-        typical = x.norm(dim=-1, keepdim=True) / terms**0.5 * weight.norm(dim=1)
-        return product_error(torch, noise, y, typical, terms, bias)
+        return product_error(torch, noise, y, _norm_of_terms(x, weight.T), x.shape[-1], bias)
 
     def decompose(self, b: Builder, x: Value, weight: Value, bias: Value | None = None) -> Value:
         y = b(Matmul(), x, b.transpose(weight, 1, 0))

@@ -57,7 +57,8 @@ class Reduction(Op):
 
     def _sum_error(self, torch: Torch, noise: Noise, total: Tensor, x: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(x, dim=self.axes, keepdim=self.keepdims)
-        return torch.maximum(norm, total.abs()) * noise.of_sum(x.numel() // total.numel())
+        summed = torch.maximum(norm, total.abs()) * noise.of_sum(x.numel() // total.numel())
+        return torch.hypot(summed, norm * (0.7 * noise.operand))
 
     def mistakes(self, x: TensorType) -> Iterator[Mistake]:
         axis = self.reduced[-1]
@@ -75,7 +76,7 @@ class Reduction(Op):
 class Sum(Reduction):
     """The sum over `axes` (by default all), in the dtype of `x`."""
 
-    name = "sum"
+    name, mixes, linear_in = "sum", True, (0,)
     cases = (*Reduction.cases, Case("int32[n, 5]", axes=1))
 
     def compute(self, torch: Torch, x: Tensor) -> Tensor:
@@ -88,7 +89,7 @@ class Sum(Reduction):
 class Mean(Reduction):
     """The mean over `axes` (by default all)."""
 
-    name = "mean"
+    name, mixes, linear_in = "mean", True, (0,)
 
     def infer(self, x: TensorType) -> TensorType:
         expect_float(x=x)
@@ -230,7 +231,7 @@ class Argmin(Argmax):
 class Cumsum(AlongAxis):
     """The running sum along `axis`, in the dtype of `x`."""
 
-    name = "cumsum"
+    name, mixes, linear_in = "cumsum", True, (0,)
     cases = (
         Case("[2, n, 5]", axis=1),
         Case("[n, 70]"),
@@ -249,7 +250,8 @@ class Cumsum(AlongAxis):
         return x.cumsum(self.axis)
 
     def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
-        return (y.square() + x.square()).cumsum(self.axis).sqrt() * noise.step  # every total so far was rounded
+        of_totals = (y.square() + x.square()) * noise.step**2  # every total so far was rounded
+        return (of_totals + x.square() * (0.7 * noise.operand) ** 2).cumsum(self.axis).sqrt()
 
     def decompose(self, b: Builder, x: Value) -> Value:
         """Each step adds the totals from twice as far back as the last."""
@@ -277,14 +279,15 @@ class Cumsum(AlongAxis):
 class Softmax(AlongAxis):
     """`exp(x)` over its sum along `axis`."""
 
-    name, gradient_cancels = "softmax", True
+    name, mixes, gradient_cancels = "softmax", True, True
 
     def compute(self, torch: Torch, x: Tensor) -> Tensor:
         return x.softmax(self.axis)
 
     def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         distance = (x.amax(self.axis, keepdim=True) - x).nan_to_num(0, 0)
-        return y * (noise.store + (3 + distance) * noise.step + noise.of_sum(x.shape[self.axis]))
+        own = noise.store + (3 + distance) * noise.step + noise.of_sum(x.shape[self.axis])
+        return y * torch.hypot(own, (1 - y) * (0.7 * noise.operand))
 
     def decompose(self, b: Builder, x: Value) -> Value:
         weights = b(Exp(), self._shifted(b, x))

@@ -76,7 +76,7 @@ def _from_tensors(
 
 def _on(excerpt: Excerpt, settings: Settings) -> Settings:
     own = Settings(excerpt.weights, excerpt.inputs or None, options=settings.options, timeout=settings.timeout)
-    return replace(own, tolerance=settings.tolerance, grad=settings.grad)
+    return replace(own, tolerance=settings.tolerance, grad=settings.grad, allow_tf32=settings.allow_tf32)
 
 
 class _Search:
@@ -160,6 +160,7 @@ def _write(
     flags += ["--tensor-parallel", str(excerpt.graph.ranks)] * (excerpt.graph.ranks > 1)
     if (tolerance := settings.tolerance) is not None:
         flags += ["--rtol", repr(tolerance.rtol), "--atol", repr(tolerance.atol)]
+    flags += ["--allow-tf32"] * settings.allow_tf32
     command = shlex.join(["graphc", "verify", "spec.yaml", *flags])
     manifest = {"format": 1, "graphc_version": VERSION, "command": command, "simulated": result.simulated}
     script = f'#!/bin/sh\ncd "$(dirname "$0")" || exit\nexec {command} "$@"\n'

@@ -20,14 +20,22 @@ from ...golden.cache import Cache
 from ...golden.interpreter import Held, operands_of, torch_dtype
 from ...runtimes.process import system_limits
 from ..report.verification import Finding
-from .criterion import RMS_LIMIT, Tolerance, norm, share_of_limit
+from .criterion import PEAK, WORST_LIMIT, Tolerance, norm, share_of_limit
 from .patterns import pattern
+from .rms import RMS_LIMIT
 from .yardstick import Expectation, underflow
 
 WORK_LIMIT = 10**12
 """For one failure. Over a span of more nodes than this pays for, no mistake is tried."""
 _BYTES_OF_A_WHOLE_MATRIX = 20
 """For each element: a copy in float64, and as much again to spare."""
+_ALIKE = 4
+"""Yardsticks within this factor of each other count alike in a distance."""
+_LARGEST_OF_A_DEVICE = 0.1
+"""A relative error above this does not come from shortened factors."""
+_LEAST_COSINE = 0.4
+_ACCEPT_TF32 = "; --allow-tf32 accepts that in a dump"
+Planted = Mapping[Node, Mistake]
 _DECADES = [step / 2 for step in range(-8, 9)]
 
 
@@ -46,24 +54,52 @@ def explain(
         return finding
     if isinstance(truth, Cache) and isinstance(actual, Tensor):
         actual = _as_writes(truth, actual)
-    experiment = _Experiment(expected, actual, span, known, sizes)
+    shares = None
+    if isinstance(truth, Tensor) and isinstance(actual, Tensor):
+        shares = share_of_limit(expected, actual, tolerance)
+        if not expected.value.dtype.is_float:  # a tie that was broken another way is not part of the failure
+            actual = actual.where(shares > 0, truth) if actual.dtype == truth.dtype else actual
+    experiment = _Experiment(expected, actual, span, known, sizes, _weights(expected, shares))
     tried = [(node, mistake) for node in span for mistake in replay.mistakes_of(node, sizes) if _fits(node, mistake)]
+    settings = _of_the_device(tried)
     if len(tried) * sum(replay.work(node, sizes) for node in span) > WORK_LIMIT and len(span) > 1:
         tried = []
     exact = [(node, mistake) for node, mistake in tried if not mistake.noise]
     fittable = [node for node in span if node.op.fittable_attribute]
     if found := experiment.best(exact) or (tried and experiment.best([experiment.fitted(node) for node in fittable])):
         node, mistake = found
-        return replace(finding, cause=f"it equals {mistake.says}", cause_kind=mistake.kind, cause_node=node.name)
-    if isinstance(truth, Tensor) and isinstance(actual, Tensor):
-        wrong = share_of_limit(expected, actual, tolerance) > 1
-        if described := pattern(truth.double(), actual.double(), wrong, RMS_LIMIT * experiment.yardstick):
+        cause = f"it equals {mistake.says}" + _ACCEPT_TF32 * mistake.of_device
+        return replace(finding, cause=cause, cause_kind=mistake.kind, cause_node=node.name)
+    if (finding.relative_error or 1) < _LARGEST_OF_A_DEVICE and (planted := experiment.most_alike(settings)):
+        (node, mistake), *others = planted.items()
+        cause = f"its errors are those of {mistake.says}" + f", in all {len(planted)} products" * bool(others)
+        return replace(finding, cause=cause + _ACCEPT_TF32, cause_kind=mistake.kind, cause_node=node.name)
+    if shares is not None and isinstance(truth, Tensor) and isinstance(actual, Tensor):
+        allowed = RMS_LIMIT * experiment.yardstick
+        if described := pattern(truth.double(), actual.double(), shares > 1, allowed, experiment.weights):
             return replace(finding, cause=described[1], cause_kind=described[0])
     for node, mistake in tried:
         if mistake.noise and experiment.has_noise_of(node, mistake):
             says = f"its errors are of the size and kind that {mistake.says} makes"
             return replace(finding, cause=says, cause_kind=mistake.kind, cause_node=node.name)
     return finding
+
+
+def _weights(expected: Expectation, shares: Tensor | None) -> Tensor:
+    """What each element counts for in a distance. One with a far larger yardstick than the wrong ones counts less."""
+    if shares is None or expected.error is None or not (off := shares > RMS_LIMIT / (PEAK * WORST_LIMIT)).any():
+        return torch.ones(())
+    units = expected.error.double().clamp(min=underflow(expected.value.dtype))
+    return (_ALIKE * units[off].median() / units).clamp_(max=1).nan_to_num_(0)
+
+
+def _of_the_device(tried: Sequence[tuple[Node, Mistake]]) -> list[Planted]:
+    """Each setting of a device, as the mistake that it makes at every node that it affects."""
+    settings: dict[str, dict[Node, Mistake]] = {}
+    for node, mistake in tried:
+        if mistake.of_device:
+            settings.setdefault(mistake.says, {})[node] = mistake
+    return list(settings.values())
 
 
 def _fits(node: Node, mistake: Mistake) -> bool:
@@ -86,15 +122,20 @@ class _Experiment:
     span: Sequence[Node]
     known: Mapping[str, Held]
     sizes: Mapping[str, int]
+    weights: Tensor
 
     @property
     def yardstick(self) -> float:
         """The L2 norm of an honest kernel's error."""
         error, dtype = self.expected.error, self.expected.value.dtype
-        return 0.0 if error is None else max(norm(error), underflow(dtype) * math.sqrt(error.numel()))
+        return 0.0 if error is None else self.size(error.clamp(min=underflow(dtype)))
 
-    def run(self, at: Node, mistake: Mistake, shake: Callable[[Held, DType], Held] | None = None) -> Held | None:
-        """The judged tensor with the mistake planted, or None if the mistake does not apply to these operands."""
+    def size(self, x: Tensor) -> float:
+        """The L2 norm, in which outliers and masks count no more than the other elements."""
+        return norm((x * self.weights).nan_to_num_(0, 0, 0))
+
+    def run(self, planted: Planted, shake: Callable[[Held, DType], Held] | None = None) -> Held | None:
+        """The judged tensor with the mistakes planted, or None if they do not apply to these operands."""
         live: dict[str, Held] = {}
         known = ChainMap(live, self.known)  # type: ignore[arg-type]
         try:
@@ -105,7 +146,7 @@ class _Experiment:
                         x if blocks.is_blocked(node, position) else shake(x, node.inputs[position].dtype)
                         for position, x in enumerate(operands)
                     ]
-                results = replay.apply(node, operands, self.sizes, mistake if node is at else None, exact=True)
+                results = replay.apply(node, operands, self.sizes, planted.get(node), exact=True)
                 live.update(zip((value.name for value in node.outputs), results, strict=True))
         except (GraphcError, RuntimeError):  # torch's complaint about a shape that the mistake changed
             return None
@@ -120,26 +161,40 @@ class _Experiment:
         dtype = self.expected.value.dtype
         if dtype.is_float and not torch.equal(finite := a.to(torch_dtype(dtype)).isfinite(), b.isfinite()):
             return math.inf
-        return norm((a - b).where(finite, 0) if dtype.is_float else a - b)
+        return self.size((a - b).where(finite, 0) if dtype.is_float else a - b)
 
     def best(self, candidates: Sequence[tuple[Node, Mistake]]) -> tuple[Node, Mistake] | None:
         """The nearest candidate, if it is as near as an honest kernel that made that mistake would be."""
-        distances = [self.distance(self.run(*candidate)) for candidate in candidates]
+        distances = [self.distance(self.run(dict([candidate]))) for candidate in candidates]
         if not candidates or not 2 * (nearest := min(distances)) < self.distance(self.expected.track.truth):
             return None
         candidate = candidates[distances.index(nearest)]
-        result = self.run(*candidate)
+        result = self.run(dict([candidate]))
         assert result is not None
         if nearest == 0 or self.expected.error is None:
             return candidate if nearest == 0 else None
-        size = norm(replay.plain_pair(result, result)[0].nan_to_num(0, 0, 0))
-        sensitivity = self.distance(self.run(*candidate, _shaken), result)
+        size = self.size(replay.plain_pair(result, result)[0])
+        sensitivity = self.distance(self.run(dict([candidate]), _shaken), result)
         honest = math.hypot(self.yardstick, size * ROUNDING * self.expected.value.dtype.roundoff)
         return (
             candidate
             if nearest <= RMS_LIMIT * math.hypot(honest, sensitivity if sensitivity < math.inf else 0)
             else None
         )
+
+    def most_alike(self, settings: Sequence[Planted]) -> Planted | None:
+        """The setting whose errors have the size of the actual ones, and point the same way.
+
+        After a few products, a kernel rounds the activations unlike the golden. The weights still round alike.
+        """
+        best, nearest = None, math.inf
+        for planted in settings:
+            result, truth = self.run(planted), self.expected.track.truth
+            predicted, found, apart = self.distance(result, truth), self.distance(truth), self.distance(result)
+            agree = predicted**2 + found**2 - apart**2 > 2 * _LEAST_COSINE * predicted * found
+            if agree and predicted / 2 < found < 2 * predicted and apart < nearest:
+                best, nearest = planted, apart
+        return best
 
     def fitted(self, node: Node) -> tuple[Node, Mistake]:
         """The value of the op's `fittable_attribute` that comes nearest to the actual values."""
@@ -151,8 +206,11 @@ class _Experiment:
             return node.op.with_attributes(key, f"{key} {value:.3g} instead of {own:.3g}", **{key: value})
 
         def error(decades: float) -> Tensor:
-            result = self.run(node, setting(decades))
-            return torch.tensor([math.inf]) if result is None else torch.sub(*replay.plain_pair(result, self.actual))
+            result = self.run({node: setting(decades)})
+            if result is None:
+                return torch.tensor([math.inf])
+            a, b = replay.plain_pair(result, self.actual)
+            return (a - b).where(a != b, 0) * self.weights
 
         place = min(_DECADES, key=lambda decades: norm(error(decades).nan_to_num(math.inf)))
         for _ in range(5):  # Gauss-Newton
@@ -163,11 +221,11 @@ class _Experiment:
 
     def has_noise_of(self, node: Node, mistake: Mistake) -> bool:
         """Rounded partial sums err by about as much as this mistake does, everywhere, and more where sums are large."""
-        result, dtype = self.run(node, mistake), self.expected.value.dtype
+        result, dtype = self.run({node: mistake}), self.expected.value.dtype
         if result is None or isinstance(self.actual, Cache):
             return False
         truth, actual = replay.plain_pair(self.expected.track.truth, self.actual)
-        error, predicted = (actual - truth).flatten(), self.distance(result, truth)
+        error, predicted = ((actual - truth).nan_to_num(0) * self.weights).flatten(), self.distance(result, truth)
         if not (
             0.4 * predicted < norm(error) < 7 * predicted and error.abs().max() < 15 * error.square().mean().sqrt()
         ):

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...compiler.dtypes import F64
+from ...compiler.dtypes import F16, F64, DType
 from ...compiler.errors import GraphcError
 from ...compiler.ops.contract.tensors import Accepted, Candidate
 from ...golden.cache import Cache
 from ...golden.interpreter import Held, dense, torch_dtype
 from ..report.verification import Finding
-from .yardstick import Expectation, smoothed, underflow
+from .rms import RMS_LIMIT, rms_error
+from .yardstick import Expectation, underflow
 
-RMS_LIMIT = 3.0
 WORST_LIMIT = 10.0
 PEAK = 2.0
 """The worst error of a rounding is about twice its RMS, so one element's yardstick is that much larger."""
 _ELEMENTS_AT_ONCE = 1 << 22
+_LARGEST_RATIO = 1e30
+_SHORTEST_ROW = 16
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def judge(expected: Expectation, actual: Held, tolerance: Tolerance | None) -> F
     actual = dense(actual, expected.value.dtype) if isinstance(actual, Cache) else actual
     if not expected.value.dtype.is_float:
         return _judge_whole_numbers(finding, expected, truth, actual)
-    return _judge_floats(finding, expected, truth, actual, expected.error, tolerance)
+    return _judge_floats(finding, expected, lambda tensor: tensor, actual, expected.error, tolerance)
 
 
 def _judge_cache(
@@ -72,7 +76,7 @@ def _judge_cache(
         finding = replace(finding, left_out=len(truth.raced) * truth.shape[2:].numel())
     if not len(slots):
         return finding
-    finding = _judge_floats(finding, expected, truth.read(slots), actual.read(slots), error, tolerance)
+    finding = _judge_floats(finding, expected, lambda held: held.read(slots), actual, error, tolerance)
     if finding.at is None:
         return finding
     return replace(finding, at=(*divmod(int(slots[finding.at[0]]), truth.shape[1]), *finding.at[1:]))
@@ -105,7 +109,19 @@ def _accepted(expected: Expectation, actual: Tensor) -> Accepted | None:
     return node.op.accepts(torch, candidate, *expected.operands)
 
 
-def _judge_whole_numbers(finding: Finding, expected: Expectation, truth: Tensor, actual: Tensor) -> Finding:
+def _as_whole_numbers(actual: Tensor) -> tuple[Tensor, Tensor]:
+    """The values in int64, whatever holds them, and where they are not whole numbers."""
+    if not actual.is_floating_point():
+        return actual.long(), torch.zeros((), dtype=torch.bool)
+    actual = actual.double()
+    whole = (actual == actual.round()) & (actual >= -(2.0**63)) & (actual < 2.0**63)
+    return actual.where(whole, 0).long(), ~whole
+
+
+def _judge_whole_numbers(finding: Finding, expected: Expectation, truth: Tensor, given: Tensor) -> Finding:
+    actual, broken = _as_whole_numbers(given)
+    if broken.any():
+        return _mismatch(finding, broken, truth, given, "are not whole numbers")
     wrong = actual != truth
     if (accepted := _accepted(expected, actual)) is None:
         undecided = torch.zeros_like(wrong)
@@ -116,23 +132,32 @@ def _judge_whole_numbers(finding: Finding, expected: Expectation, truth: Tensor,
         undecided, hopeless = wrong & accepted.where, accepted.anything
     finding = replace(finding, left_out=int(undecided.sum()))
     if (wrong := wrong & ~undecided).any():
-        return _mismatch(finding, wrong, truth, actual, "differ, where it must be exact")
+        how = "differ, where it must be exact"
+        if given.is_floating_point() and torch.equal(truth[wrong].to(given.dtype), given[wrong]):
+            how += f"; {str(given.dtype).removeprefix('torch.')} cannot hold them, so store the tensor as integers"
+        return _mismatch(finding, wrong, truth, actual, how)
     return finding.inconclusive("rounding could decide every element either way") if hopeless else finding
 
 
 def _judge_floats(
     finding: Finding,
     expected: Expectation,
-    truth: Tensor,
-    actual: Tensor,
+    elements: Callable[[Any], Tensor],
+    given: Held,
     allowed: Tensor | None,
     tolerance: Tolerance | None,
 ) -> Finding:
-    dtype = expected.value.dtype
-    stored = torch_dtype(dtype)
+    """`elements` gives those of a tensor or a cache that are judged."""
+    dtype, truth, actual = expected.value.dtype, elements(expected.track.truth), elements(given)
+    if expected.track.leaky is not None:
+        leaked = ~actual.isfinite() & ~elements(expected.track.leaky).isfinite() & truth.isfinite()
+        if leaked.all():
+            return finding.inconclusive("a NaN or an infinity in masked keys or values has reached every element")
+        finding = replace(finding, left_out=finding.left_out + int(leaked.sum()))
+        actual = truth.where(leaked, actual)
     if allowed is None and tolerance is None:
-        truth, actual = truth.to(stored), actual.to(stored)
-        if torch.equal(truth, actual) or not (wrong := _differ(truth, actual)).any():
+        truth, actual = truth.to(torch_dtype(dtype)), actual.to(torch_dtype(dtype))
+        if torch.equal(truth, actual) or not (wrong := _differ(truth, actual) & ~_flushed(truth, actual, dtype)).any():
             return finding
         return _mismatch(finding, wrong, truth, actual, "differ, where it must be exact")
 
@@ -142,7 +167,7 @@ def _judge_floats(
         if (wrong := ~odd & ~actual.isfinite()).any():
             overflow = bool((truth[wrong].abs() > dtype.largest).all())
             return _mismatch(finding, wrong, truth, actual, f"overflow {dtype}" if overflow else "are NaN or infinite")
-        if (wrong := odd & (actual.isfinite() | (actual == -truth))).any():
+        if (wrong := odd & _differ(truth, actual)).any():
             return _mismatch(finding, wrong, truth, actual, "differ where the golden is NaN or infinite")
         finding = replace(finding, left_out=finding.left_out + int(truth.isnan().sum()))
         if truth.isnan().all():
@@ -161,59 +186,79 @@ def _judge_floats(
         return _mismatch(finding, wrong, truth, actual, limits) if wrong.any() else finding
 
     assert allowed is not None
-    if not math.isfinite(yardstick := norm(allowed)):
-        return finding.inconclusive(f"honest kernels overflow {dtype} on the way here")
-    floor = underflow(dtype)
-    ratios = (error if dtype is F64 else error.float()).div_(_each_yardstick(expected, allowed))
-    rms = error_norm / (unit := max(yardstick, floor * math.sqrt(error.numel())))
-    finding = replace(finding, allowed_error=RMS_LIMIT * unit / signal if signal else None)
-    finding = replace(finding, rms_yardsticks=rms, worst_yardsticks=float(ratios.max()) / PEAK)
-    assert finding.worst_yardsticks is not None
-    if rms > RMS_LIMIT and rms > RMS_LIMIT * (1 + 2 / math.sqrt(_sample_size(allowed))):
-        reason = f"its RMS error is {rms:.3g} yardsticks, and {RMS_LIMIT:g} are allowed"
-    elif finding.worst_yardsticks > WORST_LIMIT:
+    units = allowed.clamp(min=underflow(dtype))
+    ratios = _in_yardsticks(expected, error, units, actual)
+    drawn = (((elements(draw) - truth) / units).nan_to_num_(0, 0, 0) for draw in expected.track.draws[1:])
+    rms, worst = rms_error(ratios, units, drawn), float(ratios.max()) / PEAK
+    finding = replace(finding, rms_yardsticks=rms.figure, worst_yardsticks=worst)
+    overflows = not math.isfinite(norm(allowed))
+    if signal and not overflows:
+        finding = replace(finding, allowed_error=RMS_LIMIT * _relative(units, truth))
+    if rms.failed:
+        reason = f"its RMS error is {rms.figure:.3g} yardsticks"
+        reason += f" in {rms.elements} of its {error.numel()} elements" * (rms.elements < error.numel())
+        reason += f", and {RMS_LIMIT:g} are allowed"
+    elif worst > WORST_LIMIT:
         count = int((ratios > PEAK * WORST_LIMIT).sum())
-        reason = f"{count} of {error.numel()} elements are off by up to {finding.worst_yardsticks:.3g} yardsticks"
+        reason = f"{count} of {error.numel()} elements are off by up to {worst:.3g} yardsticks"
         reason += f", and {WORST_LIMIT:g} are allowed"
-    elif RMS_LIMIT * yardstick >= signal > 0:
+    elif overflows:
+        return finding.inconclusive(f"honest kernels overflow {dtype} on the way here")
+    elif signal and RMS_LIMIT * _relative(allowed, truth) >= 1:
         return finding.inconclusive("honest rounding errors are as large as the values")
+    elif error_norm == signal > 0 and truth.to(torch_dtype(dtype)).any():
+        return finding.inconclusive(f"it is all zeros, as on a device that flushes the subnormal numbers of {dtype}")
     else:
         return finding
     return _located(finding.failed(reason), ratios, truth, actual)
 
 
-def _each_yardstick(expected: Expectation, allowed: Tensor) -> Tensor:
-    if expected.track.draws:
-        local = smoothed(allowed)
-    else:  # a kernel may mix the errors of a row, or have had its operands unrounded
-        local = torch.maximum(allowed, allowed.mean(-1, keepdim=True) if allowed.ndim else allowed)
-    return local.clamp_(min=underflow(expected.value.dtype))
+def _flushed(truth: Tensor, actual: Tensor, dtype: DType) -> Tensor:
+    """Where a result that is too small for a normal number of the dtype is zero."""
+    return (actual == 0) & (truth.abs() < dtype.smallest_normal)
+
+
+def _in_yardsticks(expected: Expectation, error: Tensor, units: Tensor, actual: Tensor) -> Tensor:
+    """The errors over their yardsticks, without what flushing subnormal numbers to zero explains."""
+    dtype = expected.value.dtype
+    if isinstance(expected.flushed, Tensor):
+        error = torch.fmin(error, (actual - expected.flushed).abs_())
+    if dtype is F16 and (zeros := actual == 0).any():
+        error = (error - zeros * dtype.smallest_normal).clamp_(min=0)
+    return (error if dtype is F64 else error.float()).div(units).clamp_(max=_LARGEST_RATIO)
+
+
+def _relative(errors: Tensor, truth: Tensor) -> float:
+    """The errors over the values in the L2 norm: of the whole tensor, or of the median row if that is more."""
+    sizes = [torch.linalg.vector_norm(x, dim=-1, dtype=torch.float64) for x in (errors, truth)]
+    whole = norm(sizes[0]) / norm(sizes[1])
+    is_row = truth.ndim > 1 and truth.shape[-1] >= _SHORTEST_ROW
+    return max(whole, float((sizes[0] / sizes[1])[sizes[1] > 0].median())) if is_row else whole
 
 
 def share_of_limit(expected: Expectation, actual: Tensor, tolerance: Tolerance | None) -> Tensor:
     """Each element's error over the largest that it may have alone. One that must be exact has 0 or infinity."""
     truth, dtype = expected.track.truth, expected.value.dtype
     assert isinstance(truth, Tensor)
-    if expected.node and expected.node.op.open_ties and (accepted := _accepted(expected, actual)):
-        return torch.where(accepted.where | (truth == actual), 0.0, math.inf)
-    if not dtype.is_float or (expected.error is None and tolerance is None):
-        return torch.where(_differ(truth.to(torch_dtype(dtype)), actual.to(torch_dtype(dtype))), math.inf, 0.0)
+    if not dtype.is_float:
+        actual, wrong = _as_whole_numbers(actual)
+        accepted = _accepted(expected, actual) if expected.node and expected.node.op.open_ties else None
+        return torch.where(wrong | (truth != actual) & (~accepted.where if accepted else True), math.inf, 0.0)
+    if expected.error is None and tolerance is None:
+        truth, actual = truth.to(torch_dtype(dtype)), actual.to(torch_dtype(dtype))
+        return torch.where(_differ(truth, actual) & ~_flushed(truth, actual, dtype), math.inf, 0.0)
+    error = (actual.double() - truth).abs_()
     if tolerance is not None:
-        limit = tolerance.limit(truth)
+        shares = error / tolerance.limit(truth)
     else:
         assert expected.error is not None
-        limit = _each_yardstick(expected, expected.error) * (PEAK * WORST_LIMIT)
-    return ((actual - truth).abs() / limit).nan_to_num_(math.inf).where(_differ(truth, actual), 0)
+        units = expected.error.clamp(min=underflow(dtype))
+        shares = _in_yardsticks(expected, error, units, actual) / (PEAK * WORST_LIMIT)
+    return shares.nan_to_num_(math.inf).where(_differ(truth, actual), 0)
 
 
 def norm(x: Tensor) -> float:
     return float(torch.linalg.vector_norm(x, dtype=torch.float64))
-
-
-def _sample_size(allowed: Tensor) -> float:
-    """How many elements the RMS really averages over. With few, it varies more from one honest kernel to the next."""
-    squares = (allowed.double() / allowed.max()).square()
-    return float((squares.sum().square() / squares.square().sum()).nan_to_num(1))
 
 
 def _mismatch(finding: Finding, wrong: Tensor, truth: Tensor, actual: Tensor, how: str) -> Finding:

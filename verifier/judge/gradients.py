@@ -27,7 +27,8 @@ from ...runtimes.training import gradient_name
 from ..data.variants import Data, Variant
 from ..report.verification import Finding
 from .criterion import Tolerance, judge
-from .yardstick import ErrorModel, Expectation, Track, measured_error
+from .spread import Track, measured_error
+from .yardstick import ErrorModel, Expectation
 
 
 def differentiated(graph: Graph) -> Graph:
@@ -181,9 +182,11 @@ def _cancellation(
     generator: torch.Generator,
 ) -> Tensor | float:
     """A softmax's gradient is a difference, which keeps the rounding errors of its terms however small it is itself."""
-    if not node.op.gradient_cancels or operand != node.inputs[0]:
+    if not node.op.gradient_cancels:
         return 0.0
     y, wide = replay.apply(node, operands, sizes)[0], operand.dtype.wide
-    term = node.op.cancelling_terms(slopes[node.outputs[0].name] * dense(y, wide), *(dense(x, wide) for x in operands))
+    terms = node.op.cancelling_terms(slopes[node.outputs[0].name] * dense(y, wide), *(dense(x, wide) for x in operands))
+    if (term := dict(zip(node.inputs, terms, strict=False)).get(operand)) is None:
+        return 0.0
     error = term.nan_to_num(0, 0, 0).to(precision_of(node)) * (2 * ROUNDING * operand.dtype.wide.roundoff)
     return error * torch.randn(dims.concrete(operand.shape, sizes), generator=generator)

@@ -10,22 +10,30 @@ from .criterion import norm
 _MOST_LISTED = 4
 
 
-def pattern(truth: Tensor, actual: Tensor, wrong: Tensor, allowed: float) -> tuple[str, str] | None:
-    """A kind and a sentence, or None. `allowed` is the L2 distance within which two tensors count as equal."""
+def pattern(truth: Tensor, actual: Tensor, wrong: Tensor, allowed: float, weights: Tensor) -> tuple[str, str] | None:
+    """A kind and a sentence, or None. Two tensors count as equal within the weighted L2 distance `allowed`."""
 
     def equals(other: Tensor, gain: float = 1.0) -> bool:
-        return other.shape == actual.shape and norm(actual - other) <= min(allowed * gain, norm(actual - truth) / 2)
+        return other.shape == actual.shape and norm(off(other)) <= min(allowed * gain, norm(off(truth)) / 2)
+
+    def off(other: Tensor) -> Tensor:
+        return (actual - other).where(actual != other, 0) * weights
+
+    def fit(shape: Tensor) -> float:
+        """The multiple of `shape` that is nearest to the error."""
+        shape = (shape * weights).where(truth.isfinite(), 0)
+        return float((off(truth) * shape).sum() / shape.square().sum())
 
     if not actual.any():
         return "unwritten", "it is all zeros"
-    if place := _place(wrong, norm((actual - truth).nan_to_num(0, 0, 0).where(~wrong, 0)) <= 2 * allowed, actual):
+    if place := _place(wrong, norm(off(truth).nan_to_num(0, 0, 0).where(~wrong, 0)) <= 2 * allowed, actual):
         return place
     if truth.numel() < 4:
         return None
-    factor = float((actual * truth).sum() / truth.square().sum())
+    factor = 1 + fit(truth)
     if equals(truth * factor, max(1.0, abs(factor))):
         return "factor", f"it is the golden times {factor:.4g}"
-    if equals(truth + (offset := float((actual - truth).mean())), 2):
+    if equals(truth + (offset := fit(torch.ones_like(truth))), 2):
         return "offset", f"it is the golden plus {offset:.4g}"
     if truth.ndim > 1 and equals(truth.mT.reshape(truth.shape)):
         return "layout", "it is the golden with its last two axes transposed"

@@ -19,7 +19,8 @@ from ...compiler.parallel.plan import plan
 from ...golden.cache import Cache
 from ...golden.interpreter import Held, dense
 from ..report.verification import Finding
-from .criterion import RMS_LIMIT, Tolerance, judge
+from .criterion import Tolerance, judge
+from .rms import RMS_LIMIT
 from .yardstick import Expectation
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 from torch import Tensor
 
@@ -21,65 +22,78 @@ from ...runtimes.tensors import as_tensor
 from ..data.variants import Data, Variant
 from ..report.verification import Finding
 from .cause import explain
-from .criterion import Tolerance
+from .criterion import WORST_LIMIT, Tolerance
 from .error_map import error_map
 from .ranks import copies_of, disagree_before, judge_on_ranks
-from .yardstick import MOST_DRAWS, ErrorModel, Expectation, Track
+from .rms import RMS_LIMIT
+from .spread import Track
+from .yardstick import MOST_DRAWS, ErrorModel, Expectation
 
 Tick = Callable[[], None]
 """Called after each node."""
+Named = tuple[str, Expectation]
 MOST_EXPLAINED = 8
 """A cause is sought for this many failures in each variant."""
-NEAR_MISS = 30
-"""Up to this many yardsticks, a failure end to end may be the luck of too few draws."""
+NEAR_MISS = 10
+"""A failure whose relative error is within this many times the allowed one may be the luck of too few draws."""
+NEAR_PASS = 0.5
+"""So may a pass that uses more than this share of a limit."""
+
+
+def is_near(finding: Finding) -> bool:
+    """Whether the verdict is close, either way. A large graph gets few draws, so it is then measured again."""
+    if finding.rms_yardsticks is None or finding.worst_yardsticks is None or finding.status == "inconclusive":
+        return False
+    if finding.status == "failed":
+        return (finding.relative_error or 0) <= NEAR_MISS * (finding.allowed_error or math.inf)
+    return max(finding.rms_yardsticks / RMS_LIMIT, finding.worst_yardsticks / WORST_LIMIT) > NEAR_PASS
 
 
 class EndToEnd:
     """What the outputs and the state should be after one variant. It is worked out once and serves every target."""
 
-    def __init__(self, data: Data, variant: Variant, tick: Tick, *, once: bool = False) -> None:
+    def __init__(self, data: Data, variant: Variant, tick: Tick, *, once: bool = False, tf32: bool = False) -> None:
         """With `once`, the golden runs during the one call of `judge`, and no layer's state is kept after its turn."""
-        self._errors = partial(ErrorModel, data.graph, data.operands(variant), variant.sizes)
+        self._errors = partial(ErrorModel, data.graph, data.operands(variant), variant.sizes, tf32=tf32)
         errors = self._errors()
-        self._once, self._draw_count = once, errors.draw_count
+        self._keep: Callable[[Iterator[Named]], Iterable[Named]] = iter if once else list
         self._graph, self._order = data.graph, node_order(data.graph)
         self.variant, self.peaks = variant, errors.peaks
         self._label, self._names = data.label_of(variant), list(data.graph.results())
-        expected = _expected_results(errors, tick)
-        self._expected = expected if once else list(expected)
+        self._expected = self._keep(_expected_results(errors, tick))
+        self._has_few_draws = errors.draw_count < MOST_DRAWS
+
+    @cached_property
+    def _expected_with_more_draws(self) -> Iterable[Named]:
+        return self._keep(_expected_results(self._errors(draw_count=MOST_DRAWS), lambda: None))
 
     def judge(self, tensors: Mapping[str, Held], tolerance: Tolerance | None) -> list[Finding]:
-        """A finding for each output and state tensor that is among the tensors.
-
-        A large graph gets few draws. Where one sensitive token carries most of the error, they say little about the
-        next run, so the yardstick of a near miss is measured again, with as many as a small graph gets.
-        """
-        findings = self._findings(tensors, tolerance)
-        misses = [finding.rms_yardsticks for finding in findings if finding.status == "failed"]
-        near = misses and all(miss is not None and miss < NEAR_MISS for miss in misses)
-        if not near or tolerance is not None or self._draw_count >= MOST_DRAWS:
-            return findings
-        errors = self._errors()
-        errors.draw_count = self._draw_count = MOST_DRAWS
-        expected = _expected_results(errors, lambda: None)
-        self._expected = expected if self._once else list(expected)
-        return self._findings(tensors, tolerance)
-
-    def _findings(self, tensors: Mapping[str, Held], tolerance: Tolerance | None) -> list[Finding]:
-        found = {}
-        for name, expected in self._expected:
-            if name in tensors:
-                copies = _copies(self._graph, name, tensors)
-                found[name] = judge_on_ranks(self._graph, expected, _read(tensors, name), copies, tolerance)[0]
-        findings = [(name, found[name]) for name in self._names if name in found]
+        """A finding for each output and state tensor that is among the tensors. No other call changes it."""
+        found = self._findings(self._expected, tensors, tensors, tolerance)
+        if self._has_few_draws and (near := {name for name in found if found[name][1] and is_near(found[name][0])}):
+            found |= self._findings(self._expected_with_more_draws, near, tensors, tolerance)
+        findings = [(name, found[name][0]) for name in self._names if name in found]
         findings = [(name, f) for name, f in findings if not (self.variant.scaled and f.status == "inconclusive")]
         return [replace(_ordered(f, self._order), tensor=name, sizes=self._label) for name, f in findings]
 
+    def _findings(
+        self, results: Iterable[Named], names: Container[str], tensors: Mapping[str, Held], tolerance: Tolerance | None
+    ) -> dict[str, tuple[Finding, bool]]:
+        """For each of the names: its finding, and whether draws measured its yardstick."""
+        found = {}
+        for name, expected in results:
+            if name in names:
+                copies = _copies(self._graph, name, tensors)
+                finding = judge_on_ranks(self._graph, expected, _read(tensors, name), copies, tolerance)[0]
+                found[name] = finding, bool(expected.track.draws)
+        return found
 
-def _expected_results(errors: ErrorModel, tick: Tick) -> Iterator[tuple[str, Expectation]]:
+
+def _expected_results(errors: ErrorModel, tick: Tick) -> Iterator[Named]:
     results, names = errors.graph.results(), dict[str, list[str]]()
     for name, value in results.items():
         names.setdefault(value.name, []).append(name)
+    errors.will_judge(names)
     for node in errors.graph.nodes:
         judged = [value.name in names for value in node.outputs]
         for expected in errors.step(node, judged, [False] * len(judged)):
@@ -92,12 +106,14 @@ def _expected_results(errors: ErrorModel, tick: Tick) -> Iterator[tuple[str, Exp
 class NodeByNode:
     """Recomputes each node from the candidate's own operands. Where a tensor is missing, the golden bridges the gap."""
 
-    def __init__(self, data: Data, variant: Variant, tolerance: Tolerance | None, error_maps: bool = False) -> None:
+    def __init__(
+        self, data: Data, variant: Variant, tolerance: Tolerance | None, error_maps: bool = False, *, tf32: bool = False
+    ) -> None:
         self.findings: list[Finding] = []
         self._graph, self.variant, self._label = data.graph, variant, data.label_of(variant)
         self._tolerance, self._error_maps = tolerance, error_maps
         self._explained = 0
-        self._errors = ErrorModel(data.graph, data.operands(variant), variant.sizes)
+        self._errors = ErrorModel(data.graph, data.operands(variant), variant.sizes, tf32=tf32)
         self._order = node_order(data.graph)
         self._final_names = {value.name: name for name, value in data.graph.updates.items()}
         self._lost: set[str] = set()
@@ -107,6 +123,7 @@ class NodeByNode:
         for value in {value.name: value for node in nodes for value in node.inputs}.values():
             if value.name in self._errors.live and (key := self._key(value, tensors)) == value.name:
                 self._know(value, _read(tensors, key))
+        self._errors.will_judge({v.name for node in nodes for v in node.outputs if self._key(v, tensors)})
         for node in nodes:
             self._judge_node(node, tensors)
             tick()
@@ -149,7 +166,11 @@ class NodeByNode:
             span = (self._graph.nodes[self._order[name]] for name in expected.track.bridged)
             apart = self._graph.ranks > 1 and disagree_before(span, self._graph.ranks, tensors)
             copies = _copies(self._graph, key, tensors) if key != rows_name(value.name) else {}
-            finding, judged = judge_on_ranks(self._graph, expected, actual, copies, self._tolerance, only_first=apart)
+            judge = partial(judge_on_ranks, self._graph, actual=actual, copies=copies, tolerance=self._tolerance)
+            finding, judged = judge(expected, only_first=apart)
+            if expected.track.draws and self._errors.draw_count < MOST_DRAWS and is_near(finding):
+                expected = self._with_more_draws(expected, live, tensors)
+                finding, judged = judge(expected, only_first=apart)
             finding = replace(_ordered(finding, self._order), sizes=self._label)
             if self._error_maps:
                 finding = replace(finding, error_map=error_map(expected, judged, self._tolerance))
@@ -162,6 +183,41 @@ class NodeByNode:
             else:
                 self._lost.add(value.name)
 
+    def _span(
+        self, expected: Expectation, live: Mapping[str, Track], tensors: Mapping[str, Tensor]
+    ) -> tuple[list[Node], Mapping[str, Any]] | None:
+        """The nodes that were bridged, and what they read from outside. None if some of that is no longer at hand."""
+        span = [self._graph.nodes[place] for place in sorted(map(self._order.__getitem__, expected.track.bridged))]
+        written, declared = {v.name for node in span for v in node.outputs}, self._errors.tensors
+        readers: dict[str, Callable[[], Held]] = {}
+        for value in (v for node in span for v in node.inputs if not v.is_literal and v.name not in written):
+            if value.name in live:
+                readers[value.name] = partial(getattr, live[value.name], "truth")
+            elif value.name in declared:
+                readers[value.name] = partial(_read, declared, value.name)
+            elif (key := self._key(value, tensors)) and key != rows_name(value.name):
+                readers[value.name] = partial(_read_as, tensors, key, value)
+            else:
+                return None
+        return span, Lazy(readers)
+
+    def _with_more_draws(
+        self, expected: Expectation, live: Mapping[str, Track], tensors: Mapping[str, Tensor]
+    ) -> Expectation:
+        if not (found := self._span(expected, live, tensors)):
+            return expected
+        nodes, known = found
+        graph, tf32 = replace(self._graph, nodes=tuple(nodes)), self._errors.tf32
+        errors = ErrorModel(graph, known, self.variant.sizes, draw_count=MOST_DRAWS, tf32=tf32)
+        errors.will_judge([expected.value.name])
+        for node in nodes:
+            judged = [value is expected.value for value in node.outputs]
+            for measured in errors.step(node, judged, judged):
+                return measured
+            for value in (value for value in node.outputs if value.name in tensors):
+                errors.know(value.name, _read_as(tensors, value.name, value))
+        return expected
+
     def _explain(
         self,
         finding: Finding,
@@ -170,18 +226,10 @@ class NodeByNode:
         live: Mapping[str, Track],
         tensors: Mapping[str, Tensor],
     ) -> Finding:
-        span = [self._graph.nodes[self._order[name]] for name in finding.span]
-        written, declared = {v.name for node in span for v in node.outputs}, self._errors.tensors
-        readers: dict[str, Callable[[], Held]] = {}
-        for value in (v for node in span for v in node.inputs if not v.is_literal and v.name not in written):
-            if value.name in live:
-                readers[value.name] = partial(getattr, live[value.name], "truth")
-            elif value.name in declared or value.name in tensors:
-                readers[value.name] = partial(_read, declared if value.name in declared else tensors, value.name)
-            else:
-                return finding
+        if not (found := self._span(expected, live, tensors)):
+            return finding
         self._explained += 1
-        return explain(finding, expected, actual, span, Lazy(readers), self.variant.sizes, self._tolerance)
+        return explain(finding, expected, actual, *found, self.variant.sizes, self._tolerance)
 
     def _know(self, value: Value, actual: Held) -> None:
         self._lost.discard(value.name)
@@ -204,6 +252,11 @@ def out_of_range(expected: Expectation) -> bool:
 def _read(tensors: Mapping[str, Held], name: str) -> Held:
     found = tensors[name]
     return found if isinstance(found, Cache | Streamed) else as_tensor(found, f"'{name}'").cpu()
+
+
+def _read_as(tensors: Mapping[str, Held], name: str, value: Value) -> Held:
+    found = _read(tensors, name)
+    return found.to(torch_dtype(value.dtype)) if isinstance(found, Tensor) else found
 
 
 def _copies(graph: Graph, name: str, tensors: Mapping[str, Held]) -> dict[int, Callable[[], Held]]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ...compiler import dims
-from ...compiler.dtypes import F16, I64, DType
+from ...compiler.dtypes import F16, F32, I64, DType
 from ...compiler.errors import GraphcError
 from ...compiler.ir import Graph, Node, Value
 from ...compiler.ops.contract.tensors import ROUNDING, Noise, Torch, as_argument, per_output
@@ -24,22 +24,17 @@ from ...golden import blocks
 from ...golden.cache import Cache
 from ...golden.interpreter import Held, Live, dense, evaluate, literal_tensor, precision_of, prepare, torch_dtype
 from ...golden.partial_sums import DividedProduct
+from . import spread
+from .spread import Track, measured_error
 
 MARGIN = 6
 """A decision may go either way when its operands are within this many yardsticks of the boundary."""
 MOST_DRAWS = 8
 _NOISE_POOL = 1 << 22
-
-
-@dataclass(frozen=True)
-class Track:
-    """What is known of one value."""
-
-    truth: Held
-    draws: Sequence[Held] = ()
-    """Honest results. Empty where the value is known exactly."""
-    bridged: frozenset[str] = frozenset()
-    """The nodes between the last known tensors and this one."""
+_TF32_NOISE = math.sqrt(2) * ROUNDING * F16.roundoff
+"""Of one product, whose two factors keep as many bits as float16 has."""
+_TF32_BIAS = 7e-4
+"""Truncating both factors to TF32 makes every product smaller by about this share."""
 
 
 @dataclass(frozen=True)
@@ -54,18 +49,34 @@ class Expectation:
     operands: Sequence[Held] = ()
     margins: Sequence[Tensor] = field(default=(), repr=False)
     """With `operands`, kept for a node that decides."""
+    flushed: Held | None = None
+    """The result of a kernel that reads the subnormal numbers in the graph's inputs as zero, if there are any."""
 
 
 class ErrorModel:
     """Steps through the nodes, holding only the values that a later node reads."""
 
-    def __init__(self, graph: Graph, tensors: Mapping[str, Tensor], sizes: Mapping[str, int]) -> None:
-        self.graph, self.tensors, self.sizes = graph, tensors, sizes
+    def __init__(
+        self,
+        graph: Graph,
+        tensors: Mapping[str, Tensor],
+        sizes: Mapping[str, int],
+        *,
+        draw_count: int | None = None,
+        tf32: bool = False,
+    ) -> None:
+        """With `tf32`, a float32 product may shorten its factors to TF32."""
+        self.graph, self.tensors, self.sizes, self.tf32 = graph, tensors, sizes, tf32
         self.live = Live[Track](graph.nodes)
         self.peaks: dict[str, float] = {}
         """The largest finite magnitude of each tensor so far that a node rounds."""
-        self.draw_count = _draw_count(graph, sizes)
+        self.draw_count = draw_count or _draw_count(graph, sizes)
+        self._with_spread: set[str] = set()
         self._generator = torch.Generator().manual_seed(0)
+
+    def will_judge(self, names: Collection[str]) -> None:
+        """Say so before the first step that leads to these tensors, so that their spread is followed."""
+        self._with_spread = spread.needed_for(names, self.graph.nodes, self.sizes)
 
     def track(self, value: Value) -> Track:
         if value.name in self.live:
@@ -84,40 +95,95 @@ class ErrorModel:
         truths = evaluate(node, operands, self.sizes, torch.float64)
         uncertain = any(track.draws for track in tracks)
         bridged = frozenset({node.name}).union(*(track.bridged for track in tracks))
-        kernel_errors = self._kernel_errors(node, operands, truths)
-        draws = self._redo(node, tracks, truths) if uncertain or node.op.open_ties else [truths] * self.draw_count
+        kernel_errors = self._kernel_errors(node, operands, truths, self._noise(node, tracks))
+        flushed = self._from_flushed_inputs(node, operands)
+        if uncertain or node.op.open_ties:
+            draws = self._redo(node, tracks, truths)
+        else:
+            draws = [(index % 2 and flushed) or truths for index in range(self.draw_count)]
         margins = self._flip_close_calls(node, tracks, operands, truths, draws)
+        followed = any(value.name in self._with_spread for value in node.outputs)
+        carried = self._carried(node, tracks, operands, truths, draws) if uncertain and followed else None
+        leaky = self._leaky(node, tracks, operands)
 
         for position, (value, truth, of_kernel) in enumerate(zip(node.outputs, truths, kernel_errors, strict=True)):
             own = [draw[position] for draw in draws] if uncertain or not node.op.exact else []
-            error = None
+            error, smooth = None, carried[position] if carried else None
             if isinstance(truth, Tensor) and value.dtype.is_float and not node.op.exact:
                 self.peaks[value.name] = _peak(truth)
                 carried_on = uncertain or not known_after[position]
-                own = [
-                    self._honest(draw, of_kernel, value.dtype, index) for index, draw in enumerate(own) if carried_on
-                ]
-                error = _local_error(truth, of_kernel, value.dtype) if judged[position] else None
+                own = [self._honest(node, value, draw, of_kernel, i) for i, draw in enumerate(own) if carried_on]
+                error = _local_error(truth, of_kernel, value.dtype) if judged[position] or followed else None
+                if error is not None and followed and carried_on:
+                    added = error if judged[position] else torch.maximum(error, _of_flushing(truth, value.dtype))
+                    smooth = added if smooth is None else torch.hypot(smooth, added)
             elif not uncertain:  # only a close call makes a whole number uncertain
                 is_open = margins and not value.dtype.is_float and _differ(draws[-1][position], truth)
                 own = [draw[position] for draw in draws] if is_open else []
-            track = Track(truth, own, bridged)
+            track = Track(truth, own, bridged, smooth, leaky[position] if leaky else None)
             self.live.keep(value.name, track)
             if judged[position]:
                 if uncertain and value.dtype.is_float:
-                    measured = measured_error(track)
-                    error = measured if error is None else torch.maximum(measured, error)
+                    error = measured_error(track)
                 shown = track if uncertain or not value.dtype.is_float else replace(track, draws=())
-                yield Expectation(value, node, shown, error, operands if margins else (), margins)
+                other = flushed[position] if flushed and not uncertain else None
+                yield Expectation(
+                    value, node, replace(shown, spread=None), error, operands if margins else (), margins, other
+                )
 
-    def _kernel_errors(self, node: Node, operands: Sequence[Held], truths: list[Held]) -> list[Tensor | None]:
+    def _noise(self, node: Node, tracks: Sequence[Track]) -> list[Noise]:
+        """For each output. The draws of an operand hold its rounding already, and a known operand does not."""
+        known = (value for value, track in zip(node.inputs, tracks, strict=True) if not track.draws)
+        fused = any(v.dtype.is_float and not v.is_literal and v.name not in self.graph.weights for v in known)
+        noises = [Noise.of(value.dtype) for value in node.outputs]
+        factor = _TF32_NOISE if self.tf32 and node.outputs[0].dtype is F32 else 0.0
+        return [replace(noise, operand=noise.store * fused, factor=factor) for noise in noises]
+
+    def _kernel_errors(
+        self, node: Node, operands: Sequence[Held], truths: list[Held], noises: list[Noise]
+    ) -> list[Tensor | None]:
         dtypes, found = [value.dtype for value in node.outputs], None
         if not node.op.exact and any(dtype.is_float for dtype in dtypes):
-            op, noise = node.op.at(self.sizes), as_argument([Noise.of(dtype) for dtype in dtypes])
+            op, noise = node.op.at(self.sizes), as_argument(noises)
             own: Callable[..., Any] = (DividedProduct(op, node.divided) if node.divided else op).kernel_error
             found = blocks.apply(node, operands, lambda torch, *rest: own(torch, noise, *rest), as_argument(truths))
         pairs = zip(per_output(found, len(dtypes)), dtypes, strict=True)
         return [None if e is None else e.to(torch_dtype(dtype.wide)).nan_to_num_(0, 0, 0) for e, dtype in pairs]
+
+    def _carried(
+        self, node: Node, tracks: Sequence[Track], operands: Sequence[Held], truths: list[Held], draws: list[list[Held]]
+    ) -> list[Tensor | None]:
+        """For each output, the spread that it gets from the errors of the operands."""
+        if node.op.mixes:
+            probes = [Noise(0.0, 0.0, spread.PROBE)] * len(truths)
+            reach = self._kernel_errors(node, spread.as_terms(node, tracks, operands, self.sizes), truths, probes)
+            if reach[0] is not None:
+                tracks = [Track(truth, [draw[position] for draw in draws]) for position, truth in enumerate(truths)]
+                return [spread.of_mixed(*each) for each in zip(node.outputs, tracks, reach, strict=True)]
+        return spread.by_displacement(node, tracks, truths, self.sizes, self._normal)
+
+    def _from_flushed_inputs(self, node: Node, operands: Sequence[Held]) -> list[Held] | None:
+        """A device that flushes float16's subnormal numbers has none in what it computed, but it may be given some."""
+        changed = list(operands)
+        for position, (value, x) in enumerate(zip(node.inputs, operands, strict=True)):
+            is_read = value.name in self.graph.inputs and not node.op.exact and not node.op.decides
+            if is_read and value.dtype is F16 and isinstance(x, Tensor) and not torch.equal(flushed := _flush(x), x):
+                changed[position] = flushed
+        same = all(a is b for a, b in zip(changed, operands, strict=True))
+        return None if same else evaluate(node, changed, self.sizes, torch.float64)
+
+    def _leaky(self, node: Node, tracks: Sequence[Track], operands: Sequence[Held]) -> Sequence[Held] | None:
+        """The outputs, where this node or one before it may have let a masked NaN through."""
+        if not any(track.leaky is not None for track in tracks):
+            found = node.op.leaking(torch, *operands)
+            return None if found is None else per_output(found, len(node.outputs))
+        operands = prepare(node, [t.truth if t.leaky is None else t.leaky for t in tracks], torch.float64)
+        if (found := node.op.leaking(torch, *operands)) is not None:
+            return per_output(found, len(node.outputs))
+        try:
+            return evaluate(node, operands, self.sizes, torch.float64)
+        except GraphcError:  # the NaN made an index that is out of range
+            return None
 
     def _redo(self, node: Node, tracks: Sequence[Track], truths: list[Held]) -> list[list[Held]]:
         """The node's outputs from each draw of its operands. Each draw breaks open ties in its own way."""
@@ -152,9 +218,13 @@ class ErrorModel:
         draws[-1] = list(per_output(node.op.close_call(torch, as_argument(truths), margins, *operands), len(truths)))
         return margins
 
-    def _honest(self, result: Held, of_kernel: Tensor | None, dtype: DType, index: int) -> Tensor:
-        """A result as an honest kernel might give it. The first draw rounds as is; the others, as if by chance."""
+    def _honest(self, node: Node, value: Value, result: Held, of_kernel: Tensor | None, index: int) -> Tensor:
+        """A result as an honest kernel might give it. The first draw rounds as is; the others, as if by chance.
+
+        Every second draw is that of a device which flushes subnormal numbers and, if TF32 is allowed, truncates.
+        """
         assert isinstance(result, Tensor)
+        dtype, exact = value.dtype, result
         stored, precision = torch_dtype(dtype), torch_dtype(dtype.wide)
         if index:
             chance = (result.abs() * (ROUNDING * dtype.roundoff)).where(result.to(stored) != result, 0)
@@ -162,6 +232,12 @@ class ErrorModel:
         if of_kernel is not None:
             wide = result if dtype.is_half else result.double()
             result = torch.addcmul(wide, of_kernel, self._normal(result.shape))
+            if self.peaks[value.name] > dtype.largest / 2:  # chance does not make a mask of the lowest value overflow
+                result = result.clamp(-dtype.largest, dtype.largest).where(exact.to(stored).isfinite(), result)
+        if index % 2 and dtype is F16:
+            result = _flush(result)
+        if index % 2 and self.tf32 and dtype is F32 and node.op.as_product(*node.input_types):
+            result = result * (1 - _TF32_BIAS)
         return result.to(stored).to(precision)
 
     def _normal(self, shape: torch.Size) -> Tensor:
@@ -187,7 +263,7 @@ def _differ(a: Held, b: Held) -> bool:
 def _margin(track: Track, dtype: DType) -> Tensor:
     """How far a kernel's own copy of an operand may be from the truth."""
     if dtype.is_float:
-        return MARGIN * smoothed(measured_error(track)) if track.draws else torch.zeros(())
+        return MARGIN * measured_error(track) if track.draws else torch.zeros(())
     gaps = ((dense(draw, I64) - dense(track.truth, I64)).abs() for draw in track.draws)
     return functools.reduce(torch.maximum, gaps, torch.zeros((), dtype=torch.int64))
 
@@ -211,31 +287,17 @@ def _local_error(truth: Tensor, of_kernel: Tensor | None, dtype: DType) -> Tenso
     return rounding if of_kernel is None else torch.hypot(rounding, of_kernel)
 
 
+def _flush(x: Tensor) -> Tensor:
+    """With zeros for the numbers that are subnormal in float16."""
+    return torch.nn.functional.hardshrink(x, F16.smallest_normal * (1 - F16.roundoff))
+
+
+def _of_flushing(truth: Tensor, dtype: DType) -> Tensor:
+    """The error of an element that is so small that some draws may flush it to zero."""
+    size = truth.to(torch_dtype(dtype.wide)).abs()
+    return (size / 2).where(size < dtype.smallest_normal, 0)
+
+
 def underflow(dtype: DType) -> float:
     """The error of a result that is too small for the dtype. Kernels may flush float32's subnormals to zero."""
     return dtype.smallest_normal * (dtype.roundoff if dtype is F16 else 1)
-
-
-def measured_error(track: Track) -> Tensor:
-    """The RMS error of each element over the draws, or that of plain rounding if it is larger."""
-    truth = track.truth
-    if isinstance(truth, Cache):
-        drawn = [draw.read(truth.slots) for draw in track.draws if isinstance(draw, Cache)]
-        truth = truth.read(truth.slots)
-    else:
-        drawn = [draw for draw in track.draws if isinstance(draw, Tensor)]
-    odd = ~truth.isfinite()
-    squares = ((draw - truth).square_().masked_fill_(odd, 0) for draw in drawn)
-    first = next(squares)
-    return (torch.maximum(first, sum(squares, first) / len(drawn)) if len(drawn) > 1 else first).sqrt_()
-
-
-def smoothed(error: Tensor) -> Tensor:
-    """At least the RMS of the element's row, its column and the whole: one element's draws may be lucky."""
-    squares = error.square()
-    floors = [squares.mean()]
-    if error.ndim > 1:
-        floors = [squares.mean(-1, keepdim=True), torch.maximum(squares.flatten(0, -2).mean(0), floors[0])]
-    for floor in floors:
-        torch.maximum(squares, floor, out=squares)
-    return squares.sqrt_()

@@ -22,6 +22,8 @@ class Mistake:
     """It changes the result only on some data, so an unchanged result does not show that it is harmless."""
     noise: str | None = None
     """It adds roundings to this dtype, which two kernels would not make alike."""
+    of_device: bool = False
+    """It is a setting of a device, such as TF32, so every node that can make it does."""
 
 
 def overflowed(x: Any, dtype: Any) -> Any:

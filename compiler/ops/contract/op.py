@@ -76,12 +76,13 @@ if TYPE_CHECKING:
         decompose: ClassVar[Method[Builder, Value, Value | Sequence[Value] | None]]
         as_product: ClassVar[Method[TensorType, Product | None]]
         kernel_error: ClassVar[Method[Torch, _Noises, _Results, Tensor, PerOutput[Tensor | None]]]
+        leaking: ClassVar[Method[Torch, Tensor, PerOutput[Tensor] | None]]
         close_call: ClassVar[Method[Torch, _Results, Sequence[Tensor], Tensor, PerOutput[Tensor]]]
         breaking_ties: ClassVar[Method[Torch, Tensor, Tensor, PerOutput[Tensor]]]
         accepts: ClassVar[Method[Torch, Candidate, Tensor, Accepted | None]]
         following: ClassVar[Method[Torch, _Results, Tensor, PerOutput[Tensor]]]
         mistakes: ClassVar[Method[TensorType, Iterable[Mistake]]]
-        cancelling_terms: ClassVar[Method[Tensor, Tensor, Tensor]]
+        cancelling_terms: ClassVar[Method[Tensor, Tensor, Outputs]]
         roles: ClassVar[Method[TensorType, Mapping[int, Role]]]
         magnitude: ClassVar[Method[float, PerOutput[float]]]
         divisions: ClassVar[Method[TensorType, Iterable[Division]]]
@@ -180,6 +181,13 @@ class Op(_Signatures):
     """The work for one element of the result, where an elementwise op has 1. A product's follows from its terms."""
     open_ties: ClassVar[bool] = False
     """Kernels break ties in different ways, so even integer operands can be a close call."""
+    mixes: ClassVar[bool] = False
+    """Each element of the result adds up the errors of several elements of an operand.
+
+    With only `noise.operand`, its `kernel_error` must then say how much of those errors reaches each element.
+    """
+    linear_in: ClassVar[tuple[int, ...]] = ()
+    """For an op that `mixes`: the operands of which the result is a weighted sum."""
 
     @property
     def decides(self) -> bool:
@@ -191,6 +199,10 @@ class Op(_Signatures):
 
         `noise` is a Noise and `y` the true result, for each output.
         """
+        return None
+
+    def leaking(self, torch: Torch, /, *tensors: Any, **_: Any) -> Any:
+        """The result of an honest kernel that lets a masked NaN or infinity through. None if there is none to leak."""
         return None
 
     def close_call(self, torch: Torch, y: Any, margins: Sequence[Tensor], /, *tensors: Any, **_: Any) -> Any:
@@ -233,11 +245,11 @@ class Op(_Signatures):
     not_learnt: ClassVar[tuple[int, ...]] = ()
     """The operands that training leaves as they are."""
     gradient_cancels: ClassVar[bool] = False
-    """The first operand's gradient is a difference of larger terms, as a softmax's is."""
+    """The gradient of the first operands is a difference of larger terms, as a softmax's is."""
 
-    def cancelling_terms(self, weighted: Tensor, /, *tensors: Any, **_: Any) -> Tensor:
-        """The size of those terms. `weighted` is the result times the result's gradient."""
-        return weighted
+    def cancelling_terms(self, weighted: Tensor, /, *tensors: Any, **_: Any) -> Outputs:
+        """For each of those operands, the size of the terms. `weighted` is the result times the result's gradient."""
+        return (weighted,)
 
     def first_wins_ties(self) -> Callable[..., Tensor] | None:
         """`compute`, but at a tie the first operand gets the whole gradient. torch splits it; TensorFlow does this."""

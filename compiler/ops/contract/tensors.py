@@ -44,10 +44,16 @@ def as_argument(entries: list[T]) -> PerOutput[T]:
 
 @dataclass(frozen=True)
 class Noise:
-    """The RMS relative error of one rounding to the stored dtype, and of one step of a kernel's arithmetic."""
+    """The RMS relative errors that an honest kernel may have."""
 
     store: float
+    """One rounding to the stored dtype."""
     step: float
+    """One step of the kernel's arithmetic."""
+    operand: float = 0.0
+    """The kernel's own copy of an operand: a fused kernel reads a tensor before it is rounded."""
+    factor: float = 0.0
+    """A factor that is shortened before it is multiplied, as in TF32."""
 
     @classmethod
     def of(cls, dtype: DType) -> Noise:

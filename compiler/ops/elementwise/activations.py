@@ -59,7 +59,7 @@ class Elu(_Activation):
     fittable_attribute = "alpha"
     cases = (Case("[n, 37]", alpha=1.3),)
 
-    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+    def _own_error(self, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         return (3 * y.abs() + (x < 0) * 2 * abs(self.alpha)) * noise.step  # most kernels subtract 1 from a rounded exp
 
     def decompose(self, b: Builder, x: Value) -> Value:
@@ -101,7 +101,7 @@ class _Gated(_Activation):
     gain = 0.6
     cases: ClassVar[tuple[Case, ...]] = Smooth.cases
 
-    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+    def _own_error(self, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         return y.abs() * noise.store + x.abs() * (2 * noise.step)
 
 
@@ -133,6 +133,10 @@ class Gelu(_Gated):
 
     def compute(self, torch: Torch, x: Tensor) -> Tensor:
         return torch.nn.functional.gelu(x, approximate=self.approximate)
+
+    def _own_error(self, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+        # Some kernels round erf or tanh, and then add 1 to it.
+        return super()._own_error(noise, y, x) + (x.clamp(max=0) * (-0.35 * noise.store)).minimum(y.abs())
 
     def decompose(self, b: Builder, x: Value) -> Value:
         wide = b.widen(x)

@@ -75,7 +75,7 @@ class Binary(Elementwise):
 class _Additive(Binary):
     def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
         # A fused kernel adds an operand that it has not rounded yet, which shows where the two cancel.
-        return torch.maximum(a.abs(), b.abs()) * (0.7 * noise.store)
+        return torch.maximum(a.abs(), b.abs()) * (0.7 * noise.operand)
 
     def magnitude(self, a: float, b: float) -> float:
         return math.hypot(a, b)

@@ -93,7 +93,17 @@ class Smooth(Unary):
         return x
 
     def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+        return self._own_error(noise, y, x) + self._of_operand(torch, noise, y, x)
+
+    def _own_error(self, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         return (3 * y.abs() + self.absolute) * noise.step
+
+    def _of_operand(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor | float:
+        """Where the function is steep and its result small, an operand that was not yet rounded shows."""
+        if noise.operand <= noise.step:
+            return 0.0
+        moved = (self.compute(torch, x * (1 + noise.operand)) - y).abs_().nan_to_num_(0, 0, 0)
+        return (moved.clamp_(max=noise.operand) - y.abs() * (1.5 * noise.operand)).clamp_(min=0)
 
     def fold(self, np: Numpy, x: Array) -> Array | None:
         return getattr(np, self.name)(x)
@@ -120,7 +130,7 @@ class Exp(Smooth):
     name, gain = "exp", 2.7
     lookalikes: ClassVar[Lookalikes] = {"2 ** x": lambda torch, x: x.exp2()}
 
-    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
+    def _own_error(self, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         return y * (3 + x.abs()) * noise.step
 
 

@@ -72,11 +72,13 @@ class AdaptiveAvgPool2d(AdaptivePool2d):
     """The mean of each of `size` windows. Window i of n spans `floor(i * H / n)` up to `ceil((i + 1) * H / n)`."""
 
     name, reduction, pool = "adaptive_avg_pool2d", Mean, AvgPool2d
+    mixes, linear_in = True, (0,)
 
     def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
         terms = -(-x.shape[2] // y.shape[2]) * -(-x.shape[3] // y.shape[3])
-        typical = torch.maximum((self.compute(torch, x.square()) / terms).sqrt(), y.abs())
-        return typical * noise.of_sum(terms) + y.abs() * noise.store  # the sum may be rounded
+        typical = (self.compute(torch, x.square()) / terms).sqrt()
+        summed = torch.maximum(typical, y.abs()) * noise.of_sum(terms) + y.abs() * noise.store  # it may be rounded
+        return torch.hypot(summed, typical * (0.7 * noise.operand))
 
     def mistakes(self, x: TensorType) -> Iterator[Mistake]:
         yield Mistake("function", "max pooling", AdaptiveMaxPool2d(size=self.size).compute)
@@ -98,7 +100,7 @@ class AdaptiveMaxPool2d(AdaptivePool2d):
 class Resize(Planar):
     """NCHW `x` at `size`, which may hold free dims, as `torch.nn.functional.interpolate` without antialiasing."""
 
-    name = "resize"
+    name, mixes, linear_in = "resize", True, (0,)
     size: SizePair
     mode: Annotated[Literal["nearest", "nearest_exact", "bilinear", "bicubic"], Word] = "nearest"
     align_corners: Flag = False
@@ -137,7 +139,8 @@ class Resize(Planar):
         # A kernel rounds each coordinate, which moves the result by that much of the slope around it.
         nearby = self.replace(mode="bilinear").compute(torch, torch.nn.functional.max_pool2d(x.abs(), 3, 1, 1))
         rows, columns = (torch.linspace(1, x.shape[axis], y.shape[axis]) for axis in (2, 3))
-        return nearby * ((3 if self.mode == "bilinear" else 12) + torch.hypot(rows[:, None], columns)) * noise.step
+        steps = (3 if self.mode == "bilinear" else 12) + torch.hypot(rows[:, None], columns)
+        return nearby * (steps * noise.step + 0.25 * noise.operand)
 
     def factors(self, x: TensorType) -> list[int] | None:
         """How often each row and each column is repeated, if the op does no more than that."""

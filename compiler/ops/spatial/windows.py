@@ -17,9 +17,14 @@ from ..contract.op import Op, Product
 from ..contract.tensors import Noise, Tensor, Torch
 from ..products import product_error, product_mistakes
 
+_WINOGRAD_TILE = 6
+"""The side of the largest tile of results that Winograd kernels compute at once."""
+_WINOGRAD_GAIN = 18
+"""How much the transforms of such a tile multiply a rounding error. It was measured, for 3x3 filters."""
+
 
 class Convolution(Op):
-    operands = ("x", "weight", "bias?")
+    operands, mixes, linear_in = ("x", "weight", "bias?"), True, (0,)
 
     def _terms(self, weight: dims.Shape) -> Size:
         """The number of products in one element of the result."""
@@ -94,6 +99,22 @@ class Conv2d(Correlation):
 
     def compute(self, torch: Torch, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+
+    def kernel_error(
+        self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        direct = super().kernel_error(torch, noise, y, x, weight, bias)
+        if (self.stride, self.dilation) != ((1, 1), (1, 1)) or min(weight.shape[2:]) == 1 or not noise.step:
+            return direct
+        # A Winograd kernel mixes a whole tile of the image with the whole filter, so the largest pixel of a tile
+        # leaves its error in all of the tile's results.
+        functional, reach = torch.nn.functional, _WINOGRAD_TILE - 1
+        filters = weight.square().sum((2, 3), keepdim=True)
+        tiles = functional.conv2d(x.square(), filters, groups=self.groups).nan_to_num_(0, 0, 0)
+        tiles = functional.pad(tiles, [reach + side for side in self.padding[::-1] for _ in range(2)])
+        for axis in (2, 3):
+            tiles = tiles.unfold(axis, weight.shape[axis] + 2 * reach, 1).amax(-1)
+        return torch.hypot(direct, tiles.sqrt_() * (_WINOGRAD_GAIN * noise.of_sum(weight.shape[1])))
 
     def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
         def padded(mode: str, shift: bool) -> Callable[..., Tensor]:
@@ -183,7 +204,7 @@ class MaxPool2d(Pool2d):
 class AvgPool2d(Pool2d):
     """The mean of each window. `stride` defaults to `kernel`."""
 
-    name = "avg_pool2d"
+    name, mixes, linear_in = "avg_pool2d", True, (0,)
     count_include_pad: Flag = True
     cases = (
         *Pool2d.cases,
@@ -195,7 +216,8 @@ class AvgPool2d(Pool2d):
         return pool(x, self.kernel, self.stride, self.padding, self.ceil_mode, self.count_include_pad)
 
     def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor) -> Tensor:
-        summed = self.compute(torch, x.abs()) * noise.of_sum(self.kernel[0] * self.kernel[1])
+        terms = self.kernel[0] * self.kernel[1]
+        summed = self.compute(torch, x.abs()) * (noise.of_sum(terms) + 0.7 * noise.operand / terms**0.5)
         return summed + y.abs() * noise.store  # the sum may be rounded
 
     def mistakes(self, x: TensorType) -> Iterator[Mistake]:

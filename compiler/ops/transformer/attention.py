@@ -15,7 +15,7 @@ from ..contract.division import Division, aligned, head_axis
 from ..contract.mistakes import Mistake
 from ..contract.op import Builder, Op
 from ..contract.roles import Lengths, Level, Mask, Role
-from ..contract.tensors import Noise, Tensor, Torch
+from ..contract.tensors import Noise, Outputs, Tensor, Torch
 from ..creation import Arange
 from ..elementwise.arithmetic import Add, Mul, Where
 from ..elementwise.logic import Equal, Greater
@@ -38,6 +38,7 @@ class Attending(Op):
 
     scale: Float | None = None
     fittable_attribute, cost, never_gathers, gradient_cancels = "scale", 20, True, True
+    mixes = True
 
     @property
     def factor(self) -> float:
@@ -75,7 +76,10 @@ class Attending(Op):
         scores = q * self.factor @ _per_head(k, q).mT
         if bias is None:
             return scores, scores.softmax(-1)
-        scores, blind = scores + bias, (bias == -math.inf).all(-1, keepdim=True)
+        masked = bias == -math.inf
+        scores, blind = scores + bias, masked.all(-1, keepdim=True)
+        if not (k.sum() + q.sum()).isfinite():
+            scores = scores.masked_fill(masked, -math.inf)
         if not blind.any():
             return scores, scores.softmax(-1)
         return scores, scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)  # no NaN in the gradient either
@@ -84,33 +88,45 @@ class Attending(Op):
         return self._solve(torch, self._problems(torch, *tensors))
 
     def _solve(self, torch: Torch, problems: Iterator[Problem]) -> Tensor:
-        return self._join(torch, [self._weights(q, k, bias)[1] @ _per_head(v, q) for q, k, v, bias in problems])
+        parts = [_mixed(self._weights(q, k, bias)[1], _per_head(v, q), bias) for q, k, v, bias in problems]
+        return self._join(torch, parts)
+
+    def leaking(self, torch: Torch, *tensors: Tensor) -> Tensor | None:
+        """Most kernels add the mask to the scores, and multiply the masked values by zero."""
+        if self.caches or (tensors[1].sum() + tensors[2].sum()).isfinite():
+            return None
+        parts = []
+        for q, k, v, bias in self._problems(torch, *tensors):
+            scores = q * self.factor @ _per_head(k, q).mT
+            parts.append((scores if bias is None else scores + bias).softmax(-1) @ _per_head(v, q))
+        return self._join(torch, parts)
 
     def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, *tensors: Tensor) -> Tensor:
         """Scores, a scaled q and the probabilities may each be rounded; this carries that to the output."""
-        parts = []
+        parts, rounding = [], max(noise.store, noise.operand, 2 * noise.factor)
         for q, k, v, bias in self._problems(torch, *tensors):
             scores, weights = self._weights(q, k, bias)
+            k, v = (_per_head(x.nan_to_num(0, 0, 0), q) for x in (k, v))
+            typical = q.square() * (self.factor**2 / 2) @ k.square().mT  # of the terms of each score
             if bias is not None:  # a bias this large absorbs a whole row of scores, and their roundings with them
                 top = bias.amax(-1, keepdim=True)
                 scores = scores - top.where((top < _ABSORBING) & (top > -math.inf), 0)
-            v, size = _per_head(v, q), q.shape[-1]
-            typical = q.square().sum(-1, keepdim=True) * _per_head(k, q).square().mean((-2, -1), keepdim=True)
-            per_square = 2 * noise.store**2 + noise.of_sum(size) ** 2
-            squared = weights.square()
-            moved = (weights * scores).nan_to_num_(0, 0, 0).square_().addcmul_(squared, typical * self.factor**2 / 2)
-            if float(typical.max()) * size * self.factor**2 * per_square > _SMALL_SCORE_ERROR**2:
-                moved = _far_moved(scores, ((scores.square() + typical * self.factor**2 / 2) * per_square).sqrt())
-                moved /= per_square
+                typical.masked_fill_(bias == -math.inf, 0)
+            per_square, squared = 2 * rounding**2 + noise.of_sum(q.shape[-1]) ** 2, weights.square()
+            if 2 * float(typical.max()) * q.shape[-1] * per_square > _SMALL_SCORE_ERROR**2:
+                moved = _far_moved(scores, ((scores.square() + typical) * per_square).sqrt()) / per_square
+            else:
+                moved = (weights * scores).nan_to_num_(0, 0, 0).square_().addcmul_(squared, typical)
             out, v_squared = weights @ v, v.square()
             # An error e in score j moves the output by e * p_j * (v_j - out).
             of_scores = moved @ v_squared - 2 * out * (moved @ v) + out.square() * moved.sum(-1, keepdim=True)
-            of_sums = (squared @ v_squared + out.square()) * (noise.store**2 + noise.of_sum(k.shape[-2]) ** 2)
+            of_sums = (squared @ v_squared + out.square()) * (rounding**2 + noise.of_sum(k.shape[-2]) ** 2)
             parts.append((of_scores.clamp(min=0) * per_square + of_sums).sqrt())
         return self._join(torch, parts)
 
-    def cancelling_terms(self, weighted: Tensor, q: Tensor, k: Tensor, *_: Tensor) -> Tensor:
-        return weighted.sum(-1, keepdim=True) * self.factor * k.square().mean().sqrt()  # they reach q through the keys
+    def cancelling_terms(self, weighted: Tensor, q: Tensor, k: Tensor, *_: Tensor) -> Outputs:
+        terms = weighted.norm(dim=-1, keepdim=True) * self.factor  # they reach q through the keys, and k through q
+        return terms * k.square().mean().sqrt(), (terms * q).square().mean().sqrt()
 
     def mistakes(self, q: TensorType, k: TensorType, *_: TensorType) -> Iterator[Mistake]:
         heads, size = fixed(q.shape[1], "q", "the head count"), fixed(q.shape[-1], "q", "the head size")
@@ -148,6 +164,14 @@ def _far_moved(scores: Tensor, errors: Tensor) -> Tensor:
     of_gap = errors.hypot(errors.gather(-1, scores.argmax(-1, keepdim=True)))
     factors = 2 * of_gap + (-(-2 * errors).expm1() / 2).log()
     return (2 * (scores.log_softmax(-1) + factors).clamp(max=0)).exp().nan_to_num_(0, 0, 0)
+
+
+def _mixed(weights: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    """`weights @ v`, where a NaN or an infinity in `v` reaches only the queries that see it."""
+    if bias is None or v.sum().isfinite():
+        return weights @ v
+    seen = (bias != -math.inf).expand(weights.shape).to(v.dtype)
+    return (weights @ v).where(seen @ (~v.isfinite()).to(v.dtype) > 0, weights @ v.nan_to_num(0, 0, 0))
 
 
 def _per_head(kv: Tensor, q: Tensor) -> Tensor:

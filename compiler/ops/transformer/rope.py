@@ -27,6 +27,7 @@ class Rope(Op):
     """
 
     name, operands, never_gathers = "rope", ("q", "k", "cos", "sin"), True
+    mixes, linear_in = True, (0, 1)
     style: Annotated[Literal["half", "interleaved"], Word] = "half"
     cases = (
         Case("[n, 64]", "[n, 32]", "[n, 16]", "[n, 16]", outputs=2),
@@ -66,8 +67,8 @@ class Rope(Op):
     def kernel_error(
         self, torch: Torch, noise: tuple[Noise, ...], y: Outputs, q: Tensor, k: Tensor, *tables: Tensor
     ) -> Outputs:
-        # The tables and both products may be rounded.
-        return tuple(torch.hypot(*self._terms(torch, x, *tables)) * (1.4 * noise[0].store) for x in (q, k))
+        rounding = 1.4 * max(noise[0].store, noise[0].operand)  # the tables and both products may be rounded
+        return tuple(torch.hypot(*self._terms(torch, x, *tables)) * rounding for x in (q, k))
 
     def decompose(self, b: Builder, q: Value, k: Value, cos: Value, sin: Value) -> list[Value]:
         tokens, width = cos.shape

@@ -4,15 +4,13 @@ import math
 
 import pytest
 import torch
-from support import golden, spec
+from support import SMALL, golden, spec
+from support.judging import node, result_of
 
 import graphc
-
-
-def result_of(nodes, inputs, tensors, dtype="float16", outputs=("y",), **sections):
-    declared = {name: {"shape": list(x.shape), "dtype": str(x.dtype)} for name, x in inputs.items()}
-    graph = graphc.load(spec(nodes, outputs, dtype=dtype, inputs=declared, **sections))
-    return graphc.verify(graph, inputs=inputs, against=tensors).to_dict()["results"][0]
+from graphc.verifier.data.variants import Data
+from graphc.verifier.judge import tensors as judging
+from graphc.verifier.judge import yardstick
 
 
 def half(*values):
@@ -42,6 +40,32 @@ def test_rows_that_slots_race_for_are_left_out(rows, passed):
     inputs = {"k": half(1, 2, 3).view(3, 1, 1), "slots": torch.tensor([0, 0, 1])}
     cache, state = half(*rows).view(1, 2, 1, 1), dict.fromkeys(("keys", "values"), (1, 2, 1, 1))
     assert result_of(nodes, inputs, {"keys": cache, "values": cache}, outputs=(), state=state)["passed"] is passed
+
+
+@pytest.mark.parametrize(
+    ("truth", "given", "says"),
+    [
+        (4097, torch.tensor([4097.0]), None),
+        (2**53 + 1, torch.tensor([2**53 + 1]), None),
+        (4097, half(4096), "float16 cannot hold them"),
+        (2**40 + 999, torch.tensor([2.0**40]), "float32 cannot hold them"),
+        (2**53 + 1, torch.tensor([2.0**53], dtype=torch.float64), "float64 cannot hold them"),
+        (300, torch.tensor([44], dtype=torch.uint8), "differ"),
+        (3, torch.tensor([3.25]), "not whole numbers"),
+        (0, torch.tensor([math.nan]), "not whole numbers"),
+    ],
+)
+def test_an_integer_is_compared_as_an_integer(truth, given, says):
+    (finding,) = result_of([node("identity", "x")], {"x": torch.tensor([truth])}, {"y": given})["nodes"]
+    assert says in finding["reason"] if says else finding["status"] == "passed"
+
+
+@pytest.mark.parametrize("op", [node("identity", "x"), node("add", "x", 0.5)])
+@pytest.mark.parametrize("truth", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("given", [math.nan, math.inf, -math.inf, 7.0])
+def test_nan_and_each_infinity_equal_only_themselves(op, truth, given):
+    first = 1.5 if op["op"] == "add" else 1
+    assert result_of([op], {"x": half(1, truth)}, {"y": half(first, given)})["passed"] is (str(truth) == str(given))
 
 
 def test_an_output_lost_in_rounding_passes_only_with_every_node_judged():
@@ -96,3 +120,32 @@ def test_one_lucky_draw_does_not_fail_a_large_graph(error, passed):
         total = ((w.float() @ x.float()).half() + b).float().sum() * (1 + error)
         report = graphc.verify(graph, inputs={"x": x, "w": w, "b": b}, against={"y": total.expand(1000)})
         assert [finding.status == "passed" for finding in report.results[0].end_to_end] == [passed]
+
+
+@pytest.fixture
+def one_draw(monkeypatch):
+    """A small graph that gets as few draws as a large one, and its output times a factor."""
+    graph = graphc.load("mlp", SMALL["mlp"], "float16")
+    data = Data(graph, None, None, 0, random_state=False)
+    (name,) = graph.outputs
+
+    def judge(draws):
+        monkeypatch.setattr(yardstick, "_draw_count", lambda *_: draws)
+        expected = judging.EndToEnd(data, data.variants[0], lambda: None)
+        return lambda factor: expected.judge({name: golden(graph)[name] * factor}, None)[0]
+
+    return judge
+
+
+def test_figures_do_not_depend_on_what_was_judged_before(one_draw):
+    alone, after_a_near_miss = one_draw(1), one_draw(1)
+    assert judging.is_near(after_a_near_miss(1.005))
+    assert after_a_near_miss(1) == alone(1)
+
+
+def test_a_near_miss_and_a_near_pass_both_get_every_draw(one_draw):
+    few, all_draws = one_draw(1), one_draw(yardstick.MOST_DRAWS)
+    near = [(finding, factor) for factor in (1.001, 1.002, 1.003, 1.005) if judging.is_near(finding := few(factor))]
+    assert {finding.status for finding, _ in near} == {"passed", "failed"}
+    assert all(finding == all_draws(factor) for finding, factor in near)
+    assert few(1) != all_draws(1)
