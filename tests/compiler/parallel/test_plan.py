@@ -199,6 +199,8 @@ def test_a_rank_reads_only_its_slices_of_the_parts_of_a_checkpoint(tmp_path, mon
     path.rename(tmp_path / "model.safetensors")
     assert torch.equal(ranks.read_weights(tmp_path, {"w": entry})["w"], expected)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "z.safetensors"}}))
+    assert torch.equal(ranks.read_weights(tmp_path, {"w": entry})["w"], expected)
+    (tmp_path / "model.safetensors").rename(path)
     assert torch.equal(ranks.read_weights(tmp_path, {"w": entry})["w"], -expected)
 
 
