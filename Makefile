@@ -53,6 +53,7 @@ bench: .venv/.dev .venv-relay
 	$(BIN)/python benchmarks/cpu_speed.py
 	$(BIN)/python benchmarks/exported_models.py
 	$(BIN)/python benchmarks/detection/table.py
+	$(BIN)/python benchmarks/detection/real.py
 	$(WITH_RELAY) $(BIN)/python benchmarks/detection/honest.py
 
 # mypy and import-linter need the folders under their import names, so they get a tree of links.

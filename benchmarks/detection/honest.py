@@ -5,6 +5,7 @@ Every fourth run adds all of the harder data. A target whose compiler is slow ge
 
 from __future__ import annotations
 
+import argparse
 import itertools
 import sys
 
@@ -18,14 +19,14 @@ from graphc.verifier.verify import verify_targets
 RUNS = {"torch": 162, "atb": 162, "onnx": 81, "tensorflow": 54, "relax": 27, "relay": 18}
 
 
-def main(targets: list[str]) -> int:
+def main(targets: list[str], first_seed: int) -> int:
     alarms = 0
     print("| target | runs | false alarms | largest RMS error, yardsticks | largest single error, yardsticks |")
     print("|---|---|---|---|---|")
     for target in targets:
         done, failed, rms, worst = 0, 0, 0.0, 0.0
         with Worker() as worker:
-            for seed in itertools.takewhile(lambda _: done < RUNS[target], itertools.count(1)):  # noqa: B023
+            for seed in itertools.takewhile(lambda _: done < RUNS[target], itertools.count(first_seed)):  # noqa: B023
                 name, dtype = list(MODELS)[seed % len(MODELS)], DTYPES[(seed + seed // len(MODELS)) % len(DTYPES)]
                 settings = Settings(seed=seed, data=["all"] if seed % 4 == 0 else [])
                 try:
@@ -45,4 +46,7 @@ def main(targets: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or list(RUNS)))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="*", default=list(RUNS))
+    parser.add_argument("--first-seed", type=int, default=1)
+    sys.exit(main(**vars(parser.parse_args())))
