@@ -56,6 +56,18 @@ def test_nan_infinity_zeros_and_halves(target):
         assert torch.equal(actual[f"{op}_{position}"][1:].signbit(), getattr(torch, op)(x)[1:].signbit()), op
 
 
+def test_float32_that_atb_makes_from_other_kernels():
+    lowest = torch.finfo(torch.float32).min
+    x = torch.tensor([*FLOATS, math.pi, 1 + 2**-23, -1e-20, 1e30, lowest, -lowest])
+    column, pairs = x[:, None], torch.cartesian_prod(x, x)
+    expected = [(f"{op} x", getattr(torch, op)(x)) for op in ("sqrt", "rsqrt")]
+    expected += [("mul column x", column * x), ("maximum column x", column.maximum(x))]
+    expected += [("sum pairs", (pairs.sum(1), {"axes": 1})), ("transpose pairs", (pairs.T, {"perm": [1, 0]}))]
+    expected += [("concat x x", torch.cat([x, x]))]
+    actual = check("atb", "float32", {"x": x, "column": column, "pairs": pairs}, expected)
+    torch.testing.assert_close(actual["transpose_5"], pairs.T, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_number_beside_half_precision_gives_the_result_of_torch(target, dtype):

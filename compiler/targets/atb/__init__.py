@@ -7,6 +7,7 @@ ATB's limits. All that is data, and only `emit`, with `graphs` and `spelling`, w
 from ...passes import fuse_matmul_add, fuse_swiglu, write_state_in_place
 from ..base import Target
 from .emit import emit
+from .host import make_tables_on_host
 from .passes import lower_to_kernels, merge_alike, name_shared_tables
 from .rules import RULES
 from .rules.collectives import fuse_linear_all_reduce
@@ -15,7 +16,7 @@ TARGET = Target(
     name="atb",
     rules=RULES,
     fusions=(fuse_matmul_add, fuse_swiglu, fuse_linear_all_reduce),
-    lowering=lambda _: (write_state_in_place, lower_to_kernels, merge_alike, name_shared_tables),
+    lowering=lambda _: (write_state_in_place, make_tables_on_host, lower_to_kernels, merge_alike, name_shared_tables),
     emit=emit,
     devices=("npu", "cpu"),
     parallel=True,

@@ -14,7 +14,7 @@ from .graphs import GraphClass, graph_name
 from .program import Program, arrange
 from .spelling import dim_source, functions_called, table_source, value_source
 
-_GLOBALS = ("BaseOperation", "GraphOperation", "Model", "Path", "Runner")
+_GLOBALS = ("BaseOperation", "F", "GraphOperation", "Model", "Path", "Runner")
 
 
 def emit(graph: Graph, options: Options) -> Files:
@@ -26,12 +26,13 @@ def emit(graph: Graph, options: Options) -> Files:
         name = names.fresh(class_name(function.name)) if nested else "Model"
         classes[function] = GraphClass(function, name, classes, nested=nested)
 
-    helpers = {helper for op, _ in program.tables.values() for helper in functions_called(op)}
+    helpers = {helper for table in program.tables.values() for helper in functions_called(*table)}
     shapes = [(f"inputs[{quote(name)}].shape", input.type.shape) for name, input in graph.inputs.items()]
     source = render(
         "atb",
         "model.py.j2",
         graph=graph,
+        uses_functional=any(helper.startswith("F.") for helper in helpers),
         program=program,
         graph_name=graph_name(graph.name),
         classes=list(classes.values()),
@@ -45,7 +46,8 @@ def emit(graph: Graph, options: Options) -> Files:
         },
         results=dict(_results(graph, program)),
     )
-    return {"model.py": source + shipped_functions("atb", helpers), **constants_file(graph)}
+    source += shipped_functions("atb", helpers) + shipped_functions("torch", helpers)
+    return {"model.py": source, **constants_file(graph)}
 
 
 def _source_of(graph: Graph, program: Program, value: Value) -> str:
@@ -56,10 +58,15 @@ def _source_of(graph: Graph, program: Program, value: Value) -> str:
     return f"{'inputs' if passing else 'self.tensors'}[{quote(value.name)}]"
 
 
+def _on_host(graph: Graph, program: Program, value: Value) -> str:
+    is_there = value.is_constant or value.name in program.tables
+    return _source_of(graph, program, value) + ("" if is_there else ".cpu()")
+
+
 def _tables(graph: Graph, program: Program, *, each_call: bool) -> Iterator[tuple[str, str]]:
     for name, (op, operands) in program.tables.items():
         if op.each_call is each_call:
-            yield name, table_source(op, [f"{_source_of(graph, program, value)}.cpu()" for value in operands])
+            yield name, table_source(op, operands, [_on_host(graph, program, value) for value in operands])
 
 
 def _results(graph: Graph, program: Program) -> Iterator[tuple[str, str]]:

@@ -46,10 +46,9 @@ class Lowering(Builder):
             return
         cause = f"ATB has no {x.dtype} {what}, only {' and '.join(dtypes)}"
         if x.dtype in (F32, F64) and F16 in dtypes:
-            default = x.dtype is self.graph.dtype
-            if not default and x.dtype in dict(self.graph.precision).values():
-                self.refuse(cause, "give this node one of those with --precision")
-            self.refuse(cause, "use --dtype float16 or bfloat16" if default else "cast the operands to one of those")
+            if x.dtype is self.graph.dtype:
+                self.refuse(cause, "use --dtype float16 or bfloat16")
+            self.refuse(cause, "give this node one of those with --precision")
         self.refuse(cause)
 
     def kernels(
@@ -95,7 +94,10 @@ class Lowering(Builder):
         source = x
         while (writer := self.writers.get(source.name)) and isinstance(writer.op, Identity | Reshape | Flatten | Cast):
             source = writer.inputs[0]
-        if not source.dtype.is_integer or not (source.is_constant or source.name in self.graph.declarations()):
+        on_host = writer is not None and isinstance(writer.op, Host)
+        if not source.dtype.is_integer or not (
+            on_host or source.is_constant or source.name in self.graph.declarations()
+        ):
             self.refuse(f"ATB reads lengths on the host, and '{x.name}' is computed in the graph", "make it an input")
         return self.host("lengths", "lengths", TensorType(I32, x.shape), source, each_call=True)
 

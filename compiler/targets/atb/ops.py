@@ -70,7 +70,10 @@ class Kernel(_Lowered):
 
 
 class Host(_Lowered):
-    """A table, mask or number that torch makes on the host. `spelling.TABLES` says what each `kind` is."""
+    """A table, mask or number that torch makes on the host. `spelling.TABLES` says what each `kind` is.
+
+    The kind `op` is the result of the ordinary op in its params.
+    """
 
     name = "host"
     each_call: bool = False

@@ -7,7 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...dims import Dim, render
-from ..codegen.python import listed, number, quote
+from ...ir import Node, Value
+from ..codegen.context import Context
+from ..codegen.python import Namer, listed, number, quote
+from ..torch import rules as torch_rules
 from .hooks import Hook
 from .ops import AtRunTime, Host, Param
 
@@ -58,6 +61,7 @@ TABLES: dict[str, str | Callable[[Mapping[str, Any]], str]] = {
     "float_range": "({start} + {step} * torch.arange({count}, dtype=torch.float64)).to({dtype})",
     "positions": lambda given: "torch.arange({start}, {stop}" + ", {step}" * (given["step"] != 1) + ", dtype={dtype})",
     "positions_twice": "torch.arange({count}, dtype={dtype}).repeat(2)",
+    "signs": "torch.tensor([1, -1], dtype={dtype}).repeat_interleave({count})",
     "line_starts": lambda given: (
         "torch.arange({count}, dtype={dtype}).view({whole})" + listed(f":{value_source(n)}" for n in given["lines"])
     ),
@@ -92,11 +96,29 @@ def _form(op: Host) -> str:
     return form(op.params) if callable(form) else form
 
 
-def functions_called(op: Host) -> list[str]:
-    return re.findall(r"([\w.]+)\(", _form(op))
+class _Sizes(Namer):
+    def dim(self, name: str) -> str:
+        return dim_source(name)
 
 
-def table_source(op: Host, operands: Sequence[str]) -> str:
+def _as_in_torch(op: Host, values: Sequence[Value], operands: Sequence[str]) -> str:
+    """The torch target's expression for the op, on the host."""
+    inner = op.params["op"]
+    context = Context(Node("", inner, tuple(values), ()), _Sizes(), {}, set())
+    places = [f"{{{place}}}" for place in range(len(operands))]
+    form = torch_rules.RULES[type(inner)](context, inner, *places).replace(f", device={torch_rules.DEVICE}", "")
+    return form.format(*operands) + (f"[{op.params['output']}]" if "output" in op.params else "")
+
+
+def functions_called(op: Host, values: Sequence[Value]) -> list[str]:
+    form = _as_in_torch(op, values, ["x"] * len(values)) if op.kind == "op" else _form(op)
+    return re.findall(r"([\w.]+)\(", form)
+
+
+def table_source(op: Host, values: Sequence[Value], operands: Sequence[str]) -> str:
+    """`operands` has an expression for each of the values."""
+    if op.kind == "op":
+        return _as_in_torch(op, values, operands)
     (result,) = op.results
     fields = {key: value_source(value) for key, value in op.params.items()}
     if isinstance(fill := op.params.get("fill"), int | float):

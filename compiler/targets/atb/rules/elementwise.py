@@ -12,6 +12,8 @@ from ....ir import TensorType, Value, literal
 from ....ops.contract.checks import broadcast
 from ....ops.internal import Swiglu
 from ..lowering import FLOAT, HALF, Lowering, Rule, only
+from ..ops import Host
+from .float32 import moved_in_parts
 
 _MOVES = (ops.Identity, ops.Reshape, ops.Flatten, ops.Expand, ops.Transpose, ops.Slice)
 _ACL_NAMES = {F16: "ACL_FLOAT16", BF16: "ACL_BF16", F32: "ACL_FLOAT", I32: "ACL_INT32", I64: "ACL_INT64"}
@@ -45,7 +47,9 @@ def lower_mul(b: Lowering, op: ops.Mul, x: Value, y: Value) -> Value:
         if factor.is_literal and tensor.dtype in FLOAT and math.isfinite(factor.data):
             # The factor is a value of the dtype already, so it does not matter whether ATB rounds it first.
             return elewise(b, "MULS", tensor, mulsParam={"varAttr": factor.data})
-    b.need("mul of two tensors", x, HALF)
+    b.need("mul of two tensors", x, FLOAT)
+    if x.dtype is F32:  # MUL has no float32, and REALDIV has
+        return b(ops.Div(), x, b(ops.Div(), 1, y))
     return elewise(b, "MUL", x, y)
 
 
@@ -67,9 +71,9 @@ def lower_pow(b: Lowering, op: ops.Pow, x: Value, y: Value) -> Value:
 def lower_root(b: Lowering, op: ops.Sqrt | ops.Rsqrt, x: Value) -> Value:
     """ATB has no root. With h = log(x) / 2 it is sigmoid(h) / sigmoid(-h), which Heron's steps refine in float32."""
     wide = b.widen(x)
-    half_log = b.cast(b(ops.Mul(), b(ops.Log(), wide), 0.5), x.dtype)
+    half_log = b.cast(b(ops.Mul(), b(ops.Log(), wide), 0.5), x.dtype if x.dtype.is_half else BF16)
     root = b(ops.Div(), *(b.widen(b(ops.Sigmoid(), each)) for each in (half_log, b(ops.Neg(), half_log))))
-    for _ in range(1 if x.dtype is F16 else 2):  # each squares the error, which starts below 1/300 or 1/7
+    for _ in range({F16: 1, BF16: 2, F32: 3}[x.dtype]):  # each squares the error, which starts below 1/300 or 1/7
         root = b(ops.Mul(), b(ops.Add(), root, b(ops.Div(), wide, root)), 0.5)
     own_root = b(ops.LogicalOr(), b(ops.Equal(), x, 0), b(ops.Equal(), x, math.inf))  # the steps make NaN of these
     if isinstance(op, ops.Rsqrt):
@@ -128,7 +132,9 @@ def lower_where(b: Lowering, op: ops.Op, condition: Value, x: Value, y: Value) -
     """Masked fills and an add, which is what ATB's own Where does, though for float16 alone."""
     if x.dtype is BOOL:
         return b(ops.LogicalOr(), b(ops.LogicalAnd(), condition, x), b(ops.LogicalAnd(), negation(b, condition), y))
-    b.need(op.name, x, (*HALF, I32))
+    b.need(op.name, x, (*FLOAT, I32))
+    if x.dtype is F32:
+        return moved_in_parts(b, ops.Where(), condition, x, y)
     shape = broadcast("b", condition.shape, x.shape, y.shape)
 
     def fill(tensor: Value, mask: Value, value: float) -> Value:
@@ -152,7 +158,7 @@ def extreme(wins: ops.Op) -> Rule:
             takes_y = elewise(b, "LOGICAL_OR", takes_y, negation(b, b(ops.Equal(), y, y)))
         return lower_where(b, op, takes_y, y, x)
 
-    return only((*HALF, I32), lower)
+    return only((*FLOAT, I32), lower)
 
 
 def _cast_at_its_source(b: Lowering, x: Value, dtype: DType) -> Value | None:
@@ -162,6 +168,8 @@ def _cast_at_its_source(b: Lowering, x: Value, dtype: DType) -> Value | None:
         return b.host("floats", "cast", TensorType(dtype, x.shape), x, each_call=is_input)
     if writer is None or x.state:
         return None
+    if isinstance(writer.op, Host):
+        return b.host("floats", "cast", TensorType(dtype, x.shape), x, each_call=writer.op.each_call)
     if isinstance(writer.op, ops.Arange):
         return b(writer.op.replace(dtype=dtype))
     if isinstance(writer.op, _MOVES) and (converted := _cast_at_its_source(b, writer.inputs[0], dtype)):
@@ -204,7 +212,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Sigmoid: plain("SIGMOID", HALF, activation),
     ops.Silu: plain("SWISH", HALF, activation),
     ops.Hardswish: lambda b, op, x: b(ops.Mul(), x, b(ops.Hardsigmoid(), x)),
-    **dict.fromkeys((ops.Sqrt, ops.Rsqrt), only(HALF, lower_root)),
+    **dict.fromkeys((ops.Sqrt, ops.Rsqrt), only(FLOAT, lower_root)),
     **dict.fromkeys((ops.Round, ops.Floor), only(HALF, lower_round)),
     ops.Relu: only(FLOAT, lower_relu),
     ops.Gelu: only(FLOAT, lower_gelu),

@@ -6,12 +6,13 @@ from typing import Any
 
 from .... import dims, ops
 from ....dims import Dim, Size
-from ....dtypes import BOOL, F16, F64, I8, I32, I64
+from ....dtypes import BOOL, F16, F32, F64, I8, I32, I64
 from ....ir import TensorType, Value
 from ....ops.internal import Assign, Copy
 from ..lowering import FLOAT, HALF, Lowering, Rule, only
 from ..ops import Params, copy_of, passed_shape
 from .elementwise import elewise
+from .float32 import moved_in_parts
 
 _SLICED = (*FLOAT, I8, BOOL, I32)
 
@@ -74,7 +75,9 @@ def lower_transpose(b: Lowering, op: ops.Transpose, x: Value) -> Value:
     moved = [axis for axis in op.perm if x.shape[axis] != 1]
     if moved == sorted(moved):  # no element moves, so it is only a reshape
         return x
-    b.need("transpose", x, (*HALF, I8, BOOL, I32, I64))
+    b.need("transpose", x, (*FLOAT, I8, BOOL, I32, I64))
+    if x.dtype is F32:
+        return moved_in_parts(b, op, x)
     return b.kernel("Transpose", {"perm": op.perm}, [x], op.infer(x.type))
 
 
@@ -104,7 +107,9 @@ def lower_concat(b: Lowering, op: ops.Concat, *parts: Value) -> Value:
         return parts[0]
     if parts[0].dtype is BOOL:
         return b.cast(b(op, *(b.cast(part, F16) for part in parts)), BOOL)
-    b.need("concat", parts[0], HALF)
+    b.need("concat", parts[0], FLOAT)
+    if parts[0].dtype is F32:
+        return moved_in_parts(b, op, *parts)
     middle = (len(parts) + 1) // 2
     halves = [lower_concat(b, op, *parts[:middle]), lower_concat(b, op, *parts[middle:])]
     return b.kernel("Concat", {"concatDim": op.axis}, halves, op.infer(*(half.type for half in halves)))
@@ -147,7 +152,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Expand: lower_expand,
     ops.Gather: lower_gather,
     ops.TakeAlong: lower_take_along,
-    ops.Pad: only((*HALF, BOOL), lower_pad),
+    ops.Pad: only((*FLOAT, BOOL), lower_pad),
     ops.Arange: lower_arange,
     ops.Constant: lambda b, op: b.host("constant", "tensor", op.infer(), values=op.value),
     Copy: lower_copy,

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from .... import ops
-from ....ir import Value
+from ....dtypes import F32, I32
+from ....ir import TensorType, Value
 from ....ops.norms import Norm
 from ..lowering import FLOAT, HALF, Lowering, Rule, only
 from ..ops import Params
+from .movement import take
 
 _SMALLEST_EPSILON = 2e-38
 
@@ -19,12 +21,27 @@ def _epsilon(b: Lowering, op: Norm) -> float:
 
 def lower_rms_norm(b: Lowering, op: ops.RmsNorm, x: Value, weight: Value) -> Value:
     width = weight.type.numel
+    if x.dtype is F32:
+        return _wide_rms_norm(b, op, b.reshape(x, x.type.numel // width, width), b.reshape(weight, width))
     if width % 16 != 0:
         cause = f"ATB's RmsNorm needs a width that is a multiple of 16, and this is {width}"
         b.refuse(cause, "pad the width, or use another target")
     rows = b.reshape(x, *x.shape[: -weight.rank], width)
     params: Params = {"layerType": "RMS_NORM_NORM", "normParam": {"epsilon": _epsilon(b, op)}}
     return b.kernel("RmsNorm", params, [rows, b.reshape(weight, width)], rows.type)
+
+
+def _wide_rms_norm(b: Lowering, op: ops.RmsNorm, rows: Value, weight: Value) -> Value:
+    """RmsNorm has no float32, and LayerNorm has. A row that is followed by its negative has a mean of 0.
+
+    The kernel's mean is only near 0, which a small element would show. It cancels between the two halves.
+    """
+    width = weight.shape[0]
+    twice = b.host("twice", "positions_twice", TensorType(I32, (2 * width,)), count=width)
+    signs = b.host("signs", "signs", TensorType(F32, (2 * width,)), count=width)
+    mirrored = b(ops.Div(), take(b, rows, twice, 1), signs)
+    both = b(ops.LayerNorm(eps=op.eps), mirrored, take(b, weight, twice, 0))
+    return b(ops.Mul(), b(ops.Sub(), b.narrow(both, 1, 0, width), b.narrow(both, 1, width, width)), 0.5)
 
 
 def lower_layer_norm(b: Lowering, op: ops.LayerNorm, x: Value, weight: Value, bias: Value | None = None) -> Value:
@@ -53,7 +70,7 @@ def lower_batch_norm(b: Lowering, op: ops.BatchNorm, x: Value, *statistics: Valu
 
 
 RULES: dict[type[ops.Op], Rule] = {
-    ops.RmsNorm: only(HALF, lower_rms_norm),
+    ops.RmsNorm: only(FLOAT, lower_rms_norm),
     ops.LayerNorm: only(FLOAT, lower_layer_norm),
     ops.GroupNorm: only(HALF, lower_group_norm),
     ops.BatchNorm: only(HALF, lower_batch_norm),

@@ -13,6 +13,7 @@ from .... import dims, ops
 from ....dtypes import F32, I32, I64
 from ....ir import TensorType, Value
 from ..lowering import FLOAT, HALF, Lowering, Rule, only
+from .float32 import sum_in_parts
 from .products import linear
 
 
@@ -50,11 +51,17 @@ def mean_of_last_axis(b: Lowering, x: Value, shape: dims.Shape, kind: str, **par
 
 
 def lower_sum(b: Lowering, op: ops.Sum, x: Value) -> Value:
+    if x.dtype is F32:
+        return sum_in_parts(b, x, op.reduced)
     rows = as_rows(b, x, op.reduced)
     return linear(b, rows, b.full((1, rows.shape[1]), 1, x.dtype, "ones"))
 
 
 def lower_mean(b: Lowering, op: ops.Mean, x: Value) -> Value:
+    if x.dtype is F32:
+        terms = dims.product(x.shape[axis] for axis in op.reduced)
+        count = b.host("count", "tensor", x.type.with_shape(1), values=(terms,))
+        return b(ops.Div(), sum_in_parts(b, x, op.reduced), count)
     rows = as_rows(b, x, op.reduced)
     return mean_of_last_axis(b, rows, (rows.shape[0], 1), "mean_divisor")
 
@@ -82,8 +89,8 @@ def lower_log_softmax(b: Lowering, op: ops.LogSoftmax, x: Value) -> Value:
 
 
 RULES: dict[type[ops.Op], Rule] = {
-    ops.Sum: only(HALF, lower_sum),
-    ops.Mean: only(HALF, lower_mean),
+    ops.Sum: only(FLOAT, lower_sum),
+    ops.Mean: only(FLOAT, lower_mean),
     ops.Max: only((*FLOAT, I32), lower_max),
     ops.Argmax: lambda b, op, x: b.cast(largest(b, as_rows(b, x, [op.axis]))[1], I64),
     ops.TopK: only(FLOAT, lower_topk),

@@ -105,11 +105,8 @@ def test_topk_in_a_model_that_runs_node_by_node(verify_on, outputs):
     verified(verify_on, nodes, outputs, graphs={"layer": layer})
 
 
-@pytest.mark.parametrize(
-    ("dtype", "axis", "message"), [("int32", 1, "no int32 topk"), ("float32", 0, "no float32 transpose.*float16")]
-)
-def test_topk_that_atb_cannot_do_is_refused(dtype, axis, message):
-    node = {"op": "topk", "in": "x", "out": ["y", "positions"], "k": 2, "axis": axis}
-    graph = graphc.load(spec([node], inputs={"x": {"shape": [3, 4], "dtype": dtype}}))
-    with pytest.raises(graphc.UnsupportedError, match=f"topk 'y': ATB has {message}"):
+def test_topk_of_integers_is_refused():
+    node = {"op": "topk", "in": "x", "out": ["y", "positions"], "k": 2}
+    graph = graphc.load(spec([node], inputs={"x": {"shape": [3, 4], "dtype": "int32"}}))
+    with pytest.raises(graphc.UnsupportedError, match="topk 'y': ATB has no int32 topk"):
         get_target("atb").generate(graph, Options())

@@ -1,0 +1,81 @@
+"""Leaves to the host the tables that ATB has no kernels for, such as the float32 angles of a rope.
+
+A table depends on sizes, constants, integer inputs and weights, and on no float input or state. One that reads an input
+or a weight must also lead to work on the device, so that no model runs on the host in ATB's name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ... import ops
+from ...errors import UnsupportedError
+from ...ir import Graph, Node, Value, leading_to
+from ...ops.elementwise.arithmetic import Elementwise
+from ...ops.indexing import Lookup
+from ...ops.movement import Movement
+from ...ops.reductions import Reduction
+from ..torch import rules as torch_rules
+from .lowering import Lowering
+from .ops import Host
+from .rules import RULES
+
+_CHEAP = (Elementwise, Movement, Reduction, ops.Arange, ops.Constant, ops.Cumsum)
+
+
+def make_tables_on_host(graph: Graph) -> Graph:
+    """Each table that ATB refuses goes to the host, with the tables that it is made from and those made from it."""
+    tables = _tables(graph)
+    writers = {value.name: node for node in graph.nodes for value in node.outputs}
+    moved: set[str] = set()
+    for node in tables:
+        if not moved.isdisjoint(_names(node.inputs)) or _is_refused(node, graph, writers):
+            moved.update(_names(node.outputs))
+    on_host, each_call, nodes = set(leading_to(tables, moved)), set(graph.inputs), []
+    for node in graph.nodes:
+        if node not in on_host:
+            nodes.append(node)
+            continue
+        varies = bool(node.op.free_dims()) or not each_call.isdisjoint(_names(node.inputs))
+        each_call.update(_names(node.outputs) if varies else ())
+        for place, value in enumerate(node.outputs):
+            params = {"op": node.op, **({"output": place} if len(node.outputs) > 1 else {})}
+            host = Host(kind="op", params=params, results=(value.type,), label=node.op.hint, each_call=varies)
+            nodes.append(replace(node, op=host, outputs=(value,)))
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _tables(graph: Graph) -> list[Node]:
+    given = {*graph.weights, *(name for name, each in graph.inputs.items() if not each.type.dtype.is_float)}
+    known, learned, found = set(given), set(graph.weights), []
+    for node in graph.nodes:
+        if _suits_the_host(node) and all(value.is_constant or value.name in known for value in node.inputs):
+            if isinstance(node.op, Lookup) and node.inputs[0].name in learned:  # an embedding is data
+                continue
+            found.append(node)
+            known.update(_names(node.outputs))
+            for group in (given, learned):
+                group.update(() if group.isdisjoint(_names(node.inputs)) else _names(node.outputs))
+    on_device = (node for node in graph.nodes if node.outputs[0].name not in known)
+    read = {name for node in on_device for name in _names(node.inputs)}
+    return leading_to(found, read | (known - given))
+
+
+def _suits_the_host(node: Node) -> bool:
+    product = node.op.as_product(*node.input_types)
+    is_cheap = isinstance(node.op, _CHEAP) or (isinstance(node.op, ops.Matmul) and product and product.terms == 1)
+    has_rule = type(node.op) in torch_rules.RULES and not torch_rules.beyond_its_rule(node)
+    return bool(is_cheap) and has_rule and not any(value.state for value in node.outputs)
+
+
+def _is_refused(node: Node, graph: Graph, writers: dict[str, Node]) -> bool:
+    try:
+        Lowering(node, set(), graph, RULES, writers).add(node)
+    except UnsupportedError:
+        return True
+    return False
+
+
+def _names(values: Iterable[Value]) -> set[str]:
+    return {value.name for value in values}
