@@ -61,6 +61,10 @@ class DType(str, Enum):
             return math.ldexp(2 - 2 * self.roundoff, _FORMATS[self][1])
         return 1 if self is BOOL else (1 << 8 * self.itemsize - 1) - 1
 
+    @property
+    def lowest(self) -> float:
+        return 0 if self is BOOL else -self.largest - self.is_integer
+
     def holds(self, other: DType) -> bool:
         """Whether every value of that float dtype is a value of this one."""
         return self.roundoff <= other.roundoff and self.largest >= other.largest
@@ -112,10 +116,10 @@ _SPELLINGS = {dtype.value: dtype for dtype in DType} | {
 
 
 def parse_dtype(word: object, default: DType | None = None) -> DType:
-    """The dtype that a word names. `default` names the given one."""
+    """The dtype that a word names. `default` names the given one, and `wide` the one that its kernels compute in."""
     spelled = str(word).lower().removeprefix("torch.")
-    if spelled == "default" and default is not None:
-        return default
+    if spelled in ("default", "wide") and default is not None:
+        return default if spelled == "default" else default.wide
     if spelled not in _SPELLINGS:
         raise GraphcError(f"unknown dtype '{word}'" + suggest(word, (dtype.value for dtype in DType), list_up_to=8))
     return _SPELLINGS[spelled]

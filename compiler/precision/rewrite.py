@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -88,6 +89,9 @@ class _Rewriter:
 
     def _operand(self, node: Node, old: Value) -> Value:
         dtype = self.plan.taken(node, old)
+        if old.is_literal and old.dtype.is_float and abs(old.data) == old.dtype.largest > dtype.largest:
+            # A fill of the dtype's end. A wider node keeps the number, which may be a bound for a later cast.
+            return node.op.number(math.copysign(dtype.largest, old.data), dtype)
         if old.is_literal:
             return node.op.number(old.data if old.written is None else old.written, dtype)
         value = self._seen_from(node.scope, old.name)

@@ -75,6 +75,8 @@ class Scope:
         if name in self._values:
             return self._values[name]
         if not self.has(name):
+            if name == "lowest":  # no reserved word, so that a param or a dim may have the name
+                return self.dtype.lowest
             hint = _HINTS.get(name) or suggest(name, [*self.params(), *self.dim_names])
             raise GraphcError(f"unknown param or dim '{name}'{hint}")
         if name not in self.dim_names:

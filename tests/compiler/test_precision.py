@@ -163,6 +163,14 @@ def test_a_number_that_overflows_the_new_dtype_is_refused_at_its_node():
         graphc.load(spec(nodes, inputs={"x": [4]}), precision="y=float16")
 
 
+def test_the_end_of_a_dtype_follows_a_narrower_node_and_stays_in_a_wider_one():
+    fill = [node("less", "negative", "x", 0), node("where", "y", "negative", "lowest", "x")]
+    narrowed = graphc.load(spec(fill, inputs={"x": [4]}), precision="y=float16")
+    assert run(narrowed, torch.arange(4) - 1).tolist() == [-65504, 0, 1, 2]
+    bounded = [node("mul", "big", "x", 30000), node("minimum", "y", "big", 65504)]
+    assert run(half(bounded, "big,y=float32"), torch.arange(4)).tolist() == [0, 30000, 60000, 65504]
+
+
 def test_a_number_that_overflows_the_default_dtype_needs_a_wider_node():
     nodes = [node("constant", "big", value=[1e6] * 4), node("less", "small", "x", 2)]
     nodes += [node("where", "a", "small", 0, 2e6), node("div", "y", "a", "big")]

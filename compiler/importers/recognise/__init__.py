@@ -53,16 +53,20 @@ def _one_pass(old: GraphBuilder) -> tuple[GraphBuilder, bool]:
     reads, seen = Counter(value.name for value in read), dict[Hashable, tuple[Value, ...]]()
     arrays = (value for value in dict.fromkeys(read) if value.is_constant and not value.is_literal)
     replaced = {value.name: seen.setdefault((value.type, value.data.tobytes()), (value,))[0] for value in arrays}
+    added: dict[Hashable, list[Node]] = {}
 
     def rebuild(node: Node) -> tuple[Value, ...]:
         nonlocal changed
         g.path, key = node.name, (repr(node.op), *(value.name for value in node.inputs))
         changed |= key in seen
         if key not in seen:
+            start = len(g.nodes)
             result = next((found for pattern in _PATTERNS if (found := pattern(g, node)) is not None), None)
             assert result is None or (result.type,) == tuple(value.type for value in node.outputs), node.op
             changed |= result is not None
             seen[key] = g.apply(node.op, *node.inputs) if result is None else (result,)
+            added[key] = g.nodes[start:]
+        g.keep_wide(added[key] if node.outputs[0].name in g.wide else ())
         for before, after in zip(node.outputs, seen[key], strict=True):
             g.readers[after.name] += reads[before.name]
         return seen[key]

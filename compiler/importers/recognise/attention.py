@@ -13,8 +13,6 @@ from ..translate.builder import GraphBuilder
 from .indices import uniform
 from .masks import HIDES, Mask, is_causal, negated, read_mask
 
-_ABSORBS = -1e30
-"""Added to a score, this leaves nothing of it, in float64 either."""
 _EMPTY_NOTE = "A sequence whose attention mask is all zeros gets zeros from sdpa, and a mean of values in the original."
 _HIDDEN_NOTE = "A query whose keys are all masked may get another mix of values from sdpa than in the original."
 
@@ -118,7 +116,9 @@ def _masking(g: GraphBuilder, node: Node) -> _Masking | None:
         flags, if_true, if_false = node.inputs
         for scores, other, hides in ((if_true, if_false, False), (if_false, if_true, True)):
             if scores.type == result.type and (fill := uniform(g, other)) is not None and fill <= HIDES:
-                added = g.constant(fill if result.dtype is F16 or fill == -math.inf else _ABSORBS, result.dtype)
+                # Added to a score, the lowest value leaves nothing of it, in any dtype but float16.
+                as_it_is = result.dtype is F16 or fill == -math.inf
+                added = g.constant(fill if as_it_is else result.dtype.lowest, result.dtype)
                 return _Masking(scores, negated(g, flags) if hides else flags, added)
     return None
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...dtypes import DType
-from ...ir import Node, Value
-from ...ops import Constant, Expand
+from ...dtypes import BOOL, DType
+from ...ir import Node, Value, literal
+from ...ops import Constant, Expand, Where
 from ...ops.contract.tensors import Array
 from ..recognise.indices import concrete, uniform
 from ..translate.builder import SMALL, GraphBuilder
@@ -63,4 +63,12 @@ def _form(builder: GraphBuilder, value: Value, array: Array, number: float | Non
         return builder.unfolded(Expand(shape=value.shape), builder.unfolded(Constant(value=number, dtype=value.dtype)))
     if array.size <= SMALL and not (value.dtype.is_float and np.isnan(array).any()):
         return builder.unfolded(Constant(value=array.tolist(), dtype=value.dtype))
+    if value.dtype.is_float and (filled := array == value.dtype.lowest).any():  # a stored one could not follow --dtype
+        rest = np.where(filled, 0, array)
+        other = (
+            _form(builder, value, rest, None) if rest.any() else builder.unfolded(Constant(value=0, dtype=value.dtype))
+        )
+        return builder.unfolded(
+            Where(), builder.weight("", filled, BOOL), literal(value.dtype.lowest, value.dtype), other
+        )
     return builder.weight(builder.labels.get(value.name, ""), array, value.dtype)

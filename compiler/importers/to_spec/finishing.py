@@ -9,16 +9,19 @@ from ...errors import GraphcError
 from ..base import Imported, Original
 from ..recognise import recognised
 from ..translate.builder import GraphBuilder
+from ..translate.casts import follow_casts
 from .constants import spelled_out
+from .precision import with_wide_tensors
 from .writing import Writer
 
 
 def conclude(builder: GraphBuilder, original: Original) -> Imported:
     if not builder.outputs:
         raise GraphcError(f"{builder.name} has no output")
+    follow_casts(builder)
     builder = recognised(builder)
-    default = _usual_dtype(builder)
-    writer = Writer(spelled_out(builder, default), default)
+    default, learned = _usual_dtype(builder), set(builder.weights)
+    writer = Writer(with_wide_tensors(spelled_out(builder, default), default, learned), default)
     return Imported(writer.spec(), writer.arrays, original, builder.notes)
 
 

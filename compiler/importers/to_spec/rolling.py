@@ -95,7 +95,7 @@ class _Roller:
         self._reach = np.array([max(self._last_read.get(v.name, 0) for v in node.outputs) for node in nodes])
         """For each node, the last one that reads from it."""
         kinds: dict[object, int] = {}
-        looks = ((repr(n.op), *((v.type, v.is_literal and v.name) for v in n.inputs)) for n in nodes)
+        looks = ((repr(n.op), *((v.type, v.is_literal and v.name) for v in n.inputs + n.outputs)) for n in nodes)
         self._kinds = np.array([kinds.setdefault(look, len(kinds)) for look in looks])
         self._longest = functools.cache(self._loop)
 

@@ -14,6 +14,7 @@ from ...dtypes import F64, DType
 from ...errors import GraphcError
 from ...ir import Node, TensorType
 from ...ops import Op, Slice
+from .precision import WideType, is_wide
 
 _PAIRS = ("stride", "padding", "dilation", "kernel", "output_padding")
 
@@ -24,7 +25,8 @@ class Speller:
 
     def declaration(self, type: TensorType, **more: Any) -> Any:
         shape = self.plain(type.shape, type.dtype)
-        more = ({} if type.dtype is self._default else {"dtype": type.dtype.value}) | more
+        dtype = "wide" if isinstance(type, WideType) else self.plain(type.dtype, type.dtype)
+        more = ({} if dtype == "default" else {"dtype": dtype}) | more
         return {"shape": shape, **more} if more else shape
 
     def attributes(self, node: Node) -> dict[str, Any]:
@@ -35,6 +37,9 @@ class Speller:
         kept = {}
         for name, field in type(op).model_fields.items():
             given = getattr(op, name)
+            if given is self._default and is_wide(node.outputs[0]):
+                kept[name] = "wide"
+                continue
             if name in op.internal or (field.default == "default" and given is self._default):
                 continue
             if not field.is_required() and field.default != "default":
@@ -44,8 +49,18 @@ class Speller:
                     continue
             if name in _PAIRS and isinstance(given, tuple) and len(given) == 2 and given[0] == given[1]:
                 given = given[0]
-            kept[name] = self.plain(given, node.outputs[0].dtype)
+            result = node.outputs[0].dtype
+            kept[name] = self.number(given, result, node) if name == "value" else self.plain(given, result)
         return kept
+
+    def number(self, value: Any, dtype: DType, node: Node) -> Any:
+        """An operand or a fill of the node, or nested tuples of them. The ends of the default dtype follow it."""
+        if isinstance(value, tuple):
+            return [self.number(item, dtype, node) for item in value]
+        follows = dtype is self._default and not any(map(is_wide, (*node.inputs, *node.outputs)))
+        if follows and abs(value) == dtype.largest:
+            return "lowest" if value < 0 else "-lowest"
+        return self.plain(value, dtype)
 
     def plain(self, value: Any, dtype: DType) -> Any:
         if isinstance(value, tuple):

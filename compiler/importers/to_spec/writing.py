@@ -108,14 +108,14 @@ class Writer:
         return self._spell.declaration(values[0].type, **more)
 
     def _node(self, body: _Body, node: Node, wanted: str) -> dict[str, Any]:
-        operands = [self._number(body, v) if v.is_literal else body.names[v.name] for v in node.inputs]
+        operands = [self._number(body, v, node) if v.is_literal else body.names[v.name] for v in node.inputs]
         several = len(node.outputs) > 1
         outs = [body.name(value, f"{wanted}_{i}" if several else wanted) for i, value in enumerate(node.outputs)]
         ends = {"in": _one_or_all(operands)} if operands else {}
         return {"op": node.op.name, **ends, "out": _one_or_all(outs), **self._spell.attributes(node)}
 
-    def _number(self, body: _Body, value: Value) -> Any:
-        spelled = self._spell.plain(value.data, value.dtype)
+    def _number(self, body: _Body, value: Value, node: Node) -> Any:
+        spelled = self._spell.number(value.data, value.dtype, node)
         while spelled in body.fresh.taken:  # a tensor may be called `inf`
             spelled = f"({spelled})"
         return spelled

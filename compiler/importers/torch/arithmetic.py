@@ -38,9 +38,14 @@ def _composed(function: Callable[..., Value], c: Call, x: Value) -> Value:
 def _binary(op: Op, c: Call, a: Any, b: Any) -> Value:
     if c.dtype is BOOL:
         op = ops.LogicalAnd() if op.name in ("mul", "minimum") else ops.LogicalOr()
-    wide = isinstance(a, Dim) or isinstance(b, Dim)  # torch takes a size in float32, and half precision may not hold it
-    dtype = c.dtype.wide if wide else c.dtype
+    dtype = c.dtype
+    if dtype.is_float and any(map(_is_of_sizes, c.node.args)):  # torch takes it in float32; half may not hold it
+        dtype, c.g.widened = dtype.wide, True
     return c.tensor(c.g(op, *(_operand(op, c, each, dtype) for each in (a, b))))
+
+
+def _is_of_sizes(argument: Any) -> bool:
+    return isinstance(argument, torch.fx.Node) and isinstance(argument.meta["val"], torch.SymInt | torch.SymFloat)
 
 
 def _operand(op: Op, c: Call, operand: Any, dtype: DType) -> Value:
@@ -151,7 +156,7 @@ def _sinh(c: Call, x: Value) -> Value:
 
 @converts("cosh")
 def _cosh(c: Call, x: Value) -> Value:
-    x = c.tensor(x, c.dtype.wide)
+    x = c.g.widen(c.tensor(x))
     return c.tensor(c.g(ops.Div(), c.g(ops.Add(), c.g(ops.Exp(), x), c.g(ops.Exp(), c.g(ops.Neg(), x))), 2))
 
 

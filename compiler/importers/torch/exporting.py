@@ -21,6 +21,8 @@ from torch.utils import _pytree as pytree
 from ...errors import GraphcError, listing, suggest
 from ..base import Original, Request
 from ..to_spec.naming import Names
+from ..translate.builder import Intent
+from .casts import with_marks
 from .modules import blamed, for_inference
 from .tracing import Replacements, as_exported, for_export, padded_encoders
 
@@ -41,6 +43,8 @@ class Traced:
     updates: Mapping[str, str]
     """For an input that the module may change, the name of the output that then holds its new value."""
     notes: Sequence[str] = ()
+    intents: Sequence[Intent] | None = None
+    """What each mark of a cast in the program means. None if it was exported without marks."""
 
 
 def quietly() -> ExitStack:
@@ -100,7 +104,7 @@ def exported(module: nn.Module, request: Request) -> Traced:
         replacements.watching(module),
         padded_encoders(module, notes),
     ):
-        program = torch.export.export(module, args, kwargs, dynamic_shapes=free, strict=False)
+        program, intents = with_marks(module, args, kwargs, free)
     dim_names = dim_names or _names_in(free, examples)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -109,7 +113,7 @@ def exported(module: nn.Module, request: Request) -> Traced:
 
     real = request.example_inputs is not None
     traced = _traced(name, program, structure, examples, dim_names, call, replacements, given_values=real)
-    return replace(traced, notes=notes)
+    return replace(traced, notes=notes, intents=intents)
 
 
 def _returns_a_cache(module: nn.Module, keywords: set[str], passed: set[str]) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import inspect
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,13 +16,15 @@ from torch.utils import _pytree as pytree
 
 from ...dims import Size
 from ...errors import GraphcError, UnsupportedError, listing
-from ...ir import Value
+from ...ir import Node, Value
 from ..common.complex import Complex
-from ..translate.builder import GraphBuilder, dtype_named
+from ..translate.builder import GraphBuilder, Intent, dtype_named
+from ..translate.casts import keep_formula_wide
 from ..translate.fitting import FittingBuilder
 from ..translate.steps import Step, translate
 from . import arithmetic, images, indexing, layers, movement, reductions  # noqa: F401 - they fill the table
 from .assumptions import assumptions
+from .casts import marks_in
 from .complex import as_pairs, for_complex, from_pairs
 from .exporting import Traced, quietly
 from .modules import blamed
@@ -35,7 +38,8 @@ _AXES = {2: ("batch", "sequence"), 3: ("batch", "sequence", "features"), 4: ("ba
 
 
 def built(traced: Traced) -> GraphBuilder:
-    with blamed(f"torch.export cannot simplify {traced.name}"), quietly():
+    marks = marks_in(traced.program) if traced.intents is None else contextlib.nullcontext()
+    with blamed(f"torch.export cannot simplify {traced.name}"), quietly(), marks:
         table = torch.export.default_decompositions()
         program = traced.program.run_decompositions({op: table[op] for op in table if name_of(op) not in CONVERTERS})
     signature, builder = program.graph_signature, FittingBuilder(traced.name, checkpoint_keys=program.state_dict)
@@ -54,10 +58,18 @@ def built(traced: Traced) -> GraphBuilder:
                 raise UnsupportedError(f"'{each.target}' of {traced.name} is not a tensor with values")
             place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype  # tied weights have one
             values[node] = stored[place] = stored.get(place) or _stored(builder, each, tensor)
-    steps = [_step(builder, node, values) for node in nodes.values() if node.op == "call_function"]
+
+    def mark(c: Call, x: Value, call: int) -> Value:
+        return builder.marked(x, Intent.UNKNOWN if traced.intents is None else traced.intents[call])
+
+    converters, added = CONVERTERS | {"graphc.mark": mark}, dict[fx.Node, list[Node]]()
+    steps = [_step(builder, node, values, converters, added) for node in nodes.values() if node.op == "call_function"]
     returned = _results(traced, program)
     outputs = {name: n for name, n in returned.items() if isinstance(n, fx.Node) and isinstance(n.meta["val"], Tensor)}
     translate(builder, steps, values, list(outputs.values()))
+    for origin, parts in itertools.groupby(added, _origin):
+        if origin and len(group := list(parts)) > 1:
+            keep_formula_wide(builder, [node for part in group for node in added[part]])
     for name, node in outputs.items():
         if node.meta["val"].dtype == torch.uint8:
             raise UnsupportedError(f"the output '{name}' is uint8, which a spec does not have")
@@ -143,16 +155,35 @@ def _looks_like_a_mask(tensor: Tensor) -> bool:
     return square and bool((tensor == 0).any()) and len(torch.unique(tensor)) == 2
 
 
-def _step(builder: GraphBuilder, node: fx.Node, values: dict[Any, Any]) -> Step:
+def _origin(node: fx.Node) -> object:
+    """The op that torch decomposed into this node and others. In a block under `no_grad` or `autocast`, None."""
+    sources = [getattr(source, "name", source) for source in node.meta.get("from_node", ())]
+    in_block = str(node.meta.get("torch_fn", ("",))[0]).startswith("wrap_with")
+    return None if in_block else sources
+
+
+def _step(
+    builder: GraphBuilder,
+    node: fx.Node,
+    values: dict[Any, Any],
+    converters: dict[str, Callable[..., Any]],
+    added: dict[fx.Node, list[Node]],
+) -> Step:
+    """`added` gains the nodes that the step adds."""
     modules = list((node.meta.get("nn_module_stack") or {}).values())
     path = modules[-1][0] if modules else ""
     lines = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
     own = [f"{file.rpartition('/')[2]}:{line}" for file, line in lines if "/torch/" not in file]
     place = f"{path} ({own[-1]})" if path and own else path or (own or [node.name])[-1]
-    convert = CONVERTERS.get(name_of(node.target))
-    run = convert and functools.partial(_convert, builder, node, values, convert)
+    convert = converters.get(name_of(node.target))
+
+    def run() -> list[Any]:
+        start, results = len(builder.nodes), _convert(builder, node, values, converters[name_of(node.target)])
+        added[node] = builder.nodes[start:]
+        return results
+
     kind = str(getattr(node.target, "overloadpacket", name_of(node.target)))
-    return Step(kind, place, path, node.all_input_nodes, [node], run)
+    return Step(kind, place, path, node.all_input_nodes, [node], run if convert else None)
 
 
 def _refuse_computed_sizes(node: fx.Node, integers: list[Any], values: dict[Any, Any]) -> None:

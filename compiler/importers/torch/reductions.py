@@ -90,7 +90,7 @@ def _variance_and_mean(
 
 @converts("linalg_vector_norm")
 def _norm(c: Call, x: Value, order: float, axes: Any, keepdims: bool) -> Value:
-    g, x = c.g, c.tensor(x, c.dtype.wide)
+    g, x = c.g, c.g.widen(c.tensor(x))
     only(order != 0, "the norm of order 0")
     over = {"axes": _axes(x, axes), "keepdims": keepdims}
     if math.isinf(order):
@@ -101,7 +101,7 @@ def _norm(c: Call, x: Value, order: float, axes: Any, keepdims: bool) -> Value:
 
 @converts("prod")
 def _product(c: Call, x: Value, axis: int | None = None, keepdims: bool = False) -> Value:
-    g, x = c.g, c.tensor(x, I32 if c.dtype is BOOL else c.dtype.wide)
+    g, x = c.g, c.g.widen(c.tensor(x, I32 if c.dtype is BOOL else None))
     if axis is None or not x.rank:
         x, axis, keepdims = g.reshape(x, -1), 0, False
     y = composed.product(g, x, axis % x.rank)

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,11 @@ import numpy as np
 from ... import dims
 from ...builder import BaseBuilder
 from ...dims import Dim, Size
-from ...dtypes import BOOL, I64, DType, Scalar
+from ...dtypes import BOOL, F32, I64, DType, Scalar
 from ...errors import GraphcError
 from ...expressions import RESERVED
 from ...ir import Node, TensorType, Value, leading_to, literal
-from ...ops import Arange, Concat, Expand, Op, Reshape, Slice
+from ...ops import Arange, Cast, Concat, Expand, Op, Reshape, Slice
 from ...ops.contract.checks import normal_axis
 from ...ops.contract.tensors import Array
 from ...passes.fold import evaluate_node, stored
@@ -34,6 +35,15 @@ _FOLDED_AT_ONCE = 64
 
 class ForeignDTypeError(GraphcError):
     """The framework has the dtype, and a spec does not."""
+
+
+class Intent(Enum):
+    """What a cast to float32 asks for, in a source that is float32 anyway."""
+
+    FLOAT32 = auto()
+    DEFAULT = auto()
+    """The model's dtype, whichever that is."""
+    UNKNOWN = auto()
 
 
 def dtype_named(name: object) -> DType:
@@ -69,6 +79,13 @@ class GraphBuilder(BaseBuilder):
         """While the graph is rewritten: how often each value is read."""
         self.outputs: dict[str, Value] = {}
         self.notes: list[str] = []
+        self.casts: dict[str, Intent] = {}
+        """By the name of the result."""
+        self.wide: set[str] = set()
+        """The results that the source would compute in float32 if the model were in half precision."""
+        self.wide_outputs: set[str] = set()
+        self.widened = False
+        """Whether `widen` was called since this was last cleared."""
         self._swapped: dict[str, Value] = {}
         self._symbols: dict[str, Dim] = {}
         self._producers: dict[str, Node] = {}
@@ -96,7 +113,7 @@ class GraphBuilder(BaseBuilder):
         if label not in self._symbols:
             name = re.sub(r"\W+", "_", label, flags=re.ASCII).strip("_")[:60] or "size"
             name = f"size_{name}" if name[0].isdigit() else name
-            while keyword.iskeyword(name) or name in (*RESERVED, "i", *self.dims, *self.inputs):
+            while keyword.iskeyword(name) or name in (*RESERVED, "i", "lowest", *self.dims, *self.inputs):
                 name += "_"
             self.dims[name], self._symbols[label] = sample, dims.symbol(name)
         return self._symbols[label]
@@ -169,6 +186,24 @@ class GraphBuilder(BaseBuilder):
 
     def unfolded(self, op: Op, *inputs: Value) -> Value:
         return self.add(self.typed_node(op, *inputs))[0]
+
+    def widen(self, x: Value) -> Value:
+        """A converter that calls this has all its nodes computed wide, under any `--dtype`."""
+        self.widened = True
+        return super().widen(x)
+
+    def keep_wide(self, nodes: Iterable[Node]) -> None:
+        self.wide.update(value.name for node in nodes for value in node.outputs)
+
+    def marked(self, x: Value, intent: Intent) -> Value:
+        """`x` after a cast that changes nothing in the source, but may under another `--dtype`."""
+        if x.dtype is not F32 or x.is_literal:
+            return x
+        result = replace(x, name=self.unknown(x.type).name) if x.is_constant else self.unfolded(Cast(to=F32), x)
+        if x.is_constant and x.name in self.labels:
+            self.labels[result.name] = self.labels[x.name]
+        self.casts[result.name] = intent
+        return result
 
     def output(self, name: str, value: Value) -> None:
         if 0 in value.shape:

@@ -62,12 +62,13 @@ def translate(
     for step in steps:
         reason = "" if step.convert is None else None
         if step.convert is not None and all(key in values for key in step.reads):
-            builder.path = step.path
+            builder.path, builder.widened, start = step.path, False, len(builder.nodes)
             try:
                 results = step.convert()
             except (GraphcError, ValidationError) as error:
                 reason = _complaint(error)
             else:
+                builder.keep_wide(builder.nodes[start:] if builder.widened else ())
                 for key, result in zip(step.writes, results, strict=False):
                     values.setdefault(key, result)
                 if unmade := [index for index, key in enumerate(step.writes) if key in read and key not in values]:

@@ -59,7 +59,7 @@ def test_a_table_that_every_block_rearranges_does_not_keep_them_from_rolling():
     y, table = g.input("x", F32, (2, 2)), g.weight("table", np.arange(4, dtype=np.float32))
     for i in range(3):
         g.path = f"layers.{i}"
-        y = g(ops.Sin(), g(ops.Mul(), y, g.weight(f"layers.{i}.w", np.ones(2, np.float32))))
+        y = g(ops.Erf(), g(ops.Mul(), y, g.weight(f"layers.{i}.w", np.ones(2, np.float32))))
         y = g(ops.Tanh(), g(ops.Sub(), y, g.reshape(table, 2, 2)))
     assert run(g, y, x=X)[1].spec["params"] == {"depth": 3}
 

@@ -183,3 +183,14 @@ def test_a_shipped_spec_fits_the_json_schema(name):
     jsonschema.validate(data, json_schema())
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({**data, "nodes": [{"op": "rellu", "in": "x", "out": "y"}]}, json_schema())
+
+
+@pytest.mark.parametrize(("dtype", "wide"), [("float16", "float32"), ("bfloat16", "float32"), ("float64", "float64")])
+def test_wide_and_lowest_follow_the_default_dtype(dtype, wide):
+    nodes = [
+        {"op": "constant", "out": "fill", "value": "lowest"},
+        {"op": "cast", "in": "fill", "out": "y", "to": "wide"},
+    ]
+    y = golden(graphc.load(spec(nodes), dtype=dtype))["y"]
+    assert (y.dtype, y.item()) == (getattr(torch, wide), torch.finfo(getattr(torch, dtype)).min)
+    assert golden(graphc.load(spec(nodes, params={"lowest": 3}), dtype=dtype))["y"] == 3

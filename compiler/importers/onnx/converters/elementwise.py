@@ -10,6 +10,7 @@ from .... import ops
 from ....dtypes import BOOL, F64, I32, I64
 from ....ir import Value
 from ...translate import composed
+from ...translate.builder import Intent
 from ..builder import OnnxBuilder
 from ..symbolic import rounded
 from ..tensors import dtype_of
@@ -181,13 +182,15 @@ def swish(g: OnnxBuilder, x: Value, *, alpha: float = 1.0) -> Value:
 def cast(g: OnnxBuilder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """The last two attributes bear only on 8-bit floats, which a spec lacks."""
     dtype = dtype_of(to)
+    if dtype is x.dtype and not g.is_fixed(x):
+        return g.marked(x, Intent.UNKNOWN)
     sizes = rounded(g, x, "trunc") if dtype in (I32, I64) else None
     return g.cast(x, dtype) if sizes is None else g.constant(sizes, dtype)
 
 
 @converts("CastLike", 15, 25)
 def cast_like(g: OnnxBuilder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return g.cast(x, like.dtype)
+    return g.marked(x, Intent.DEFAULT) if x.dtype is like.dtype and not g.is_fixed(x) else g.cast(x, like.dtype)
 
 
 @converts("Dropout", 7, 22)

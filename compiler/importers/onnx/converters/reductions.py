@@ -50,7 +50,7 @@ def _product(g: OnnxBuilder, x: Value, axes: Ints, keepdims: bool) -> Value:
 
 def _as_float(g: OnnxBuilder, x: Value, compute: Callable[[Value], Value]) -> Value:
     """Half precision is widened and rounded once. Integers are truncated."""
-    return g.cast(compute(g.cast(x, x.dtype.wide if x.dtype.is_float else F64)), x.dtype)
+    return g.cast(compute(g.widen(x) if x.dtype.is_float else g.cast(x, F64)), x.dtype)
 
 
 def _extreme(kind: type[ops.Op]) -> Callable[[OnnxBuilder, Value, _Over], Value]:
