@@ -36,6 +36,12 @@ def test_a_checkpoint_is_imported_checked_and_run_on_simulated_atb(tmp_path, com
     assert (logits - expected).norm() < 5e-3 * expected.norm()
 
 
+def test_a_torch_that_is_too_old_to_export_is_named(monkeypatch):
+    monkeypatch.delattr(torch.export, "default_decompositions", raising=False)
+    with pytest.raises(graphc.GraphcError, match=r"needs torch 2\.6 or later"):
+        graphc.import_model(torch.nn.Linear(2, 2), torch.ones(2))
+
+
 def test_a_numpy_that_torch_cannot_use_is_named(monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.1.0"))
     monkeypatch.setattr(np, "__version__", "2.2.6")

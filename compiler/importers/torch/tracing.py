@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental import symbolic_shapes
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -83,7 +83,7 @@ def _number(given: Any) -> Any:
 
 
 def _is_computed(number: Any) -> bool:
-    return isinstance(number, torch.SymInt) and bool(free_unbacked_symbols(number))
+    return isinstance(number, torch.SymInt) and bool(symbolic_shapes.free_unbacked_symbols(number))
 
 
 def _selected(x: Tensor, index: Any) -> tuple[Tensor, Any]:
