@@ -24,6 +24,11 @@ from .reductions import Mean
 _NEGLIGIBLE_EPS = 1e-9
 
 
+def _rounded_before_gain(noise: Noise, scaled: Tensor, weight: Tensor) -> Tensor:
+    """Some kernels round before they multiply by the weight, and may then flush. `scaled` is the product's size."""
+    return (scaled * noise.store).where(scaled >= weight.abs() * noise.smallest, scaled / 2)
+
+
 class Norm(Op):
     eps: Epsilon = 1e-5
     fittable_attribute = "eps"
@@ -116,8 +121,8 @@ class RmsNorm(TrailingNorm):
         return x / (x.square().mean(tuple(range(-weight.ndim, 0)), keepdim=True) + self.eps).sqrt() * weight
 
     def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        # Some kernels round before they multiply by the weight.
-        return y.abs() * (noise.store + 2 * noise.step + noise.of_sum(weight.numel()) / 2)
+        size = y.abs()
+        return _rounded_before_gain(noise, size, weight) + size * (2 * noise.step + noise.of_sum(weight.numel()) / 2)
 
     def decompose(self, b: Builder, x: Value, weight: Value) -> Value:
         return b.cast(self._scale(b, b.widen(x), weight), x.dtype)
@@ -145,7 +150,7 @@ class LayerNorm(TrailingNorm):
         variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
         of_mean = ((mean.square() + variance / weight.numel()) / (variance + self.eps)).sqrt() * weight.abs()
         scaled = (y if bias is None else y - bias).abs()
-        rounded = scaled * (noise.store + 2 * noise.step) + of_mean * noise.operand
+        rounded = _rounded_before_gain(noise, scaled, weight).hypot(of_mean * noise.operand) + scaled * (2 * noise.step)
         return rounded + (scaled / 2 + of_mean) * noise.of_sum(weight.numel())
 
     def decompose(self, b: Builder, x: Value, weight: Value, bias: Value | None = None) -> Value:
@@ -187,8 +192,8 @@ class GroupNorm(_SelfNorm):
         of_mean = ((mean.square() + variance / rows.shape[2]) / (variance + self.eps)).sqrt()
         of_mean = of_mean.expand(rows.shape).reshape(x.shape) * weight.abs().reshape(per_channel)
         scaled = (y if bias is None else y - bias.reshape(per_channel)).abs()
-        # A kernel may round before it applies the weight and the bias, or fold the mean into the bias.
-        rounded = scaled * (noise.store + 2 * noise.step) + y.abs() * noise.step + of_mean * noise.operand
+        rounded = _rounded_before_gain(noise, scaled, weight.reshape(per_channel)).hypot(of_mean * noise.operand)
+        rounded += (2 * scaled + y.abs()) * noise.step  # a kernel may fold the mean into the bias
         return rounded + (scaled / 2 + of_mean) * noise.of_sum(rows.shape[2])
 
     def decompose(self, b: Builder, x: Value, *affine: Value) -> Value:

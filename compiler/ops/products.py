@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..dtypes import BF16, F16, F32, DType
@@ -16,6 +17,7 @@ from .contract.op import Builder, Op, Product
 from .contract.tensors import Array, Noise, Numpy, Tensor, Torch
 from .elementwise.arithmetic import Add
 
+Shorten = Callable[[Tensor], Tensor]
 _SMALL_MATRIX = 1 << 16
 _CUT_BIAS = 2.3
 """Factors that are truncated make every product too small, by this many times the error of rounding them."""
@@ -51,13 +53,18 @@ def _norm_of_terms(a: Tensor, b: Tensor) -> Tensor:
     return (a.square() @ b.square()).sqrt_()
 
 
-def _shortened(bits: int, *, cut: bool = False) -> Callable[..., tuple[Tensor, ...]]:
-    def short(x: Tensor) -> Tensor:
-        fraction, exponent = x.frexp()
-        scaled = fraction * 2**bits
-        return (scaled.trunc() if cut else scaled.round()).ldexp(exponent - bits)
+def _shortened(x: Tensor, bits: int, *, cut: bool = False) -> Tensor:
+    fraction, exponent = x.frexp()
+    scaled = fraction * 2**bits
+    return (scaled.trunc() if cut else scaled.round()).ldexp(exponent - bits)
 
-    return lambda a, b, *bias: (short(a), short(b), *bias)
+
+def short_formats(mistake: Callable[[str, Shorten], Mistake]) -> Iterator[Mistake]:
+    """`mistake(says, shorten)` for each way in which a device shortens float32 factors."""
+    for name, bits in _SHORT_FORMATS:
+        for how, cut in (("rounded", False), ("truncated", True)):
+            says = f"the factors {how} to {bits} bits, as {name}{' or float16' * (bits == 11 and not cut)}"
+            yield replace(mistake(says, partial(_shortened, bits=bits, cut=cut)), of_device=True)
 
 
 def product_mistakes(op: Op, *types: TensorType) -> Iterator[Mistake]:
@@ -82,15 +89,15 @@ def product_mistakes(op: Op, *types: TensorType) -> Iterator[Mistake]:
 
         return compute
 
+    def shortening(says: str, short: Shorten) -> Mistake:
+        return op.with_operands("precision", says, lambda a, b, *bias: (short(a), short(b), *bias))
+
     if len(types) == 3:
         yield op.with_operands("bias", "the bias left out", lambda a, b, bias: (a, b))
         yield op.with_operands("bias", "the bias added twice", lambda a, b, bias: (a, b, 2 * bias))
     if dtype is F32:
-        for name, bits in _SHORT_FORMATS:
-            for how, cut in (("rounded", False), ("truncated", True)):
-                says = f"the factors {how} to {bits} bits, as {name}{' or float16' * (bits == 11 and not cut)}"
-                yield replace(op.with_operands("precision", says, _shortened(bits, cut=cut)), of_device=True)
-        yield op.with_operands("precision", "the factors rounded to bfloat16", _shortened(8))
+        yield from short_formats(shortening)
+        yield shortening("the factors rounded to bfloat16", partial(_shortened, bits=8))
     if axes is not None:
         yield Mistake("tail", "the last term of each sum dropped", summing(lambda n: [(0, n - 1)]))
         yield Mistake("tail", "the terms after the last whole 16 dropped", summing(lambda n: [(0, n // 16 * 16 or n)]))

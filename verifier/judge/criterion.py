@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from ...golden.cache import Cache
 from ...golden.interpreter import Held, dense, torch_dtype
 from ..report.verification import Finding
 from .rms import RMS_LIMIT, rms_error
-from .yardstick import Expectation, underflow
+from .yardstick import Expectation, at_lowest, underflow
 
 WORST_LIMIT = 10.0
 PEAK = 2.0
@@ -46,6 +46,12 @@ class Tolerance:
 
 
 def judge(expected: Expectation, actual: Held, tolerance: Tolerance | None) -> Finding:
+    finding, truth = _judge(expected, actual, tolerance), expected.track.truth
+    count = len(truth.slots) * truth.shape[2:].numel() if isinstance(truth, Cache) else truth.shape.numel()
+    return replace(finding, left_out_share=min(1.0, finding.left_out / count)) if finding.left_out else finding
+
+
+def _judge(expected: Expectation, actual: Held, tolerance: Tolerance | None) -> Finding:
     node, truth = expected.node, expected.track.truth
     finding = Finding.about(expected.value, node, expected.track.bridged)
     if actual.shape != truth.shape:
@@ -150,7 +156,7 @@ def _judge_floats(
     """`elements` gives those of a tensor or a cache that are judged."""
     dtype, truth, actual = expected.value.dtype, elements(expected.track.truth), elements(given)
     if expected.track.leaky is not None:
-        leaked = ~actual.isfinite() & ~elements(expected.track.leaky).isfinite() & truth.isfinite()
+        leaked = actual.isnan() & ~elements(expected.track.leaky).isfinite() & truth.isfinite()
         if leaked.all():
             return finding.inconclusive("a NaN or an infinity in masked keys or values has reached every element")
         finding = replace(finding, left_out=finding.left_out + int(leaked.sum()))
@@ -163,6 +169,8 @@ def _judge_floats(
 
     error = actual.to(torch.float64, copy=True).sub_(truth)
     if not error.sum().isfinite():
+        below = at_lowest(truth, dtype) & (truth < -dtype.largest)
+        truth = truth.masked_fill(below & (actual == -math.inf), -math.inf)
         odd = ~truth.isfinite()
         if (wrong := ~odd & ~actual.isfinite()).any():
             overflow = bool((truth[wrong].abs() > dtype.largest).all())
@@ -189,11 +197,14 @@ def _judge_floats(
     units = allowed.clamp(min=underflow(dtype))
     ratios = _in_yardsticks(expected, error, units, actual)
     drawn = (((elements(draw) - truth) / units).nan_to_num_(0, 0, 0) for draw in expected.track.draws[1:])
-    rms, worst = rms_error(ratios, units, drawn), float(ratios.max()) / PEAK
+    rows = _rows(allowed, truth)
+    rms, worst = rms_error(ratios, units, drawn, units.where(~rows.lost, 0)), float(ratios.max()) / PEAK
     finding = replace(finding, rms_yardsticks=rms.figure, worst_yardsticks=worst)
-    overflows = not math.isfinite(norm(allowed))
+    overflows, zeroed = not math.isfinite(norm(allowed)), norm(truth[_flushed(truth, actual, dtype)])
     if signal and not overflows:
-        finding = replace(finding, allowed_error=RMS_LIMIT * _relative(units, truth))
+        whole = math.hypot(rms.allowed, zeroed) / rows.signal
+        left_out = finding.left_out + int(rows.lost.expand(truth.shape).sum())
+        finding = replace(finding, allowed_error=max(whole, RMS_LIMIT * rows.median), left_out=left_out)
     if rms.failed:
         reason = f"its RMS error is {rms.figure:.3g} yardsticks"
         reason += f" in {rms.elements} of its {error.numel()} elements" * (rms.elements < error.numel())
@@ -204,10 +215,10 @@ def _judge_floats(
         reason += f", and {WORST_LIMIT:g} are allowed"
     elif overflows:
         return finding.inconclusive(f"honest kernels overflow {dtype} on the way here")
-    elif signal and RMS_LIMIT * _relative(allowed, truth) >= 1:
+    elif signal and RMS_LIMIT * max(rows.whole, rows.median) >= 1:
         return finding.inconclusive("honest rounding errors are as large as the values")
-    elif error_norm == signal > 0 and truth.to(torch_dtype(dtype)).any():
-        return finding.inconclusive(f"it is all zeros, as on a device that flushes the subnormal numbers of {dtype}")
+    elif zeroed > signal / 2 and truth.to(torch_dtype(dtype)).any():
+        return finding.inconclusive(f"most of it is zero, as on a device that flushes the subnormal numbers of {dtype}")
     else:
         return finding
     return _located(finding.failed(reason), ratios, truth, actual)
@@ -228,12 +239,26 @@ def _in_yardsticks(expected: Expectation, error: Tensor, units: Tensor, actual: 
     return (error if dtype is F64 else error.float()).div(units).clamp_(max=_LARGEST_RATIO)
 
 
-def _relative(errors: Tensor, truth: Tensor) -> float:
-    """The errors over the values in the L2 norm: of the whole tensor, or of the median row if that is more."""
-    sizes = [torch.linalg.vector_norm(x, dim=-1, dtype=torch.float64) for x in (errors, truth)]
-    whole = norm(sizes[0]) / norm(sizes[1])
-    is_row = truth.ndim > 1 and truth.shape[-1] >= _SHORTEST_ROW
-    return max(whole, float((sizes[0] / sizes[1])[sizes[1] > 0].median())) if is_row else whole
+class _Rows(NamedTuple):
+    """Honest errors over the values, in the L2 norm."""
+
+    median: float
+    """Of the median row. It is 0 if the rows are too short to say."""
+    lost: Tensor
+    """The rows whose limit is as large as their values, such as those that are wholly masked, if they are few."""
+    whole: float
+    signal: float
+    """The norm of the values. Like `whole`, it is without the lost rows."""
+
+
+def _rows(errors: Tensor, truth: Tensor) -> _Rows:
+    noise, size = (torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float64) for x in (errors, truth))
+    median, lost = 0.0, torch.zeros((), dtype=torch.bool)
+    if truth.ndim > 1 and truth.shape[-1] >= _SHORTEST_ROW and size.any():
+        median = float((noise / size)[size > 0].median())
+        lost = (RMS_LIMIT * noise >= size) & (size > 0) & (RMS_LIMIT * median < 1)
+    signal = norm(size.where(~lost, 0))
+    return _Rows(median, lost, norm(noise.where(~lost, 0)) / signal if signal else 0.0, signal)
 
 
 def share_of_limit(expected: Expectation, actual: Tensor, tolerance: Tolerance | None) -> Tensor:

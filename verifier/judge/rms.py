@@ -23,10 +23,15 @@ class Rms(NamedTuple):
     elements: int
     """How many elements the figure is of."""
     failed: bool
+    allowed: float
+    """The L2 norm of the errors that would just pass, if they were in proportion to the yardsticks in each group."""
 
 
-def rms_error(ratios: Tensor, yardsticks: Tensor, drawn: Iterable[Tensor]) -> Rms:
-    """`ratios` holds each error over its yardstick. `drawn` gives the same for honest runs, and is seldom read."""
+def rms_error(ratios: Tensor, yardsticks: Tensor, drawn: Iterable[Tensor], shown: Tensor) -> Rms:
+    """`ratios` holds each error over its yardstick. `drawn` gives the same for honest runs, and is seldom read.
+
+    `shown` is the yardsticks that count in `allowed`, with zeros for the others.
+    """
     groups = _groups(yardsticks)
     counts = _with_total(torch.bincount(groups)).double()
     figures = _mean_squares(ratios, groups, counts).sqrt()
@@ -35,10 +40,11 @@ def rms_error(ratios: Tensor, yardsticks: Tensor, drawn: Iterable[Tensor]) -> Rm
         # Elements that err together count as few. The mean square of n independent ones has a variance of 2 / n.
         variance, mean = torch.var_mean(torch.stack(honest), 0)
         scores = figures / _slack(torch.fmin(counts, 2 * mean.square() / variance).clamp(min=1))
+    allowed = RMS_LIMIT * float((_mean_squares(shown, groups, counts) * counts * _slack(counts) ** 2)[1:].sum().sqrt())
     worst = 0 if scores[0] > RMS_LIMIT else int(scores.argmax())
     if scores[worst] > RMS_LIMIT:
-        return Rms(float(figures[worst]), int(counts[worst]), failed=True)
-    return Rms(max(float(figures[0]), float(scores[worst])), ratios.numel(), failed=False)
+        return Rms(float(figures[worst]), int(counts[worst]), True, allowed)
+    return Rms(max(float(figures[0]), float(scores[worst])), ratios.numel(), False, allowed)
 
 
 def _groups(yardsticks: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...compiler.dtypes import F16
 from ...compiler.errors import GraphcError
 from ...compiler.ir import Graph, Node, Value
 from ...compiler.passes import drop_dead_nodes
@@ -49,6 +50,11 @@ def is_near(finding: Finding) -> bool:
     return max(finding.rms_yardsticks / RMS_LIMIT, finding.worst_yardsticks / WORST_LIMIT) > NEAR_PASS
 
 
+def _gains_from_draws(expected: Expectation) -> bool:
+    """With every draw, the error model also tries a device that flushes float16 weights."""
+    return bool(expected.track.draws) or expected.value.dtype is F16
+
+
 class EndToEnd:
     """What the outputs and the state should be after one variant. It is worked out once and serves every target."""
 
@@ -79,13 +85,13 @@ class EndToEnd:
     def _findings(
         self, results: Iterable[Named], names: Container[str], tensors: Mapping[str, Held], tolerance: Tolerance | None
     ) -> dict[str, tuple[Finding, bool]]:
-        """For each of the names: its finding, and whether draws measured its yardstick."""
+        """For each of the names: its finding, and whether more draws could change it."""
         found = {}
         for name, expected in results:
             if name in names:
                 copies = _copies(self._graph, name, tensors)
                 finding = judge_on_ranks(self._graph, expected, _read(tensors, name), copies, tolerance)[0]
-                found[name] = finding, bool(expected.track.draws)
+                found[name] = finding, _gains_from_draws(expected)
         return found
 
 
@@ -168,7 +174,7 @@ class NodeByNode:
             copies = _copies(self._graph, key, tensors) if key != rows_name(value.name) else {}
             judge = partial(judge_on_ranks, self._graph, actual=actual, copies=copies, tolerance=self._tolerance)
             finding, judged = judge(expected, only_first=apart)
-            if expected.track.draws and self._errors.draw_count < MOST_DRAWS and is_near(finding):
+            if _gains_from_draws(expected) and self._errors.draw_count < MOST_DRAWS and is_near(finding):
                 expected = self._with_more_draws(expected, live, tensors)
                 finding, judged = judge(expected, only_first=apart)
             finding = replace(_ordered(finding, self._order), sizes=self._label)

@@ -31,6 +31,7 @@ MARGIN = 6
 """A decision may go either way when its operands are within this many yardsticks of the boundary."""
 MOST_DRAWS = 8
 _NOISE_POOL = 1 << 22
+_NEAR_LOWEST = 0.01
 _TF32_NOISE = math.sqrt(2) * ROUNDING * F16.roundoff
 """Of one product, whose two factors keep as many bits as float16 has."""
 _TF32_BIAS = 7e-4
@@ -50,7 +51,7 @@ class Expectation:
     margins: Sequence[Tensor] = field(default=(), repr=False)
     """With `operands`, kept for a node that decides."""
     flushed: Held | None = None
-    """The result of a kernel that reads the subnormal numbers in the graph's inputs as zero, if there are any."""
+    """The result of a kernel that reads the subnormal numbers in inputs and weights as zero, if there are any."""
 
 
 class ErrorModel:
@@ -69,7 +70,7 @@ class ErrorModel:
         self.graph, self.tensors, self.sizes, self.tf32 = graph, tensors, sizes, tf32
         self.live = Live[Track](graph.nodes)
         self.peaks: dict[str, float] = {}
-        """The largest finite magnitude of each tensor so far that a node rounds."""
+        """The largest finite magnitude of each tensor so far that a node rounds, apart from masks."""
         self.draw_count = draw_count or _draw_count(graph, sizes)
         self._with_spread: set[str] = set()
         self._generator = torch.Generator().manual_seed(0)
@@ -96,10 +97,12 @@ class ErrorModel:
         uncertain = any(track.draws for track in tracks)
         bridged = frozenset({node.name}).union(*(track.bridged for track in tracks))
         kernel_errors = self._kernel_errors(node, operands, truths, self._noise(node, tracks))
-        flushed = self._from_flushed_inputs(node, operands)
+        flushed = None
         if uncertain or node.op.open_ties:
             draws = self._redo(node, tracks, truths)
         else:
+            if changed := self._flushed_operands(node, operands):
+                flushed = evaluate(node, changed, self.sizes, torch.float64)
             draws = [(index % 2 and flushed) or truths for index in range(self.draw_count)]
         margins = self._flip_close_calls(node, tracks, operands, truths, draws)
         followed = any(value.name in self._with_spread for value in node.outputs)
@@ -110,23 +113,25 @@ class ErrorModel:
             own = [draw[position] for draw in draws] if uncertain or not node.op.exact else []
             error, smooth = None, carried[position] if carried else None
             if isinstance(truth, Tensor) and value.dtype.is_float and not node.op.exact:
-                self.peaks[value.name] = _peak(truth)
+                self.peaks[value.name], holds_mask = _peak(truth, value.dtype)
+                is_large = holds_mask or self.peaks[value.name] > value.dtype.largest / 2
                 carried_on = uncertain or not known_after[position]
-                own = [self._honest(node, value, draw, of_kernel, i) for i, draw in enumerate(own) if carried_on]
+                honest = functools.partial(self._honest, node, value.dtype, of_kernel, is_large)
+                own = [honest(draw, index) for index, draw in enumerate(own) if carried_on]
                 error = _local_error(truth, of_kernel, value.dtype) if judged[position] or followed else None
                 if error is not None and followed and carried_on:
-                    added = error if judged[position] else torch.maximum(error, _of_flushing(truth, value.dtype))
+                    added = _with_subnormal_rounding(error, truth) if value.dtype is F16 else error
                     smooth = added if smooth is None else torch.hypot(smooth, added)
             elif not uncertain:  # only a close call makes a whole number uncertain
                 is_open = margins and not value.dtype.is_float and _differ(draws[-1][position], truth)
                 own = [draw[position] for draw in draws] if is_open else []
             track = Track(truth, own, bridged, smooth, leaky[position] if leaky else None)
-            self.live.keep(value.name, track)
+            self.live.keep(value.name, _flushing(track) if value.dtype is F16 and not node.op.exact else track)
             if judged[position]:
                 if uncertain and value.dtype.is_float:
                     error = measured_error(track)
                 shown = track if uncertain or not value.dtype.is_float else replace(track, draws=())
-                other = flushed[position] if flushed and not uncertain else None
+                other = flushed[position] if flushed else None
                 yield Expectation(
                     value, node, replace(shown, spread=None), error, operands if margins else (), margins, other
                 )
@@ -162,15 +167,18 @@ class ErrorModel:
                 return [spread.of_mixed(*each) for each in zip(node.outputs, tracks, reach, strict=True)]
         return spread.by_displacement(node, tracks, truths, self.sizes, self._normal)
 
-    def _from_flushed_inputs(self, node: Node, operands: Sequence[Held]) -> list[Held] | None:
-        """A device that flushes float16's subnormal numbers has none in what it computed, but it may be given some."""
+    def _flushed_operands(self, node: Node, operands: Sequence[Held]) -> list[Held] | None:
+        """A device that flushes float16's subnormal numbers has none in what it computed, but it may be given some.
+
+        Those of the weights seldom matter and cost much, so they wait for a verdict that is near.
+        """
         changed = list(operands)
         for position, (value, x) in enumerate(zip(node.inputs, operands, strict=True)):
-            is_read = value.name in self.graph.inputs and not node.op.exact and not node.op.decides
+            is_weight = self.draw_count == MOST_DRAWS and value.name in self.graph.weights
+            is_read = (is_weight or value.name in self.graph.inputs) and not node.op.exact and not node.op.decides
             if is_read and value.dtype is F16 and isinstance(x, Tensor) and not torch.equal(flushed := _flush(x), x):
                 changed[position] = flushed
-        same = all(a is b for a, b in zip(changed, operands, strict=True))
-        return None if same else evaluate(node, changed, self.sizes, torch.float64)
+        return None if all(a is b for a, b in zip(changed, operands, strict=True)) else changed
 
     def _leaky(self, node: Node, tracks: Sequence[Track], operands: Sequence[Held]) -> Sequence[Held] | None:
         """The outputs, where this node or one before it may have let a masked NaN through."""
@@ -193,9 +201,9 @@ class ErrorModel:
 
         precision, instead = precision_of(node), by_chance if node.op.open_ties else None
         known = prepare(node, [track.draws[0] if track.draws else track.truth for track in tracks], precision)
-        draws = []
+        draws, either = [], (known, (self.draw_count > 1 and self._flushed_operands(node, known)) or known)
         for index in range(self.draw_count):
-            given = [track.draws[index] if track.draws else k for track, k in zip(tracks, known, strict=True)]
+            given = [t.draws[index] if t.draws else k for t, k in zip(tracks, either[index % 2], strict=True)]
             try:
                 draws.append(evaluate(node, prepare(node, given, precision), self.sizes, precision, instead))
             except GraphcError:  # a flipped decision made an index that is out of range
@@ -218,13 +226,15 @@ class ErrorModel:
         draws[-1] = list(per_output(node.op.close_call(torch, as_argument(truths), margins, *operands), len(truths)))
         return margins
 
-    def _honest(self, node: Node, value: Value, result: Held, of_kernel: Tensor | None, index: int) -> Tensor:
+    def _honest(
+        self, node: Node, dtype: DType, of_kernel: Tensor | None, is_large: bool, result: Held, index: int
+    ) -> Tensor:
         """A result as an honest kernel might give it. The first draw rounds as is; the others, as if by chance.
 
-        Every second draw is that of a device which flushes subnormal numbers and, if TF32 is allowed, truncates.
+        If TF32 is allowed, every second draw is that of a device which truncates.
         """
         assert isinstance(result, Tensor)
-        dtype, exact = value.dtype, result
+        exact = result
         stored, precision = torch_dtype(dtype), torch_dtype(dtype.wide)
         if index:
             chance = (result.abs() * (ROUNDING * dtype.roundoff)).where(result.to(stored) != result, 0)
@@ -232,10 +242,8 @@ class ErrorModel:
         if of_kernel is not None:
             wide = result if dtype.is_half else result.double()
             result = torch.addcmul(wide, of_kernel, self._normal(result.shape))
-            if self.peaks[value.name] > dtype.largest / 2:  # chance does not make a mask of the lowest value overflow
+            if is_large:  # chance does not make a mask of the lowest value overflow
                 result = result.clamp(-dtype.largest, dtype.largest).where(exact.to(stored).isfinite(), result)
-        if index % 2 and dtype is F16:
-            result = _flush(result)
         if index % 2 and self.tf32 and dtype is F32 and node.op.as_product(*node.input_types):
             result = result * (1 - _TF32_BIAS)
         return result.to(stored).to(precision)
@@ -268,9 +276,18 @@ def _margin(track: Track, dtype: DType) -> Tensor:
     return functools.reduce(torch.maximum, gaps, torch.zeros((), dtype=torch.int64))
 
 
-def _peak(x: Tensor) -> float:
+def at_lowest(x: Tensor, dtype: DType) -> Tensor:
+    """Where it is a mask of the dtype's lowest value, with a score added. That may round to minus infinity."""
+    return (x / dtype.largest + 1).abs() <= _NEAR_LOWEST
+
+
+def _peak(x: Tensor, dtype: DType) -> tuple[float, bool]:
+    """The largest finite magnitude apart from a mask, and whether there is a mask of the lowest value."""
     peak = max(abs(float(bound)) for bound in x.aminmax())
-    return peak if math.isfinite(peak) else float(x.nan_to_num(0, 0, 0).abs().max())
+    if peak < dtype.largest / 2:
+        return peak, False
+    mask = at_lowest(x, dtype)
+    return float(x.nan_to_num(0, 0, 0).abs_().masked_fill_(mask, 0).max()), bool(mask.any())
 
 
 def _draw_count(graph: Graph, sizes: Mapping[str, int]) -> int:
@@ -287,15 +304,23 @@ def _local_error(truth: Tensor, of_kernel: Tensor | None, dtype: DType) -> Tenso
     return rounding if of_kernel is None else torch.hypot(rounding, of_kernel)
 
 
+def _with_subnormal_rounding(error: Tensor, truth: Tensor) -> Tensor:
+    """The error of rounding a subnormal number is not in proportion to it, but is no larger than the number."""
+    return truth.float().abs_().clamp_(max=underflow(F16)).fmax(error)
+
+
 def _flush(x: Tensor) -> Tensor:
     """With zeros for the numbers that are subnormal in float16."""
     return torch.nn.functional.hardshrink(x, F16.smallest_normal * (1 - F16.roundoff))
 
 
-def _of_flushing(truth: Tensor, dtype: DType) -> Tensor:
-    """The error of an element that is so small that some draws may flush it to zero."""
-    size = truth.to(torch_dtype(dtype.wide)).abs()
-    return (size / 2).where(size < dtype.smallest_normal, 0)
+def _flushing(track: Track) -> Track:
+    """A float16 result as later nodes read it: every second draw is that of a device which flushes."""
+    draws = [_flush(x) if index % 2 and isinstance(x, Tensor) else x for index, x in enumerate(track.draws)]
+    if track.spread is None:
+        return replace(track, draws=draws)
+    size = track.elements(track.truth).float().abs_()
+    return replace(track, draws=draws, spread=size.where(size < F16.smallest_normal, 0).div_(2).maximum(track.spread))
 
 
 def underflow(dtype: DType) -> float:

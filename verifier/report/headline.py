@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 MOST_DRIFT = 0.05
 """A run that passes with a larger relative error end to end is right, and may still be of no use."""
+NOTABLE_LEFT_OUT = 0.05
 
 
 class Error(NamedTuple):
@@ -29,6 +30,8 @@ class Headline:
     hidden_at_node: Error | None
     hidden_end_to_end: Error | None
     """The largest error that each stage would have passed. None if it passed no tensor."""
+    left_out: Error | None
+    """The largest share of a passed tensor that could not be judged, if it is at least NOTABLE_LEFT_OUT."""
     matched: int
     unmatched: int
     """The tensors of a dump, apart from its inputs and weights."""
@@ -50,6 +53,8 @@ class Headline:
     def warnings(self) -> list[str]:
         """A few words for each reason not to take the verdict at face value."""
         found = ["most tensors unmatched"] * self.mostly_unmatched
+        if self.left_out and self.left_out.size >= 0.5:
+            found.append(f"{percent(self.left_out.size)} of a tensor not judged")
         return [*found, f"but off by {percent(self.drift.size)}"] if self.drift else found
 
     def sentences(self) -> Iterator[str]:
@@ -59,6 +64,11 @@ class Headline:
             yield (
                 f"Most of the dump matched nothing in the graph, and was not judged: {self.unmatched} of its "
                 f"{self.unmatched + self.matched} tensors, apart from inputs and weights. --rename maps names."
+            )
+        if self.left_out:
+            yield (
+                f"{percent(self.left_out.size)} of '{self.left_out.tensor}' could not be judged: it is NaN, "
+                "a close call, or lost in rounding."
             )
         if self.nodes:
             share = 100 * self.alone // self.nodes  # rounded down, so that 100% means every node

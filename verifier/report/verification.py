@@ -12,7 +12,7 @@ from ... import specs
 from ...compiler.errors import Span
 from ...compiler.ir import Node, Value
 from ...compiler.version import VERSION
-from .headline import MOST_DRIFT, Error, Headline
+from .headline import MOST_DRIFT, NOTABLE_LEFT_OUT, Error, Headline
 
 if TYPE_CHECKING:
     from ..data.variants import Data, Variant
@@ -50,7 +50,8 @@ class Finding:
     max_error: float | None = None
     cosine: float | None = None
     left_out: int = 0
-    """Elements that no kernel promises: rows that slots race for, close calls, and NaN in the golden."""
+    """Elements that no kernel promises: rows that slots race for, close calls, NaN, and rows that rounding hides."""
+    left_out_share: float = 0.0
     at: tuple[int, ...] | None = None
     expected: float | None = None
     actual: float | None = None
@@ -207,6 +208,7 @@ class Result:
             unjudged=len(self.scope.to_judge.intersection(self.unjudged)) if self.nodes else 0,
             hidden_at_node=_could_hide(self.nodes),
             hidden_end_to_end=_could_hide(self.end_to_end),
+            left_out=_most_left_out([*self.end_to_end, *self.nodes]),
             matched=len(self.matched),
             unmatched=len(self.unmatched),
             drift=drift if self.passed and drift and drift.size > MOST_DRIFT else None,
@@ -266,8 +268,14 @@ def _could_hide(findings: Sequence[Finding]) -> Error | None:
     strictest: dict[str, float] = {}
     for finding in (finding for finding in findings if finding.tensor not in failed):
         allowed = finding.allowed_error or (0.0 if finding.status == "passed" else math.inf)
+        allowed = max(allowed, finding.relative_error or 0)
         strictest[finding.tensor] = min(allowed, strictest.get(finding.tensor, math.inf))
     return max((Error(size, tensor) for tensor, size in strictest.items()), default=None)
+
+
+def _most_left_out(findings: Sequence[Finding]) -> Error | None:
+    passed = (Error(f.left_out_share, f.tensor) for f in findings if f.status == "passed")
+    return max((each for each in passed if each.size >= NOTABLE_LEFT_OUT), default=None)
 
 
 def short_place(source: Span) -> str:

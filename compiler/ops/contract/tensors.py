@@ -54,10 +54,14 @@ class Noise:
     """The kernel's own copy of an operand: a fused kernel reads a tensor before it is rounded."""
     factor: float = 0.0
     """A factor that is shortened before it is multiplied, as in TF32."""
+    smallest: float = 0.0
+    """Below this size a stored number loses its digits, or is flushed to zero."""
 
     @classmethod
     def of(cls, dtype: DType) -> Noise:
-        return cls(ROUNDING * dtype.roundoff, ROUNDING * dtype.wide.roundoff) if dtype.is_float else cls(0.0, 0.0)
+        if not dtype.is_float:
+            return cls(0.0, 0.0)
+        return cls(ROUNDING * dtype.roundoff, ROUNDING * dtype.wide.roundoff, smallest=dtype.smallest_normal)
 
     def of_sum(self, terms: int) -> float:
         """The relative error of adding that many terms one after another."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ...dtypes import BOOL, I64
+from ...dtypes import BOOL, F32, I64
 from ...values import TensorType, Value
 from ..contract.attributes import Flag, Float
 from ..contract.cases import Case, Rejects
@@ -20,12 +20,14 @@ from ..creation import Arange
 from ..elementwise.arithmetic import Add, Mul, Where
 from ..elementwise.logic import Equal, Greater
 from ..movement import Expand
-from ..products import Matmul
+from ..products import Matmul, Shorten, short_formats
 from ..reductions import Max, Softmax
 
 SCORE_DEVIATION = 2.0
 """Sample data aims at scores with this spread, at which softmax is neither flat nor saturated."""
 _ABSORBING = -1e20
+_MASKING = -9000
+"""A bias below this is a mask, which hides a NaN or an infinity."""
 _SMALL_SCORE_ERROR = 0.25
 _SCORES_AT_ONCE = 1 << 23
 
@@ -76,10 +78,9 @@ class Attending(Op):
         scores = q * self.factor @ _per_head(k, q).mT
         if bias is None:
             return scores, scores.softmax(-1)
-        masked = bias == -math.inf
-        scores, blind = scores + bias, masked.all(-1, keepdim=True)
+        scores, blind = scores + bias, (bias == -math.inf).all(-1, keepdim=True)
         if not (k.sum() + q.sum()).isfinite():
-            scores = scores.masked_fill(masked, -math.inf)
+            scores = scores.masked_fill((bias < _MASKING) & ~scores.isfinite(), -math.inf)
         if not blind.any():
             return scores, scores.softmax(-1)
         return scores, scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)  # no NaN in the gradient either
@@ -139,7 +140,12 @@ class Attending(Op):
             order = [head % k.shape[-3] for head in range(heads)]
             return q, k[..., order, :, :], v[..., order, :, :], bias
 
+        def shortening(says: str, short: Shorten) -> Mistake:
+            return self._altered("precision", says, lambda q, k, v, bias: (short(q), short(k), short(v), bias))
+
         yield self._altered("head order", "kv heads tiled: head h reads kv head h % Hk", tiled)
+        if q.dtype is F32:
+            yield from short_formats(shortening)
         if q == k:
             yield self.with_operands("operands", "q and k swapped", lambda q, k, *rest: (k, q, *rest))
 
@@ -170,7 +176,7 @@ def _mixed(weights: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
     """`weights @ v`, where a NaN or an infinity in `v` reaches only the queries that see it."""
     if bias is None or v.sum().isfinite():
         return weights @ v
-    seen = (bias != -math.inf).expand(weights.shape).to(v.dtype)
+    seen = (bias >= _MASKING).expand(weights.shape).to(v.dtype)
     return (weights @ v).where(seen @ (~v.isfinite()).to(v.dtype) > 0, weights @ v.nan_to_num(0, 0, 0))
 
 

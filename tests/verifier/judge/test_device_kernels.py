@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import SMALL
+from support import SMALL, spec
 from support.judging import node, normal, result_of, status_of
 from torch.nn import functional
 
@@ -58,6 +58,39 @@ def test_subnormal_inputs_may_be_read_as_zero():
     assert status_of(LINEAR, inputs, flushed(inputs["x"], 2**-13) @ inputs["w"].T) == "failed"
 
 
+@pytest.mark.parametrize("spread", [2, 4, 6])
+def test_subnormal_results_do_not_loosen_the_verdict_on_the_others(spread):
+    x, w = normal("float16", (16, 128), (1000, 128))
+    nodes, inputs = [node("linear", "x", "w", out="z"), node("softmax", "z")], {"x": x, "w": w * (spread / 11)}
+    y = functional.linear(*inputs.values()).softmax(-1)
+    assert [status_of(nodes, inputs, each) for each in (y, flushed(y), y * 0.95)] == ["passed", "passed", "failed"]
+
+
+def test_a_result_that_is_mostly_flushed_shows_nothing():
+    (s,) = normal("float16", (2, 50000))
+    assert status_of([node("softmax", "s")], {"s": s / 2}, flushed((s / 2).softmax(-1))) == "inconclusive"
+
+
+@pytest.mark.parametrize("unread", [[1], [6000, 6000]], ids=["small graph", "large graph"])
+@pytest.mark.parametrize("nodes", [LINEAR, [node("mul", "x", 1, out="t"), node("linear", "t", "w")]], ids=len)
+def test_subnormal_weights_may_be_read_as_zero(nodes, unread):
+    x, w = normal("float16", (16, 256), (512, 256))
+    sections = {"inputs": {"x": [16, 256]}, "weights": {"w": [512, 256], "unread": unread}}
+    graph = graphc.load(spec(nodes, dtype="float16", **sections))
+    given = {"inputs": {"x": x}, "weights": {"w": w * 0.003, "unread": torch.zeros(()).half().expand(unread)}}
+    for below, passed in ((2**-14, True), (2**-11, False)):
+        assert graphc.verify(graph, against={"y": x @ flushed(w * 0.003, below).T}, **given).passed is passed
+
+
+@pytest.mark.parametrize("store", [lambda x: x, flushed])
+def test_a_norm_may_round_to_a_subnormal_number_before_its_gain(store):
+    (x,) = normal("float16", (16, 512))
+    x[:, 3], gain = 2000, torch.full((512,), 20.0).half()
+    y = store(functional.rms_norm(x.float(), [512], eps=1e-5).half()) * gain
+    nodes, inputs = [node("rms_norm", "x", "gain")], {"x": x, "gain": gain}
+    assert (status_of(nodes, inputs, y), status_of(nodes, inputs, y * 1.01)) == ("passed", "failed")
+
+
 def short(x, bits, how):
     dropped = 24 - bits
     return (x.view(torch.int32) + (how == "rounded") * (1 << dropped - 1) >> dropped << dropped).view(torch.float32)
@@ -104,6 +137,14 @@ def test_short_factors_are_named_across_several_products():
     nodes[-1]["out"] = "y"
     assert "truncated to 11 bits, as TF32" in result_of(nodes, inputs, {"y": y}, "float32")["cause"]
     assert status_of(nodes, inputs, y, allow_tf32=True) == "passed"
+
+
+def test_short_factors_are_named_in_attention():
+    q, k, v = (short(x, 11, "rounded") for x in normal("float32", *[(1, 4, 32, 64)] * 3))
+    y = short((q @ k.mT / 8).softmax(-1), 11, "rounded") @ v
+    inputs = dict(zip("qkv", normal("float32", *[(1, 4, 32, 64)] * 3), strict=True))
+    assert "as TF32" in result_of([node("sdpa", *inputs)], inputs, {"y": y}, "float32")["cause"]
+    assert status_of([node("sdpa", *inputs)], inputs, y, allow_tf32=True) == "passed"
 
 
 def test_the_option_is_only_for_a_dump():

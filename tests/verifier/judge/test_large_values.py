@@ -43,6 +43,38 @@ def test_a_mask_hides_no_fault_behind_a_softmax(dtype, masked):
     assert status_of(nodes, inputs, (h * 1.2 + mask).softmax(-1)) == "failed"
 
 
+def test_the_lowest_value_as_a_mask_may_round_to_minus_infinity():
+    inputs, h, mask = scores("float16", "causal", -1e9)
+    inputs["x"], h = inputs["x"] * 16, h * 16
+    result = result_of(SCORES, inputs, {"h": h, "y": h + mask})
+    assert (h + mask).isinf().any() and [finding["status"] for finding in result["nodes"]] == ["passed"] * 2
+    doubled = {"x": mask, "w": mask}
+    assert status_of([node("add", "x", "w")], doubled, mask + mask) == "failed"
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("float32", -1e9), ("float16", -65504), ("bfloat16", -1e4)])
+def test_rows_that_are_wholly_masked_are_left_out_and_the_others_are_judged(dtype, fill):
+    q, k, v = normal(dtype, *[(1, 2, 32, 32)] * 3)
+    seen = torch.ones(32, 32).tril().bool() & (torch.arange(32) >= 8)
+    inputs = {"q": q, "k": k, "v": v, "m": (~seen).to(q.dtype) * fill}
+    nodes, y = [node("sdpa", *inputs)], functional.scaled_dot_product_attention(*inputs.values())
+    result = result_of(nodes, inputs, {"y": y}, dtype)
+    assert result["passed"] and "25% of 'y' could not be judged" in result["summary"]
+    assert status_of(nodes, inputs, y * 1.1) == "failed"
+
+
+def test_no_error_passes_that_is_larger_than_the_headline_says():
+    x, r = normal("bfloat16", (16, 256), (16, 256))
+    x[0, 3], passed = 2e4, 0
+    for step in range(6):
+        y = x + r
+        y[0, 3] += 128 * step
+        (finding,) = (result := result_of([node("add", "x", "r")], {"x": x, "r": r}, {"y": y}, "bfloat16"))["nodes"]
+        passed += result["passed"]
+        assert result["passed"] == (finding["relative_error"] <= finding["allowed_error"])
+    assert 1 < passed < 6
+
+
 def with_outliers(x, kind):
     x = x.clone()
     if "token" in kind:
@@ -85,9 +117,12 @@ def padded_attention(dtype, garbage):
 
 
 @each_dtype
-@pytest.mark.parametrize("garbage", [1e4, math.inf, math.nan])
-def test_the_contents_of_masked_keys_and_values_do_not_change_the_verdict(dtype, garbage):
+@pytest.mark.parametrize("garbage", [3e3, math.inf, math.nan])
+@pytest.mark.parametrize("additive", [False, True])
+def test_the_contents_of_masked_keys_and_values_do_not_change_the_verdict(dtype, garbage, additive):
     nodes, inputs, honest, wrong = padded_attention(dtype, garbage)
+    if additive:
+        inputs["m"] = (~inputs["m"]).to(honest.dtype) * torch.finfo(honest.dtype).min
     assert status_of(nodes, inputs, honest) == "passed"
     assert status_of(nodes, inputs, torch.stack([honest[0], wrong[1]])) == "failed"
 
@@ -95,8 +130,9 @@ def test_the_contents_of_masked_keys_and_values_do_not_change_the_verdict(dtype,
 def test_a_masked_nan_may_leak_only_into_its_own_sequence():
     nodes, inputs, honest, _ = padded_attention("float32", math.nan)
     leaked = torch.full_like(honest[0], math.nan)
-    (finding,) = result_of(nodes, inputs, {"y": torch.stack([honest[0], leaked])}, "float32")["nodes"]
-    assert (finding["status"], finding["left_out"]) == ("passed", leaked.numel())
+    result = result_of(nodes, inputs, {"y": torch.stack([honest[0], leaked])}, "float32")
+    assert result["passed"] and "50% of 'y' could not be judged" in result["summary"]
+    assert status_of(nodes, inputs, torch.stack([honest[0], leaked.nan_to_num(math.inf)])) == "failed"
     assert status_of(nodes, inputs, torch.stack([leaked, honest[1]])) == "failed"
 
 
