@@ -18,6 +18,7 @@ from ...dims import Size
 from ...dtypes import F32, F64, I64, DType
 from ...errors import GraphcError
 from ...ir import Value
+from ...ops.contract.tensors import Array
 from ..translate.builder import GraphBuilder
 from .filters import Filter
 from .formula import Term
@@ -73,6 +74,10 @@ class Method:
     `old / new`, or do that `fused` with the next step, in the dtype of the image."""
     grid: int = 0
     """If not 0, a place is rounded to one of so many steps from one element to the next."""
+    from_first: bool = False
+    """Of two neighbours, the source takes the first and adds a share of their difference."""
+    on_rows: Callable[[Array, Axis], Array] | None = None
+    """The source's own kernel, along the rows of a float32 matrix. For fixed sizes it is asked for its weights."""
 
     def as_op(self, axes: Sequence[Axis]) -> dict[str, object] | None:
         """The attributes of the spec's op that does the same."""
@@ -271,6 +276,13 @@ def _filtered(x: Value, each: Axis, places: Term, method: Method, filter: Filter
         below = _floor(places)
     reach = _reach(each, method, filter)
     whole = Term(g, g.unsqueeze(below.value, 1)) + Term(g, g(ops.Arange(start=1 - reach, stop=1 + reach)))
+    if method.from_first:
+        first, second = (Term(g, _read(x, each, below + step)) for step in (0, 1))
+        share = (places - below.through(ops.Cast(to=dtype))).value
+        laid = g.reshape(share, each.new, *[1] * (x.rank - 1 - each.axis))
+        return (first + (second - first) * Term(g, g.cast(laid, x.dtype))).value
+    if method.on_rows and not each.is_free and dtype is F32:
+        return _summed(_read(x, each, whole), each, _measured(whole, each, method.on_rows))
     places = Term(g, g.unsqueeze(places.value, 1))
     if method.grid:  # the source's table was made in float64
         dtype = dtype if each.is_free else F64
@@ -288,6 +300,15 @@ def _filtered(x: Value, each: Axis, places: Term, method: Method, filter: Filter
     if method.exclude_outside or method.antialias:
         weights = weights / weights.through(ops.Sum(axes=(1,), keepdims=True))
     return _summed(_read(x, each, whole), each, weights)
+
+
+def _measured(taps: Term, each: Axis, on_rows: Callable[[Array, Axis], Array]) -> Term:
+    """The weight of each tap, from combs of which only one tooth is in reach. An edge has that of all beyond it."""
+    g, (old, count) = taps.g, dims.concrete((each.old, taps.value.shape[1]), {})
+    places = np.reshape(g.ints(taps.value, "the places"), (-1, count))
+    combs = np.arange(old) % count == np.arange(count)[:, None]
+    weights = np.take_along_axis(on_rows(combs.astype(np.float32), each).T, places % count, 1)
+    return Term(g, g.constant(np.where((places >= 0) & (places < old), weights, 0), F32))
 
 
 def _reach(each: Axis, method: Method, filter: Filter) -> Size:

@@ -47,7 +47,7 @@ def _nearest(c: Call, x: Tensor, size: Tensor) -> Tensor:
 
 @converts("ResizeBilinear", "ResizeBicubic")
 def _interpolated(c: Call, x: Tensor, size: Tensor) -> Tensor:
-    method = Method(coordinates := _coordinates(c), filters.LINEAR, arithmetic="multiply")
+    method = Method(coordinates := _coordinates(c), filters.LINEAR, arithmetic="multiply", from_first=True)
     if c.node.op == "ResizeBicubic":
         centred = coordinates == "half_pixel"
         cubic = filters.cubic(-0.5 if centred else -0.75)

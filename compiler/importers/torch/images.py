@@ -8,9 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from ... import dims, ops
 from ...dims import Dim, Size
 from ...ir import Value
+from ...ops.contract.tensors import Array
 from ..common import filters, pooling
 from ..common.pooling import Window
 from ..common.resizing import Axis, Method, adaptive_pool, resized, scaled_axis, scaled_size
@@ -18,11 +21,20 @@ from .table import Call, converts, fixed_sizes, name_of
 
 _SMALL_IMAGE = 128
 """Up to this height plus width, torch has another kernel for the nearest element."""
+
+
+def _bicubic_rows(rows: Array, each: Axis) -> Array:
+    """The terms of its weights cancel, and which steps torch fuses depends on the CPU. So no formula gives them."""
+    image = torch.from_numpy(rows)[None, :, None]
+    result: Array = torch.ops.aten.upsample_bicubic2d(image, [1, each.new], False, None, each.scale)[0, :, 0].numpy()
+    return result
+
+
 _METHODS = {
     "nearest": Method("asymmetric"),
     "nearest_exact": Method("tf_half_pixel_for_nn"),
     **dict.fromkeys(("linear", "bilinear", "trilinear"), Method("half_pixel", filters.LINEAR)),
-    "bicubic": Method("half_pixel", filters.cubic(-0.75, fused=True)),
+    "bicubic": Method("half_pixel", filters.cubic(-0.75), on_rows=_bicubic_rows),
     "bilinear_aa": Method("half_pixel", filters.LINEAR, antialias=True, exclude_outside=True),
     "bicubic_aa": Method(
         "half_pixel", filters.cubic(-0.5, nested=True, fused=True), antialias=True, exclude_outside=True
@@ -109,4 +121,4 @@ def _resize(c: Call, x: Value, size: Sequence[Size] | None, *rest: Any) -> Value
                 f"Where {old} is below {math.ceil(1 / (factor % 1))}, torch may resize by {factor:g} in another way."
             )
     aligned = align_corners and not method.antialias
-    return resized(c.g, x, axes, replace(method, coordinates="align_corners") if aligned else method)
+    return resized(c.g, x, axes, replace(method, coordinates="align_corners", on_rows=None) if aligned else method)

@@ -52,6 +52,10 @@ def test_images(tmp_path, group, sizes):
     )
 
 
+def test_the_bilinear_resize_of_tf1_raises_no_false_alarm_where_a_weight_is_small(tmp_path):
+    imported(frozen(tmp_path, lambda x: [raw.ResizeBilinear(images=x, size=(37, 40))], x=[(4, 61, 47, 2)]))
+
+
 def writes(cache, new, places, start):
     pairs = tf.stack(tf.meshgrid(tf.range(tf.shape(cache)[0]), places, indexing="ij"), -1)
     for kind in ("update", "add", "sub", "max", "min"):
