@@ -87,7 +87,11 @@ class _Watch(TorchFunctionMode):
                 self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
         with module.register_forward_pre_hook(enter), module.register_forward_hook(leave, always_call=True):
-            yield
+            try:
+                yield
+            finally:
+                if running:  # an export calls no hook after an error, and torch's stack of modes is then one too deep
+                    self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
 
 def _takes_mark(tensor: Any) -> bool:

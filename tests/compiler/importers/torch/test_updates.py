@@ -66,3 +66,16 @@ def test_a_stock_encoder_with_a_padding_mask_matches_itself():
     assert any("At padded places" in note for note in result.notes)
     assert torch.backends.mha.get_fastpath_enabled() and not torch.are_deterministic_algorithms_enabled()
     assert not module._forward_hooks and not module.body._forward_pre_hooks
+
+
+def test_a_trace_that_fails_leaves_torch_as_it_was():
+    def only_in_float32(_, x):
+        assert x.dtype == torch.float32
+        return x.to(torch.float32) * 2
+
+    graphc.import_model(Function(only_in_float32), torch.ones(2))
+    with pytest.raises(graphc.GraphcError, match="cannot trace"):
+        graphc.import_model(Function(only_in_float32), torch.ones(2).double())
+    weight = nn.Parameter(torch.ones(2))
+    weight.data = torch.zeros(3)
+    assert weight.shape == (3,) and not torch.overrides._get_current_function_mode_stack()
