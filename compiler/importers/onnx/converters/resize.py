@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 
 from ....dims import Size
 from ....dtypes import F32
@@ -22,11 +21,9 @@ def _filter(mode: str, slope: float = -0.75, antialias: int = 0) -> filters.Filt
     return choose("mode", mode, {"nearest": None, "linear": filters.LINEAR, "cubic": cubic})
 
 
-def _scaled(g: OnnxBuilder, x: Value, axis: int, scale: float) -> Axis:
+def _scaled(x: Value, axis: int, scale: float) -> Axis:
     require(0 < scale < math.inf, f"a scale of {scale} is not positive")
-    old, ratio = x.shape[axis], Fraction(scale)
-    g.free.equate(old * ratio.numerator % ratio.denominator, 0)
-    return scaled_axis(x, axis, scale, scaled_size(old, scale, F32))
+    return scaled_axis(x, axis, scale, scaled_size(x.shape[axis], scale, F32))
 
 
 def _sized(x: Value, axes: Ints, sizes: Sequence[Size], policy: str) -> list[Axis]:
@@ -69,7 +66,7 @@ def resize(
         return resized(g, x, _sized(x, axes, sizes_in(g, sizes, "sizes"), keep_aspect_ratio_policy), method)
     require(scales, "it has neither scales nor sizes")
     factors = g.numbers(scales, "scales") if scales else []
-    return resized(g, x, [_scaled(g, x, *pair) for pair in zip(axes, _plain(factors), strict=True)], method)
+    return resized(g, x, [_scaled(x, *pair) for pair in zip(axes, _plain(factors), strict=True)], method)
 
 
 @converts("Upsample", 7, 9)
@@ -78,7 +75,7 @@ def upsample(
 ) -> Value:
     scales = scales if given is None else _plain(g.numbers(given, "scales"))
     require(min(scales) >= 1, "before version 11, runtimes disagree on how it shrinks")
-    axes = [_scaled(g, x, *pair) for pair in zip(range(x.rank), scales, strict=True)]
+    axes = [_scaled(x, *pair) for pair in zip(range(x.rank), scales, strict=True)]
     return resized(g, x, axes, Method("asymmetric", _filter(mode)))
 
 

@@ -33,6 +33,11 @@ def test_images_whose_free_sizes_are_odd(nodes):
     assert list(imported.spec["dims"]) == ["h", "w"]
 
 
+def test_a_fractional_scale_leaves_the_sizes_free_without_an_example():
+    imported = checked(model_of(f'({IMAGE}) => (y) {{ {SCALES} y = Resize<mode = "linear">(x, "", scales) }}', 19))
+    assert list(imported.spec["dims"]) == ["h", "w"]
+
+
 @pytest.mark.parametrize(
     ("places", "nodes"),
     [
