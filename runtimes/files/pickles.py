@@ -25,12 +25,15 @@ class UnreadArray(Unread):
     """Stands for a numpy array, which may be meant as a weight."""
 
 
+_PATHS = ("Path", "PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")
 _SETTINGS = {
     "argparse": ("Namespace",),
+    "builtins": ("range", "frozenset"),
+    "torch.torch_version": ("TorchVersion",),
     "types": ("SimpleNamespace",),
     "datetime": ("date", "datetime", "timedelta", "timezone"),
     "numpy": ("dtype", "ndarray"),
-    **dict.fromkeys(("pathlib", "pathlib._local"), ("Path", "PosixPath", "WindowsPath")),
+    **dict.fromkeys(("pathlib", "pathlib._local"), _PATHS),
 }
 _NUMPY = ("numpy.core.multiarray", "numpy._core.multiarray")
 STAND_INS: dict[str, type[Unread]] = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import json
+import logging
 import os
 import zipfile
 from collections import Counter, OrderedDict
@@ -38,6 +39,8 @@ _PICKLED = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar")
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
 _NPZ_READ_AT_ONCE = 32 << 20
 """A larger archive stays open, and each array is read when it is asked for."""
+
+_log = logging.getLogger("graphc")
 
 
 def read_tensors(source: TensorSource) -> Mapping[str, Any]:
@@ -112,6 +115,9 @@ def _unwrapped(content: dict[Any, Any], label: str) -> Mapping[str, Any]:
             inner = [
                 k for k, held in content.items() if isinstance(held, dict) and are_tensors(held.values()) == {True}
             ]
+        elif not inner and not _is_from_a_module(content):  # a loss or a random state may lie beside it
+            inner = [key for key, held in content.items() if _is_from_a_module(held) and "_extra_state" not in str(key)]
+            inner = inner if len(inner) == 1 else []
         if len(inner) > 1:
             raise GraphcError(f"{label} holds several state dicts ({listing(map(str, inner))}); give one alone")
         if not inner:
@@ -122,6 +128,10 @@ def _unwrapped(content: dict[Any, Any], label: str) -> Mapping[str, Any]:
     tensors: Any = OrderedDict((str(name), value) for name, value in content.items() if not isinstance(value, Unread))
     tensors._metadata = getattr(content, "_metadata", None)  # the versions of a torch module's parts, for its loader
     return cast(Mapping[str, Any], tensors)
+
+
+def _is_from_a_module(held: object) -> bool:
+    return isinstance(held, dict) and bool(held) and getattr(held, "_metadata", None) is not None
 
 
 def _read_npz(path: Path) -> Mapping[str, Any]:
@@ -162,6 +172,10 @@ def _read_shards(index: Path, places: Mapping[str, Any]) -> Mapping[str, Any]:
         raise GraphcError(f"{len(missing)} of the {len(names)} shards of {index} are missing: {listing(missing)}")
     shards = {name: _read_file(index.parent / name) for name in names}
     placed = {name: partial(shards[shard].__getitem__, name) for name, shard in places.items() if name in shards[shard]}
+    last = {name: shard for shard, tensors in shards.items() for name in tensors}
+    if twice := [name for name in placed if last[name] != places[name]]:
+        other = "graphc follows the index, and the transformers library takes the last shard"
+        _log.warning("several shards of %s hold %s: %s", index, listing(twice), other)
     return merged(*shards.values(), Lazy(placed))
 
 

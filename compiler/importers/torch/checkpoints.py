@@ -20,6 +20,7 @@ _WRAPPERS = ("module", "_orig_mod")
 """What DataParallel and torch.compile put before every key."""
 _BASE = "model."
 """What a training wrapper, or a model with a head, puts before the keys of the model that it holds."""
+_REFUSAL = "Error(s) in loading state_dict"
 _SIZE_MISMATCH = re.compile(r"size mismatch for (.+?): copying a param with shape \D*([\d, ]*)\]\).* is \D*([\d, ]*)\]")
 
 _log = logging.getLogger("graphc")
@@ -74,8 +75,10 @@ def _load(module: nn.Module, weights: Mapping[str, Any], rename: Callable[[str],
     with module.register_load_state_dict_post_hook(lambda _, keys: reports.append(keys)):  # type: ignore[no-untyped-call]
         try:
             module.load_state_dict(_renamed(weights, rename), strict=False)
+            if not reports:  # the module has a loader of its own, which alone can tell what is missing
+                module.load_state_dict(_renamed(weights, rename))
         except RuntimeError as error:
-            if not reports:
+            if not reports and not str(error).startswith(_REFUSAL):
                 raise
             problems = [_reworded(line.strip()) for line in str(error).splitlines()[1:] if line.strip()]
     own, buffers = module.state_dict(keep_vars=True), dict(module.named_buffers())

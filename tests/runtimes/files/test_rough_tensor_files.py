@@ -161,6 +161,7 @@ def test_weights_as_people_save_them_give_the_same_values(tmp_path, name):
 def test_the_settings_of_a_training_run_are_passed_over(tmp_path, weights, zipped):
     settings = {
         "args": argparse.Namespace(lr=0.1, data=tmp_path, sizes=types.SimpleNamespace(layers=[1, 2])),
+        "more": argparse.Namespace(version=torch.__version__, epochs=range(3), frozen=frozenset("a")),
         "best": np.float64(0.9),
         "run": {
             "started": datetime.datetime.now(datetime.timezone.utc),
@@ -428,12 +429,13 @@ def test_an_index_cannot_point_outside_its_folder(tmp_path, shard):
         read_tensors(index.parent)
 
 
-def test_an_index_decides_between_shards_which_may_be_links_and_must_all_be_there(tmp_path):
+def test_an_index_decides_between_shards_which_may_be_links_and_must_all_be_there(tmp_path, caplog):
     folder = saved(tmp_path, "shards")
     save_file({"weight": WEIGHTS["weight"], "bias": torch.zeros(2)}, tmp_path / "blob")
     (folder / "weight.safetensors").unlink()
     (folder / "weight.safetensors").symlink_to(tmp_path / "blob")
     assert graphc.compile(GRAPH, "torch", folder)(INPUTS)["y"].tolist() == Y
+    assert "hold bias: graphc follows the index" in caplog.text
     (tmp_path / "blob").unlink()
     (folder / "bias.safetensors").unlink()
     with pytest.raises(GraphcError, match=r"2 of the 3 shards .* bias\.safetensors, weight\.safetensors"):

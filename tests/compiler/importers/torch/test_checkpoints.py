@@ -106,3 +106,20 @@ def test_a_transformers_model_gets_what_from_pretrained_gives(tmp_path, caplog, 
     larger.num_hidden_layers, larger.vocab_size = 2, 10
     with pytest.raises(graphc.GraphcError, match=r"(?s)must be \[10, 8\], and is \[9, 8\].*layers?\.1\..* is missing"):
         with_weights(kind(larger), stored)
+
+
+def test_a_loader_that_hands_the_weights_to_a_part_leaves_none_out():
+    class Holder(nn.Sequential):
+        def load_state_dict(self, state, strict=True):
+            return self[0].load_state_dict(state, strict)
+
+    trained = nn.Linear(3, 3)
+    assert_imports_as(trained, Holder(nn.Linear(3, 3)), trained.state_dict())
+    with pytest.raises(graphc.GraphcError, match=r"Missing key.*bias"):
+        with_weights(Holder(nn.Linear(3, 3)), {"weight": trained.weight})
+
+
+def test_a_state_dict_is_found_beside_a_loss_and_a_random_state(tmp_path):
+    extras = {"loss": torch.tensor(0.3), "random": torch.get_rng_state()}
+    torch.save({"net": (trained := net()).state_dict(), **extras}, tmp_path / "last.pt")
+    assert_imports_as(trained, net(), tmp_path / "last.pt")
