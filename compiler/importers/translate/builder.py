@@ -16,7 +16,7 @@ import numpy as np
 from ... import dims
 from ...builder import BaseBuilder
 from ...dims import Dim, Size
-from ...dtypes import BOOL, F32, I64, DType, Scalar
+from ...dtypes import BOOL, F16, F32, I64, DType, Scalar
 from ...errors import GraphcError
 from ...expressions import RESERVED
 from ...ir import Node, TensorType, Value, leading_to, literal
@@ -155,9 +155,9 @@ class GraphBuilder(BaseBuilder):
         return value
 
     def stored(self, label: str, array: Array, dtype: DType | None = None) -> Value:
-        """For a format that does not say which tensors are learned: floats are, unless there is only one."""
+        """For a format that does not say which tensors are learned: floats are, but for one number or a mask."""
         dtype = dtype or dtype_named(array.dtype)
-        learned = dtype.is_float and array.size > 1
+        learned = dtype.is_float and array.size > 1 and not _is_mask(array)
         return self.weight(label, array, dtype) if learned else self.constant(array, dtype, label)
 
     def apply(self, op: Op, *operands: Value | Scalar) -> tuple[Value, ...]:
@@ -356,3 +356,11 @@ class GraphBuilder(BaseBuilder):
             return None if op.free_dims() else sizes.evaluate(op, operands, self.bounds)
         arrays = evaluate_node(node, operands)
         return arrays and [stored(array, value.dtype) for array, value in zip(arrays, node.outputs, strict=True)]
+
+
+def _is_mask(array: Array) -> bool:
+    """An exporter has folded it from zeros and a fill that half precision may not hold."""
+    if array.flat[0] != 0 and not array.flat[0] <= F16.lowest:  # so that a large weight is not read
+        return False
+    fills = array <= F16.lowest
+    return bool(fills.any() and (fills | (array == 0)).all())

@@ -8,6 +8,8 @@ import pytest
 import torch
 from support.onnx_graphs import checked, model_of, refusal
 
+import graphc
+
 IMAGE = "float[1, 2, h, w] x"
 CACHE = "float[n, 2, 8, 3] x, float[n, 2, t, 3] new"
 SCALES = "scales = Constant<value_floats = [1.0, 1.0, 0.75, 1.5]>()"
@@ -72,3 +74,15 @@ def test_the_writes_of_a_cache_as_torch_exports_them():
 def test_a_slice_whose_length_the_values_decide_is_refused():
     nodes = "zero = Constant<value_ints = [0]>() y = Slice(x, zero, stop)"
     assert "its length must be known" in refusal(model_of(f"(float[8] x, int64[1] stop) => (y) {{ {nodes} }}"))
+
+
+@pytest.mark.parametrize("fill", [np.finfo("f").min, -1e9])
+def test_a_mask_that_the_exporter_folded_runs_in_half_precision(fill):
+    scores = "k = Transpose<perm = [0, 1, 3, 2]>(x) s = MatMul(x, k) m = Add(s, mask)"
+    model = model_of(f"(float[1, 2, 8, 4] x) => (y) {{ {scores} p = Softmax(m) y = MatMul(p, x) }}")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.triu(np.full((8, 8), fill, "f"), 1), "mask"))
+    imported, x = checked(model), torch.randn(1, 2, 8, 4, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    expected = torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True, scale=1)
+    for dtype in ("float16", "bfloat16"):
+        y = graphc.compile(graphc.load(imported.spec, dtype=dtype), "torch", imported.weights)(x=x)["y"]
+        assert (y - expected).norm() < 0.01 * expected.norm()
