@@ -165,3 +165,15 @@ def test_a_row_that_a_huge_mask_hides_wholly_is_still_judged(verify_on):
     inputs["mask"] = {"shape": [4, 4], "init": {"values": [[0, 0, -1e30, -1e30]] * 2 + [[-1e30] * 4] * 2}}
     graph = graphc.load(spec([{"op": "sdpa", "in": list(inputs), "out": "y"}], inputs=inputs))
     assert_verified(verify_on("torch", graph))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", ["float32", case("bfloat16", slow=True)])
+def test_tiny_results_keep_their_digits(target, dtype):
+    """Down to the smallest normal number, and past it. A large value beside them does not excuse an error."""
+    dtype = "float16" if (target, dtype) == ("atb", "float32") else dtype
+    ops = ["softmax", "sigmoid", "silu", "gelu", "tanh"] + ["log_softmax", "exp", "softplus"] * (target != "atb")
+    nodes = [{"op": op, "in": "x", "out": op} for op in ops]
+    graph = graphc.load(spec(nodes, ops, inputs={"x": [1, 241]}), dtype=dtype)
+    x = torch.linspace(-120, 0, 241)[None].to(getattr(torch, dtype))
+    assert_verified(graphc.verify(graph, [target], inputs={"x": x}).results[0])

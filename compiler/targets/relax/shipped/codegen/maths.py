@@ -32,7 +32,9 @@ LOG_TWO_HEAD = 45426 / 65536
 ROUNDING_SHIFT = 1.5 * 2**23
 """Adding this to a small float32 rounds it to an integer, which is left in the low bits."""
 NEGLIGIBLE = -80.0
-"""A score this far below the peak gets no weight, which keeps slow subnormal numbers out of the products."""
+"""A score this far below the peak gets no weight, which keeps slow subnormal numbers out of attention."""
+LEAST_NORMAL = -87.0
+"""exp of this is just above the smallest normal float32."""
 
 INSTRUCTIONS = ("sqrt", "fabs", "floor", "ceil", "trunc", "nearbyint")
 
@@ -94,10 +96,10 @@ def _moderate_exp(scope: Scope, x: Expr) -> Expr:
     return value * reinterpret((bits + number_like(127, bits)) << number_like(23, bits), "float32")
 
 
-def softmax_weight(scope: Scope, gap: Expr) -> Expr:
-    """exp of a float32 score less its peak."""
+def softmax_weight(scope: Scope, gap: Expr, least: float = NEGLIGIBLE) -> Expr:
+    """exp of a float32 score less its peak, or zero if that gap is below `least`."""
     gap = scope.let(gap)
-    is_negligible, zero = gap < number_like(NEGLIGIBLE, gap), number_like(0.0, gap)
+    is_negligible, zero = gap < number_like(least, gap), number_like(0.0, gap)
     weight = _moderate_exp(scope, scope.let(tirx.Select(is_negligible, zero, gap)))
     return scope.let(tirx.Select(is_negligible, zero, weight))
 

@@ -7,7 +7,7 @@ from operator import add
 
 from ..building.module import Tensor
 from ..codegen.arrays import Array
-from ..codegen.maths import softmax_weight
+from ..codegen.maths import LEAST_NORMAL, softmax_weight
 from ..codegen.program import Program
 from ..formulas.dtypes import spread
 from ..formulas.scalars import higher
@@ -39,7 +39,7 @@ def soften(program: Program, scores: Array, start: Expr, length: Expr) -> Expr:
         subtotals = program.variable(program.constant(0, lanes))
         with program.loop(smaller(SUM_BLOCK, steps - block * SUM_BLOCK)) as step:
             at = program.let(start + (block * SUM_BLOCK + step) * lanes)
-            weights = softmax_weight(program, scores.load(at, lanes) - peak)
+            weights = softmax_weight(program, scores.load(at, lanes) - peak, LEAST_NORMAL)
             scores.store(at, weights)
             subtotals.value = subtotals.value + weights
         totals.value = totals.value + subtotals.value
