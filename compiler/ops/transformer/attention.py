@@ -126,7 +126,8 @@ class Attending(Op):
         return self._join(torch, parts)
 
     def cancelling_terms(self, weighted: Tensor, q: Tensor, k: Tensor, *_: Tensor) -> Outputs:
-        terms = weighted.norm(dim=-1, keepdim=True) * self.factor  # they reach q through the keys, and k through q
+        # They are two sums over a head, rounded at each step. They reach q through the keys, and k through q.
+        terms = weighted.norm(dim=-1, keepdim=True) * (self.factor * math.sqrt(weighted.shape[-1] / 4))
         return terms * k.square().mean().sqrt(), (terms * q).square().mean().sqrt()
 
     def mistakes(self, q: TensorType, k: TensorType, *_: TensorType) -> Iterator[Mistake]:
