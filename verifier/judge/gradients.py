@@ -22,7 +22,7 @@ from ...compiler.ops.contract.tensors import ROUNDING, Noise, Torch, as_argument
 from ...compiler.passes import drop_dead_nodes
 from ...golden import replay
 from ...golden.backward import pull_back
-from ...golden.interpreter import Held, dense, precision_of, torch_dtype
+from ...golden.interpreter import Held, dense, precision_of, prepare, torch_dtype
 from ...runtimes.training import gradient_name
 from ..data.variants import Data, Variant
 from ..report.verification import Finding
@@ -134,8 +134,12 @@ def _expectations(
         instead = node.op.first_wins_ties() if first_wins else None
         if node.op.decides:
             instead = partial(_following, node, sizes, tensors)
+        of_rows = _recomputing_error(node, known, sizes)
         for number, slopes in enumerate(passes):
             given = {value.name: slopes.pop(value.name) for value in node.outputs if value.name in slopes}
+            if number and of_rows is not None:
+                factors = 1 + of_rows * torch.randn(of_rows.shape, generator=generator)
+                given = {name: slope * factors for name, slope in given.items()}
             operands: list[Held] = [t.draws[number % len(t.draws)] if number and t.draws else t.truth for t in known]
             precision = precision_of(node) if number else torch.float64
             for value, slope in pull_back(node, operands, given, varying, sizes, precision, instead) if given else ():
@@ -154,6 +158,13 @@ def _expectations(
                 track = Track(truth, draws)
                 error = torch.maximum(measured_error(track), truth.abs() * (ROUNDING * value.dtype.roundoff))
                 yield Expectation(replace(value, name=gradient_name(name)), readers[name][-1], track, error)
+
+
+def _recomputing_error(node: Node, known: Sequence[Track], sizes: Mapping[str, int]) -> Tensor | None:
+    if not node.op.gradient_cancels:
+        return None
+    operands = prepare(node, [track.truth for track in known], torch.float64)
+    return node.op.at(sizes).recomputing_error(torch, Noise.of(node.outputs[0].dtype), *operands)
 
 
 def _following(node: Node, sizes: Mapping[str, int], tensors: Mapping[str, Tensor], _: Torch, *operands: Held) -> Any:

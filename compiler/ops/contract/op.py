@@ -83,6 +83,7 @@ if TYPE_CHECKING:
         following: ClassVar[Method[Torch, _Results, Tensor, PerOutput[Tensor]]]
         mistakes: ClassVar[Method[TensorType, Iterable[Mistake]]]
         cancelling_terms: ClassVar[Method[Tensor, Tensor, Outputs]]
+        recomputing_error: ClassVar[Method[Torch, Noise, Tensor, Tensor | None]]
         roles: ClassVar[Method[TensorType, Mapping[int, Role]]]
         magnitude: ClassVar[Method[float, PerOutput[float]]]
         divisions: ClassVar[Method[TensorType, Iterable[Division]]]
@@ -250,6 +251,10 @@ class Op(_Signatures):
     def cancelling_terms(self, weighted: Tensor, /, *tensors: Any, **_: Any) -> Outputs:
         """For each of those operands, the size of the terms. `weighted` is the result times the result's gradient."""
         return (weighted,)
+
+    def recomputing_error(self, torch: Torch, noise: Noise, /, *tensors: Any, **_: Any) -> Tensor | None:
+        """If `gradient_cancels`: for each row, the relative error of a backward kernel that computes it again."""
+        return None
 
     def first_wins_ties(self) -> Callable[..., Tensor] | None:
         """`compute`, but at a tie the first operand gets the whole gradient. torch splits it; TensorFlow does this."""

@@ -125,6 +125,15 @@ class Attending(Op):
             parts.append((of_scores.clamp(min=0) * per_square + of_sums).sqrt())
         return self._join(torch, parts)
 
+    def recomputing_error(self, torch: Torch, noise: Noise, *tensors: Tensor) -> Tensor:
+        """A fused kernel divides by the total of its forward pass, so the errors of its new scores do not cancel."""
+        parts = []
+        for q, k, v, bias in self._problems(torch, *tensors):
+            weights = self._weights(q, k, bias)[1]
+            sizes = (weights * (q * self.factor @ _per_head(k, q).mT)).nan_to_num_(0, 0, 0).norm(dim=-1, keepdim=True)
+            parts.append(sizes.expand(*sizes.shape[:-1], v.shape[-1]) * noise.of_sum(q.shape[-1]))
+        return self._join(torch, parts)[..., :1]
+
     def cancelling_terms(self, weighted: Tensor, q: Tensor, k: Tensor, *_: Tensor) -> Outputs:
         # They are two sums over a head, rounded at each step. They reach q through the keys, and k through q.
         terms = weighted.norm(dim=-1, keepdim=True) * (self.factor * math.sqrt(weighted.shape[-1] / 4))

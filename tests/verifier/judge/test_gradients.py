@@ -117,3 +117,11 @@ def test_ties_do_not_hide_a_wrong_gradient(verify_on, sabotage):
     b[:, :8] = a[:, :8]
     result = verify_on("torch", graph, grad=True, inputs={"a": a, "b": b})
     assert [finding.tensor for finding in result.gradients if finding.status == "failed"] == ["grad(a)"]
+
+
+@pytest.mark.slow
+def test_a_fused_backward_kernel_may_compute_large_scores_again():
+    inputs = dict.fromkeys("qkv", (300, 2, 32)) | {"lengths": {"shape": [2], "dtype": "int32"}}
+    nodes = [{"op": "attention", "in": list(inputs), "out": "y", "causal": True}]
+    (result,) = graphc.verify(spec(nodes, inputs=inputs), ["torch"], grad=True, trials=12).results
+    assert result.passed and len(result.gradients) == 36, failures(result)
