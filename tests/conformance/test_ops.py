@@ -13,19 +13,19 @@ from support import SLOW_TO_COMPILE, assert_verified, case
 import graphc
 from graphc.compiler.targets import NAMES, Options, get_target
 
-TVM = ("relay", "relax")
+TURNS = {"relay": (0,), "relax": (2,), "tensorflow": (1, 3)}
+"""Of every four cases, those that a target with a slow compiler takes by default. `make test-long` runs the others."""
 IN_ONE_DTYPE = (*SLOW_TO_COMPILE, "onnx")
 
 
 def combinations():
-    """LLVM takes most of a second over a case, so by default the two TVM targets take the cases in turn."""
     for target in NAMES:
         refused = refusals(target)
         for index, name in enumerate(CASES):
             taken = [dtype for dtype in DTYPES if f"{name} {dtype}" not in refused]
             for dtype in DTYPES:
                 later = target in IN_ONE_DTYPE and dtype in taken and dtype != taken[index % len(taken)]
-                later |= target in TVM and dtype in taken and target != TVM[index % 2]
+                later |= target in TURNS and dtype in taken and index % 4 not in TURNS[target]
                 yield case(target, name, dtype, slow=later)
 
 

@@ -34,6 +34,7 @@ def test_check_sees_a_planted_fault(sabotage, old, new, reason):
     assert verdict.status == "failed" and verdict.reason.startswith(reason)
 
 
+@pytest.mark.slow
 def test_failure_is_shrunk_written_out_and_counted(sabotage, tmp_path):
     def is_large_and_fails(case):
         return len(case.spec["nodes"]) > 4 and check(case, "torch").reason.startswith("values")

@@ -50,6 +50,7 @@ def test_matmul_plus_add_beside_linear_forward_and_backward(bench):
     assert results[1]["within_noise"] is (results[1]["ratio_low"] <= 1 <= results[1]["ratio_high"])
 
 
+@pytest.mark.slow
 def test_several_specs_in_fresh_processes_with_names_that_stay_text(bench, tmp_path):
     for file in ("a.json", "b.json"):
         model = spec([{"op": "relu", "in": "x", "out": "y"}], name="=1+<b>", inputs={"x": [4]})

@@ -28,6 +28,7 @@ def plain_cnn(weights):
 
 
 @pytest.mark.parametrize(("target", "rtol"), [("torch", 1e-4), case("tensorflow", 2e-2, slow=True)])
+@pytest.mark.slow
 def test_simple_cnn_follows_plain_torchs_loss_curve(bench, tmp_path, target, rtol):
     _, weights = sampled(graphc.load("simple_cnn"))
     generator = torch.Generator().manual_seed(0)
@@ -49,6 +50,7 @@ def test_simple_cnn_follows_plain_torchs_loss_curve(bench, tmp_path, target, rto
 
 
 @pytest.mark.parametrize("target", ["torch", case("tensorflow", slow=True)])
+@pytest.mark.slow
 def test_mixed_precision_trains_beside_float32_on_sampled_data(bench, target):
     _, (plain, mixed) = bench("mlp", "-p", "batch=16", "-t", target, "--mode", "train", "--amp", "--steps", 2)
     assert mixed["label"] == f"{target} amp" and len(mixed["losses"]) == 6 and mixed["losses"][4] < mixed["losses"][0]
@@ -70,6 +72,7 @@ def test_labels_that_do_not_fit(labels, cause):
 
 
 @pytest.mark.parametrize("target", ["torch", case("tensorflow", slow=True)])
+@pytest.mark.slow
 def test_a_batch_norms_statistics_are_not_learnt(bench, tmp_path, target):
     weights = {name: [3] for name in ("gain", "shift", "mean", "var")}
     model = spec([{"op": "batch_norm", "in": ["x", *weights], "out": "y"}], inputs={"x": [4, 3]}, weights=weights)

@@ -61,6 +61,7 @@ def test_every_op_is_written_back_with_its_meaning(tmp_path, free):
             torch.testing.assert_close(actual[result], expected[result], rtol=0, atol=0, equal_nan=True, msg=name)
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_shrinks_to_its_node(command, tmp_path, sabotage):
     sabotage("relu(fc1)", "relu(2 * fc1 - fc1.detach())")
     command("verify", "mlp", "-p", "batch=4", "-t", "torch", "--grad", "--repro", "repro", status=1)

@@ -128,6 +128,7 @@ def test_a_model_over_the_limit_is_a_saved_model(tmp_path):
     np.testing.assert_allclose(score, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_caller_sees_no_chatter_and_keeps_eager_mode():
     program = """
 import os, graphc, numpy
