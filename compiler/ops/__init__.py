@@ -31,8 +31,10 @@ from .spatial.convolutions import Conv1d, ConvTranspose2d
 from .spatial.resampling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, Resize
 from .spatial.windows import AvgPool2d, Conv2d, MaxPool2d
 from .transformer.attention import Attention, Sdpa
+from .transformer.experts import ExpertLinear, ExpertSum
 from .transformer.paged import CacheWrite, PagedAttention
 from .transformer.rope import Rope
+from .transformer.routing import Route
 
 __all__ = [
     "OPS", "Abs", "AdaptiveAvgPool2d", "AdaptiveMaxPool2d", "Add", "Arange", "Argmax", "Argmin", "Attention",
@@ -44,6 +46,7 @@ __all__ = [
     "PagedAttention", "Pow", "Relu", "Reshape", "Resize", "RmsNorm", "Rope", "Round", "Rsqrt", "Sdpa", "Sigmoid",
     "Sign", "Silu", "Sin", "Slice", "Softmax", "Softplus", "Split", "Sqrt", "Sub", "Sum", "TakeAlong", "Tanh",
     "TopK", "Transpose", "Where",
+    "ExpertLinear", "ExpertSum", "Route",
 ]  # fmt: skip
 
 OPS: dict[str, type[Op]] = {op.name: op for op in (globals()[name] for name in __all__ if name not in ("OPS", "Op"))}

@@ -1,0 +1,142 @@
+"""The products of the chosen experts, and their weighted sum."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ... import dims
+from ...dims import Size
+from ...dtypes import I32
+from ...values import TensorType, Value
+from ..contract.cases import Case, Rejects
+from ..contract.checks import expect, expect_float, expect_index, expect_layout, expect_shape, fixed
+from ..contract.op import Builder, Op
+from ..contract.tensors import Tensor, Torch
+from ..creation import Arange
+from ..elementwise.arithmetic import Add, Div, Minimum, Mul, Sub
+from ..elementwise.logic import Equal, LessEqual
+from ..indexing import Gather, TakeAlong
+from ..products import Matmul
+from ..reductions import Argmax, Cumsum, Sum
+
+
+class ExpertLinear(Op):
+    """`linear` by each of a token's experts: `[T, k, N]` from `weight` `[E, N, K]`, `ids` `[T, k]` and `bias` `[E, N]`.
+
+    `x` is `[T, K]`, or `[T, k, K]` with a row for each choice. An id is from 0 to E - 1.
+    """
+
+    name, operands, mixes, linear_in = "expert_linear", ("x", "weight", "ids", "bias?"), True, (0,)
+    cases = (
+        Case("[n, 32]", "weight [4, 48, 32]", "int64[n, 2]"),
+        Case("[n, 3, 16]", "weight [24, 32, 16]", "int32[n, 3]", "weight [24, 32]"),
+        Rejects("[n, 8]", "[4, 8, 6]", "int64[n, 2]", error="must be [4, 8, 8]"),
+        Rejects("[n, 3, 8]", "[4, 6, 8]", "int64[n, 2]", error="must be [n, 2, 8]"),
+        Rejects("[n, 8]", "[4, 6, 8]", "[n, 2]", error="int32 or int64"),
+    )
+
+    def infer(self, x: TensorType, weight: TensorType, ids: TensorType, bias: TensorType | None = None) -> TensorType:
+        expect_float(x=x, weight=weight, bias=bias)
+        expect_index(ids=ids)
+        experts, rows, _ = expect_layout("weight", weight, "E", "N", "K")
+        tokens, k = expect_layout("ids", ids, "T", "k")
+        fixed(experts, "weight", "the number of experts")
+        expect(x.rank in (2, 3), "x", f"x must be [T, K] or [T, k, K], and has shape {list(x.shape)}")
+        expect_shape("x", x, (*ids.shape[: x.rank - 1], x.shape[-1]), "ids")
+        expect_shape("weight", weight, (experts, rows, x.shape[-1]), "the last axis of x")
+        expect_shape("bias", bias, (experts, rows), "weight")
+        return x.with_shape(tokens, k, rows)
+
+    def compute(self, torch: Torch, x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
+        y = x.new_zeros((*ids.shape, weight.shape[1]))
+        for places, operands in _by_expert(x, weight, ids, bias):
+            y[places] = torch.nn.functional.linear(*operands)
+        return y
+
+    def decompose(self, b: Builder, x: Value, weight: Value, ids: Value, bias: Value | None = None) -> Value:
+        """The choices are sorted by expert into tiles of one size, and each tile is multiplied by its expert's matrix.
+
+        That is about twice the needed work, and it copies at most twice as many matrices as there are experts.
+        """
+        (tokens, k), (experts, rows, columns) = ids.shape, weight.shape
+        owners, choices, places = _tiles(b, b.cast(ids, I32), experts)
+        if x.rank == 2:
+            choices = b(Div(rounding="floor"), choices, _number(b, k))
+        tiles = b(Gather(), b.reshape(x, tokens * k, columns) if x.rank == 3 else x, choices)
+        # The matrices come first, so that no target transposes them.
+        products = b(Matmul(), b.widen(b(Gather(), weight, owners)), b.transpose(b.widen(tiles), 0, 2, 1))
+        y = b(Gather(), b.reshape(b.transpose(products, 0, 2, 1), choices.type.numel, rows), places)
+        return b.cast(y if bias is None else b(Add(), y, b.widen(b(Gather(), bias, ids))), x.dtype)
+
+
+def _by_expert(
+    x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None
+) -> Iterator[tuple[tuple[Tensor, ...], list[Tensor]]]:
+    """For each expert that was chosen: the places of its choices, and the operands of its `linear`."""
+    for expert in ids.unique().tolist():
+        expect(0 <= expert < len(weight), "ids", f"expert {expert} is outside 0 to {len(weight) - 1}")
+        places = (ids == expert).nonzero().unbind(1)
+        own = [each[expert].to(x.dtype) for each in (weight, bias) if each is not None]
+        yield places, [x[places[: x.ndim - 1]], *own]
+
+
+def _number(b: Builder, size: Size) -> Value | int:
+    return size if isinstance(size, int) else b(Arange(start=size, stop=size + 1, dtype=I32))
+
+
+def _tiles(b: Builder, ids: Value, experts: Size) -> tuple[Value, Value, Value]:
+    """Each tile's expert, the flat choice in each place of each tile, and the flat place of each choice.
+
+    A place that is left over gets any choice.
+    """
+    tokens, k = ids.shape
+    count, length = dims.minimum(tokens * k, 2 * experts), (tokens * k + experts - 1) // experts
+    tile = _number(b, length)
+
+    def up_to(stop: Size) -> Value:
+        return b(Arange(stop=stop, dtype=I32))
+
+    def search(ascending: Value, wanted: Value) -> Value:
+        """The first position on the last axis that holds more than is wanted, or else the last."""
+        passed = b(Sum(axes=(-1,)), b.cast(b(LessEqual(), ascending, wanted), I32))
+        return b(Minimum(), passed, _number(b, ascending.shape[-1] - 1))
+
+    flat = b.reshape(ids, tokens * k, 1)
+    hits = b.cast(b(Equal(), flat, up_to(experts)), I32)
+    so_far = b(Cumsum(axis=0), hits)
+    needed = b(Div(rounding="floor"), b(Add(), b(Sum(axes=(0,)), hits), _number(b, length - 1)), tile)
+    ends = b(Cumsum(axis=0), needed)
+    starts = b(Mul(), b(Sub(), ends, needed), tile)
+    reached = b(Add(), so_far, starts)
+    places = b.reshape(b(Sub(), b(TakeAlong(axis=1), reached, flat), 1), tokens, k)
+
+    owners = search(ends, b.reshape(up_to(count), count, 1))
+    by_token = b.reshape(b.narrow(b.reshape(reached, tokens, k, experts), 1, k - 1, 1), tokens, experts)
+    numbers = b.reshape(up_to(count * length), count, length, 1)
+    token = search(b.reshape(b(Gather(), b.transpose(by_token, 1, 0), owners), count, 1, tokens), numbers)
+    which = b(Argmax(), b.cast(b(Equal(), b(Gather(), places, token), numbers), I32))
+    return owners, b(Add(), b(Mul(), token, _number(b, k)), b.cast(which, I32)), places
+
+
+class ExpertSum(Op):
+    """The sum of `y` `[T, k, N]` over each token's choices, with the `weights` `[T, k]`."""
+
+    name, operands, mixes, linear_in = "expert_sum", ("y", "weights"), True, (0,)
+    cases = (
+        Case("[n, 4, 32]", "[n, 4]"),
+        Rejects("[n, 2, 8]", "[n, 3]", error="must be [n, 2]"),
+        Rejects("float16[n, 2, 8]", "float32[n, 2]", error="add a cast"),
+    )
+
+    def infer(self, y: TensorType, weights: TensorType) -> TensorType:
+        expect_float(y=y, weights=weights)
+        tokens, k, size = expect_layout("y", y, "T", "k", "N")
+        expect_shape("weights", weights, (tokens, k), "y")
+        return y.with_shape(tokens, size)
+
+    def compute(self, torch: Torch, y: Tensor, weights: Tensor) -> Tensor:
+        return (y * weights[..., None]).sum(1)
+
+    def decompose(self, b: Builder, y: Value, weights: Value) -> Value:
+        terms = b(Mul(), b.widen(y), b.reshape(b.widen(weights), *weights.shape, 1))
+        return b.cast(b(Sum(axes=(1,)), terms), y.dtype)
