@@ -98,6 +98,10 @@ class Manifest:
                     raise SignatureError(f"{subject} holds {number}, and must be {limits}")
             if "total" in check and int(tensor.sum()) != (total := evaluate(check["total"], sizes)):
                 raise SignatureError(f"{subject} adds up to {int(tensor.sum())}, but there are {total} tokens")
+            if check.get("counts") in tensors:
+                for length, new in zip(tensor.tolist(), tensors[check["counts"]].tolist(), strict=True):
+                    if length < new:
+                        raise SignatureError(f"{subject} holds {length}, but must count the {new} new tokens too")
 
 
 def shape_of(entry: Mapping[str, Any], sizes: Mapping[str, int]) -> list[int]:

@@ -54,23 +54,27 @@ def _checks(graph: Graph) -> Iterator[dict[str, Any]]:
     declared = graph.declarations()
     for name, usage in analyse(graph).items():
         for use in usage.uses:
-            if use.whole and (name, use.role) not in seen and (check := _check(use, declared[name].type, name)):
-                seen.add((name, use.role))
-                yield {"tensor": name, "node": str(use.node), **check}
+            if use.whole and (check := _check(use, declared[name].type, name)):
+                if (key := (name, *check.items())) not in seen:
+                    seen.add(key)
+                    yield {"tensor": name, "node": str(use.node), **check}
 
 
 def _check(use: Use, type: TensorType, name: str) -> dict[str, Any] | None:
     match use.role:
         case Index(size):
             return {"role": "indices", "low": _size(-size), "high": _size(size - 1)}
-        case Lengths(total) if type.numel == use.node.inputs[3].type.numel:
+        case Lengths(total) if (lengths := use.operand(Lengths)) and type.numel == lengths.type.numel:
             return {"role": "lengths", "low": 1, "high": _size(total), "total": _size(total)}
         case Slots(blocks, block_size):
             return {"role": "slots", "high": _size(blocks * block_size - 1)}
         case ContextLengths(limit):
-            return {"role": "context lengths", "low": 1, "high": _size(limit)}
-        case BlockTable(blocks) if use.node.inputs[3].name == name:
-            _, cache, _, _, lengths = use.node.inputs
-            used = {"lengths": lengths.name, "block_size": _size(cache.shape[1])}  # later entries are not read
+            new, lengths = use.operand(Lengths), use.operand(ContextLengths)
+            counted = {"counts": new.name} if new and lengths and lengths.name == name else {}
+            return {"role": "context lengths", "low": 1, "high": _size(limit), **counted}
+        case BlockTable(blocks, block_size) if (table := use.operand(BlockTable)) and table.name == name:
+            lengths = use.operand(ContextLengths)
+            assert lengths is not None
+            used = {"lengths": lengths.name, "block_size": _size(block_size)}  # later entries are not read
             return {"role": "block tables", "low": 0, "high": _size(blocks - 1), **used}
     return None

@@ -21,6 +21,11 @@ class Use(NamedTuple):
     whole: bool
     """Every element of this integer tensor reaches the node unchanged, so the role can be checked on it."""
 
+    def operand(self, kind: type[Role]) -> Value | None:
+        """The node's operand that has this kind of role."""
+        roles = self.node.op.roles(*self.node.input_types)
+        return next((value for at, value in enumerate(self.node.inputs) if isinstance(roles.get(at), kind)), None)
+
 
 @dataclass
 class Usage:

@@ -78,6 +78,7 @@ class Sampler(Mapping[str, Tensor]):
         inputs = {name: self._make(declaration, sizes) for name, declaration in self._graph.inputs.items()}
         for name in self.with_lengths() if ragged else ():
             inputs[name] = self._ragged(name, inputs[name], sizes)
+        self._count_new_tokens(inputs, sizes)
         self._write_where_attention_reads(inputs)
         for name, declaration in self._graph.inputs.items() if negative else ():
             uses = self._usage[name].uses
@@ -144,22 +145,42 @@ class Sampler(Mapping[str, Tensor]):
             message = f"cannot make sample data for '{value.name}': {error.message}"
             raise GraphcError(message, declaration.span) from None
 
-    def _write_where_attention_reads(self, inputs: dict[str, Tensor]) -> None:
-        """As in decoding, each token goes to the last row of its context, so that a stale read shows."""
-        for name in inputs:
+    def _count_new_tokens(self, inputs: dict[str, Tensor], sizes: Mapping[str, int]) -> None:
+        """The new tokens of a sequence fit in its block table, and its context is at least as long as they are."""
+        for name, declaration in self._graph.inputs.items():
             for use in self._usage[name].uses:
-                if isinstance(use.role, BlockTable) and use.node.inputs[3].name == name:
-                    _, cache, _, _, context = use.node.inputs
-                    if context.name not in inputs or not isinstance(size := cache.shape[1], int):
-                        continue
-                    last = (inputs[context.name].long() - 1).clamp(0, inputs[name].shape[1] * size - 1)
-                    slots = inputs[name].gather(1, last[:, None] // size)[:, 0] * size + last % size
-                    for other, declaration in self._graph.inputs.items():
-                        writes = any(u.role == Slots(*cache.shape[:2]) for u in self._usage[other].uses)
-                        distinct = inputs[other].shape == torch.unique(slots).shape
-                        if writes and distinct and declaration.init is None:
-                            inputs[other] = slots.to(inputs[other].dtype)
-                    return
+                if isinstance(use.role, ContextLengths) and (new := use.operand(Lengths)) and new.name in inputs:
+                    limit, lengths = int(dims.substitute(use.role.limit, sizes)), inputs[new.name]
+                    if self._graph.inputs[new.name].init is None:
+                        room = (limit - lengths).clamp(min=0)
+                        left = (lengths - limit).clamp(min=0).sum() - (room.cumsum(0) - room)
+                        lengths.copy_(lengths.clamp(max=limit) + left.clamp(min=0).minimum(room))
+                    if declaration.init is None and inputs[name].shape == lengths.shape:
+                        inputs[name].copy_(lengths + (inputs[name].long() - 1) * (limit - lengths) // max(limit - 1, 1))
+                    break
+
+    def _write_where_attention_reads(self, inputs: dict[str, Tensor]) -> None:
+        """As in decoding, the new tokens go to the last rows of their context, so that a stale read shows."""
+        for name, tables in inputs.items():
+            for use in self._usage[name].uses:
+                if not isinstance(use.role, BlockTable) or not isinstance(size := use.role.block_size, int):
+                    continue
+                table, context, new = (use.operand(kind) for kind in (BlockTable, ContextLengths, Lengths))
+                if not (
+                    table and table.name == name and context and all(x.name in inputs for x in (context, new) if x)
+                ):
+                    continue
+                counts = inputs[new.name].long().clamp(min=0) if new else torch.ones(len(tables), dtype=torch.int64)
+                owners = torch.repeat_interleave(counts)
+                places = torch.arange(len(owners)) + (inputs[context.name] - counts.cumsum(0))[owners]
+                places = places.clamp(0, tables.shape[1] * size - 1)
+                slots = tables[owners, places // size] * size + places % size
+                for other, declaration in self._graph.inputs.items():
+                    writes = any(u.role == Slots(use.role.blocks, size) for u in self._usage[other].uses)
+                    distinct = inputs[other].shape == slots.shape == torch.unique(slots).shape
+                    if writes and distinct and declaration.init is None:
+                        inputs[other] = slots.to(inputs[other].dtype)
+                return
 
 
 class _Draw:
@@ -236,7 +257,7 @@ class _Draw:
                     return self.lengths(self.size(total))
                 case Slots(blocks, block_size):
                     return self.shuffled(self.size(blocks * block_size), -1)
-                case BlockTable(blocks):
+                case BlockTable(blocks, _):
                     return self.shuffled(self.size(blocks), None)
                 case ContextLengths(limit):
                     return self.integers(1, self.size(limit) + 1)

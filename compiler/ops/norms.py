@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import ClassVar
@@ -9,7 +10,7 @@ from typing import ClassVar
 from .. import dims
 from ..dtypes import F16
 from ..values import TensorType, Value
-from .contract.attributes import Count, Epsilon
+from .contract.attributes import Count, Epsilon, Flag
 from .contract.cases import Case, Rejects
 from .contract.checks import expect, expect_float, expect_shape
 from .contract.division import Division, first_only, other_axes
@@ -33,21 +34,27 @@ class Norm(Op):
     eps: Epsilon = 1e-5
     fittable_attribute = "eps"
 
+    @property
+    def _gain_offset(self) -> int:
+        """The gain is the weight plus this."""
+        return 0
+
     def mistakes(self, *_: TensorType) -> Iterator[Mistake]:
         for eps in (1e-3, 1e-5, 1e-6, 0.0):
             if abs(eps - self.eps) > _NEGLIGIBLE_EPS:
                 yield self.with_attributes("eps", f"eps {eps:g} instead of {self.eps:g}", eps=eps)
-        yield self.with_operands("weight", "the weight left out", lambda x, w, *rest: (x, w * 0 + 1, *rest))
+        unit = 1 - self._gain_offset
+        yield self.with_operands("weight", "the weight left out", lambda x, w, *rest: (x, w * 0 + unit, *rest))
 
 
 class _SelfNorm(Norm):
     """A norm by the statistics of `x` itself, so that `weight` sets the size of the result."""
 
     def roles(self, *_: TensorType) -> Mapping[int, Role]:
-        return {1: GAIN, 2: BIAS}
+        return {1: BIAS if self._gain_offset else GAIN, 2: BIAS}
 
     def magnitude(self, x: float, weight: float, bias: float = 0) -> float:
-        return weight
+        return math.hypot(weight, self._gain_offset)
 
 
 class TrailingNorm(_SelfNorm):
@@ -76,12 +83,15 @@ class TrailingNorm(_SelfNorm):
             def compute(torch: Torch, x: Tensor, weight: Tensor, bias: Tensor | int = 0) -> Tensor:
                 total = partial(torch.sum, dim=tuple(range(-weight.ndim, 0)), keepdim=True)
                 x = x - total(x) / weight.numel() if centres else x
-                return x / root(torch, x.square(), total, weight.numel()) * weight + bias
+                return x / root(torch, x.square(), total, weight.numel()) * (weight + self._gain_offset) + bias
 
             return compute
 
         yield from super().mistakes(*types)
-        yield self.with_operands("weight", "1 + weight as the gain", lambda x, w, *rest: (x, 1 + w, *rest))
+        if self._gain_offset:
+            yield self.with_attributes("weight", "the weight as the gain, without the 1", plus_one=False)
+        else:
+            yield self.with_operands("weight", "1 + weight as the gain", lambda x, w, *rest: (x, 1 + w, *rest))
         other = dividing_by(lambda _, squares, total, n: (total(squares) / n + self.eps).sqrt(), not self.centres)
         yield Mistake("norm", "the mean not subtracted" if self.centres else "the mean subtracted first", other)
         if self.eps > _NEGLIGIBLE_EPS:
@@ -105,26 +115,38 @@ class TrailingNorm(_SelfNorm):
 
 
 class RmsNorm(TrailingNorm):
-    """`x / sqrt(mean(x ** 2) + eps) * weight`, over the trailing axes that `weight` covers."""
+    """`x / sqrt(mean(x ** 2) + eps) * weight`, over the trailing axes that `weight` covers.
+
+    With `plus_one` the gain is `1 + weight`, and that sum is not rounded to half precision.
+    """
 
     name, operands, centres = "rms_norm", ("x", "weight"), False
+    plus_one: Flag = False
     cases = (
         Case("[n, 64]", "weight [64]"),
         Case("[n, 3, 16]", "weight [16]", eps=0.1),
         Case("[n, 2, 16]", "weight [2, 16]"),
         Case("[1, 5]", "[5]"),
+        Case("[n, 2, 32]", "weight [32]", plus_one=True),
         Rejects("[2, 8]", "[4]", error="must be [8]"),
         Rejects("[2, 8]", "[8]", epsilon=1e-6, error="did you mean 'eps'"),
     )
 
+    @property
+    def _gain_offset(self) -> int:
+        return int(self.plus_one)
+
     def compute(self, torch: Torch, x: Tensor, weight: Tensor) -> Tensor:
-        return x / (x.square().mean(tuple(range(-weight.ndim, 0)), keepdim=True) + self.eps).sqrt() * weight
+        gain = 1 + weight if self.plus_one else weight
+        return x / (x.square().mean(tuple(range(-weight.ndim, 0)), keepdim=True) + self.eps).sqrt() * gain
 
     def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        size = y.abs()
-        return _rounded_before_gain(noise, size, weight) + size * (2 * noise.step + noise.of_sum(weight.numel()) / 2)
+        size, gain = y.abs(), weight + self._gain_offset
+        return _rounded_before_gain(noise, size, gain) + size * (2 * noise.step + noise.of_sum(weight.numel()) / 2)
 
     def decompose(self, b: Builder, x: Value, weight: Value) -> Value:
+        if self.plus_one:
+            return b.cast(b(self.replace(plus_one=False), b.widen(x), b(Add(), b.widen(weight), 1)), x.dtype)
         return b.cast(self._scale(b, b.widen(x), weight), x.dtype)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ... import ops
 from ...dtypes import F32
 from ...ir import Node, Value
-from ...ops.transformer.attention import Attending
+from ...ops.transformer.attending import Attending
 from .builder import GraphBuilder, Intent
 
 

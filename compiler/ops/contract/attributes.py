@@ -63,6 +63,18 @@ def _finite(number: float) -> float:
     return number
 
 
+def _limit(convert: Callable[[Result], Any]) -> PlainValidator:
+    def positive(value: Result) -> Any:
+        if value == math.inf:
+            return None
+        if not (number := convert(_number(value))) > 0:
+            raise GraphcError(f"must be above 0, or inf for no limit, and is {number}")
+        return number
+
+    read = _reader(positive)
+    return PlainValidator(lambda source, info: None if source is None else read(source, info))
+
+
 def _word(source: object, info: ValidationInfo) -> object:
     return info.context.word(source) if info.context and isinstance(source, str) else source
 
@@ -117,6 +129,10 @@ Number = Annotated[Scalar, PlainValidator(_reader(_number)), _schema("number", "
 Float = Annotated[float, PlainValidator(_reader(lambda value: float(_number(value)))), _schema("number")]
 Finite = Annotated[Float, AfterValidator(_finite)]
 Epsilon = Annotated[Float, _at_least(0)]
+CountLimit = Annotated[int | None, _limit(as_size), _schema("integer")]
+"""A count, or `inf` for none."""
+FloatLimit = Annotated[float | None, _limit(lambda value: float(_number(value))), _schema("number")]
+"""A positive number, or `inf` for none."""
 Flag = Annotated[bool, PlainValidator(_reader(_flag)), _schema("boolean")]
 Size = Annotated[dims.Size, PlainValidator(_reader(as_size)), _schema("integer")]
 Bound = Annotated[

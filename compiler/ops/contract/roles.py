@@ -88,14 +88,15 @@ class Slots(Role):
 
 @dataclass(frozen=True)
 class BlockTable(Role):
-    """Blocks of a paged cache."""
+    """Blocks of a paged cache. The node's operand with the role `ContextLengths` says how many of them are read."""
 
     blocks: Size
+    block_size: Size
 
 
 @dataclass(frozen=True)
 class ContextLengths(Role):
-    """Lengths from 1 to this limit."""
+    """Lengths from 1 to this limit. If the node also has `Lengths`, they count those new tokens too."""
 
     limit: Size
 

@@ -3,229 +3,60 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-from ...dtypes import BOOL, F32, I64
+from ...dtypes import BOOL, I64
 from ...values import TensorType, Value
-from ..contract.attributes import Flag, Float
+from ..contract.attributes import Flag
 from ..contract.cases import Case, Rejects
-from ..contract.checks import broadcast, expect, expect_float, expect_index, expect_layout, expect_shape, fixed
+from ..contract.checks import broadcast, expect, expect_float, expect_index, expect_layout, expect_shape
 from ..contract.division import Division, aligned, head_axis
 from ..contract.mistakes import Mistake
-from ..contract.op import Builder, Op
-from ..contract.roles import Lengths, Level, Mask, Role
-from ..contract.tensors import Noise, Outputs, Tensor, Torch
+from ..contract.op import Builder
+from ..contract.roles import Lengths, Mask, Role
+from ..contract.tensors import Tensor, Torch
 from ..creation import Arange
 from ..elementwise.arithmetic import Add, Mul, Where
 from ..elementwise.logic import Equal, Greater
 from ..movement import Expand
-from ..products import Matmul, Shorten, short_formats
+from ..products import Matmul
 from ..reductions import Max, Softmax
-
-SCORE_DEVIATION = 2.0
-"""Sample data aims at scores with this spread, at which softmax is neither flat nor saturated."""
-_ABSORBING = -1e20
-_MASKING = -9000
-"""A bias below this is a mask, which hides a NaN or an infinity."""
-_SMALL_SCORE_ERROR = 0.25
-_SCORES_AT_ONCE = 1 << 23
-
-# Queries [..., H, S, D], keys and values [..., Hk, L, D], and a term to add to the scores or None.
-Problem = tuple[Tensor, Tensor, Tensor, Tensor | None]
+from .attending import SINKS, Attending, Problem, Windowed, checked_lengths, row_blocks
 
 
-class Attending(Op):
-    """`softmax(scale * q @ k.T) @ v`, where head h reads kv head `h // (H / Hk)`. Subclasses supply the layout."""
-
-    scale: Float | None = None
-    fittable_attribute, cost, never_gathers, gradient_cancels = "scale", 20, True, True
-    mixes = True
-
-    @property
-    def factor(self) -> float:
-        """The resolved scale."""
-        assert self.scale is not None
-        return self.scale
-
-    def resolve(self, q: TensorType, *_: TensorType) -> Op:
-        expect(q.rank, "q", "q must not be a scalar")
-        size = fixed(q.shape[-1], "q", "the head size")
-        expect(self.scale is None or math.isfinite(self.scale), "scale", "scale must be finite")
-        return self.replace(scale=size**-0.5 if self.scale is None else self.scale)
-
-    def _check_heads(self, q: TensorType, k: TensorType, name: str, axis: int) -> None:
-        heads, kv_heads = fixed(q.shape[1], "q", "the head count"), fixed(k.shape[axis], name, "the head count")
-        expect(heads % kv_heads == 0, name, f"the {kv_heads} heads of {name} do not divide the {heads} heads of q")
-        expect(q.shape[-1] == k.shape[-1], name, f"{name} has head size {k.shape[-1]}, but q has {q.shape[-1]}")
-
-    def _level(self, q: TensorType) -> Level:
-        unit_scores = abs(self.factor) * math.sqrt(fixed(q.shape[-1], "q", "the head size"))
-        return Level(math.sqrt(SCORE_DEVIATION / unit_scores) if unit_scores else 1.0)
-
-    def magnitude(self, q: float, k: float, v: float, *_: float) -> float:
-        # A mean of alike tokens is as large as they are. Counting on less would make the next weight so large that
-        # the mean drowns each token's own part, and deep layers would see one token many times over.
-        return v
-
-    def _problems(self, *torch_and_tensors: Any, **_: Any) -> Iterator[Problem]:
-        raise NotImplementedError
-
-    def _join(self, torch: Torch, parts: list[Tensor]) -> Tensor:
-        return torch.cat(parts, -2).transpose(0, 1)
-
-    def _weights(self, q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        scores = q * self.factor @ _per_head(k, q).mT
-        if bias is None:
-            return scores, scores.softmax(-1)
-        scores, blind = scores + bias, (bias == -math.inf).all(-1, keepdim=True)
-        if not (k.sum() + q.sum()).isfinite():
-            scores = scores.masked_fill((bias < _MASKING) & ~scores.isfinite(), -math.inf)
-        if not blind.any():
-            return scores, scores.softmax(-1)
-        return scores, scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)  # no NaN in the gradient either
-
-    def compute(self, torch: Torch, *tensors: Tensor) -> Tensor:
-        return self._solve(torch, self._problems(torch, *tensors))
-
-    def _solve(self, torch: Torch, problems: Iterator[Problem]) -> Tensor:
-        parts = [_mixed(self._weights(q, k, bias)[1], _per_head(v, q), bias) for q, k, v, bias in problems]
-        return self._join(torch, parts)
-
-    def leaking(self, torch: Torch, *tensors: Tensor) -> Tensor | None:
-        """Most kernels add the mask to the scores, and multiply the masked values by zero."""
-        if self.caches or (tensors[1].sum() + tensors[2].sum()).isfinite():
-            return None
-        parts = []
-        for q, k, v, bias in self._problems(torch, *tensors):
-            scores = q * self.factor @ _per_head(k, q).mT
-            parts.append((scores if bias is None else scores + bias).softmax(-1) @ _per_head(v, q))
-        return self._join(torch, parts)
-
-    def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, *tensors: Tensor) -> Tensor:
-        """Scores, a scaled q and the probabilities may each be rounded; this carries that to the output."""
-        parts, rounding = [], max(noise.store, noise.operand, 2 * noise.factor)
-        for q, k, v, bias in self._problems(torch, *tensors):
-            scores, weights = self._weights(q, k, bias)
-            k, v = (_per_head(x.nan_to_num(0, 0, 0), q) for x in (k, v))
-            typical = q.square() * (self.factor**2 / 2) @ k.square().mT  # of the terms of each score
-            if bias is not None:  # a bias this large absorbs a whole row of scores, and their roundings with them
-                top = bias.amax(-1, keepdim=True)
-                scores = scores - top.where((top < _ABSORBING) & (top > -math.inf), 0)
-                typical.masked_fill_(bias == -math.inf, 0)
-            per_square, squared = 2 * rounding**2 + noise.of_sum(q.shape[-1]) ** 2, weights.square()
-            if 2 * float(typical.max()) * q.shape[-1] * per_square > _SMALL_SCORE_ERROR**2:
-                moved = _far_moved(scores, ((scores.square() + typical) * per_square).sqrt()) / per_square
-            else:
-                moved = (weights * scores).nan_to_num_(0, 0, 0).square_().addcmul_(squared, typical)
-            out, v_squared = weights @ v, v.square()
-            # An error e in score j moves the output by e * p_j * (v_j - out).
-            of_scores = moved @ v_squared - 2 * out * (moved @ v) + out.square() * moved.sum(-1, keepdim=True)
-            of_sums = (squared @ v_squared + out.square()) * (rounding**2 + noise.of_sum(k.shape[-2]) ** 2)
-            parts.append((of_scores.clamp(min=0) * per_square + of_sums).sqrt())
-        return self._join(torch, parts)
-
-    def recomputing_error(self, torch: Torch, noise: Noise, *tensors: Tensor) -> Tensor:
-        """A fused kernel divides by the total of its forward pass, so the errors of its new scores do not cancel."""
-        parts = []
-        for q, k, v, bias in self._problems(torch, *tensors):
-            weights = self._weights(q, k, bias)[1]
-            sizes = (weights * (q * self.factor @ _per_head(k, q).mT)).nan_to_num_(0, 0, 0).norm(dim=-1, keepdim=True)
-            parts.append(sizes.expand(*sizes.shape[:-1], v.shape[-1]) * noise.of_sum(q.shape[-1]))
-        return self._join(torch, parts)[..., :1]
-
-    def cancelling_terms(self, weighted: Tensor, q: Tensor, k: Tensor, *_: Tensor) -> Outputs:
-        # They are two sums over a head, rounded at each step. They reach q through the keys, and k through q.
-        terms = weighted.norm(dim=-1, keepdim=True) * (self.factor * math.sqrt(weighted.shape[-1] / 4))
-        return terms * k.square().mean().sqrt(), (terms * q).square().mean().sqrt()
-
-    def mistakes(self, q: TensorType, k: TensorType, *_: TensorType) -> Iterator[Mistake]:
-        heads, size = fixed(q.shape[1], "q", "the head count"), fixed(q.shape[-1], "q", "the head size")
-        for scale in dict.fromkeys((1.0, size**-0.5, 1 / size, (heads * size) ** -0.5)):
-            if not math.isclose(scale, self.factor, rel_tol=1e-3):
-                yield self.with_attributes("scale", f"scale {scale:.3g} instead of {self.factor:.3g}", scale=scale)
-        yield self.with_attributes("scale", "every score 0, so that attention is uniform", scale=0.0)
-
-        def tiled(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Problem:
-            order = [head % k.shape[-3] for head in range(heads)]
-            return q, k[..., order, :, :], v[..., order, :, :], bias
-
-        def shortening(says: str, short: Shorten) -> Mistake:
-            return self._altered("precision", says, lambda q, k, v, bias: (short(q), short(k), short(v), bias))
-
-        yield self._altered("head order", "kv heads tiled: head h reads kv head h % Hk", tiled)
-        if q.dtype is F32:
-            yield from short_formats(shortening)
-        if q == k:
-            yield self.with_operands("operands", "q and k swapped", lambda q, k, *rest: (k, q, *rest))
-
-    def _altered(self, kind: str, says: str, change: Callable[..., Problem]) -> Mistake:
-        def compute(torch: Torch, *tensors: Tensor) -> Tensor:
-            return self._solve(torch, (change(*problem) for problem in self._problems(torch, *tensors)))
-
-        return Mistake(kind, says, compute)
-
-    def _mask_mistakes(self, causal: bool) -> Iterator[Mistake]:
-        def early(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Problem:
-            return q, k, v, bias[..., [0, *range(bias.shape[-1] - 1)]]
-
-        yield self.with_attributes("mask", "no causal mask" if causal else "a causal mask", causal=not causal)
-        if causal:
-            yield self._altered("mask", "the causal mask off by one: each token sees the next", early)
-
-
-def _far_moved(scores: Tensor, errors: Tensor) -> Tensor:
-    """The squared change of each probability. An error e in its score multiplies it by exp(e), and not 1 + e."""
-    # Its gap to the largest score also has that score's error. Without that, this is the log of expm1(2 * e) / 2.
-    of_gap = errors.hypot(errors.gather(-1, scores.argmax(-1, keepdim=True)))
-    factors = 2 * of_gap + (-(-2 * errors).expm1() / 2).log()
-    return (2 * (scores.log_softmax(-1) + factors).clamp(max=0)).exp().nan_to_num_(0, 0, 0)
-
-
-def _mixed(weights: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-    """`weights @ v`, where a NaN or an infinity in `v` reaches only the queries that see it."""
-    if bias is None or v.sum().isfinite():
-        return weights @ v
-    seen = (bias >= _MASKING).expand(weights.shape).to(v.dtype)
-    return (weights @ v).where(seen @ (~v.isfinite()).to(v.dtype) > 0, weights @ v.nan_to_num(0, 0, 0))
-
-
-def _per_head(kv: Tensor, q: Tensor) -> Tensor:
-    group = q.shape[-3] // kv.shape[-3]
-    return kv if group == 1 else kv.repeat_interleave(group, -3)
-
-
-def _row_blocks(torch: Torch, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool) -> Iterator[Problem]:
-    """The problem in blocks of queries, so that long sequences fit in memory."""
-    queries, keys = q.shape[-2], k.shape[-2]
-    step = max(1, _SCORES_AT_ONCE // (q.shape[:-2].numel() * keys))
-    for start in range(0, queries, step):
-        rows = slice(start, start + step)
-        block = None if bias is None else bias.expand(*bias.shape[:-2], queries, keys)[..., rows, :]
-        if causal:
-            future = torch.arange(keys) > torch.arange(queries)[rows, None]
-            block = torch.where(future, -math.inf, q.new_zeros(()) if block is None else block)
-        yield q[..., rows, :], k, v, block
-
-
-class Attention(Attending):
+class Attention(Windowed):
     """Attention of `q` `[T, H, D]` over `k` and `v` `[T, Hk, D]`, for sequences packed end to end.
 
     `seq_len` `[B]` holds their lengths, and `scale` defaults to `1 / sqrt(D)`. Head h reads kv head `h // (H / Hk)`.
+    `v` may have another head size. With a `window`, which needs `causal`, a query sees only that many keys, its own
+    included. `softcap` c turns each scaled score s into `c * tanh(s / c)`. For both, `inf` means none. `sinks` `[H]`
+    gives each head one more score, whose value is zero.
     """
 
-    name, operands = "attention", ("q", "k", "v", "seq_len")
+    name, operands = "attention", ("q", "k", "v", "seq_len", "sinks?")
     causal: Flag = False
     cases = (
         Case("[n, 2, 16]", "[n, 2, 16]", "[n, 2, 16]", "int32[b]"),
         Case("[n, 6, 16]", "[n, 2, 16]", "[n, 2, 16]", "int32[b]", causal=True),
         Case("[n, 2, 5]", "[n, 1, 5]", "[n, 1, 3]", "int64[b]", scale=1),
         Case("[300, 2, 32]", "[300, 2, 32]", "[300, 2, 32]", "int32[2]", causal=True),
+        Case("[n, 4, 16]", "[n, 2, 16]", "[n, 2, 16]", "int32[2]", causal=True, window=3),
+        Case("[n, 4, 16]", "[n, 2, 16]", "[n, 2, 32]", "int32[2]", "weight [4]", causal=True, window=2, softcap=3),
+        Rejects("[n, 2, 8]", "[n, 2, 8]", "[n, 2, 8]", "int32[b]", window=4, error="needs causal"),
+        Rejects("[n, 2, 8]", "[n, 2, 8]", "[n, 2, 8]", "int32[b]", softcap=0, error="must be above 0"),
+        Rejects("[n, 2, 8]", "[n, 1, 8]", "[n, 1, 8]", "int32[b]", "[1]", error="must be [2]"),
         Rejects("[n, 3, 8]", "[n, 2, 8]", "[n, 2, 8]", "int32[b]", error="do not divide"),
         Rejects("[n, 16]", "[n, 16]", "[n, 16]", "int32[b]", error="[T, H, D]"),
     )
 
-    def infer(self, q: TensorType, k: TensorType, v: TensorType, seq_len: TensorType) -> TensorType:
+    @property
+    def hides_future(self) -> bool:
+        return self.causal
+
+    def infer(
+        self, q: TensorType, k: TensorType, v: TensorType, seq_len: TensorType, sinks: TensorType | None = None
+    ) -> TensorType:
+        expect(self.window is None or self.causal, "window", "a window needs causal: true")
         expect_float(q=q, k=k, v=v)
         expect_index(seq_len=seq_len)
         expect_layout("q", q, "T", "H", "D")
@@ -234,25 +65,26 @@ class Attention(Attending):
         self._check_heads(q, k, "k", 1)
         expect_shape("k", k, (q.shape[0], *k.shape[1:]), "the tokens of q")
         expect_shape("v", v, (*k.shape[:2], *v.shape[-1:]), "k")
+        self._check_sinks(q, sinks)
         return q.with_axis(2, v.shape[2])
 
-    def _problems(self, torch: Torch, q: Tensor, k: Tensor, v: Tensor, seq_len: Tensor) -> Iterator[Problem]:
-        lengths = seq_len.tolist()
-        message = f"the lengths {lengths} must be positive and add up to the {len(q)} tokens"
-        expect(sum(lengths) == len(q) and min(lengths) > 0, "seq_len", message)
-        for sequence in zip(*(torch.split(x.transpose(0, 1), lengths, 1) for x in (q, k, v)), strict=True):
-            yield from _row_blocks(torch, sequence[0], sequence[1], sequence[2], None, self.causal)
+    def _sequences(
+        self, torch: Torch, q: Tensor, k: Tensor, v: Tensor, seq_len: Tensor, sinks: Tensor | None = None
+    ) -> Iterator[Problem]:
+        lengths = checked_lengths(seq_len, len(q))
+        for own_q, own_k, own_v in zip(*(torch.split(x.transpose(0, 1), lengths, 1) for x in (q, k, v)), strict=True):
+            yield Problem(own_q, own_k, own_v, sinks=sinks)
 
     def roles(self, q: TensorType, *_: TensorType) -> Mapping[int, Role]:
-        return {0: self._level(q), 1: self._level(q), 3: Lengths(q.shape[0])}
+        return {0: self._level(q), 1: self._level(q), 3: Lengths(q.shape[0]), 4: SINKS}
 
     def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
         yield from (*super().mistakes(*types), *self._mask_mistakes(self.causal))
         says = "the packed sequences attend to one another"
-        yield self.with_operands("sequences", says, lambda q, k, v, lengths: (q, k, v, lengths.sum()[None]))
+        yield self.with_operands("sequences", says, lambda *given: (*given[:3], given[3].sum()[None], *given[4:]))
 
-    def divisions(self, q: TensorType, k: TensorType, v: TensorType, seq_len: TensorType) -> Iterator[Division]:
-        yield Division((1, head_axis(k, 1), head_axis(v, 1), None), (1,))
+    def divisions(self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType) -> Iterator[Division]:
+        yield Division((1, head_axis(k, 1), head_axis(v, 1), *(None, 0)[: len(rest)]), (1,))
 
 
 class Sdpa(Attending):
@@ -274,6 +106,10 @@ class Sdpa(Attending):
         Rejects("[1, 2, 4, 8]", "[1, 2, 4, 8]", "[1, 2, 4, 8]", "bool[3, 4]", error="do not broadcast"),
     )
 
+    @property
+    def hides_future(self) -> bool:
+        return self.causal
+
     def infer(self, q: TensorType, k: TensorType, v: TensorType, mask: TensorType | None = None) -> TensorType:
         expect_float(q=q, k=k, v=v)
         expect_layout("q", q, "B", "H", "S", "D")
@@ -291,7 +127,7 @@ class Sdpa(Attending):
     def _problems(self, torch: Torch, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Iterator[Problem]:
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.where(mask, q.new_zeros(()), -math.inf)
-        return _row_blocks(torch, q, k, v, mask, self.causal)
+        return row_blocks(torch, Problem(q, k, v, mask), self.causal)
 
     def _join(self, torch: Torch, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts, -2)

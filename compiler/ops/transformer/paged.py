@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ...values import TensorType
+from ...dims import Size
+from ...dtypes import I64
+from ...values import Guard, TensorType, Value
 from ..contract.cases import Case, Rejects
-from ..contract.checks import expect, expect_float, expect_index, expect_layout, expect_shape
+from ..contract.checks import at_least, expect, expect_float, expect_index, expect_layout, expect_shape
 from ..contract.division import Division, head_axis
 from ..contract.mistakes import Mistake
-from ..contract.op import Op
-from ..contract.roles import BlockTable, ContextLengths, Role, Slots
-from ..contract.tensors import Tensor, Torch
-from .attention import Attending, Problem
+from ..contract.op import Builder, Op
+from ..contract.roles import BlockTable, ContextLengths, Lengths, Role, Slots
+from ..contract.tensors import Tensor, Torch, as_argument
+from ..creation import Arange
+from ..elementwise.arithmetic import Add, Sub
+from ..elementwise.logic import GreaterEqual
+from ..indexing import Gather
+from ..reductions import Cumsum, Sum
+from .attending import SINKS, Attending, Problem, Windowed, checked_lengths
 
 
 def _check_caches(k_cache: TensorType, v_cache: TensorType) -> None:
@@ -21,14 +28,39 @@ def _check_caches(k_cache: TensorType, v_cache: TensorType) -> None:
     expect_shape("v_cache", v_cache, (*k_cache.shape[:3], *v_cache.shape[-1:]), "k_cache")
 
 
-class CacheWrite(Op):
+class RowWrite(Op):
+    """Writes a row for each token to each of its caches. The operands are the rows, the caches, and the slots."""
+
+    exact, never_gathers = True, True
+
+    def compute(self, torch: Torch, *operands: Any) -> Any:
+        slots, capacity = operands[-1], operands[-2].capacity
+        last, kept = int(slots.max()), slots >= 0
+        expect(last < capacity, "slots", f"slot {last} is beyond the {capacity} rows of the cache")
+        return as_argument([operands[at].write(slots[kept], operands[i][kept]) for i, at in enumerate(self.caches)])
+
+    def roles(self, *types: TensorType) -> Mapping[int, Role]:
+        return {len(types) - 1: Slots(*types[-2].shape[:2])}
+
+    def carried(self, output: int, count: int) -> tuple[int, ...]:
+        return output, self.caches[output]
+
+    def mistakes(self, *_: TensorType) -> Iterator[Mistake]:
+        def placed(says: str, place: Callable[[Tensor, int], Tensor]) -> Mistake:
+            return self.with_operands("slots", says, lambda *given: (*given[:-1], place(given[-1], given[-2].capacity)))
+
+        yield placed("a negative slot written, at the end of the cache", lambda slots, rows: slots % rows)
+        yield placed("each row written one slot late", lambda slots, rows: slots.where(slots < 0, (slots + 1) % rows))
+        yield placed("the cache left as it was", lambda slots, rows: slots * 0 - 1)
+
+
+class CacheWrite(RowWrite):
     """Both caches `[blocks, block_size, Hk, D]`, with token t of `k` and `v` in row `slots[t]`.
 
     A negative slot is skipped.
     """
 
     name, operands = "cache_write", ("k", "v", "k_cache", "v_cache", "slots")
-    exact, never_gathers = True, True
     caches = overwritten = (2, 3)
     cases = (
         Case("[n, 2, 16]", "[n, 2, 16]", "state [3, 16, 2, 16]", "state [3, 16, 2, 16]", "int32[n]", outputs=0),
@@ -48,92 +80,162 @@ class CacheWrite(Op):
         expect_shape("v", v, (tokens, *v_cache.shape[2:]), "slots and v_cache")
         return k_cache, v_cache
 
-    def compute(self, torch: Torch, k: Tensor, v: Tensor, k_cache: Any, v_cache: Any, slots: Tensor) -> tuple[Any, Any]:
-        last = int(slots.max())
-        expect(last < k_cache.capacity, "slots", f"slot {last} is beyond the {k_cache.capacity} rows of the cache")
-        kept = slots >= 0
-        return k_cache.write(slots[kept], k[kept]), v_cache.write(slots[kept], v[kept])
-
-    def roles(self, k: TensorType, v: TensorType, k_cache: TensorType, *_: TensorType) -> Mapping[int, Role]:
-        return {4: Slots(*k_cache.shape[:2])}
-
-    def carried(self, output: int, count: int) -> tuple[int, ...]:
-        return output, output + 2
-
-    def mistakes(self, k: TensorType, v: TensorType, *_: TensorType) -> Iterator[Mistake]:
-        def placed(says: str, place: Callable[[Tensor, int], Tensor]) -> Mistake:
-            def compute(
-                torch: Torch, k: Tensor, v: Tensor, k_cache: Any, v_cache: Any, slots: Tensor
-            ) -> tuple[Any, Any]:
-                return self.compute(torch, k, v, k_cache, v_cache, place(slots, k_cache.capacity))
-
-            return Mistake("slots", says, compute)
-
-        yield placed("a negative slot written, at the end of the cache", lambda slots, rows: slots % rows)
-        yield placed("each row written one slot late", lambda slots, rows: slots.where(slots < 0, (slots + 1) % rows))
-        yield placed("the cache left as it was", lambda slots, rows: slots * 0 - 1)
-        if k == v:
+    def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
+        yield from super().mistakes(*types)
+        if types[0] == types[1]:
             yield self.with_operands("operands", "k and v swapped", lambda k, v, *rest: (v, k, *rest))
 
     def divisions(self, *_: TensorType) -> Iterator[Division]:
         yield Division((1, 1, 2, 2, None), (2, 2))
 
 
-class PagedAttention(Attending):
-    """One query `[B, H, D]` for each sequence, over the first `context_lens[b]` rows of its `block_tables[b]`."""
+class Paged(Attending):
+    """Attention over caches. The operands are q, the caches, block_tables, context_lens, and maybe seq_len."""
 
-    name, operands = "paged_attention", ("q", "k_cache", "v_cache", "block_tables", "context_lens")
-    caches, gradient_cancels = (1, 2), False
+    gradient_cancels = False
+
+    def _check_tables(self, q: TensorType, tables: TensorType, lengths: TensorType, seq_len: TensorType | None) -> None:
+        expect_index(block_tables=tables, context_lens=lengths)
+        if seq_len is None:
+            batch, source = expect_layout("q", q, "B", "H", "D")[0], "q"
+        else:
+            expect_index(seq_len=seq_len)
+            expect_layout("q", q, "T", "H", "D")
+            batch, source = expect_layout("seq_len", seq_len, "B")[0], "seq_len"
+        expect_shape("block_tables", tables, (batch, expect_layout("block_tables", tables, "B", "n")[1]), source)
+        expect_shape("context_lens", lengths, (batch,), source)
+
+    def guards(self, *types: TensorType) -> Iterator[Guard]:
+        if self._is_chunked(len(types)):
+            tokens, rows = types[0].shape[0], types[self.caches[-1] + 1].numel * types[1].shape[1]
+            message = f"the {tokens} new tokens must fit in the {rows} rows that block_tables names"
+            yield from at_least(rows, tokens, "block_tables", message)
+
+    def _read(
+        self, torch: Torch, q: Tensor, caches: Sequence[Any], tables: Tensor, lengths: Tensor, seq_len: Tensor | None
+    ) -> Iterator[list[Tensor]]:
+        """For each sequence, its queries and its rows of each cache, with the heads first."""
+        blocks, block_size = caches[0].shape[:2]
+        counts = [1] * len(q) if seq_len is None else checked_lengths(seq_len, len(q))
+        for queries, table, length in zip(torch.split(q, counts), tables.long(), lengths.tolist(), strict=True):
+            least, limit = len(queries), len(table) * block_size
+            message = f"a context length counts the new tokens, so it must be from {least} to {limit}, not {length}"
+            expect(least <= length <= limit, "context_lens", message)
+            positions = torch.arange(length)
+            used = table[positions // block_size]
+            expect(used.min() >= 0 and used.max() < blocks, "block_tables", f"a block is outside 0 to {blocks - 1}")
+            rows = (cache.read(used * block_size + positions % block_size).to(q.dtype) for cache in caches)
+            yield [x.transpose(0, 1) for x in (queries, *rows)]
+
+    def _is_chunked(self, operands: int) -> bool:
+        """Whether a node with that many operands has seq_len."""
+        return any(name.startswith("seq_len") for name in self.operands[:operands])
+
+    def roles(self, *types: TensorType) -> Mapping[int, Role]:
+        q, at, (blocks, block_size) = types[0], self.caches[-1] + 1, types[1].shape[:2]
+        tables = (BlockTable(blocks, block_size), ContextLengths(types[at].shape[1] * block_size))
+        rest = (Lengths(q.shape[0]), SINKS) if self._is_chunked(len(types)) else (SINKS,)
+        return {0: self._level(q), 1: self._level(q), **dict(enumerate((*tables, *rest), at))}
+
+    def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
+        at, chunked = self.caches[-1] + 1, self._is_chunked(len(types))
+
+        def with_lengths(says: str, change: Callable[[Tensor, Tensor, int], Tensor]) -> Mistake:
+            def operands(*given: Tensor) -> tuple[Tensor, ...]:
+                lengths, block_size = given[at + 1], given[1].shape[1]
+                new = given[at + 2] if chunked else lengths * 0 + 1
+                changed = change(lengths, new, block_size).maximum(new).clamp(max=given[at].shape[1] * block_size)
+                return *given[: at + 1], changed, *given[at + 2 :]
+
+            return self.with_operands("context", says, operands)
+
+        def in_order(*given: Tensor) -> tuple[Tensor, ...]:
+            tables = given[at][:, :1] + given[at].new_tensor(range(given[at].shape[1]))
+            return *given[:at], tables % given[1].shape[0], *given[at + 1 :]
+
+        def alone(torch: Torch, *tensors: Tensor) -> Tensor:
+            own = (
+                p._replace(k=p.k[:, -p.q.shape[1] :], v=p.v[:, -p.q.shape[1] :])
+                for p in self._sequences(torch, *tensors)
+            )
+            return self._solve(torch, (block for sequence in own for block in self._masked(torch, sequence)))
+
+        yield from super().mistakes(*types)
+        yield with_lengths("the newest token left out of the context", lambda lengths, new, size: lengths - 1)
+        yield with_lengths("the last block read to its end", lambda lengths, new, size: lengths + -lengths % size)
+        yield self.with_operands("context", "a sequence's blocks taken to be consecutive", in_order)
+        if chunked:
+            yield Mistake("context", "the cached prefix ignored: the new tokens see only one another", alone)
+            yield with_lengths("the causal mask counted from the top left", lambda lengths, new, size: new)
+            yield with_lengths("the new tokens added to context_lens again", lambda lengths, new, size: lengths + new)
+            yield self._altered("mask", "no mask on the new tokens", lambda p: p._replace(bias=None))
+            yield self._sees_next()
+
+
+class _TwoCaches(Paged, Windowed):
+    caches = (1, 2)
+
+    def infer(self, q: TensorType, k_cache: TensorType, v_cache: TensorType, *rest: TensorType) -> TensorType:
+        named = dict(zip(self.operands[3:], rest, strict=False))
+        expect_float(q=q, k_cache=k_cache, v_cache=v_cache)
+        self._check_tables(q, rest[0], rest[1], named.get("seq_len"))
+        _check_caches(k_cache, v_cache)
+        self._check_heads(q, k_cache, "k_cache", 2)
+        self._check_sinks(q, named.get("sinks?"))
+        return q.with_axis(2, v_cache.shape[3])
+
+    def _sequences(self, torch: Torch, q: Tensor, k_cache: Any, v_cache: Any, *rest: Tensor) -> Iterator[Problem]:
+        named = dict(zip(self.operands[3:], rest, strict=False))
+        for own_q, k, v in self._read(torch, q, (k_cache, v_cache), rest[0], rest[1], named.get("seq_len")):
+            yield Problem(own_q, k, v, sinks=named.get("sinks?"))
+
+    def divisions(self, *types: TensorType) -> Iterator[Division]:
+        rest = (0 if name == "sinks?" else None for name in self.operands[3 : len(types)])
+        yield Division((1, head_axis(types[1], 2), head_axis(types[2], 2), *rest), (1,))
+
+
+class PagedAttention(_TwoCaches):
+    """One query `[B, H, D]` for each sequence, over the first `context_lens[b]` rows of its `block_tables[b]`.
+
+    `window`, `softcap` and `sinks` are those of `attention`. The query belongs to the last of those rows.
+    """
+
+    name, operands = "paged_attention", ("q", "k_cache", "v_cache", "block_tables", "context_lens", "sinks?")
     cases = (
         Case("[b, 4, 16]", "state [12, 16, 2, 16]", "state [12, 16, 2, 16]", "int32[b, 3]", "int32[b]"),
         Case("[b, 2, 32]", "[24, 16, 2, 32]", "[24, 16, 2, 32]", "int64[b, n]", "int64[b]", scale=0.3),
         Case("[b, 2, 5]", "[9, 3, 1, 5]", "[9, 3, 1, 4]", "int32[b, 2]", "int32[b]"),
+        Case("[b, 4, 16]", *["[9, 16, 2, 16]"] * 2, "int32[b, 3]", "int32[b]", window=5),
+        Case("[b, 4, 16]", *["[9, 16, 2, 16]"] * 2, "int32[b, 3]", "int32[b]", "weight [4]", window=20, softcap=3),
         Rejects("[b, 2, 8]", "[4, 4, 2, 8]", "[4, 4, 2, 8]", "int32[b, 2]", "int32[n]", error="must be [b]"),
+        Rejects("[b, 2, 8]", *["[4, 4, 2, 8]"] * 2, "int32[b, 2]", "int32[b]", window=0, error="must be above 0"),
     )
 
-    def infer(
-        self, q: TensorType, k_cache: TensorType, v_cache: TensorType, tables: TensorType, lengths: TensorType
-    ) -> TensorType:
-        expect_float(q=q, k_cache=k_cache, v_cache=v_cache)
-        expect_index(block_tables=tables, context_lens=lengths)
-        batch, _, _ = expect_layout("q", q, "B", "H", "D")
-        _check_caches(k_cache, v_cache)
-        self._check_heads(q, k_cache, "k_cache", 2)
-        expect_shape("block_tables", tables, (batch, expect_layout("block_tables", tables, "B", "n")[1]), "q")
-        expect_shape("context_lens", lengths, (batch,), "q")
-        return q.with_axis(2, v_cache.shape[3])
 
-    def _problems(
-        self, torch: Torch, q: Tensor, k_cache: Any, v_cache: Any, tables: Tensor, lengths: Tensor
-    ) -> Iterator[Problem]:
-        blocks, block_size = k_cache.shape[:2]
-        for query, table, length in zip(q, tables.long(), lengths.tolist(), strict=True):
-            limit = len(table) * block_size
-            expect(0 < length <= limit, "context_lens", f"a context length must be from 1 to {limit}, not {length}")
-            positions = torch.arange(length)
-            used = table[positions // block_size]
-            expect(used.min() >= 0 and used.max() < blocks, "block_tables", f"a block is outside 0 to {blocks - 1}")
-            k, v = (cache.read(used * block_size + positions % block_size).to(q.dtype) for cache in (k_cache, v_cache))
-            yield query[:, None], k.transpose(0, 1), v.transpose(0, 1), None
+class ExtendAttention(_TwoCaches):
+    """Causal attention of several new tokens of each sequence, packed in `q` `[T, H, D]`, over the paged caches.
 
-    def roles(self, q: TensorType, cache: TensorType, _: TensorType, tables: TensorType, *rest: Any) -> dict[int, Role]:
-        limit = ContextLengths(tables.shape[1] * cache.shape[1])
-        return {0: self._level(q), 1: self._level(q), 3: BlockTable(cache.shape[0]), 4: limit}
+    `seq_len` `[B]` counts the new tokens. They are already in the caches, as the last of the `context_lens[b]` rows.
+    `window`, `softcap` and `sinks` are those of `attention`.
+    """
 
-    def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
-        def short(q: Tensor, k: Any, v: Any, tables: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-            return q, k, v, tables, (lengths - 1).clamp(min=1)
+    name = "extend_attention"
+    operands = ("q", "k_cache", "v_cache", "block_tables", "context_lens", "seq_len", "sinks?")
+    cases = (
+        Case("[n, 4, 16]", *["[12, 16, 2, 16]"] * 2, "int32[b, 3]", "int32[b]", "int32[b]"),
+        Case("[n, 2, 5]", "[9, 3, 1, 5]", "[9, 3, 1, 4]", "int64[b, n]", "int64[b]", "int64[b]", scale=0.3, window=4),
+        Case("[n, 4, 16]", *["[9, 16, 2, 16]"] * 2, "int32[b, 3]", *["int32[b]"] * 2, "[4]", window=20, softcap=3),
+        Rejects("[n, 2, 8]", *["[4, 4, 2, 8]"] * 2, "int32[n, 2]", "int32[n]", "int32[b]", error="must be [b, 2]"),
+    )
 
-        def whole_blocks(q: Tensor, k: Any, v: Any, tables: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-            return q, k, v, tables, lengths + -lengths % k.shape[1]
+    def decompose(self, b: Builder, q: Value, k_cache: Value, v_cache: Value, *rest: Value) -> Value:
+        paged = PagedAttention(scale=self.scale, window=self.window, softcap=self.softcap)
+        return b(paged, q, k_cache, v_cache, *per_token(b, q.shape[0], *rest[:3]), *rest[3:])
 
-        def in_order(q: Tensor, k: Any, v: Any, tables: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-            return q, k, v, (tables[:, :1] + tables.new_tensor(range(tables.shape[1]))) % k.shape[0], lengths
 
-        yield from super().mistakes(*types)
-        yield self.with_operands("context", "the newest token left out of the context", short)
-        yield self.with_operands("context", "the last block read to its end", whole_blocks)
-        yield self.with_operands("context", "a sequence's blocks taken to be consecutive", in_order)
-
-    def divisions(self, q: TensorType, k_cache: TensorType, v_cache: TensorType, *_: TensorType) -> Iterator[Division]:
-        yield Division((1, head_axis(k_cache, 2), head_axis(v_cache, 2), None, None), (1,))
+def per_token(b: Builder, tokens: Size, tables: Value, lengths: Value, seq_len: Value) -> tuple[Value, Value]:
+    """A block table and a context length for each new token, as if it were a sequence of its own."""
+    places, ends = b(Arange(stop=tokens, dtype=I64)), b(Cumsum(axis=0), b.cast(seq_len, I64))
+    owners = b(Sum(axes=(1,)), b.cast(b(GreaterEqual(), b.reshape(places, tokens, 1), ends), I64))
+    shifts = b(Add(), b(Sub(), b.cast(lengths, I64), ends), 1)
+    return b(Gather(), tables, owners), b.cast(b(Add(), b(Gather(), shifts, owners), places), lengths.dtype)

@@ -24,6 +24,7 @@ class Rope(Op):
     """Each head of `q` and `k` (`[T, H * D]` or `[T, H, D]`) rotated by `cos` and `sin` (`[T, D]`, may be float32).
 
     With `half`, a row of the tables holds the angles and then the same again; with `interleaved`, each twice running.
+    A `[T, H, D]` may be wider than the tables. Then the first columns of each head are rotated, and the rest pass.
     """
 
     name, operands, never_gathers = "rope", ("q", "k", "cos", "sin"), True
@@ -35,6 +36,9 @@ class Rope(Op):
         Case("[n, 2, 32]", "[n, 64]", "float32[n, 32]", "float32[n, 32]", outputs=2),
         Case("[n, 3, 6]", "[n, 2, 6]", "[n, 6]", "[n, 6]", outputs=2),
         Case("[n, 8]", "[n, 4]", "[n, 4]", "[n, 4]", style="interleaved", outputs=2),
+        Case("[n, 4, 32]", "[n, 2, 32]", "[n, 16]", "[n, 16]", outputs=2),
+        Case("[n, 2, 7]", "[n, 1, 4]", "[n, 4]", "[n, 4]", style="interleaved", outputs=2),
+        Rejects("[n, 2, 4]", "[n, 2, 4]", "[n, 8]", "[n, 8]", outputs=2, error="at least 8"),
         Rejects("[n, 32]", "[n, 32]", "[64, 16]", "[64, 16]", outputs=2, error="gather"),
     )
 
@@ -43,16 +47,28 @@ class Rope(Op):
         expect_float(cos=cos, sin=sin)
         expect(cos.dtype in (q.dtype, F32), "cos", f"cos and sin must be {q.dtype} or float32, and are {cos.dtype}")
         rows, width = expect_layout("cos", cos, "T", "D")
-        expect(fixed(width, "cos", "the head size") % 2 == 0, "cos", f"the head size must be even, and is {width}")
+        size = fixed(width, "cos", "the head size")
+        expect(size % 2 == 0, "cos", f"the head size must be even, and is {width}")
         expect_shape("sin", sin, cos.shape, "cos")
         for name, x in (("q", q), ("k", k)):
-            heads = (x.rank == 2 and x.shape[1] % width == 0) or (x.rank == 3 and x.shape[2] == width)
-            expect(heads, name, f"{name} must be [T, H * {width}] or [T, H, {width}], and has shape {list(x.shape)}")
+            heads = x.shape[1] % size == 0 if x.rank == 2 else x.rank == 3 and fixed(x.shape[2], name, "D") >= size
+            message = f"{name} must be [T, H * {width}], or [T, H, D] with D at least {width}"
+            expect(heads, name, f"{message}, and has shape {list(x.shape)}")
             message = f"{name} has {x.shape[0]} tokens, but cos has {rows} rows; gather or slice the tables first"
             expect(x.shape[0] == rows, "cos", message)
         return q, k
 
-    def _terms(self, torch: Torch, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    @staticmethod
+    def is_partial(q: TensorType | Value, k: TensorType | Value, cos: TensorType | Value, *_: object) -> bool:
+        """Whether some columns of a head pass unrotated."""
+        return any(x.rank == 3 and x.shape[2] != cos.shape[1] for x in (q, k))
+
+    def _terms(self, torch: Torch, x: Tensor, cos: Tensor, sin: Tensor, passed: float = 1) -> tuple[Tensor, Tensor]:
+        """The two terms of the result. The columns that are not rotated are in the first, times `passed`."""
+        if x.ndim == 3 and x.shape[2] > (width := cos.shape[1]):
+            straight, crossed = self._terms(torch, x[..., :width], cos, sin)
+            rest = x[..., width:]
+            return torch.cat((straight, rest * passed), 2), torch.cat((crossed, torch.zeros_like(rest)), 2)
         heads = x.reshape(len(x), -1, cos.shape[1])
         if self.style == "half":
             first, second = heads.chunk(2, -1)
@@ -68,10 +84,13 @@ class Rope(Op):
         self, torch: Torch, noise: tuple[Noise, ...], y: Outputs, q: Tensor, k: Tensor, *tables: Tensor
     ) -> Outputs:
         rounding = 1.4 * max(noise[0].store, noise[0].operand)  # the tables and both products may be rounded
-        return tuple(torch.hypot(*self._terms(torch, x, *tables)) * rounding for x in (q, k))
+        passed, (cos, sin) = noise[0].operand / (rounding or 1), tables
+        return tuple(torch.hypot(*self._terms(torch, x, cos, sin, passed)) * rounding for x in (q, k))
 
     def decompose(self, b: Builder, q: Value, k: Value, cos: Value, sin: Value) -> list[Value]:
         tokens, width = cos.shape
+        if self.is_partial(q, k, cos):
+            return self._on_first_columns(b, q, k, cos, sin)
         pairs, axis = ((2, width // 2), 2) if self.style == "half" else ((width // 2, 2), 3)
         cos, sin = (b.reshape(b.cast(table, q.dtype.wide), tokens, 1, *pairs) for table in (cos, sin))
         results = []
@@ -83,13 +102,24 @@ class Rope(Op):
             results.append(b.cast(b.reshape(rotated, *x.shape), x.dtype))
         return results
 
+    def _on_first_columns(self, b: Builder, q: Value, k: Value, cos: Value, sin: Value) -> list[Value]:
+        width = cos.shape[1]
+        parts = [
+            b.apply(Split(axis=2, sizes=(width, x.shape[2] - width), parts=2), x)
+            if self.is_partial(x, x, cos)
+            else (x,)
+            for x in (q, k)
+        ]
+        rotated = b.apply(self, parts[0][0], parts[1][0], cos, sin)
+        return [b(Concat(axis=2), x, *rest) if rest else x for x, (_, *rest) in zip(rotated, parts, strict=True)]
+
     def roles(self, *_: TensorType) -> Mapping[int, Role]:
         return {2: Angles("cos", self.style), 3: Angles("sin", self.style)}
 
     def carried(self, output: int, count: int) -> Iterable[int]:
         return (output,)
 
-    def mistakes(self, *_: TensorType) -> Iterator[Mistake]:
+    def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
         other = self.replace(style="interleaved" if self.style == "half" else "half")
 
         def with_its_tables(torch: Torch, q: Tensor, k: Tensor, *tables: Tensor) -> Outputs:
@@ -97,6 +127,13 @@ class Rope(Op):
                 return other.compute(torch, q, k, *(t.chunk(2, 1)[0].repeat_interleave(2, 1) for t in tables))
             return other.compute(torch, q, k, *(t[:, ::2].repeat(1, 2) for t in tables))
 
+        def last_columns(torch: Torch, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Outputs:
+            shifts = [cos.shape[1] if x.ndim == 3 else 0 for x in (q, k)]
+            rotated = self.compute(torch, q.roll(shifts[0], -1), k.roll(shifts[1], -1), cos, sin)
+            return tuple(x.roll(-shift, -1) for x, shift in zip(rotated, shifts, strict=True))
+
+        if self.is_partial(*types):
+            yield Mistake("rope part", "the last columns of each head rotated instead of the first", last_columns)
         yield Mistake("rope style", f"{other.style} rope instead of {self.style}", with_its_tables)
         yield Mistake("rope style", f"{other.style} rope, on tables laid out for {self.style}", other.compute)
         yield self.with_operands("rope sign", "rope with its sign flipped", lambda q, k, cos, sin: (q, k, cos, -sin))

@@ -9,7 +9,7 @@ from typing import Any
 from ...dims import Shape, Size
 from ...dtypes import DType
 from ...ir import Node
-from ...ops.transformer.attention import Attending
+from ...ops.transformer.attending import Attending
 from .python import Namer, call, number
 
 
