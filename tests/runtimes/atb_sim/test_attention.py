@@ -20,8 +20,8 @@ def attention(q, k, v, bias=0.0):
     return torch.stack(results, 1)
 
 
-def make_qkv(queries, keys, dtype=F16):
-    return [torch.randn(shape).to(dtype) for shape in ((queries, 4, 8), (keys, 2, 8), (keys, 2, 6))]
+def make_qkv(queries, keys, dtype=F16, value_size=6):
+    return [torch.randn(shape).to(dtype) for shape in ((queries, 4, 8), (keys, 2, 8), (keys, 2, value_size))]
 
 
 def causal(size, blocked=-torch.inf):
@@ -109,9 +109,9 @@ def test_only_the_default_float16_kernel_overflows(run_op, kernel, is_finite):
     assert y.isfinite().all() == is_finite
 
 
-def make_paged(queries, dtype):
+def make_paged(queries, dtype, value_size=6):
     """Two sequences of 20 and 5 tokens in scattered blocks, with NaN in every unused slot."""
-    q, k, v = make_qkv(queries, 25, dtype)
+    q, k, v = make_qkv(queries, 25, dtype, value_size)
     caches = [torch.full((4, 16, *rows.shape[1:]), torch.nan, dtype=dtype) for rows in (k, v)]
     for cache, rows in zip(caches, (k, v), strict=True):
         cache[3], cache[0, :4], cache[2, :5] = rows[:16], rows[16:20], rows[20:]
@@ -130,9 +130,17 @@ def test_paged_decoding(check, dtype, mask_type, shape):
     check("PagedAttention", {**HEADS, "maskType": f"MASK_TYPE_{mask_type}"}, inputs + masks, [4], torch.cat(parts))
 
 
+def test_a_latent_cache_gives_its_first_columns_as_the_values(check):
+    q, k, _, (_, cache, _, *tables) = make_paged(2, BF16)
+    k = k[:, [0, 0]]
+    expected = torch.cat([attention(q[:1], k[:20], k[:20, :, :5]), attention(q[1:], k[20:], k[20:, :, :5])])
+    params = {**HEADS, "kvHeadNum": 1, "mlaVHeadSize": 5}
+    check("PagedAttention", params, [q, cache[:, :, :1].contiguous(), *tables], [3], expected)
+
+
 @pytest.mark.parametrize("mask_type", ["NORM", "SPEC"])
 def test_paged_attention_with_several_queries(check, mask_type):
-    q, k, v, inputs = make_paged(5, F16)
+    q, k, v, inputs = make_paged(5, F16, value_size=8)
     mask = causal(20) if mask_type == "NORM" else causal(20)[[17, 18, 19, 3, 4]]
     parts = [attention(q[:3], k[:20], v[:20], causal(20)[17:]), attention(q[3:], k[20:], v[20:], causal(5)[3:])]
     params = {**HEADS, "maskType": f"MASK_TYPE_{mask_type}", "calcType": "CALC_TYPE_SPEC"}

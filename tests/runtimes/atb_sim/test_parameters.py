@@ -51,6 +51,9 @@ REFUSED = [
     ("SelfAttention", {**PREFILL, "maskType": 1}, "would be read as"),
     ("SelfAttention", {**PREFILL, "kvcacheCfg": "K_BYPASS_V_BYPASS"}, "PA_ENCODER"),
     ("PagedAttention", {"headNum": 2, "calcType": "CALC_TYPE_SPEC"}, "needs MASK_TYPE_NORM"),
+    ("PagedAttention", {"headNum": 2, "mlaVHeadSize": 512}, "kvHeadNum 1"),
+    ("PagedAttention", {"headNum": 1, "mlaVHeadSize": 577}, "0 to 576"),
+    ("PagedAttention", {"headNum": 1, "mlaVHeadSize": 8, "maskType": "MASK_TYPE_ALIBI"}, "does not go with"),
 ]
 
 NOT_COVERED = [
@@ -61,7 +64,7 @@ NOT_COVERED = [
     ("Elewise", {"elewiseType": "ELEWISE_QUANT"}),
     ("SelfAttention", {"headNum": 2}),
     ("SelfAttention", {**PREFILL, "inputLayout": "TYPE_BNSD"}),
-    ("PagedAttention", {"headNum": 2, "mlaVHeadSize": 512}),
+    ("SelfAttention", {**PREFILL, "mlaVHeadSize": 512}),
     ("ReshapeAndCache", {"compressType": "COMPRESS_TYPE_KVHEAD"}),
 ]
 

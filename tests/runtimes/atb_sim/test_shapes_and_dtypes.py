@@ -12,6 +12,8 @@ MASKED = {**PREFILL, "maskType": "MASK_TYPE_NORM"}
 COMPRESSED = {**PREFILL, "maskType": "MASK_TYPE_NORM_COMPRESS"}
 QKV = "f16:5x2x8 f16:5x2x8 f16:5x2x8"
 DECODE = {"headNum": 2}
+SEVERAL = {**DECODE, "calcType": "CALC_TYPE_SPEC", "maskType": "MASK_TYPE_SPEC"}
+LATENT = {**DECODE, "kvHeadNum": 1, "mlaVHeadSize": 512}
 PAGED = "f16:1x2x8 f16:3x16x2x8 f16:3x16x2x8"
 CACHES = "f16:2x1x8 f16:2x1x4 f16:2x3x1x8 f16:2x3x1x4"
 TABLES = "f16:2x16 f16:2x16 i32:1"
@@ -107,6 +109,8 @@ ACCEPTED = [
     ("PagedAttention", DECODE, paged(128, 128, 128) + " -> f16:1x2x128"),
     ("PagedAttention", DECODE, paged(256, 256, 256) + " -> f16:1x2x256"),
     ("PagedAttention", DECODE, paged(128, 576, 512) + " -> f16:1x2x512"),
+    ("PagedAttention", LATENT, "f16:1x2x576 f16:1x128x1x576 i32:1x1 i32:1=1* -> f16:1x2x512"),
+    ("PagedAttention", SEVERAL, paged(64, 256, 256) + " f16:1x1 i32:1=1* -> f16:1x2x256"),
 ]
 
 REFUSED = [
@@ -185,6 +189,11 @@ REFUSED = [
     ("PagedAttention", DECODE, paged(144, 128, 128), "16384"),
     ("PagedAttention", DECODE, paged(80, 256, 256), "multiple of 128"),
     ("PagedAttention", DECODE, paged(256, 512, 512), "at most 128"),
+    ("PagedAttention", LATENT, "f16:1x2x576 f16:1x256x1x576 i32:1x1 i32:1=1*", "at most 128"),
+    ("PagedAttention", LATENT, "f16:1x2x64 f16:1x16x1x64 i32:1x1 i32:1=1*", "more than the head size"),
+    ("PagedAttention", SEVERAL, paged(16, 8, 6) + " f16:1x1 i32:1=1*", "equal head sizes"),
+    ("PagedAttention", SEVERAL, paged(16, 272, 272) + " f16:1x1 i32:1=1*", "at most 256"),
+    ("PagedAttention", SEVERAL, paged(128, 256, 256) + " f16:1x1 i32:1=1*", "16384"),
 ]
 
 SILENTLY_WRONG = [
@@ -202,6 +211,15 @@ SILENTLY_WRONG = [
     ("ReshapeAndCache", {}, f"{CACHES} i32:2=0,6 -> @2 @3", "beyond the cache"),
     ("PagedAttention", DECODE, f"{PAGED} i32:1x1=3 i32:1=1* -> f16:1x2x8", "block ids"),
     ("PagedAttention", DECODE, f"{PAGED} i32:1x1 i32:1=17*", "maxBlocks"),
+    ("PagedAttention", {**DECODE, "maskType": "MASK_TYPE_NORM"}, f"{PAGED} i32:1x1 i32:1=2* f16:1x2x2", "one row"),
+    ("PagedAttention", SEVERAL, f"{PAGED} i32:1x1 i32:1=0* f16:1x2 i32:1=1*", "counts the new tokens"),
+    (
+        "PagedAttention",
+        SEVERAL,
+        "bf16:2x2x8 " + "bf16:1x16x2x8 " * 2 + "i32:1x1 i32:1=2* bf16:2x2=0,1,0,0 i32:1=2* -> bf16:2x2x8",
+        "must block them",
+    ),
+    ("SelfAttention", {**MASKED, "isTriuMask": 1}, "f16:129x2x192 " * 3 + "f16:128x128 i32:1=129*", "full mask"),
 ]
 
 

@@ -11,6 +11,9 @@ from ..params import UNDEFINED_DTYPE, Params
 # For a range of query rows, what is added to the scores: [rows, keys], or [heads, rows, keys].
 Bias = Callable[[slice], torch.Tensor]
 
+# An additive entry at or below this counts as blocking where a mask has to be causal.
+BLOCKED = -1000.0
+
 # Scores are made for a few query rows at a time, to bound the memory that a long sequence takes.
 _SCORE_ELEMENTS = 1 << 20
 _MIN_ROWS = 64
@@ -67,7 +70,6 @@ def expect_plain_attention(params: Params) -> None:
     params.expect_off("inputLayout", ("TYPE_BSND",), ("TYPE_BNSD",))
     for key, is_set in (
         ("outDataType", params.dtype("outDataType") != UNDEFINED_DTYPE),
-        ("mlaVHeadSize", params.integer("mlaVHeadSize", 0) != 0),
         ("batchRunStatusEnable", params.flag("batchRunStatusEnable", False)),
     ):
         if is_set:

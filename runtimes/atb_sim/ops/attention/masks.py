@@ -7,15 +7,13 @@ import torch
 from ...descriptors import Descriptor
 from ...errors import require, require_unchecked, warn
 from ..base import require_rank
-from .checks import Bias
+from .checks import BLOCKED, Bias
 
 MASK_TYPES = ("UNDEFINED", "NORM", "ALIBI", "NORM_COMPRESS", "ALIBI_COMPRESS", "ALIBI_COMPRESS_SQRT")
 
 _TILE = 128
 _ALIBI_TILE = 256
 _BLOCKING_FACTOR = -3e38
-# An additive entry at or below this counts as blocking when a mask is promised to be causal.
-_BLOCKED = -1000.0
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Masking:
     def has_slopes(self) -> bool:
         return self.kind.startswith("ALIBI_COMPRESS")
 
-    def check(self, mask: Descriptor, sequences: int, heads: int, longest: int) -> None:
+    def check(self, mask: Descriptor, sequences: int, heads: int, head_size: int, longest: int) -> None:
         if self.has_slopes:
             per_head = mask.rank == 3 and mask.shape[0] == heads and mask.shape[1] >= longest
             require(
@@ -55,6 +53,11 @@ class Masking:
             )
         rows, columns = mask.shape[-2:]
         if self.is_causal and self.kind != "ALIBI" and columns == _TILE and rows >= _TILE:
+            require_unchecked(
+                longest <= _TILE or not 128 < head_size <= 192,
+                f"at head sizes from 129 to 192 the 128 x 128 causal tile lets some queries see later keys, so a "
+                f"sequence of {longest} tokens needs a full mask; the head size is {head_size}",
+            )
             return  # the causal tile serves any length
         require_unchecked(rows == columns, f"the mask must be square; got {mask}")
         require(columns >= longest, f"the mask must cover the longest sequence, of {longest} tokens; got {mask}")
@@ -83,7 +86,7 @@ class Masking:
         past_is_kept = (bias == 0) | (self.kind == "ALIBI")
         blocking = "-inf or a large negative value" if factor == 1.0 else "1 (bfloat16 and high precision take 0/1)"
         require_unchecked(
-            torch.where(future, bias <= _BLOCKED, past_is_kept).all(),
+            torch.where(future, bias <= BLOCKED, past_is_kept).all(),
             f"isTriuMask 1 promises a causal mask, which blocks just the entries above the diagonal with {blocking}",
         )
 

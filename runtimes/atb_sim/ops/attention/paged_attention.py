@@ -15,7 +15,7 @@ from ..base import (
     require_rank,
 )
 from ..params import Params
-from .checks import Bias, Heads, expect_plain_attention
+from .checks import BLOCKED, Bias, Heads, expect_plain_attention
 
 
 class PagedAttention(Op):
@@ -34,10 +34,21 @@ class PagedAttention(Op):
         params.flag("hasQuantOffset", False)
         params.expect_off("compressType", ("COMPRESS_TYPE_UNDEFINED",), ("COMPRESS_TYPE_KVHEAD",))
         expect_plain_attention(params)
-        self.input_count = 5 + self.has_mask + self.has_query_lengths
-        self.host_inputs = (4, 6) if self.has_query_lengths else (4,)
+        # With a latent size there is one cache, and a row's value is the first columns of its key.
+        self.latent_size = params.integer("mlaVHeadSize", 0)
+        require(0 <= self.latent_size <= 576, f"mlaVHeadSize must be from 0 to 576; got {self.latent_size}")
+        if self.latent_size:
+            require(self.heads.key == 1, f"mlaVHeadSize needs kvHeadNum 1; got {self.heads.key} key heads")
+            require(self.mask_type != "ALIBI", "mlaVHeadSize does not go with MASK_TYPE_ALIBI")
+        contexts = 3 if self.latent_size else 4
+        self.input_count = contexts + 1 + self.has_mask + self.has_query_lengths
+        self.host_inputs = (contexts, contexts + 2) if self.has_query_lengths else (contexts,)
 
     def infer(self, inputs: Descriptors) -> Descriptors:
+        if self.latent_size:
+            cache = inputs[1]
+            require(self.latent_size <= cache.shape[-1], f"mlaVHeadSize is more than the head size of {cache}")
+            inputs = [*inputs[:2], Descriptor((*cache.shape[:-1], self.latent_size), cache.dtype), *inputs[2:]]
         q, key_cache, value_cache, tables, contexts = inputs[:5]
         require_dtype(q, HALVES, "q")
         require_one_dtype([q, key_cache, value_cache, *inputs[5 : 5 + self.has_mask]], "q, the caches and any mask")
@@ -57,7 +68,12 @@ class PagedAttention(Op):
         counts = [1] * sequences
         if self.has_query_lengths:
             require(inputs[-1].shape == (sequences,), f"qLens needs one entry per sequence; got {inputs[-1]}")
+            _check_several_queries(key_cache, value_cache)
             counts = host_lengths(inputs[-1], "qLens")
+            require_unchecked(
+                all(count <= length for count, length in zip(counts, lengths, strict=True)),
+                f"contextLens counts the new tokens, so it cannot be below qLens; got {lengths} and {counts}",
+            )
             require_unchecked(
                 min(counts) >= 0 and sum(counts) == q.shape[0],
                 f"qLens must hold lengths that sum to the {q.shape[0]} tokens of q; got {counts}",
@@ -95,6 +111,8 @@ class PagedAttention(Op):
             wanted = f"[1 or more, L] or [{sequences}, 1 or more, L]"
         require(fits, f"a MASK_TYPE_{self.mask_type} mask must be {wanted}; got {mask}")
         require(mask.shape[-1] >= max(lengths), f"the mask must cover the longest context, {max(lengths)}; got {mask}")
+        if mask.rank > 2 and not self.has_query_lengths:
+            require_unchecked(mask.shape[-2] == 1, f"a decoding mask has one row for each sequence; got {mask}")
         if self.mask_type == "NORM":
             require_unchecked(
                 mask.shape[-2] == 1 or mask.shape[-2] >= max(counts),
@@ -102,6 +120,8 @@ class PagedAttention(Op):
             )
 
     def launch(self, inputs: Tensors, outputs: Tensors) -> None:
+        if self.latent_size:
+            inputs = [*inputs[:2], inputs[1][..., : self.latent_size], *inputs[2:]]
         q, key_cache, value_cache, tables, contexts = inputs[:5]
         block_count, block_size = key_cache.shape[:2]
         counts = inputs[-1].tolist() if self.has_query_lengths else [1] * len(q)
@@ -126,10 +146,23 @@ class PagedAttention(Op):
             mask = mask[sequence if len(mask) > 1 else 0]
         if self.mask_type == "SPEC":
             mask = mask[queries]
-        elif self.has_query_lengths and count <= length <= mask.shape[-2]:
+        elif self.has_query_lengths and mask.shape[-2] == mask.shape[-1]:
             mask = mask[length - count : length]  # a row per position, and the queries are the last positions
         chosen = mask[..., :count, :length].expand(*mask.shape[:-2], count, length)
+        if self.has_query_lengths:
+            future = torch.ones(count, length, dtype=torch.bool).triu(length - count + 1)
+            require_unchecked(
+                (chosen[future] <= BLOCKED).all(),
+                "CALC_TYPE_SPEC skips keys that come after a query, so the mask must block them with a large "
+                f"negative value, in bfloat16 too; it does not in sequence {sequence}",
+            )
         return lambda rows: chosen[..., rows, :]
+
+
+def _check_several_queries(key_cache: Descriptor, value_cache: Descriptor) -> None:
+    block_size, size, found = key_cache.shape[1], key_cache.shape[3], f"got {key_cache} and {value_cache}"
+    require(size == value_cache.shape[3] <= 256, f"CALC_TYPE_SPEC needs equal head sizes of at most 256; {found}")
+    require(size * block_size <= 16384, f"with CALC_TYPE_SPEC, head size times blockSize is at most 16384; {found}")
 
 
 def _check_block_size(block_size: int, key_size: int, value_size: int) -> None:

@@ -28,6 +28,8 @@ class SelfAttention(Op):
         require(cache_use == "K_CACHE_V_CACHE", "kvcacheCfg K_BYPASS_V_BYPASS does not go with PA_ENCODER")
         require(not (has_mask and params.raw("inputLayout", None) == "TYPE_BNSD"), "TYPE_BNSD takes no mask")
         expect_plain_attention(params)
+        if params.integer("mlaVHeadSize", 0):
+            raise NotSimulatedError("SelfAttention with mlaVHeadSize set")
 
         self.is_high_precision = kernel == "KERNELTYPE_HIGH_PRECISION"
         self.masking = Masking(mask_type, bool(is_causal)) if has_mask else None
@@ -60,7 +62,8 @@ class SelfAttention(Op):
         )
 
         if self.masking is not None:
-            self.masking.check(inputs[3], sequences, self.heads.query, max(values))
+            head_size = q.count // q.shape[0] // self.heads.query
+            self.masking.check(inputs[3], sequences, self.heads.query, head_size, max(values))
         if self.has_slopes:
             require_dtype(inputs[-1], (F32,), "slopes")
             require(inputs[-1].count == self.heads.query, f"slopes needs one entry per head; got {inputs[-1]}")
