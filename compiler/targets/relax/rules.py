@@ -10,6 +10,7 @@ from ...ir import Node
 from ...ops.internal import Assign, Copy
 from ...ops.reductions import Reduction
 from ...ops.spatial.windows import Pool2d
+from ...ops.transformer.attending import Windowed
 from ..codegen.context import Context
 from ..codegen.python import call, listed, number, quote
 from .fusion import Fused, GatedLinear
@@ -121,6 +122,16 @@ def lower_cache_write(c: Context, op: ops.CacheWrite, k: str, v: str, keys: str,
     return [kernel("write_cache", k, keys, slots), kernel("write_cache", v, values, slots)]
 
 
+def lower_attention(c: Context, op: Windowed, *operands: str) -> str:
+    required = op.operands.index("sinks?")
+    options = {"scale": op.factor, "causal": getattr(op, "causal", None), "window": op.window, "softcap": op.softcap}
+    return kernel(op.name, *operands[:required], **options, sinks=next(iter(operands[required:]), None))
+
+
+def lower_latent_attention(c: Context, op: ops.LatentAttention, *operands: str) -> str:
+    return kernel("latent_attention", *operands, scale=op.factor, value_size=op.value_size)
+
+
 def lower_sdpa(c: Context, op: ops.Sdpa, q: str, k: str, v: str, mask: str | None = None) -> str:
     return kernel("sdpa", q, k, v, mask, scale=op.factor, causal=op.causal)
 
@@ -157,7 +168,7 @@ RULES: dict[type[ops.Op], Rule] = {
     **dict.fromkeys((ops.MaxPool2d, ops.AvgPool2d), lambda c, op, x: kernel("pool2d", x, pool(op))),
     ops.BatchNorm: lambda c, op, *operands: kernel("batch_norm", *operands, eps=op.eps),
     ops.LayerNorm: lambda c, op, x, weight, bias=None: kernel("layer_norm", x, weight, bias, eps=op.eps),
-    ops.RmsNorm: lambda c, op, x, weight: kernel("rms_norm", x, weight, eps=op.eps),
+    ops.RmsNorm: lambda c, op, x, weight: kernel("rms_norm", x, weight, eps=op.eps, plus_one=op.plus_one or None),
     **dict.fromkeys((ops.Softmax, ops.LogSoftmax, ops.Argmax), lambda c, op, x: kernel(op.name, x, axis=op.axis)),
     **dict.fromkeys((ops.Sum, ops.Mean, ops.Max, ops.Min), lower_reduction),
     ops.Identity: lambda c, op, x: x,
@@ -173,10 +184,12 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.TopK: lambda c, op, x: kernel("topk", x, k=op.k, axis=op.axis),
     ops.Pad: lambda c, op, x: kernel("pad", x, listed(op.pads), number(op.value)),
     ops.Rope: lower_rope,
-    ops.Attention: lambda c, op, *operands: kernel("attention", *operands, scale=op.factor, causal=op.causal),
+    **dict.fromkeys((ops.Attention, ops.PagedAttention, ops.ExtendAttention), lower_attention),
+    ops.LatentAttention: lower_latent_attention,
     ops.Sdpa: lower_sdpa,
-    ops.PagedAttention: lambda c, op, *operands: kernel("paged_attention", *operands, scale=op.factor),
     ops.CacheWrite: lower_cache_write,
+    ops.LatentWrite: lambda c, op, *operands: kernel("write_cache", *operands, op=quote(op.name)),
+    **dict.fromkeys((ops.ExpertLinear, ops.ExpertSum), lambda c, op, *operands: kernel(op.name, *operands)),
     Copy: lambda c, op, x: call("m.copy", x),
     Assign: lambda c, op, state, x: call("m.assign", state, x),
 }

@@ -6,7 +6,9 @@ Each package imports only those before it: formulas, codegen, building, ops, pro
 # ruff: noqa: F401 (every import is for `model.py` to use)
 
 from .attention.contiguous import attention, sdpa
-from .attention.paging import paged_attention, write_cache
+from .attention.decoding import paged_attention
+from .attention.extending import extend_attention, latent_attention
+from .attention.paging import write_cache
 from .building.library import export, load
 from .building.lowering import compile_module
 from .building.module import Module, Tensor
@@ -21,4 +23,5 @@ from .ops.pooling import Pool, pool2d
 from .ops.reductions import argmax, batch_norm, layer_norm, log_softmax, reduce, rms_norm, softmax
 from .ops.rope import rope
 from .ops.topk import topk
+from .products.experts import expert_linear, expert_sum
 from .products.linear import Head, gated_linear, linear, matmul

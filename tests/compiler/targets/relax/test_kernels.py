@@ -12,6 +12,7 @@ tvm = pytest.importorskip("tvm")
 from graphc.compiler.targets.relax import shipped as kernels  # noqa: E402
 
 POOL = kernels.Pool("max", (2, 2), (2, 2))
+WINDOWED = {"window": 101, "softcap": 0.7}
 DEPTHWISE = {"stride": (2, 1), "padding": (3, 4), "dilation": (2, 3), "groups": 147}
 
 
@@ -55,6 +56,46 @@ def paged_attention(q, tables, lengths, keys, values):
         return F.scaled_dot_product_attention(query[:, None], k, v, scale=0.1, enable_gqa=True)[:, 0]
 
     return torch.stack(list(map(attend, q, tables, lengths)))
+
+
+def attend(q, k, v, window=None, softcap=None, sinks=None):
+    """Causal attention of one sequence, whose queries belong to its last keys."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * 0.1
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    age = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+    weights = scores.exp() * ((age >= 0) & (age < (window or len(k))))
+    totals = weights.sum(2, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights / totals, v)
+
+
+def over_pages(q, tables, lengths, new, keys, values, **options):
+    sequences = zip(q.split(new.tolist()), tables.clamp(min=0), lengths, strict=True)
+    return torch.cat(
+        [attend(q, *(x[table].flatten(0, 1)[:n] for x in (keys, values)), **options) for q, table, n in sequences]
+    )
+
+
+def pages(*missing):
+    """Three sequences of 40 blocks. Reading one of the `missing` first blocks of a sequence is an error."""
+    tables = torch.randperm(120, generator=torch.Generator().manual_seed(0)).reshape(3, 40)
+    return tables.masked_fill(torch.arange(40) < torch.tensor(missing)[:, None], -1)
+
+
+def by_experts(x, ids, weight, bias=None):
+    x = x if x.ndim == 3 else x[:, None].expand(-1, ids.shape[1], -1)
+    y = torch.einsum("tkd,end->tken", x, weight) + (0 if bias is None else bias)
+    return y.take_along_dim(ids[..., None, None], 2)[:, :, 0]
+
+
+def expert_linear(x, ids, weight, bias=None):
+    return kernels.expert_linear(x, weight, ids, bias)
+
+
+def choices(tokens):
+    """Three of seven experts, with repeats. Every token chooses expert 5, and none chooses expert 2."""
+    ids = torch.tensor([0, 1, 3, 4, 6])[(random(tokens, 3).abs() * 1.5).long().clamp(max=4)]
+    return ids.index_fill(1, torch.tensor(1), 5)
 
 
 def convolution(channels, filters, kernel, size, **options):
@@ -131,8 +172,40 @@ PROBLEMS = {
         [random(2, 4, 21), torch.tensor([[3, 1, 0], [4, 2, 0]]), torch.tensor([37, 3])],
         [random(5, 16, 2, 21), random(5, 16, 2, 19)],
     ),
+    "attention in a window": (
+        lambda q, k, v, lengths, sinks: kernels.attention(q, k, v, lengths, 0.1, True, sinks=sinks, **WINDOWED),
+        lambda q, k, v, lengths, sinks: torch.cat(
+            [
+                attend(*one, sinks=sinks, **WINDOWED)
+                for one in zip(*(x.split([1, 400, 9]) for x in (q, k, v)), strict=True)
+            ]
+        ),
+        [random(410, 4, 21), random(410, 2, 21), random(410, 2, 19), torch.tensor([1, 400, 9])],
+        [random(4) * 3],
+    ),
+    "paged attention in a window": (
+        lambda q, tables, n, k, v, sinks: kernels.paged_attention(q, k, v, tables, n, 0.1, sinks=sinks, **WINDOWED),
+        lambda q, tables, n, k, v, sinks: over_pages(q, tables, n, n * 0 + 1, k, v, sinks=sinks, **WINDOWED),
+        [random(3, 4, 21), pages(25, 0, 1), torch.tensor([279, 3, 108])],
+        [random(120, 7, 2, 21), random(120, 7, 2, 19), random(4) * 3],
+    ),
+    "extend attention": (
+        lambda q, *rest: kernels.extend_attention(q, *rest[3:5], *rest[:3], 0.1, sinks=rest[5], **WINDOWED),
+        lambda q, *rest: over_pages(q, *rest[:5], sinks=rest[5], **WINDOWED),
+        [random(132, 6, 21), pages(6, 40, 0), torch.tensor([279, 50, 1]), torch.tensor([131, 0, 1])],
+        [random(120, 7, 2, 21), random(120, 7, 2, 19), random(6) * 3],
+    ),
+    "latent attention": (
+        lambda q, tables, lengths, cache: kernels.latent_attention(q, cache, tables, lengths, scale=0.1, value_size=29),
+        lambda q, tables, lengths, cache: over_pages(q, tables, lengths, lengths * 0 + 1, cache, cache[..., :29]),
+        [random(3, 19, 37), pages(0, 0, 0), torch.tensor([279, 1, 97])],
+        [random(120, 7, 1, 37)],
+    ),
+    "experts": (expert_linear, by_experts, [random(203, 701), choices(203)], [random(7, 531, 701), random(7, 531)]),
+    "experts of a row for each choice": (expert_linear, by_experts, [random(5, 3, 3), choices(5)], [random(7, 5, 3)]),
 }
 TILED = [name for name in PROBLEMS if name not in ("one row times an unpacked matrix", "attention of one query")]
+TILED.remove("experts of a row for each choice")
 
 
 def check(machine, name):
@@ -166,6 +239,39 @@ def test_one_library_serves_any_row_count_and_compacts_only_exact_weights():
             x = random(rows, 204)
             x[:, -1] = 1 / 16
             assert_accurate(run(x), x.double() @ each.double().T)
+
+
+def test_experts_serve_any_row_count_and_compact_only_exact_weights():
+    weight = random(7, 333, 204)
+    executable = build(kernels.Machine.cpu(), expert_linear, [random(1, 204), choices(1)], [weight])
+    for each in (weight, weight.bfloat16().float()):
+        run = runner(executable, [each])
+        for rows in (1, 2, 3, 4, 50):
+            x, ids = random(rows, 204), choices(rows)
+            assert_accurate(run(x, ids), by_experts(x.double(), ids, each.double()))
+    for wrong in (-1, 7):
+        with pytest.raises(ValueError, match="expert_linear: an id is not the number of an expert"):
+            run(random(1, 204), torch.tensor([[0, wrong, 1]]))
+
+
+@pytest.mark.parametrize(
+    "name", [case(name, slow=name != "extend attention") for name in PROBLEMS if "attention" in name]
+)
+def test_attention_with_stored_scores_matches_torch(name):
+    """float64 takes the formulas that a GPU takes."""
+    function, reference, *operands = PROBLEMS[name]
+    inputs, weights = ([x.double() if x.is_floating_point() else x for x in each] for each in operands)
+    actual = runner(build(kernels.Machine.cpu(), function, inputs, weights), weights)(*inputs)
+    torch.testing.assert_close(actual, reference(*inputs, *weights), rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in PROBLEMS if "attention" in name or "experts" in name])
+def test_kernel_compiles_for_cuda(name):
+    function, _, *operands = PROBLEMS[name]
+    inputs, weights = ([x.bfloat16() if x.is_floating_point() else x for x in each] for each in operands)
+    executable = build(kernels.Machine.cuda(), function, inputs, weights)
+    assert "__global__" in executable.mod.imports[0].imports[0].inspect_source()
 
 
 @pytest.mark.parametrize("order", [(0, 2, 1, 3), (0, 3, 1, 2), (0, 3, 2, 1)])

@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from tvm import tirx
 
 from ..building.module import Tensor
+from ..codegen.arrays import Array
+from ..codegen.program import Program
 from ..formulas.dtypes import compute_type, scalar
-from ..formulas.formula import Reduction, Scope
-from ..formulas.shapes import Expr, Index, as_index, broadcast_index, equals, is_known
+from ..formulas.shapes import Expr, broadcast_index, ceil_div, equals, is_known, ravel, smaller
 from ..ops.elementwise import broadcast
 from ..ops.images import transpose
 from . import flash
-from .flash import Attention
+from .scoring import Scoring
+from .sequences import by_head, sequence_bounds, sequence_ends
+from .stored_scores import Attention, attend_by_formulas
 
 CHEAP_TO_READ = 3
 """The kernel reads keys and values once for each block of queries, so a costlier formula is stored first."""
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: float, causal: bool) -> Tensor:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor,
+    scale: float,
+    causal: bool,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Over sequences packed end to end; q, k and v are `[tokens, heads, size]`."""
-    starts, stops = _sequence_bounds(lengths, q.shape[0])
-    result = attend(Attention(_by_head(q), _by_head(k), _by_head(v), scale, causal, starts=starts, stops=stops))
+    starts, stops = sequence_bounds(sequence_ends("attention", lengths, q.shape[0]), q.shape[0])
+    scoring = Scoring(scale, window, softcap, sinks)
+    result = _attend(Attention(by_head(q), by_head(k), by_head(v), scoring, causal, starts=starts, stops=stops))
     return q.module.view(result, result.shape[1:])
 
 
@@ -33,113 +48,63 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, cau
         mask = broadcast(
             "mask", [mask], wide, lambda scope, keep: tirx.Select(keep, scalar(0, wide), scalar(-math.inf, wide))
         )
-    return transpose(attend(Attention(q, k, v, scale, causal, mask)), (0, 2, 1, 3))
+    return transpose(_attend(Attention(q, k, v, Scoring(scale), causal, mask)), (0, 2, 1, 3))
 
 
-def attend(problem: Attention) -> Tensor:
-    module, dtype = problem.q.module, problem.q.dtype
-    is_one_query = equals(problem.q.shape[2], 1)
-    if is_one_query or not (module.machine.is_tiled(dtype) and is_known(problem.k.shape[3], problem.v.shape[3])):
+def _attend(problem: Attention) -> Tensor:
+    module, dtype, sizes = problem.q.module, problem.q.dtype, (problem.k.shape[3], problem.v.shape[3])
+    batch, heads, queries, _ = problem.q.shape
+    if equals(queries, 1) or not (module.machine.is_tiled(dtype) and is_known(*sizes)):
         return attend_by_formulas(problem)
     for operand in problem.operands:
         if operand.cost > CHEAP_TO_READ:
             module.store(operand)
-    return module.launch(
-        "attention",
-        problem.operands,
-        module.tensor(problem.shape, dtype),
-        lambda program, out: flash.Kernel(program, problem, out).run(),
-        problem.settings,
-    )
+
+    def body(program: Program, out: Array) -> None:
+        typical = module.typical(queries), module.typical(batch * heads * queries)
+        kernel = flash.Kernel(program, problem.scoring, out, *sizes, *typical)
+        grid = (batch, heads, ceil_div(queries, kernel.capacity))
+        with program.tasks(batch * heads * grid[2]) as task:
+            own_batch, head, block = program.unravel(task, grid)
+            first = program.let(block * kernel.capacity)
+            source = _Head(program, problem, own_batch, head, program.let(problem.kv_head(head)))
+            kernel.attend(source, first, program.let(smaller(kernel.capacity, queries - first)))
+
+    return module.launch("attention", problem.operands, module.tensor(problem.shape, dtype), body, problem.settings)
 
 
-def attend_by_formulas(problem: Attention) -> Tensor:
-    """For a GPU, for float64, and for a single query, which would fill one lane. This one does store the scores."""
-    q, k, v, bias = problem.q, problem.k, problem.v, problem.bias
-    module, wide = q.module, compute_type(q.dtype)
-    rows, keys = q.shape[:3], k.shape[2:3]
-    nothing, zero = scalar(-math.inf, wide), scalar(0, wide)
+@dataclass
+class _Head(flash.Source):
+    """One head of one batch."""
 
-    def product(scope: Scope, index: Index, steps: Index) -> Expr:
-        batch, head, query, key = index
-        return scope.read(q, [batch, head, query, *steps]) * scope.read(k, [batch, problem.kv_head(head), key, *steps])
+    program: Program
+    problem: Attention
+    batch: Expr
+    own_head: Expr
+    kv_head: Expr
 
-    def score(scope: Scope, index: Index, total: Expr) -> Expr:
-        start, stop = problem.visible(scope, index[2])
-        total = total * scalar(problem.scale, wide)
-        total = total + scope.read(bias, broadcast_index(index, bias.shape)).astype(wide) if bias else total
-        return tirx.Select(tirx.And(start <= index[3], stop > index[3]), total, nothing)
+    def _row(self, tensor: Tensor, head: Expr, position: Expr) -> flash.Row:
+        return lambda at: self.program.read(tensor, [self.batch, head, position, at])
 
-    reduction = Reduction("sum", wide, k.shape[3:], product, True, score)
-    operands = [operand for operand in problem.operands if operand is not v or v in (q, k)]
-    scores = module.compute("scores", operands, (*rows, *keys), wide, reduction, problem.settings)
+    def query(self, query: Expr) -> flash.Row:
+        return self._row(self.problem.q, self.own_head, query)
 
-    def read_score(scope: Scope, index: Index, steps: Index) -> Expr:
-        return scope.read(scores, [*index, *steps])
+    def key(self, key: Expr) -> flash.Row:
+        return self._row(self.problem.k, self.kv_head, key)
 
-    reduction = Reduction(
-        "max", wide, keys, read_score, True, lambda scope, at, peak: tirx.Select(peak > nothing, peak, zero)
-    )
-    peaks = module.compute("score_peaks", [scores], rows, wide, reduction)
+    def value(self, key: Expr) -> flash.Row:
+        return self._row(self.problem.v, self.kv_head, key)
 
-    def weight(scope: Scope, index: Index) -> Expr:
-        return scope.call("exp", scope.read(scores, index) - scope.read(peaks, index[:3]))
+    def visible(self, query: Expr) -> tuple[Expr, Expr]:
+        return self.problem.visible(self.program, query)
 
-    weights = module.store(module.compute("weights", [scores, peaks], scores.shape, wide, weight))
-    reduction = Reduction("sum", wide, keys, lambda scope, at, steps: scope.read(weights, [*at, *steps]), True)
-    totals = module.compute("weight_totals", [weights], rows, wide, reduction)
+    def head(self, query: Expr) -> Expr:
+        return self.own_head
 
-    def weighted(scope: Scope, index: Index, steps: Index) -> Expr:
-        batch, query, head, at = index
-        return scope.read(weights, [batch, head, query, *steps]) * scope.read(
-            v, [batch, problem.kv_head(head), *steps, at]
-        )
+    def result_start(self, query: Expr) -> Expr:
+        return ravel([self.batch, query, self.own_head, 0], self.problem.shape)
 
-    def normalise(scope: Scope, index: Index, value: Expr) -> Expr:
-        total = scope.read(totals, [index[0], index[2], index[1]])
-        return tirx.Select(tirx.EQ(total, zero), zero, value / total)
-
-    reduction = Reduction("sum", wide, keys, weighted, False, normalise)
-    return module.compute("weighted_values", [weights, totals, v], problem.shape, q.dtype, reduction)
-
-
-def _by_head(x: Tensor) -> Tensor:
-    tokens, heads, size = x.shape
-    return x.module.compute(
-        "by_head", [x], (1, heads, tokens, size), x.dtype, lambda scope, at: scope.read(x, [at[2], at[1], at[3]])
-    )
-
-
-def _sequence_bounds(lengths: Tensor, tokens: Expr) -> tuple[Tensor, Tensor]:
-    """For each token, where its sequence starts and stops."""
-    module, zero, end = lengths.module, as_index(0), as_index(tokens)
-
-    def length_so_far(scope: Scope, index: Index, steps: Index) -> Expr:
-        length = scope.read(lengths, steps).astype("int64")
-        scope.require(length >= 0, "attention: a sequence length is negative")
-        return tirx.Select(as_index(steps[0]) <= index[0], length, zero)
-
-    def check_total(scope: Scope, index: Index, total: Expr) -> Expr:
-        is_last = as_index(index[0]) + 1 >= lengths.shape[0]
-        scope.require(
-            tirx.Or(tirx.Not(is_last), tirx.EQ(total, end)), "attention: the lengths do not sum to the tokens"
-        )
-        return tirx.max(tirx.min(total, end), zero)
-
-    reduction = Reduction("sum", "int64", lengths.shape, length_so_far, False, check_total)
-    ends = module.compute("sequence_ends", [lengths], lengths.shape, "int64", reduction, str(tokens))
-
-    def start(scope: Scope, index: Index, steps: Index) -> Expr:
-        boundary = scope.read(ends, steps)
-        return tirx.Select(boundary <= index[0], boundary, zero)
-
-    def stop(scope: Scope, index: Index, steps: Index) -> Expr:
-        boundary = scope.read(ends, steps)
-        return tirx.Select(boundary > index[0], boundary, end)
-
-    first = Reduction("max", "int64", ends.shape, start, False, lambda scope, at, total: tirx.max(total, zero))
-    last = Reduction("min", "int64", ends.shape, stop, False, lambda scope, at, total: tirx.min(total, end))
-    return (
-        module.compute("sequence_starts", [ends], (tokens,), "int64", first),
-        module.compute("sequence_stops", [ends], (tokens,), "int64", last),
-    )
+    def bias(self) -> flash.Bias | None:
+        if (bias := self.problem.bias) is None:
+            return None
+        return lambda *pair: self.program.read(bias, broadcast_index([self.batch, self.own_head, *pair], bias.shape))

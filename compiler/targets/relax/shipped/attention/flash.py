@@ -7,108 +7,115 @@ softmax needs no sums across lanes.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from operator import add
 
 from tvm import tirx
 
-from ..building.module import Tensor
 from ..codegen.arrays import Array
 from ..codegen.maths import multiply_add, softmax_weight
 from ..codegen.program import Program, joined
 from ..formulas.dtypes import spread
-from ..formulas.formula import Scope
 from ..formulas.scalars import higher
-from ..formulas.shapes import Expr, as_index, broadcast_index, ceil_div, ravel, round_up, smaller
+from ..formulas.shapes import Expr, ceil_div, round_up, smaller
 from ..products.tile import Tile, row_stride, unroll_for
+from .scoring import Scoring
 
 KEY_BLOCK = 96
 TASK_QUERIES = 256
+TASK_ELEMENTS = 1 << 17
+"""The most that a task's queries and results may hold, so that wide heads stay in the cache too."""
+
+Row = Callable[[Expr], Expr]
+"""Reads one column of a query, a key or a value."""
+Bias = Callable[[Expr, Expr], Expr]
+"""Reads what is added to the score of a query and a key."""
 
 
-@dataclass(frozen=True)
-class Attention:
-    """q is `[batch, heads, queries, size]`, and k and v `[batch, kv heads, keys, size]`.
+class Source(ABC):
+    """Queries that draw on the same keys and values. Each query and each key is known by its number."""
 
-    `bias` is added to the scores. Query i sees the keys from `starts[i]` up to `stops[i]`; by default, all.
-    """
+    @abstractmethod
+    def query(self, query: Expr) -> Row: ...
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    scale: float
-    causal: bool = False
-    bias: Tensor | None = None
-    starts: Tensor | None = None
-    stops: Tensor | None = None
+    @abstractmethod
+    def key(self, key: Expr) -> Row: ...
 
-    @property
-    def operands(self) -> list[Tensor]:
-        return [tensor for tensor in (self.q, self.k, self.v, self.bias, self.starts, self.stops) if tensor]
+    @abstractmethod
+    def value(self, key: Expr) -> Row: ...
 
-    @property
-    def settings(self) -> tuple[float, bool, bool, bool]:
-        return self.scale, self.causal, bool(self.bias), bool(self.starts)
+    @abstractmethod
+    def visible(self, query: Expr) -> tuple[Expr, Expr]:
+        """Where the keys that a query sees start and stop. Neither bound falls from one query to the next."""
 
-    @property
-    def shape(self) -> tuple[Expr, ...]:
-        """The result's: `[batch, queries, heads, size]`."""
-        batch, heads, queries, _ = self.q.shape
-        return batch, queries, heads, self.v.shape[3]
+    @abstractmethod
+    def head(self, query: Expr) -> Expr: ...
 
-    def kv_head(self, head: Expr) -> Expr:
-        return head // (self.q.shape[1] // self.k.shape[1])
+    @abstractmethod
+    def result_start(self, query: Expr) -> Expr: ...
 
-    def visible(self, scope: Scope, query: Expr) -> tuple[Expr, Expr]:
-        start = scope.read(self.starts, [query]) if self.starts else 0
-        stop = scope.read(self.stops, [query]) if self.stops else self.k.shape[2]
-        return as_index(start), as_index(smaller(stop, query + 1) if self.causal else stop)
+    def bias(self) -> Bias | None:
+        return None
+
+    def values_lie_in_keys(self) -> bool:
+        """Whether a value is the first columns of its key."""
+        return False
 
 
 class Kernel:
-    def __init__(self, program: Program, problem: Attention, out: Array) -> None:
-        self.program, self.problem, self.out = program, problem, out
-        machine, module = program.machine, problem.q.module
-        typical_batch, typical_heads, typical_queries = map(module.typical, problem.q.shape[:3])
-        self.vectors = 1 if typical_queries <= machine.lanes else 2
+    """Typically, `run_queries` share their keys, and there are `all_queries` in all. A task takes up to `capacity`."""
+
+    def __init__(
+        self,
+        program: Program,
+        scoring: Scoring,
+        out: Array,
+        key_size: int,
+        value_size: int,
+        run_queries: int,
+        all_queries: int,
+    ) -> None:
+        self.program, self.scoring, self.out, machine = program, scoring, out, program.machine
+        self.key_size, self.value_size = key_size, value_size
+        self.key_stride, self.value_stride = row_stride(key_size), row_stride(value_size)
+        self.vectors = 1 if run_queries <= machine.lanes else 2
         self.width = self.vectors * machine.lanes
         self.rows = machine.tile_rows(self.vectors)
-        share = ceil_div(typical_batch * typical_heads * typical_queries, 2 * machine.threads)
-        self.panels = max(1, min(TASK_QUERIES, share) // self.width)
-        self.key_size, self.value_size = problem.k.shape[3], problem.v.shape[3]
-        self.key_stride, self.value_stride = row_stride(self.key_size), row_stride(self.value_size)
+        share, room = ceil_div(all_queries, 2 * machine.threads), TASK_ELEMENTS // max(key_size + value_size, 1)
+        self.capacity = max(1, min(TASK_QUERIES, share, room) // self.width) * self.width
 
-    def run(self) -> None:
-        program, problem, capacity = self.program, self.problem, self.panels * self.width
-        batch, heads, queries, _ = problem.q.shape
-        grid = (batch, heads, ceil_div(queries, capacity))
-        with program.tasks(batch * heads * grid[2]) as task:
-            self.batch, self.head, block = program.unravel(task, grid)
-            self.first = program.let(block * capacity)
-            count = program.let(smaller(capacity, queries - self.first))
-            panels = program.let(ceil_div(count, self.width))
-            self._allocate(capacity)
-            self._load_queries(panels)
-            start, stop = self._key_range(self.first, capacity)
-            with program.loop(ceil_div(stop - start, KEY_BLOCK), "block") as step:
-                first_key = program.let(start + step * KEY_BLOCK)
-                keys = program.let(smaller(KEY_BLOCK, stop - first_key))
-                self._load_keys(first_key, keys)
-                with program.loop(panels, "panel") as panel:
-                    own_start, own_stop = self._key_range(self.first + panel * self.width, self.width)
-                    with program.when(tirx.And(own_start < first_key + keys, own_stop > first_key)):
-                        own_keys = program.let(smaller(keys, own_stop - first_key))
-                        self._score(panel, first_key, own_keys)
-                        self._mask(panel, first_key, own_keys)
-                        self._soften(panel, own_keys)
-                        self._weigh(panel, own_keys)
-            self._store(count)
+    def attend(self, source: Source, first: Expr, count: Expr) -> None:
+        """Write the results of `count` queries from `first` on. Keys that none of them sees are not read."""
+        program = self.program
+        self.source, self.first, self.last = source, first, program.let(first + count - 1)
+        panels = program.let(ceil_div(count, self.width))
+        self._allocate(self.capacity)
+        program.fill(self.results, 0, panels * (self.width * self.value_size), 0, self.width)
+        self._load_queries(panels)
+        start, stop = self._key_range(first, self.capacity)
+        with program.loop(ceil_div(stop - start, KEY_BLOCK), "block") as step:
+            first_key = program.let(start + step * KEY_BLOCK)
+            keys = program.let(smaller(KEY_BLOCK, stop - first_key))
+            self._load_keys(first_key, keys)
+            with program.loop(panels, "panel") as panel:
+                own_start, own_stop = self._key_range(first + panel * self.width, self.width)
+                with program.when(tirx.And(own_start < first_key + keys, own_stop > first_key)):
+                    own_keys = program.let(smaller(keys, own_stop - first_key))
+                    self._score(panel, first_key, own_keys)
+                    self._mask(panel, first_key, own_keys)
+                    self._soften(panel, own_keys)
+                    self._weigh(panel, own_keys)
+        self._store(count)
 
     def _allocate(self, capacity: int) -> None:
         program = self.program
         self.queries = program.scratch("queries", capacity * self.key_size + program.lanes * self.width)
         self.keys = program.scratch("keys", (KEY_BLOCK + self.rows) * self.key_stride)
-        self.values = program.scratch("values", KEY_BLOCK * self.value_stride)
+        if self.source.values_lie_in_keys():
+            self.values, self.value_stride = self.keys, self.key_stride
+        else:
+            self.values = program.scratch("values", KEY_BLOCK * self.value_stride)
         self.scores = program.scratch("scores", (KEY_BLOCK + self.rows) * self.width)
         self.results = program.scratch("results", capacity * self.value_size + program.lanes * self.width)
         self.peaks, self.totals = program.scratch("peaks", capacity), program.scratch("totals", capacity)
@@ -116,18 +123,17 @@ class Kernel:
         self.strip_stride = round_up(max(self.key_size, self.value_size), program.lanes)
         self.strip = program.scratch("staging", program.lanes * self.strip_stride)
         self.starts, self.stops = (program.scratch(name, capacity, "int32") for name in ("starts", "stops"))
-        program.fill(self.results, 0, capacity * self.value_size, 0)
         program.fill(self.peaks, 0, capacity, -math.inf)
         program.fill(self.totals, 0, capacity, 0)
 
     def _query(self, position: Expr) -> Expr:
         """Lanes past the last query repeat it."""
-        return self.program.let(smaller(position, self.problem.q.shape[2] - 1))
+        return self.program.let(smaller(position, self.last))
 
     def _key_range(self, first: Expr, count: int) -> tuple[Expr, Expr]:
-        """The keys that any of a run of queries sees. Neither bound falls from one query to the next."""
-        start, _ = self.problem.visible(self.program, self._query(first))
-        _, stop = self.problem.visible(self.program, self._query(first + count - 1))
+        """The keys that any of a run of queries sees."""
+        start, _ = self.source.visible(self._query(first))
+        _, stop = self.source.visible(self._query(first + count - 1))
         return self.program.let(start), self.program.let(stop)
 
     def _load_queries(self, panels: Expr) -> None:
@@ -137,11 +143,13 @@ class Kernel:
             with program.loop(lanes, "lane") as lane:
                 slot = program.let(panel * self.width + vector * lanes + lane)
                 query = self._query(self.first + slot)
-                for array, bound in zip((self.starts, self.stops), self.problem.visible(program, query), strict=True):
+                for array, bound in zip((self.starts, self.stops), self.source.visible(query), strict=True):
                     array.store(slot, bound.astype("int32"))
-                with program.loop(self.key_size) as at:
-                    value = program.read(self.problem.q, [self.batch, self.head, query, at])
-                    self.strip.store(lane * self.strip_stride + at, value)
+                if self.scoring.sinks:
+                    # A sink is a key that has been seen already, and whose value is zero.
+                    self.peaks.store(slot, program.read(self.scoring.sinks, [self.source.head(query)]))
+                    self.totals.store(slot, program.constant(1, 1))
+                self._copy_row(self.source.query(query), self.key_size, self.strip, lane * self.strip_stride)
             # What a ragged last square writes past this panel, the next one overwrites.
             with program.loop(ceil_div(self.key_size, lanes), "square") as square:
                 rows = [self.strip.load(lane * self.strip_stride + square * lanes, lanes) for lane in range(lanes)]
@@ -149,19 +157,21 @@ class Kernel:
                 for at, column in enumerate(program.transposed(rows)):
                     self.queries.store(start + at * self.width, column)
 
+    def _copy_row(self, row: Row, size: int, to: Array, start: Expr) -> None:
+        with self.program.loop(size) as at:
+            to.store(start + at, row(at))
+
     def _load_keys(self, first: Expr, count: Expr) -> None:
-        program, problem = self.program, self.problem
-        head = program.let(problem.kv_head(self.head))
+        program, source = self.program, self.source
         with program.loop(round_up(count, self.rows), "key") as slot:
             key = program.let(first + smaller(slot, count - 1))
-            with program.loop(self.key_size) as at:
-                self.keys.store(slot * self.key_stride + at, program.read(problem.k, [self.batch, head, key, at]))
-        with program.loop(count, "key") as slot, program.loop(self.value_size) as at:
-            value = program.read(problem.v, [self.batch, head, first + slot, at])
-            self.values.store(slot * self.value_stride + at, value)
+            self._copy_row(source.key(key), self.key_size, self.keys, slot * self.key_stride)
+        if self.values is not self.keys:
+            with program.loop(count, "key") as slot:
+                self._copy_row(source.value(first + slot), self.value_size, self.values, slot * self.value_stride)
 
     def _score(self, panel: Expr, first_key: Expr, keys: Expr) -> None:
-        program, bias = self.program, self.problem.bias
+        program, bias = self.program, self.source.bias()
         with program.loop(ceil_div(keys, self.rows), "tile") as number:
             corner = program.let(number * (self.rows * self.key_stride))
             tile = Tile(program, self.rows, self.vectors)
@@ -173,15 +183,16 @@ class Kernel:
                 unroll_for(self.key_size),
             )
             for total in (total for sums in tile.sums for total in sums):
-                total.value = total.value * program.constant(self.problem.scale, program.lanes)
+                total.value = total.value * program.constant(self.scoring.scale, program.lanes)
             tile.store(self.scores, number * (self.rows * self.width))
+        if self.scoring.softcap is not None:
+            with program.loop(keys, "key") as key:
+                scores = self.scores.load(key * self.width, self.width)
+                self.scores.store(key * self.width, self.scoring.capped(program, scores))
         if bias is not None:
             with program.loop(keys, "key") as key, program.loop(self.width, "lane") as lane:
-                index = [self.batch, self.head, self._query(self.first + panel * self.width + lane), first_key + key]
-                offset = key * self.width + lane
-                self.scores.store(
-                    offset, self.scores.load(offset) + program.read(bias, broadcast_index(index, bias.shape))
-                )
+                query, offset = self._query(self.first + panel * self.width + lane), key * self.width + lane
+                self.scores.store(offset, self.scores.load(offset) + bias(query, first_key + key))
 
     def _mask(self, panel: Expr, first_key: Expr, keys: Expr) -> None:
         """Most blocks are seen whole by every query of the panel, and need nothing."""
@@ -239,7 +250,7 @@ class Kernel:
 
     def _store(self, count: Expr) -> None:
         """A query that saw no key has a total of zero, and gives zeros."""
-        program, lanes, shape = self.program, self.program.lanes, self.problem.shape
+        program, lanes = self.program, self.program.lanes
         zero, one = program.constant(0, lanes), program.constant(1, lanes)
         with program.loop(ceil_div(count, lanes), "vector") as vector:
             slot = program.let(vector * lanes)
@@ -251,5 +262,5 @@ class Kernel:
                 for lane, row in enumerate(program.transposed([column / divisor for column in columns])):
                     self.strip.store(lane * self.strip_stride + square * lanes, row)
             with program.loop(smaller(lanes, count - slot), "lane") as lane:
-                start = program.let(ravel([self.batch, self.first + slot + lane, self.head, 0], shape))
+                start = program.let(self.source.result_start(self.first + slot + lane))
                 program.copy(self.out, start, self.strip, lane * self.strip_stride, self.value_size)

@@ -1,28 +1,24 @@
-"""Paged key and value caches: writing them in place, and attending over them."""
+"""Paged caches: writing them in place, and finding a sequence's rows in them."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from operator import add
+from collections.abc import Hashable
+from dataclasses import dataclass
 
 from tvm import tirx
 
 from ..building.module import Tensor
-from ..codegen.arrays import ITEM_BYTES, Array
-from ..codegen.maths import multiply_add
+from ..codegen.arrays import Array
 from ..codegen.program import Program
-from ..formulas.dtypes import compute_type, scalar, spread
+from ..formulas.dtypes import scalar
 from ..formulas.formula import Scope
-from ..formulas.shapes import Expr, Index, as_index, ceil_div, clamped, is_known, product, ravel, smaller
-from ..ops.elementwise import widened
-from ..ops.softmax import room_for_scores, soften
-from .contiguous import attend_by_formulas
-from .flash import Attention
+from ..formulas.shapes import Expr, Index, as_index, clamped, is_known, product
+from .scoring import Scoring
+from .sequences import by_head, sequence_numbers
+from .stored_scores import Attention, attend_by_formulas
 
 
-def write_cache(rows: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
+def write_cache(rows: Tensor, cache: Tensor, slots: Tensor, op: str = "cache_write") -> Tensor:
     """Overwrite `cache`, which is `[blocks, block size, heads, size]`, at the slots that are not negative."""
     module = cache.module
     tokens, heads, size = rows.shape
@@ -33,156 +29,117 @@ def write_cache(rows: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
         across = size if program.machine.is_gpu else 1
         with program.tasks(heads * across, tokens * heads * size) as task, program.loop(tokens, "token") as token:
             slot = program.let(program.read(slots, [token]).astype("int64"))
-            program.require(slot < capacity, "cache_write: a slot lies outside the cache")
+            program.require(slot < capacity, f"{op}: a slot lies outside the cache")
             with program.when(tirx.And(slot >= 0, slot < capacity)), program.loop(size // across) as step:
                 head, at = task // across, task % across + step
                 out.store((slot * heads + head) * size + at, program.read(rows, [token, head, at]))
 
     if module.machine.is_gpu:
         module.store(rows)
-    return module.launch("cache_write", [rows, module.store(slots)], cache, body, in_place=True)
+    return module.launch(op, [rows, module.store(slots)], cache, body, in_place=True)
 
 
-def paged_attention(q: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor, scale: float) -> Tensor:
-    module = q.module
-    if not (module.machine.is_tiled(q.dtype) and is_known(q.shape[2], values.shape[3])):
-        return _by_formulas(q, keys, values, tables, lengths, scale)
-    q, dtype = widened(q), q.dtype
-    operands = [module.store(operand) for operand in (q, keys, values, tables, lengths)]
-    result = module.tensor((*q.shape[:2], values.shape[3]), dtype)
+@dataclass(frozen=True)
+class Paged:
+    """Queries `[tokens, heads, size]` over caches. A value is the first `value_size` columns of a row of `values`.
 
-    def body(program: Program, out: Array) -> None:
-        heads = _heads_per_task(q, keys)
-        with program.tasks(product(q.shape[:2]) // heads) as task:
-            _Heads(program, program.let(task * heads), heads, q, keys, tables, lengths).attend(values, scale, out)
+    `lengths` counts each sequence's cached tokens, and its queries are the last of those. `ends` says where each
+    sequence's queries end. Without it, each sequence has one.
+    """
 
-    return module.launch("paged_attention", operands, result, body, scale)
+    op: str
+    q: Tensor
+    keys: Tensor
+    values: Tensor
+    value_size: Expr
+    tables: Tensor
+    lengths: Tensor
+    scoring: Scoring
+    ends: Tensor | None = None
 
+    @property
+    def is_tiled(self) -> bool:
+        return self.q.module.machine.is_tiled(self.q.dtype) and is_known(self.q.shape[2], self.value_size)
 
-def _heads_per_task(q: Tensor, keys: Tensor) -> int:
-    """Heads with the same keys go together, as far as that leaves every core an even share."""
-    if not is_known(q.shape[1], keys.shape[2]):
-        return 1
-    total, group = q.module.typical(product(q.shape[:2])), q.shape[1] // keys.shape[2]
-    sizes = [size for size in range(1, group + 1) if group % size == 0]
-    return min(sizes, key=lambda size: ceil_div(total // size, q.module.machine.threads) * (size + 0.5))
+    @property
+    def _sequences(self) -> list[Tensor]:
+        return [self.tables, self.lengths, *filter(None, [self.ends])]
 
+    @property
+    def operands(self) -> list[Tensor]:
+        return [self.q, self.keys, self.values, *self._sequences, *self.scoring.operands]
 
-class _Heads:
-    """Query heads of one sequence that share their keys. Their scores, one a token, stay in scratch memory."""
+    @property
+    def settings(self) -> Hashable:
+        return self.op, self.scoring.settings, bool(self.ends)
 
-    def __init__(
-        self, program: Program, first: Expr, count: int, q: Tensor, keys: Tensor, tables: Tensor, lengths: Tensor
-    ) -> None:
-        self.program, self.first, self.count, self.q, self.keys, self.tables = program, first, count, q, keys, tables
-        self.sequence, head = program.unravel(first, q.shape[:2])
-        self.kv_head = program.let(head // (q.shape[1] // keys.shape[2]))
-        self.length = _context_length(program, lengths, self.sequence, tables.shape[1] * keys.shape[1])
+    @property
+    def shape(self) -> tuple[Expr, ...]:
+        return *self.q.shape[:2], self.value_size
 
-    @contextmanager
-    def _pages(self, cache: Tensor) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-        """Loop over the pages, and the heads within that, giving (head, first position, block, next block)."""
-        program = self.program
-        pages = program.let(ceil_div(self.length, cache.shape[1]))
-        with program.loop(pages, "page") as page:
-            block, upcoming = (
-                _block_number(program, self.tables, self.sequence, number, cache.shape[0])
-                for number in (page, smaller(page + 1, pages - 1))
-            )
-            with program.loop(self.count, "head") as head:
-                yield head, program.let(page * cache.shape[1]), block, upcoming
+    @property
+    def group(self) -> Expr:
+        """How many query heads share a key head."""
+        return self.q.shape[1] // self.keys.shape[2]
 
-    @contextmanager
-    def _tokens(
-        self, cache: Tensor, head: Expr, start: Expr, block: Expr, upcoming: Expr
-    ) -> Iterator[tuple[Expr, Expr]]:
-        """Loop over a page, giving (position, offset of its row). The heads share the fetching of the next page."""
-        program, line = self.program, 64 // ITEM_BYTES[cache.dtype]
-        lines = ceil_div(cache.shape[3], line * self.count)
-        with program.loop(smaller(cache.shape[1], self.length - start), "token") as token:
-            for number in range(lines):
-                ahead = [upcoming, token, self.kv_head, (head * lines + number) * line]
-                program.arrays[cache].prefetch(ravel(ahead, cache.shape), 2)
-            yield start + token, program.let(ravel([block, token, self.kv_head, 0], cache.shape))
+    @property
+    def longest(self) -> Expr:
+        return self.tables.shape[1] * self.keys.shape[1]
 
-    def attend(self, values: Tensor, scale: float, out: Array) -> None:
-        program, lanes, size = self.program, self.program.lanes, values.shape[3]
-        stride = program.let(room_for_scores(program, self.length))
-        scores, totals = program.scratch("scores", self.count * stride), program.scratch("totals", self.count)
-        with self._pages(self.keys) as (head, *page), self._tokens(self.keys, head, *page) as (position, row):
-            scores.store(head * stride + position, self._dot(head, row) * program.constant(scale, 1))
-        with program.loop(self.count, "head") as head:
-            total = soften(program, scores, head * stride, self.length)
-            totals.store(head, tirx.Select(self.length > 0, total, program.constant(1, 1)))
+    def tokens(self, scope: Scope, sequence: Expr) -> tuple[Expr, Expr]:
+        """Where a sequence's queries start and stop."""
+        if self.ends is None:
+            return as_index(sequence), as_index(sequence + 1)
+        before = scope.read(self.ends, [clamped(sequence - 1, self.ends.shape[0])])
+        return scope.let(tirx.Select(as_index(sequence) > 0, before, as_index(0))), scope.read(self.ends, [sequence])
 
-        results = program.scratch("results", self.count * size)
-        program.fill(results, 0, self.count * size, 0)
-        pieces = [(start, min(lanes, size - start)) for start in range(0, size, lanes)]
-        with self._pages(values) as (head, *page):
-            sums = [program.variable(program.constant(0, width)) for _, width in pieces]
-            with self._tokens(values, head, *page) as (position, row):
-                weight = program.let(scores.load(head * stride + position))
-                for (start, width), part in zip(pieces, sums, strict=True):
-                    value = program.arrays[values].load(row + start, width)
-                    part.value = multiply_add(spread(weight, width), value, part.value)
-            for (start, width), part in zip(pieces, sums, strict=True):
-                results.store(head * size + start, results.load(head * size + start, width) + part.value)
-        with program.loop(self.count, "head") as head, program.loop(size) as at:
-            out.store((self.first + head) * size + at, results.load(head * size + at) / totals.load(head))
+    def length(self, scope: Scope, sequence: Expr) -> Expr:
+        length = scope.let(scope.read(self.lengths, [sequence]).astype("int64"))
+        fits = tirx.And(length >= 0, length <= self.longest)
+        scope.require(fits, f"{self.op}: a context length does not fit the block table")
+        if self.ends is not None:
+            start, stop = self.tokens(scope, sequence)
+            scope.require(length >= stop - start, f"{self.op}: a context length is less than the number of new tokens")
+        return length
 
-    def _dot(self, head: Expr, row: Expr) -> Expr:
-        program, lanes, size = self.program, self.program.lanes, self.q.shape[2]
-        query, keys, start = program.arrays[self.q], program.arrays[self.keys], (self.first + head) * size
-        # Wider vectors split the one long chain of sums into several.
-        lanes *= next(factor for factor in (4, 2, 1) if size % (factor * lanes) == 0 or factor == 1)
-        partial = program.constant(0, lanes)
-        for at in range(0, size - lanes + 1, lanes):
-            partial = multiply_add(query.load(start + at, lanes), keys.load(row + at, lanes), partial)
-        total = program.fold_lanes(partial, add)
-        for at in range(size // lanes * lanes, size):
-            total = multiply_add(query.load(start + at), keys.load(row + at), total)
-        return total
+    def block(self, scope: Scope, sequence: Expr, page: Expr) -> Expr:
+        block, blocks = scope.let(scope.read(self.tables, [sequence, page]).astype("int64")), self.keys.shape[0]
+        scope.require(tirx.And(block >= 0, block < blocks), f"{self.op}: a block number lies outside the cache")
+        return scope.let(clamped(block, blocks))
 
+    def by_formulas(self) -> Tensor:
+        """Gather each sequence's pages, and attend over them with the unused part masked."""
+        module, tokens = self.q.module, self.q.shape[0]
+        if self.ends is None:
+            numbers = module.compute("own_numbers", [], (tokens,), "int64", lambda scope, at: as_index(at[0]))
+        else:
+            numbers = sequence_numbers(self.ends, tokens)
 
-def _context_length(scope: Scope, lengths: Tensor, sequence: Expr, limit: Expr) -> Expr:
-    length = scope.let(scope.read(lengths, [sequence]).astype("int64"))
-    scope.require(
-        tirx.And(length >= 0, length <= limit), "paged_attention: a context length does not fit the block table"
-    )
-    return length
+        def stop(scope: Scope, index: Index) -> Expr:
+            sequence = scope.read(numbers, index)
+            return self.length(scope, sequence) - (self.tokens(scope, sequence)[1] - 1 - index[0])
 
+        operands, settings = [numbers, *self._sequences], (self.settings, str(self.longest))
+        stops = module.store(module.compute("context_stops", operands, (tokens,), "int64", stop, settings))
+        keys, values = self._gathered(self.keys, self.q.shape[2]), self._gathered(self.values, self.value_size)
+        problem = Attention(by_head(self.q), keys, values, self.scoring, stops=stops, kv_batches=numbers)
+        return module.view(attend_by_formulas(problem), self.shape)
 
-def _block_number(scope: Scope, tables: Tensor, sequence: Expr, page: Expr, blocks: Expr) -> Expr:
-    block = scope.let(scope.read(tables, [sequence, page]).astype("int64"))
-    scope.require(tirx.And(block >= 0, block < blocks), "paged_attention: a block number lies outside the cache")
-    return scope.let(clamped(block, blocks))
+    def _gathered(self, cache: Tensor, size: Expr) -> Tensor:
+        """`[sequences, heads, positions, size]`, with zeros where no query looks."""
+        module, (_, block_size, heads, _) = cache.module, cache.shape
 
-
-def _by_formulas(q: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor, scale: float) -> Tensor:
-    """Gather each sequence's pages, and attend over them with the unused part masked."""
-    module, (batch, heads, size) = q.module, q.shape
-    blocks, block_size, kv_heads, _ = keys.shape
-    limit, wide = tables.shape[1] * block_size, compute_type(q.dtype)
-
-    def is_used(scope: Scope, sequence: Expr, position: Expr) -> Expr:
-        return as_index(position) < _context_length(scope, lengths, sequence, limit)
-
-    def gathered(cache: Tensor) -> Tensor:
         def definition(scope: Scope, index: Index) -> Expr:
             sequence, head, position, at = index
+            length, (start, stop) = self.length(scope, sequence), self.tokens(scope, sequence)
+            first = self.scoring.first_key(0, length - (stop - start) + 1)
 
             def read() -> Expr:
-                block = _block_number(scope, tables, sequence, position // block_size, blocks)
+                block = self.block(scope, sequence, position // block_size)
                 return scope.read(cache, [block, position % block_size, head, at])
 
-            return scope.choose(is_used(scope, sequence, position), read, lambda: scalar(0, wide))
+            is_seen = tirx.all(stop > start, as_index(position) >= first, as_index(position) < length)
+            return scope.choose(is_seen, read, lambda: scalar(0, cache.dtype))
 
-        shape = (batch, kv_heads, limit, cache.shape[3])
-        return module.store(module.compute("pages", [cache, tables, lengths], shape, q.dtype, definition))
-
-    def bias(scope: Scope, index: Index) -> Expr:
-        return tirx.Select(is_used(scope, index[0], index[3]), scalar(0, wide), scalar(-math.inf, wide))
-
-    mask = module.compute("context_mask", [lengths], (batch, 1, 1, limit), wide, bias)
-    problem = Attention(module.view(q, (batch, heads, 1, size)), gathered(keys), gathered(values), scale, bias=mask)
-    return module.view(attend_by_formulas(problem), (batch, heads, values.shape[3]))
+        shape, operands = (self.tables.shape[0], heads, self.longest, size), [cache, *self._sequences]
+        return module.store(module.compute("pages", operands, shape, cache.dtype, definition, self.settings))

@@ -118,8 +118,8 @@ class Program(Memory):
     def copy(self, to: Array, to_start: Expr, source: Array, start: Expr, count: Expr, whole: Expr = None) -> None:
         self.each_vector(count, lambda at, lanes: to.store(to_start + at, source.load(start + at, lanes)), whole)
 
-    def fill(self, array: Array, start: Expr, count: Expr, number: float) -> None:
-        self.each_vector(count, lambda at, lanes: array.store(start + at, self.constant(number, lanes)))
+    def fill(self, array: Array, start: Expr, count: Expr, number: float, whole: Expr = None) -> None:
+        self.each_vector(count, lambda at, lanes: array.store(start + at, self.constant(number, lanes)), whole)
 
     def constant(self, number: float, lanes: int) -> Expr:
         return spread(tirx.const(number, "float32"), lanes)

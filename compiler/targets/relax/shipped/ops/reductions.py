@@ -114,9 +114,10 @@ def _inverse_deviation(operands: Sequence[Tensor], axes: Sequence[int], eps: flo
     return _reduce("inverse_deviation", "sum", operands, axes, compute_type(x.dtype), square, finish, eps)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, plus_one: bool = False) -> Tensor:
+    gain = apply("add", widened(weight), 1) if plus_one else weight
     scale = _inverse_deviation([x.module.store(x)], range(x.rank - weight.rank, x.rank), eps)
-    return broadcast("rms_norm", [x, scale, weight], x.dtype, lambda scope, a, b, c: a * b * c)
+    return broadcast("rms_norm", [x, scale, gain], x.dtype, lambda scope, a, b, c: a * b * c)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:

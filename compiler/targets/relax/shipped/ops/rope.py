@@ -7,13 +7,20 @@ from tvm import tirx
 from ..building.module import Tensor
 from ..formulas.dtypes import compute_type
 from ..formulas.formula import Scope
-from ..formulas.shapes import Expr, Index, as_index, simplify
+from ..formulas.shapes import Expr, Index, as_index, equals, simplify
+from .movement import concat, split
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Rotate the heads of `x`, which is `[tokens, heads * size]` or `[tokens, heads, size]`."""
+    """Rotate the heads of `x`, which is `[tokens, heads * size]` or `[tokens, heads, size]`.
+
+    In the second form the tables may be narrower than a head, whose other columns then pass unchanged.
+    """
     module = x.module
     tokens, size = cos.shape
+    if x.rank == 3 and not equals(rest := simplify(x.shape[2] - size), 0):
+        rotated, passed = split(x, 2, [size, rest])
+        return concat([rope(rotated, cos, sin, interleaved), passed], 2)
     heads = x.shape[1] if x.rank == 3 else simplify(x.shape[1] // size)
     wide = compute_type(x.dtype)
 

@@ -59,9 +59,12 @@ class Panels:
         _in_stored_type(program, program.arrays[self.data], self.lost_bits, visit)
 
 
+def is_compact(program: Program, lost_bits: Tensor | None) -> Expr:
+    return lost_bits is not None and tirx.EQ(program.read(lost_bits, []), tirx.const(0, "int32"))
+
+
 def _in_stored_type(program: Program, array: Array, lost_bits: Tensor | None, visit: Callable[[Array], None]) -> None:
-    is_compact = lost_bits is not None and tirx.EQ(program.read(lost_bits, []), tirx.const(0, "int32"))
-    program.either(is_compact, lambda: visit(array.viewed_as("bfloat16")), lambda: visit(array))
+    program.either(is_compact(program, lost_bits), lambda: visit(array.viewed_as("bfloat16")), lambda: visit(array))
 
 
 def pack(
@@ -83,7 +86,7 @@ def pack(
         return scope.choose(column < columns, lambda: element(scope, batch, step, column), lambda: scalar(0, dtype))
 
     shape = (batches, ceil_div(columns, width), depth, width)
-    lost_bits = _lost_bits(sources) if compact and dtype == "float32" else None
+    lost_bits = find_lost_bits(sources) if compact and dtype == "float32" else None
     data = module.compute(name, sources, shape, dtype, definition, settings, reads_once=True)
     if lost_bits is None:
         return Panels(module.store(data))
@@ -98,7 +101,7 @@ def pack(
     return Panels(module.launch(name, [data, lost_bits], module.tensor(shape, dtype), body), lost_bits)
 
 
-def _lost_bits(sources: Sequence[Tensor]) -> Tensor:
+def find_lost_bits(sources: Sequence[Tensor]) -> Tensor:
     """Nonzero if narrowing tensors of one shape to bfloat16 would change a value."""
 
     def term(scope: Scope, index: Index, steps: Index) -> Expr:

@@ -1,0 +1,225 @@
+"""The linear layers of a mixture of experts, at the cost of the chosen experts alone.
+
+The weights are not packed. They are most of such a model, and a packed copy would be made again by each module that
+shares them. So a register tile here holds dot products, with its vectors along the inputs of a few rows of weights.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial, reduce
+from operator import add
+
+from tvm import tirx
+
+from ..building.module import Tensor
+from ..codegen.arrays import ITEM_BYTES, Array
+from ..codegen.maths import multiply_add
+from ..codegen.program import Program, joined
+from ..formulas.dtypes import compute_type, spread
+from ..formulas.formula import Reduction, Scope
+from ..formulas.shapes import Expr, Index, as_index, ceil_div, clamped, is_known, product, round_up, smaller, unravel
+from .gemv import FEW_ROWS
+from .linear import STREAMED_WEIGHTS
+from .panels import find_lost_bits, is_compact
+from .tile import row_stride
+
+TILE_COLUMNS = 4
+TASK_COLUMNS = 256
+BLOCK_ELEMENTS = 1 << 16
+"""The size of the rows that are copied together, which stay in the second-level cache."""
+BLOCK_ROWS = 96
+
+
+def expert_linear(x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
+    """For each of `ids`, which is `[tokens, k]`, that expert's layer. x has a row for each token, or for each id."""
+    module, (experts, columns, depth) = x.module, weight.shape
+    x, weight, ids = map(module.store, (x, weight, ids))
+    if not (module.machine.is_tiled(x.dtype) and is_known(columns, depth) and columns >= TILE_COLUMNS):
+        return _dot_products(x, weight, ids, bias)
+    is_streamed = module.typical(ids.shape[0]) <= FEW_ROWS and columns * depth >= STREAMED_WEIGHTS
+    lost_bits = find_lost_bits([weight]) if is_streamed and weight.is_constant and x.dtype == "float32" else None
+    compact, groups = lost_bits and _compact(weight, lost_bits), _groups(ids, experts)
+
+    def body(program: Program, out: Array) -> None:
+        layer = _Layer(program, x, ids, groups, bias, out, *weight.shape)
+        program.either(
+            is_compact(program, lost_bits),
+            lambda: layer.multiply(program.arrays[compact or weight]),
+            lambda: layer.multiply(program.arrays[weight]),
+        )
+
+    operands = [x, weight, groups, *map(module.store, filter(None, (bias, compact, lost_bits)))]
+    result = module.tensor((*ids.shape, columns), x.dtype)
+    return module.launch("expert_linear", operands, result, body, bool(bias))
+
+
+def expert_sum(y: Tensor, weights: Tensor) -> Tensor:
+    """Each token's results `[tokens, k, size]`, weighted and added."""
+
+    def term(scope: Scope, index: Index, steps: Index) -> Expr:
+        return scope.read(y, [index[0], *steps, index[1]]) * scope.read(weights, [index[0], *steps])
+
+    reduction = Reduction("sum", compute_type(y.dtype), y.shape[1:2], term, contiguous=False)
+    return y.module.compute("expert_sum", [y, weights], (y.shape[0], y.shape[2]), y.dtype, reduction)
+
+
+def _expert(scope: Scope, ids: Tensor, index: Index, experts: Expr) -> Expr:
+    expert = scope.let(scope.read(ids, index).astype("int64"))
+    scope.require(tirx.And(expert >= 0, expert < experts), "expert_linear: an id is not the number of an expert")
+    return scope.let(clamped(expert, experts))
+
+
+def _dot_products(x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None) -> Tensor:
+    module, (experts, columns, depth) = x.module, weight.shape
+    checked = module.compute("experts", [ids], ids.shape, "int64", lambda s, at: _expert(s, ids, at, experts), experts)
+    module.store(checked)
+
+    def term(scope: Scope, index: Index, steps: Index) -> Expr:
+        row = [scope.read(checked, index[:2]), index[2]]
+        return scope.read(x, [*index[: x.rank - 1], *steps]) * scope.read(weight, [*row, *steps])
+
+    def finish(scope: Scope, index: Index, total: Expr) -> Expr:
+        return total + scope.read(bias, [scope.read(checked, index[:2]), index[2]]) if bias else total
+
+    reduction = Reduction("sum", compute_type(x.dtype), (depth,), term, True, finish)
+    operands = [x, weight, checked, *filter(None, [bias])]
+    return module.compute("expert_dot", operands, (*ids.shape, columns), x.dtype, reduction)
+
+
+def _compact(weight: Tensor, lost_bits: Tensor) -> Tensor:
+    """The weights as bfloat16, if that changes none. If it does, this memory is never touched."""
+    module, (experts, columns, depth) = weight.module, weight.shape
+
+    def body(program: Program, out: Array) -> None:
+        with program.when(is_compact(program, lost_bits)), program.tasks(experts * columns) as row:
+            program.copy(out, row * depth, program.arrays[weight], row * depth, depth)
+
+    return module.launch("compact", [weight, lost_bits], module.tensor(weight.shape, "bfloat16"), body)
+
+
+def _groups(ids: Tensor, experts: Expr) -> Tensor:
+    """A counting sort of the choices. The result holds where each expert's group ends, and then the groups."""
+    module, choices = ids.module, product(ids.shape)
+
+    def body(program: Program, out: Array) -> None:
+        def advance(choice: Expr) -> Expr:
+            expert = _expert(program, ids, unravel(choice, ids.shape), experts)
+            place = program.let(out.load(expert))
+            out.store(expert, place + 1)
+            return place
+
+        with program.loop(experts, "expert") as expert:
+            out.store(expert, as_index(0))
+        with program.loop(choices, "choice") as choice:
+            advance(choice)
+        start = program.variable(as_index(experts))
+        with program.loop(experts, "expert") as expert:
+            count = program.let(out.load(expert))
+            out.store(expert, start.value)
+            start.value = start.value + count
+        with program.loop(choices, "choice") as choice:
+            out.store(advance(choice), as_index(choice))
+
+    return module.launch("expert_groups", [ids], module.tensor((experts + choices,), "int64"), body)
+
+
+@dataclass
+class _Layer:
+    """A task takes some columns of every chosen expert, so the cores have equal shares however the tokens choose."""
+
+    program: Program
+    x: Tensor
+    ids: Tensor
+    groups: Tensor
+    bias: Tensor | None
+    out: Array
+    experts: Expr
+    columns: int
+    depth: int
+
+    def multiply(self, weights: Array) -> None:
+        program, machine, groups = self.program, self.program.machine, self.program.arrays[self.groups]
+        self.weights, self.stride = weights, row_stride(self.depth)
+        # Each row of a tile needs one register for its inputs, beside those of its sums.
+        self.heights = (3, 2, 1) if machine.registers <= 16 else (6, 3, 1)
+        capacity = max(1, min(BLOCK_ROWS, BLOCK_ELEMENTS // self.stride) // self.heights[0]) * self.heights[0]
+        tiles = ceil_div(self.columns, TILE_COLUMNS)
+        shares = min(round_up(ceil_div(self.columns, TASK_COLUMNS), machine.threads), tiles)
+        with program.tasks(shares, product(self.ids.shape) * (self.columns * self.depth // program.lanes)) as share:
+            self.rows = program.scratch("rows", capacity * self.stride)
+            first_tile, end_tile = (program.let(number * tiles // shares) for number in (share, share + 1))
+            start = program.variable(as_index(self.experts))
+            with program.loop(self.experts, "expert") as expert:
+                end = program.let(groups.load(expert))
+                with program.loop(ceil_div(end - start.value, capacity), "block") as block:
+                    first = program.let(start.value + block * capacity)
+                    count = program.let(smaller(capacity, end - first))
+                    self._copy_rows(first, count)
+                    with program.loop(end_tile - first_tile, "column") as step:
+                        # A ragged last tile overlaps the one before.
+                        column = program.let(smaller((first_tile + step) * TILE_COLUMNS, self.columns - TILE_COLUMNS))
+                        self._sweep(program.let(expert * self.columns + column), column, first, count)
+                start.value = end
+
+    def _choice(self, place: Expr) -> Expr:
+        return self.program.read(self.groups, [place])
+
+    def _copy_rows(self, first: Expr, count: Expr) -> None:
+        program, x = self.program, self.x
+        with program.loop(count, "row") as row:
+            source = program.let(self._choice(first + row) // (self.ids.shape[1] if x.rank == 2 else 1) * self.depth)
+            program.copy(self.rows, row * self.stride, program.arrays[x], source, self.depth)
+
+    def _sweep(self, weight_row: Expr, column: Expr, first: Expr, count: Expr) -> None:
+        """Multiply the copied rows by one tile's rows of weights. The tiles share the fetching of the next ones."""
+        program, (tall, middle, short) = self.program, self.heights
+        tiles = program.let(ceil_div(count, tall))
+        pace = program.let(ceil_div(TILE_COLUMNS * program.lanes, tiles))
+        ahead = program.variable(as_index((weight_row + TILE_COLUMNS) * self.depth))
+        totals = program.scratch("totals", tall * TILE_COLUMNS)
+        with program.loop(tiles, "tile") as number:
+            top = program.let(number * tall)
+            left = program.let(smaller(tall, count - top))
+            tile = partial(self._tile, weight_row, top, left, totals, ahead, pace)
+            program.either(
+                left > middle,
+                partial(tile, tall),
+                lambda: program.either(left > short, partial(tile, middle), partial(tile, short)),
+            )
+            with program.loop(left, "row") as row:
+                total = self._finished(totals.load(row * TILE_COLUMNS, TILE_COLUMNS), top + row, weight_row)
+                self.out.store(self._choice(first + top + row) * self.columns + column, total)
+
+    def _tile(
+        self, weight_row: Expr, top: Expr, left: Expr, totals: Array, ahead: Array, pace: Expr, height: int
+    ) -> None:
+        """The dot products over the whole vectors of `height` rows. Rows past the `left` that exist repeat the last."""
+        program, lanes, weights = self.program, self.program.lanes, self.weights
+        sums = [[program.variable(program.constant(0, lanes)) for _ in range(TILE_COLUMNS)] for _ in range(height)]
+        starts = [program.let((top + smaller(row, left - 1)) * self.stride) for row in range(height)]
+        corner, line = program.let(weight_row * self.depth), 64 // ITEM_BYTES[weights.dtype]
+        with program.loop(self.depth // lanes, "vector") as vector:
+            for offset in range(0, TILE_COLUMNS * lanes, line):
+                weights.prefetch(ahead.value + offset, 2)
+            ahead.value = ahead.value + pace
+            inputs = [program.let(self.rows.load(start + vector * lanes, lanes)) for start in starts]
+            for column in range(TILE_COLUMNS):
+                factor = program.let(weights.load(corner + vector * lanes + column * self.depth, lanes))
+                for row, each in zip(sums, inputs, strict=True):
+                    row[column].value = multiply_add(factor, each, row[column].value)
+        for number, row in enumerate(sums):
+            square = program.transposed([program.fold_lanes(total.value, add, TILE_COLUMNS) for total in row])
+            totals.store(number * TILE_COLUMNS, reduce(add, square))
+
+    def _finished(self, sums: Expr, row: Expr, weight_row: Expr) -> Expr:
+        """One row's sums, with the inputs that fill no vector, and the bias."""
+        program, rest = self.program, self.depth % self.program.lanes
+        total = program.variable(sums)
+        if rest:
+            with program.loop(rest, "rest") as step:
+                at = self.depth - rest + step
+                factors = [self.weights.load((weight_row + column) * self.depth + at) for column in range(TILE_COLUMNS)]
+                each = spread(self.rows.load(row * self.stride + at), TILE_COLUMNS)
+                total.value = multiply_add(joined(*factors), each, total.value)
+        return total.value + program.arrays[self.bias].load(weight_row, TILE_COLUMNS) if self.bias else total.value
