@@ -11,11 +11,13 @@ from .attention.self_attention import SelfAttention
 from .base import Op
 from .collectives import AllGather, AllReduce, LinearParallel
 from .elewise import make_elewise
+from .experts import GroupedMatmul, MoeInitRouting, MoeTokenUnpermute
 from .linear import Linear
 from .movement import AsStrided, Concat, Repeat, Slice, Split, Transpose
 from .norm import RmsNorm, make_layer_norm
 from .params import Params
 from .reduction import Reduce, Softmax
+from .routing import GroupTopk, MoeTopkSoftmax
 from .selection import Gather, Pad, Sort, Where, make_fill
 
 __all__ = ["NOT_SIMULATED", "SIMULATED", "Op", "create_op"]
@@ -29,9 +31,14 @@ SIMULATED: dict[str, Callable[[Params], Op]] = {
     "Elewise": make_elewise,
     "Fill": make_fill,
     "Gather": Gather,
+    "GroupTopk": GroupTopk,
+    "GroupedMatmul": GroupedMatmul,
     "LayerNorm": make_layer_norm,
     "Linear": Linear,
     "LinearParallel": LinearParallel,
+    "MoeInitRouting": MoeInitRouting,
+    "MoeTokenUnpermute": lambda _: MoeTokenUnpermute(),
+    "MoeTopkSoftmax": MoeTopkSoftmax,
     "Pad": lambda _: Pad(),
     "PagedAttention": PagedAttention,
     "Reduce": Reduce,
@@ -52,8 +59,8 @@ NOT_SIMULATED = frozenset(
     """
     AclrtCmoAsync AddRmsNorm AddRmsNormDynamicQuant AddRmsNormQuant AllToAll AllToAllV Argsort
     BlockCopy Broadcast Cast Cumsum DequantBias DequantRopeQuantKvcache DequantSwigluQuant DynamicNTK DynamicQuant
-    Gating GroupTopk GroupedMatmul IndexAdd IndexSelect Indexput InplaceNanToNum KvCache LinearSparse
-    Matmul MoeComputeExpertTokens MoeInitRouting MoeTokenUnpermute MoeTopkSoftmax MultiLatentAttention Multinomial
+    Gating IndexAdd IndexSelect Indexput InplaceNanToNum KvCache LinearSparse
+    Matmul MoeComputeExpertTokens MultiLatentAttention Multinomial
     Nonzero Onehot PromptFlashAttention Recv ReduceScatter Scatter Send SetValue Sigmoid Std TopkToppSampling
     Transdata Unpad VectorNorm W16A16SCMatMul W4A16MatMul W4A8MatMul W8A16MatMul W8A8MatMul
     """.split()  # noqa: SIM905
