@@ -11,12 +11,21 @@ from .host import make_tables_on_host
 from .passes import lower_to_kernels, merge_alike, name_shared_tables
 from .rules import RULES
 from .rules.collectives import fuse_linear_all_reduce
+from .rules.routing import find_router_products
+from .sorted_rows import keep_rows_sorted
 
 TARGET = Target(
     name="atb",
     rules=RULES,
-    fusions=(fuse_matmul_add, fuse_swiglu, fuse_linear_all_reduce),
-    lowering=lambda _: (write_state_in_place, make_tables_on_host, lower_to_kernels, merge_alike, name_shared_tables),
+    fusions=(fuse_matmul_add, fuse_swiglu, fuse_linear_all_reduce, keep_rows_sorted),
+    lowering=lambda _: (
+        write_state_in_place,
+        find_router_products,
+        make_tables_on_host,
+        lower_to_kernels,
+        merge_alike,
+        name_shared_tables,
+    ),
     emit=emit,
     devices=("npu", "cpu"),
     parallel=True,

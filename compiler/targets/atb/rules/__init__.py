@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ....ops import Op
 from ..lowering import Rule
-from . import attention, collectives, elementwise, movement, norms, products, reductions, spatial
+from . import attention, collectives, elementwise, experts, movement, norms, products, reductions, routing, spatial
 
 RULES: dict[type[Op], Rule] = {
     op: rule
-    for family in (attention, collectives, elementwise, movement, norms, products, reductions, spatial)
+    for family in (attention, collectives, elementwise, experts, movement, norms, products, reductions, routing, spatial)
     for op, rule in family.RULES.items()
 }

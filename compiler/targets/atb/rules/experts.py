@@ -1,0 +1,67 @@
+"""The products of the chosen experts and their sum: MoeInitRouting, GroupedMatmul and MoeTokenUnpermute."""
+
+from __future__ import annotations
+
+from .... import dims, ops
+from ....dtypes import BF16, I32, I64
+from ....ir import TensorType, Value
+from ..lowering import HALF, Lowering, Rule, only
+from ..sorted_rows import RestoreRows, SortedLinear, SortedSum, SortRows, is_grouped, sorted_for
+from .movement import take
+from .products import linear
+from .routing import widened_once
+
+
+def _flat(b: Lowering, rows: Value) -> Value:
+    """With one axis for all the choices."""
+    return b.reshape(rows, dims.product(rows.shape[:2]), dims.product(rows.shape[2:]))
+
+
+def lower_sort_rows(b: Lowering, op: SortRows, x: Value, ids: Value) -> tuple[Value, ...]:
+    """An `x` with a row for each choice is taken as so many tokens of one choice."""
+    count, ids = ids.type.numel, b.cast(ids, I32)
+    if x.rank == 3:
+        x, ids = _flat(b, x), b.reshape(ids, count, 1)
+    results = [x.type.with_axis(0, count), TensorType(I32, (count,)), TensorType(I32, (op.experts,))]
+    params = {"topkNum": ids.shape[1], "expertNum": op.experts}
+    rows, places, totals = b.kernels("MoeInitRouting", params, [x, ids], results)
+    return rows, places, b.cast(totals, I64)
+
+
+def lower_sorted_linear(b: Lowering, op: SortedLinear, x: Value, weight: Value, totals: Value, *bias: Value) -> Value:
+    rows, params = _flat(b, x), {"transposeB": True, "hasBias": bool(bias)}
+    more = {"outDataType": "ACL_BF16"} if x.dtype is BF16 else {}
+    operands = [rows, weight, *(widened_once(b, each) if x.dtype is BF16 else each for each in bias), totals]
+    return b.kernel("GroupedMatmul", {**params, **more}, operands, rows.type.with_axis(1, weight.shape[1]))
+
+
+def lower_sorted_sum(b: Lowering, op: SortedSum, rows: Value, places: Value, weights: Value) -> Value:
+    result = op.infer(rows.type, places.type, weights.type)
+    return b.kernel("MoeTokenUnpermute", {}, [_flat(b, rows), places, weights], result)
+
+
+def lower_expert_linear(b: Lowering, op: ops.ExpertLinear, x: Value, weight: Value, ids: Value, *bias: Value) -> Value:
+    """Beyond GroupedMatmul's limits, each choice gets a copy of its matrix, for a batched Linear."""
+    if is_grouped(x, weight, ids):
+        rows, order = sorted_for(b, x, weight, ids)
+        return b(RestoreRows(), b(SortedLinear(), rows, weight, order.totals, *bias), order.places)
+    batch, depth = dims.product(x.shape[:-1]), x.shape[-1]
+    columns = weight.shape[1] * (ids.shape[1] if x.rank == 2 else 1)
+    matrices = b.reshape(take(b, weight, ids, 0), batch, columns, depth)
+    biases = (b.reshape(take(b, widened_once(b, each), ids, 0), batch, columns) for each in bias)
+    return linear(b, b.reshape(x, batch, 1, depth), matrices, *biases)
+
+
+def lower_expert_sum(b: Lowering, op: ops.ExpertSum, y: Value, weights: Value) -> Value:
+    """Rows that are not sorted need no table of places: the sum is a batched Linear."""
+    return linear(b, b.reshape(weights, y.shape[0], 1, y.shape[1]), y, transposed=False)
+
+
+RULES: dict[type[ops.Op], Rule] = {
+    ops.ExpertLinear: only(HALF, lower_expert_linear, "matrix product"),
+    ops.ExpertSum: only(HALF, lower_expert_sum),
+    SortRows: lower_sort_rows,
+    SortedLinear: lower_sorted_linear,
+    SortedSum: lower_sorted_sum,
+    RestoreRows: lambda b, op, rows, places: take(b, _flat(b, rows), places, 0),
+}
