@@ -19,7 +19,8 @@ params:   # those of HuggingFaceTB/SmolLM2-135M-Instruct
   rope_fast_turns: 4
   rope_gain: 1
   max_positions: 8192
-  window: inf       # attention does not slide, so a position past the model's sliding window is an error
+  window: inf       # a token attends to this many tokens, itself included
+  full_layers: 0    # the first layers have no window
   tied: true        # the head shares the embedding table
   qkv_bias: false
   o_bias: false
@@ -27,6 +28,7 @@ params:   # those of HuggingFaceTB/SmolLM2-135M-Instruct
   qk_norm: false    # each head of q and k is normed before the rope
   blocks: 128       # each layer's cache holds blocks * block_size tokens
   block_size: 16
+  last_logits: false   # no effect: each sequence has one token
 dims: {batch: 3, max_blocks: 4}
 inputs:
   input_ids: {shape: [batch], dtype: int64}
@@ -42,7 +44,7 @@ nodes:
   - {op: gather, in: [embed, input_ids], out: embedded}
   - call: parts/rope_rows.yaml
     name: rope
-    params: {head_dim: head_dim, theta: rope_theta, max_positions: "min(max_positions, window)",
+    params: {head_dim: head_dim, theta: rope_theta, max_positions: max_positions,
              scaling: rope_scaling, factor: rope_factor, trained_positions: rope_trained_positions,
              slow_turns: rope_slow_turns, fast_turns: rope_fast_turns, gain: rope_gain}
     in: position_ids
@@ -52,7 +54,7 @@ nodes:
     repeat: depth
     params: {decode: true, hidden: hidden, heads: heads, kv_heads: kv_heads, head_dim: head_dim,
              intermediate: intermediate, eps: eps, qkv_bias: qkv_bias, o_bias: o_bias, mlp_bias: mlp_bias,
-             qk_norm: qk_norm, blocks: blocks, block_size: block_size}
+             qk_norm: qk_norm, window: window, full_layers: full_layers, blocks: blocks, block_size: block_size}
     in: [embedded, cos, sin, slots, block_tables, context_lens]
     out: decoded
   - {op: rms_norm, in: [decoded, final_norm], out: normed, eps: eps}

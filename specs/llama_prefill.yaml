@@ -1,4 +1,5 @@
-# Llama over prompts packed end to end. It fills the caches that llama_decode.yaml reads.
+# Llama over prompts packed end to end. It fills the caches that llama_extend.yaml and llama_decode.yaml read.
+# It attends only to the tokens of its own call, so a later chunk of a prompt goes to llama_extend.yaml.
 graphc: 1
 name: llama_prefill
 dtype: float16
@@ -19,7 +20,8 @@ params:   # those of HuggingFaceTB/SmolLM2-135M-Instruct
   rope_fast_turns: 4
   rope_gain: 1
   max_positions: 8192
-  window: inf       # attention does not slide, so a position past the model's sliding window is an error
+  window: inf       # a token attends to this many tokens, itself included
+  full_layers: 0    # the first layers have no window
   tied: true        # the head shares the embedding table
   qkv_bias: false
   o_bias: false
@@ -27,6 +29,7 @@ params:   # those of HuggingFaceTB/SmolLM2-135M-Instruct
   qk_norm: false    # each head of q and k is normed before the rope
   blocks: 128       # each layer's cache holds blocks * block_size tokens
   block_size: 16
+  last_logits: false   # logits only for the last token of each sequence
 dims: {tokens: 48, batch: 3}
 inputs:
   input_ids: {shape: [tokens], dtype: int64}
@@ -41,7 +44,7 @@ nodes:
   - {op: gather, in: [embed, input_ids], out: embedded}
   - call: parts/rope_rows.yaml
     name: rope
-    params: {head_dim: head_dim, theta: rope_theta, max_positions: "min(max_positions, window)",
+    params: {head_dim: head_dim, theta: rope_theta, max_positions: max_positions,
              scaling: rope_scaling, factor: rope_factor, trained_positions: rope_trained_positions,
              slow_turns: rope_slow_turns, fast_turns: rope_fast_turns, gain: rope_gain}
     in: position_ids
@@ -51,10 +54,14 @@ nodes:
     repeat: depth
     params: {decode: false, hidden: hidden, heads: heads, kv_heads: kv_heads, head_dim: head_dim,
              intermediate: intermediate, eps: eps, qkv_bias: qkv_bias, o_bias: o_bias, mlp_bias: mlp_bias,
-             qk_norm: qk_norm, blocks: blocks, block_size: block_size}
+             qk_norm: qk_norm, window: window, full_layers: full_layers, blocks: blocks, block_size: block_size}
     in: [embedded, cos, sin, slots, seq_len]
     out: decoded
-  - {op: rms_norm, in: [decoded, final_norm], out: normed, eps: eps}
+  - {op: cumsum, in: seq_len, out: ends, when: last_logits}
+  - {op: sub, in: [ends, 1], out: last_tokens, when: last_logits}
+  - {op: gather, in: [decoded, last_tokens], out: last_decoded, when: last_logits}
+  - {op: rms_norm, in: [last_decoded, final_norm], out: normed, eps: eps, when: last_logits}
+  - {op: rms_norm, in: [decoded, final_norm], out: normed, eps: eps, when: not last_logits}
   - {op: linear, in: [normed, embed], out: logits, when: tied}
   - {op: linear, in: [normed, lm_head], out: logits, when: not tied}
 outputs: [logits]

@@ -1,8 +1,9 @@
-# One Llama layer with its own paged cache, for prefill or for decode.
+# One Llama layer with its own paged cache, for prefill, extend or decode.
 graphc: 1
 name: llama_block
 params:
   decode: false
+  extend: false
   i: 0
   hidden: 576
   heads: 9
@@ -14,10 +15,13 @@ params:
   o_bias: false
   mlp_bias: false
   qk_norm: false
+  window: inf
+  full_layers: 0
   blocks: 128
   block_size: 16
   q_width: heads * head_dim
   kv_width: kv_heads * head_dim
+  reach: inf if i < full_layers else window
 dims: {tokens: 16, batch: 2, max_blocks: 4}
 inputs:
   x: [tokens, hidden]
@@ -25,8 +29,8 @@ inputs:
   sin: {shape: [tokens, head_dim], dtype: float32}
   slots: {shape: [tokens], dtype: int32}
   seq_len: {shape: [batch], dtype: int32, when: not decode}
-  block_tables: {shape: [tokens, max_blocks], dtype: int32, when: decode}
-  context_lens: {shape: [tokens], dtype: int32, when: decode}
+  block_tables: {shape: [batch, max_blocks], dtype: int32, when: decode or extend}
+  context_lens: {shape: [batch], dtype: int32, when: decode or extend}
 weights:
   input_norm: {shape: [hidden], from: "model.layers.{i}.input_layernorm.weight"}
   qkv_w:
@@ -69,8 +73,12 @@ nodes:
   - {op: rms_norm, in: [k, k_norm], out: k_normed, eps: eps, when: qk_norm}
   - {op: rope, name: rope, in: [q_normed, k_normed, cos, sin], out: [q_rotated, k_rotated], when: qk_norm}
   - {op: cache_write, in: [k_rotated, v, k_cache, v_cache, slots], out: [k_cache, v_cache]}
-  - {op: attention, in: [q_rotated, k_rotated, v, seq_len], out: attended, causal: true, when: not decode}
-  - {op: paged_attention, in: [q_rotated, k_cache, v_cache, block_tables, context_lens], out: attended, when: decode}
+  - {op: attention, in: [q_rotated, k_rotated, v, seq_len], out: attended, causal: true, window: reach,
+     when: not (decode or extend)}
+  - {op: extend_attention, in: [q_rotated, k_cache, v_cache, block_tables, context_lens, seq_len], out: attended,
+     window: reach, when: extend}
+  - {op: paged_attention, in: [q_rotated, k_cache, v_cache, block_tables, context_lens], out: attended, window: reach,
+     when: decode}
   - {op: flatten, in: attended, out: merged}
   - {op: linear, in: [merged, o_w, o_b], out: attention_out}
   - {op: add, in: [x, attention_out], out: residual}

@@ -21,6 +21,7 @@ SMALL = {
     "llama_layer": _DEMO,
     "llama_model": {**_DEMO, "depth": 3, "vocab": 100},
     "llama_prefill": {**_LLAMA, "blocks": 24, "tokens": 20},
+    "llama_extend": {**_LLAMA, "blocks": 36, "tokens": 12},
     "llama_decode": {**_LLAMA, "blocks": 36},
     "lenet5": {},
     "mlp": {"batch": 40},

@@ -74,6 +74,7 @@ _HARMLESS = {
     *("return_dict_in_generate", "remove_invalid_values", "suppress_tokens", "begin_suppress_tokens"),
     *("max_new_tokens", "min_new_tokens", "min_p", "bad_words_ids", "exponential_decay_length_penalty", "prefix"),
 }
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
@@ -150,7 +151,7 @@ def read_config(path: Path, cached_tokens: int) -> Config:
         settings.refuse("dtype" if newer else "torch_dtype", dtype, f"is none of {', '.join(_DTYPES)}")
     params = _layer(settings, model_type)
     params |= _rope(settings, params["max_positions"])
-    params["window"] = _window(settings, params, cached_tokens)
+    params |= _window(settings, params, cached_tokens)
     settings.refuse_the_rest()
     if settings.problems:
         count = len(settings.problems)
@@ -210,18 +211,28 @@ def _rope(settings: _Settings, max_positions: int) -> dict[str, Any]:
     return params
 
 
-def _window(settings: _Settings, params: dict[str, Any], cached_tokens: int) -> int | str:
-    """Attention does not slide. That is exact until a sequence fills the window, and there the specs stop it."""
-    first, kinds = settings.take("max_window_layers"), settings.take("layer_types")
-    if "use_sliding_window" in settings.defaults:
-        slides = "sliding_attention" in str(kinds) if kinds else not isinstance(first, int) or first < params["depth"]
+def _window(settings: _Settings, params: dict[str, Any], cached_tokens: int) -> dict[str, Any]:
+    """In the specs, the layers from `full_layers` on slide.
+
+    Any other model is exact until a sequence fills its window, so its positions end there.
+    """
+    first, kinds, depth = settings.take("max_window_layers"), settings.take("layer_types"), params["depth"]
+    by_layer = "use_sliding_window" in settings.defaults
+    if by_layer:
+        slides = _SLIDING in str(kinds) if kinds else not isinstance(first, int) or first < depth
         if not (settings.flag("use_sliding_window") and slides):
             settings.left["sliding_window"] = None
     window = settings.number("sliding_window", math.inf, whole=True)
-    known = ("full_attention", "sliding_attention") if window < math.inf else ("full_attention",)
+    known = (_FULL, _SLIDING) if window < math.inf else (_FULL,)
     if kinds is not None and not (isinstance(kinds, list) and all(kind in known for kind in kinds)):
-        settings.refuse("layer_types", kinds, "is not implemented; only full_attention is")
+        settings.refuse("layer_types", kinds, f"is not implemented; only {' and '.join(known)} layers are")
+        kinds = None
+    if window == math.inf:
+        return {"window": "inf"}
+    full = 0 if not by_layer else kinds.count(_FULL) if kinds else max(first, 0) if isinstance(first, int) else 0
+    if "sliding_window" in settings.defaults and _FULL not in (kinds or [])[full:]:
+        return {"window": window, "full_layers": full}
     if window < (least := min(params["max_positions"], cached_tokens)):
-        why = f"is not implemented: attention does not slide, so a window must cover at least {least} positions"
+        why = f"is not implemented for these layers, unless it covers at least {least} positions"
         settings.refuse("sliding_window", window, why)
-    return int(window) if window < math.inf else "inf"
+    return {"window": "inf", "max_positions": min(params["max_positions"], window)}
