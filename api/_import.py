@@ -21,7 +21,7 @@ from .compiler.importers.to_spec.text import spec_text
 from .compiler.ir import Graph
 from .compiler.spec import loader
 from .compiler.spec.callees import SPEC_SUFFIXES
-from .runtimes.files.folders import CONFIG, USUAL, library_file
+from .runtimes.files.folders import CONFIG, USUAL, has_checkpoint, library_file
 from .runtimes.files.hub import download
 from .runtimes.files.lazy import Lazy
 from .runtimes.files.safetensors_format import METADATA, Reader, write
@@ -45,6 +45,7 @@ def import_model(
 ) -> tuple[Graph, Mapping[str, Tensor]]:
     """The graph of an existing model, and its weights. With `output`, also write the spec there and them beside it.
 
+    A decoder that is traced reads its checkpoint as it is, so only its specs are written.
     `source` is an `nn.Module`, an `ExportedProgram`, an `onnx.ModelProto`, or whatever `graphc import` takes.
     `example_inputs` are a tensor, a tuple or a mapping by name. `shapes` is `--input`, as in `{"x": ["batch", 3]}`,
     where a word is a free dim; for a module, torch.export's `dynamic_shapes` may name those instead.
@@ -72,7 +73,7 @@ def translated(
         name = ""
     own_weights = False
     if weights is None and isinstance(source, str | os.PathLike) and Path(source, CONFIG).is_file():
-        weights, own_weights = source, library_file(Path(source)) is not None
+        weights, own_weights = source if has_checkpoint(Path(source)) else None, library_file(Path(source)) is not None
     if isinstance(example_inputs, str | os.PathLike):
         example_inputs = {key: as_tensor(value, f"'{key}'") for key, value in read_tensors(example_inputs).items()}
     if not isinstance(shapes, Mapping) or not all(isinstance(each, str | Sequence) for each in shapes.values()):
@@ -87,7 +88,9 @@ def translated(
         graph = loader.load(imported.spec)
     except GraphcError as error:
         raise UnsupportedError(f"a spec cannot express this model: {error.message}") from None
-    narrow = {key for name, w in graph.weights.items() if w.type.dtype is BF16 for key in (name, *w.sources)}
+    if imported.in_place:
+        return imported
+    narrow = {key for name, w in graph.weights.items() if w.type.dtype is BF16 for key in (name, *w.stored_keys())}
 
     def tensor(key: str) -> Tensor:
         found = as_tensor(imported.weights[key], f"the weight '{key}'")
@@ -159,10 +162,11 @@ def save(imported: Imported, path: Path) -> dict[Path, Imported]:
         _check_is_spec(each)
     if METADATA in imported.weights:
         raise GraphcError(f"cannot write {weights_path(path)}: no tensor in it may be called {METADATA}")
-    with replacing(weights_path(path), *specs) as (weights, *staged):
-        layout = {key: (tensor.dtype, tensor.shape) for key, tensor in imported.weights.items()}
-        with weights.open("wb") as file:
-            write(file, imported.weights.items(), layout, _IMPORTED)
-        for place, spec in zip(staged, specs.values(), strict=True):
+    with replacing(*([] if imported.in_place else [weights_path(path)]), *specs) as staged:
+        if not imported.in_place:
+            layout = {key: (tensor.dtype, tensor.shape) for key, tensor in imported.weights.items()}
+            with staged[0].open("wb") as file:
+                write(file, imported.weights.items(), layout, _IMPORTED)
+        for place, spec in zip(staged[-len(specs) :], specs.values(), strict=True):
             place.write_text(spec_text(spec, as_json=path.suffix.lower() == ".json"), encoding="utf-8")
     return specs

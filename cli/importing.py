@@ -21,7 +21,7 @@ def import_model(
         str,
         typer.Argument(
             metavar="SOURCE",
-            help="A .pt2, .onnx or frozen .pb file, file.py:Name, or a Llama-family folder or hf:OWNER/MODEL.",
+            help="A .pt2, .onnx or frozen .pb file, file.py:Name, a Hugging Face folder or hf:OWNER/MODEL.",
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="SPEC", help="The weights go beside it.")],
@@ -40,7 +40,9 @@ def import_model(
     from .. import _import
     from ..compiler.spec.loader import load
     from ..runtimes.files.tensor_files import read_tensors
-    from ..verifier.original import check_original
+    from ..runtimes.process.system_limits import memory
+    from ..verifier.execute.footprint import size_text
+    from ..verifier.original import after_prompts, check_original
     from .verdict import show
 
     path = _import.spec_path(output, weights, source, inputs)
@@ -51,15 +53,25 @@ def import_model(
     graphs = {file: load(file) for file in specs}
     for file, graph in graphs.items():
         print(f"Wrote {file}: {len(graph.nodes):,} nodes in {len(file.read_bytes().splitlines()):,} lines")
-    print(f"Wrote {beside}: {graphs[path].parameter_count():,} parameters")
+    count = f"{graphs[path].parameter_count():,} parameters"
+    print(f"The specs read the checkpoint as it is: {count}" if imported.in_place else f"Wrote {beside}: {count}")
     for note in dict.fromkeys(note for each in specs.values() for note in each.notes):
         print(f"Note: {note}")
     if not check:
         print("The spec was not checked against the original.")
         return
+    if imported.in_place and not imported.weights:
+        print(f"The spec was not checked against the original, because {source} holds no weights.")
+        return
+    if (room := memory()) and imported.original.memory > room.size:
+        sizes = f"it needs {size_text(imported.original.memory)}, and {size_text(room.size)} is left {room.bound}"
+        print(f"The spec was not checked against the original, because {sizes}.")
+        return
+    found = imported.weights if imported.in_place else read_tensors(beside)
+    graphs = {file: load(file, dtype=each.original.dtype) for file, each in specs.items()}
     for file, each in specs.items():
         print()
-        report = check_original(load(file, dtype=each.original.dtype), read_tensors(beside), each.original, seed)
+        report = check_original(graphs[file], found, after_prompts(graphs[path], found, each.original), seed)
         show(report)
         (result,) = report.results
         if result.error is not None:
@@ -69,7 +81,8 @@ def import_model(
             print(f"\n{file} {verdict} the original in {result.target}.")
             raise typer.Exit(1)
         print(f"\n{file} matches the original in {result.target}.")
-    print(f"Next: graphc verify {shlex.quote(str(path))} --weights {shlex.quote(str(beside))}")
+    kept = (weights or source) if imported.in_place else str(beside)
+    print(f"Next: graphc verify {shlex.quote(str(path))} --weights {shlex.quote(kept)}")
 
 
 def _shapes(given: list[str]) -> dict[str, str]:

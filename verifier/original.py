@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..compiler.errors import GraphcError, listing
 from ..compiler.importers.base import Original
 from ..compiler.ir import Graph
+from ..golden import interpreter
 from ..runtimes.tensors import as_tensor
 from .data.harder_variants import add_variants
 from .data.variants import Data, Variant
@@ -38,6 +41,17 @@ def check_original(graph: Graph, weights: Mapping[str, Any], original: Original,
     if flat and result.error is None:
         result.notes.append(f"All zeros in every round, which shows little: {listing(sorted(flat))}.")
     return Report(graph.name, graph.dtype.value, "; ".join(labels), Settings().criterion, results=[result])
+
+
+def after_prompts(graph: Graph, weights: Mapping[str, Any], original: Original) -> Original:
+    """The original, with the state among its inputs that the golden of the main spec leaves after its prompts."""
+    if original.prompts is None:
+        return original
+    data = Data(graph, weights, original.prompts, 0, random_state=False)
+    (variant,), last = data.variants, {value.name: name for name, value in graph.updates.items()}
+    results = interpreter.run(graph, ChainMap(dict(variant.inputs), data.weights, data.state), variant.sizes)  # type: ignore[arg-type]
+    state = {last[value.name]: interpreter.dense(held, value.dtype) for value, held in results if value.name in last}
+    return replace(original, inputs={**(original.inputs or {}), **state})
 
 
 def _variants(

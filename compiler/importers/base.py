@@ -78,6 +78,10 @@ class Original:
     """False if only `inputs` mean anything to it."""
     dtype: str | None = None
     """The default dtype to check the spec in, if not its own."""
+    prompts: Mapping[str, Any] | None = None
+    """For a companion spec: inputs of the main spec, which runs first and leaves the state that this one reads."""
+    memory: int = 0
+    """The bytes that loading it takes, if it is not loaded yet."""
 
 
 @dataclass(frozen=True)
@@ -90,3 +94,5 @@ class Imported:
     """What the user should know of the translation. They are printed, and head the spec as comments."""
     companions: Mapping[str, Imported] = field(default_factory=dict)
     """More specs over the same weights, by the word that their file's name gains, such as `decode`."""
+    in_place: bool = False
+    """The spec reads the source's own checkpoint, so no weights are written. `weights` is empty if there is none."""

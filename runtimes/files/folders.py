@@ -38,6 +38,10 @@ def library_file(folder: Path) -> Path | None:
     return next((path for name in library_names(folder) if (path := folder / name).is_file()), None)
 
 
+def has_checkpoint(folder: Path) -> bool:
+    return library_names(folder) != USUAL or any(_visible(folder, each) for each in (*USUAL, *_OTHERS, *_ADAPTERS))
+
+
 def checkpoint_files(folder: Path) -> list[Path]:
     """Tensor files, or indexes of them. A warning names the weights in the folder that they leave out."""
     if (names := library_names(folder)) != USUAL and not library_file(folder):

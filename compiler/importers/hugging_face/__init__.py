@@ -1,97 +1,91 @@
-"""A Hugging Face folder of the Llama family, as the shipped prefill and decode specs with its params."""
+"""A Hugging Face folder of a decoder, as prefill, extend and decode specs.
+
+The Llama family fills in the params of the shipped specs. Any other model is traced from the transformers library.
+"""
 
 from __future__ import annotations
 
-from collections import UserDict
+import importlib.util
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...errors import GraphcError, UnsupportedError, listing
-from ...ir import Graph
-from ...spec.loader import load, shipped_specs
-from ...spec.text import source as sources
+from ...errors import GraphcError, TargetError, UnsupportedError, listing
 from ..base import Imported, Request
-from .config import read_config
+from . import llama
+from .config import DTYPES, FAMILIES, BeyondTheSpecsError, is_harmless, read_settings
+from .config import read_config as read_config
 from .library import Library
+from .loading import library_config, release
 
-_BASE, _EMBEDDING, _HEAD = "model.", "model.embed_tokens.weight", "lm_head.weight"
-_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
-"""Older checkpoints hold these. The library computes them afresh too."""
-_ROPE_BYTES, _MANY_MEGABYTES = 8, 100  # a cosine and a sine in float32
+_OLDEST_TO_TRACE = (5, 0)
 
 
 def read(folder: Path, request: Request) -> Imported:
     request.allow_only("a Hugging Face model", "weights")
-    prefill, decode = _shipped("llama_prefill"), _shipped("llama_decode")
-    blocks, block_size = decode["params"]["blocks"], decode["params"]["block_size"]
     if (folder / "adapter_config.json").is_file() and not (folder / "config.json").exists():
         raise GraphcError(f"{folder} holds only an adapter; merge it into its base model with peft, and save that")
-    config = read_config(folder / "config.json", blocks * block_size)
-    if request.weights is None:
-        raise GraphcError(f"{folder} holds no checkpoint: there is no .safetensors or pytorch_model.bin file in it")
-    for spec, step in ((prefill, "prefill"), (decode, "decode")):
-        spec["name"] = f"{request.name or config.model_type}_{step}"
-        spec["params"] |= config.params
-    weights = _used(request.weights, load(prefill), folder)
-    prefill["dtype"] = decode["dtype"] = config.dtype or str(weights[_EMBEDDING].dtype).removeprefix("torch.")
-
-    notes = [f"The caches hold {blocks * block_size} tokens in all; the param `blocks` makes them larger."]
-    positions, window = config.params["max_positions"], config.params["window"]
-    rows = min(positions, window) if isinstance(window, int) else positions
-    if (megabytes := rows * config.params["head_dim"] * _ROPE_BYTES // 10**6) >= _MANY_MEGABYTES:
-        notes.append(f"The rope's tables take {megabytes:,} MB; the param `max_positions` makes them smaller.")
-    if rows < positions:
-        notes.append(f"Attention does not slide, so a position past the model's window of {window} tokens is an error.")
-    library = Library(folder, config, None if request.own_weights else request.weights)
-    companion = Imported(decode, weights, library.decode(blocks, block_size), notes)
-    return Imported(prefill, weights, library.prefill(), notes, {"decode": companion})
+    settings = read_settings(path := folder / "config.json")
+    model_type = settings.get("model_type")
+    if not isinstance(model_type, str):
+        raise GraphcError(f"{path} is not a model's configuration: it has no model_type")
+    can_trace = importlib.util.find_spec("transformers") is not None
+    if model_type in FAMILIES:
+        try:
+            return llama.read(folder, request)
+        except BeyondTheSpecsError as error:
+            # The library would pass over a key that it does not know, and so would a trace of its model.
+            if not (can_trace and release() >= _OLDEST_TO_TRACE and error.keys <= _known_keys(model_type)):
+                raise
+    if not can_trace or release() < _OLDEST_TO_TRACE:
+        raise TargetError(f"a {model_type} model is traced from its library: pip install 'transformers>=5'")
+    return _traced(folder, settings, request)
 
 
-def _shipped(name: str) -> dict[str, Any]:
-    """The spec, with the files that it calls as its own graphs."""
-    path = shipped_specs()[name]
-    spec: dict[str, Any] = sources.read(path).data
-    for node in spec["nodes"]:
-        if "call" in node:
-            part = sources.read(path.parent / node["call"]).data
-            node["call"] = part.pop("name")
-            del part["graphc"]
-            # A graph sees its file's params, so those that the call only hands on need not be said again.
-            for param in [param for param, value in node["params"].items() if param == value]:
-                del node["params"][param], part["params"][param]
-            spec.setdefault("graphs", {})[node["call"]] = part
-    return spec
+def _known_keys(model_type: str) -> set[str]:
+    import transformers
+
+    known = {*vars(transformers.AutoConfig.for_model(model_type)), "rope_scaling", "rope_theta", "torch_dtype"}
+    return known - {"architectures"}
 
 
-def _used(checkpoint: Mapping[str, Any], graph: Graph, folder: Path) -> Mapping[str, Any]:
-    wanted = [key for weight in graph.weights.values() for key in weight.sources]
-    bare = not any(key.startswith(_BASE) for key in checkpoint)  # as saved from the decoder without its head
-    places = {key: key.removeprefix(_BASE) if bare else key for key in wanted}
-    if _HEAD not in places and places[_EMBEDDING] not in checkpoint and _HEAD in checkpoint:
-        places[_EMBEDDING] = _HEAD  # of two tied tensors, a checkpoint may keep either
-    if missing := [key for key, place in places.items() if place not in checkpoint]:
-        raise GraphcError(f"the checkpoint of {folder} lacks what its config.json calls for: {listing(missing)}")
-    taken = set(places.values())
-    unused = [key for key in checkpoint if key not in taken and not key.endswith(_BUFFERS)]
-    if _HEAD in unused:
-        head, table = checkpoint[_HEAD], checkpoint[places[_EMBEDDING]]
-        if head.shape != table.shape or not (head == table).all():
-            raise GraphcError(f"{folder} has tie_word_embeddings, but its {_HEAD} differs from its {_EMBEDDING}")
-        unused.remove(_HEAD)
-    if unused:
-        raise UnsupportedError(
-            f"the checkpoint of {folder} holds what its config.json has no use for: {listing(unused)}"
-        )
-    return _Chosen(checkpoint, places)
+def _traced(folder: Path, settings: Mapping[str, Any], request: Request) -> Imported:
+    from .traced import decoder
+
+    path, checkpoint = folder / "config.json", request.weights
+    config = library_config(folder)
+    text = config.get_text_config(decoder=True)
+    if scheme := getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
+        method = scheme.get("quant_method", "an unnamed method") if isinstance(scheme, Mapping) else scheme
+        raise UnsupportedError(f"{path} has a quantization_config, of {method}; import the model's float checkpoint")
+    shapes = None if checkpoint is None else {key: tuple(tensor.shape) for key, tensor in checkpoint.items()}
+    dtype = str(config.dtype or text.dtype or _usual_dtype(checkpoint or {}, shapes or {})).removeprefix("torch.")
+    if dtype not in DTYPES:
+        raise UnsupportedError(f"{path} has the dtype {dtype}, which is none of {', '.join(DTYPES)}")
+    try:
+        found = decoder(config, shapes, request.name or config.model_type, dtype)
+    except GraphcError as error:
+        raise type(error)(f"{folder}: {error.message}") from None
+    for key, copy in found.copies:
+        assert checkpoint is not None
+        if not (checkpoint[key] == checkpoint[copy]).all():
+            raise GraphcError(f"{folder} has tie_word_embeddings, but its {copy} differs from its {key}")
+
+    notes = []
+    if found.limit:
+        notes.append(f"A position from {found.limit.positions:,} on is an error, because {found.limit.why} there.")
+    if "auto_map" in settings:
+        notes.append("This is the transformers library's model. The code that auto_map names is never run.")
+    unread = [key for key, value in settings.items() if value is not None and not is_harmless(key)]
+    if unread := [key for key in unread if not re.search(rf"\b{re.escape(key)}\b", found.code) and key != "auto_map"]:
+        notes.append(f"The transformers library does not read these keys of config.json: {listing(unread, 12)}.")
+    most = found.limit.positions if found.limit else getattr(text, "max_position_embeddings", None)
+    return Library(folder, request, found.vocabulary, most).imported(
+        found.specs, checkpoint or {}, notes, in_place=True
+    )
 
 
-class _Chosen(UserDict[str, Any]):
-    """Some tensors of a checkpoint, still read on demand. It holds only the key of each in the checkpoint."""
-
-    def __init__(self, checkpoint: Mapping[str, Any], places: Mapping[str, str]) -> None:
-        super().__init__(places)
-        self._checkpoint = checkpoint
-
-    def __getitem__(self, key: str) -> Any:
-        return self._checkpoint[self.data[key]]
+def _usual_dtype(checkpoint: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Any:
+    matrices = (checkpoint[key] for key, shape in shapes.items() if len(shape) == 2)
+    return next((matrix.dtype for matrix in matrices if matrix.is_floating_point()), "float32")

@@ -11,6 +11,11 @@ from typing import Any
 from ...errors import GraphcError, UnsupportedError
 
 
+class BeyondTheSpecsError(UnsupportedError):
+    keys: set[str]
+    """Those of the configuration that the Llama specs cannot follow."""
+
+
 @dataclass(frozen=True)
 class Family:
     architecture: str
@@ -75,7 +80,7 @@ _HARMLESS = {
     *("max_new_tokens", "min_new_tokens", "min_p", "bad_words_ids", "exponential_decay_length_penalty", "prefix"),
 }
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-_DTYPES = ("float32", "float16", "bfloat16", "float64")
+DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 @dataclass(frozen=True)
@@ -117,7 +122,7 @@ class _Settings:
 
     def refuse_the_rest(self) -> None:
         for key, value in self.left.items():
-            if value is None or key in _HARMLESS or key.endswith("_token_id") or value in _ONLY.get(key, ()):
+            if value is None or is_harmless(key) or value in _ONLY.get(key, ()):
                 continue
             if key in _ONLY:
                 self.refuse(key, value, f"is not implemented; only {json.dumps(_ONLY[key][0])} is")
@@ -127,28 +132,32 @@ class _Settings:
                 self.refuse(key, value, "is not implemented; remove the key if it leaves the arithmetic alone")
 
 
-def read_config(path: Path, cached_tokens: int) -> Config:
-    """`cached_tokens` is the size of the specs' caches."""
+def is_harmless(key: str) -> bool:
+    return key in _HARMLESS or key.endswith("_token_id")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
     try:
         given = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise GraphcError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if not isinstance(given, dict):
         raise GraphcError(f"{path} is not a model's configuration: it must hold a JSON object")
-    model_type = given.pop("model_type", None)
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise UnsupportedError(
-            f"{path} has the model_type {json.dumps(model_type)}, and only {', '.join(FAMILIES)} are read from a "
-            "config; import another model through PyTorch or ONNX"
-        )
+    return given
+
+
+def read_config(path: Path, cached_tokens: int) -> Config:
+    """That of a model in `FAMILIES`. `cached_tokens` is the size of the specs' caches."""
+    given = read_settings(path)
+    model_type = given.pop("model_type")
     family = FAMILIES[model_type]
     settings = _Settings(given, family.defaults, [])
     without_head = family.architecture.replace("ForCausalLM", "Model")
     if (architectures := settings.take("architectures")) not in (None, [family.architecture], [without_head]):
         settings.refuse("architectures", architectures, f"is not implemented; only {family.architecture} is")
     newer, older = settings.take("dtype"), settings.take("torch_dtype")
-    if (dtype := newer or older) not in (None, *_DTYPES):
-        settings.refuse("dtype" if newer else "torch_dtype", dtype, f"is none of {', '.join(_DTYPES)}")
+    if (dtype := newer or older) not in (None, *DTYPES):
+        settings.refuse("dtype" if newer else "torch_dtype", dtype, f"is none of {', '.join(DTYPES)}")
     params = _layer(settings, model_type)
     params |= _rope(settings, params["max_positions"])
     params |= _window(settings, params, cached_tokens)
@@ -156,7 +165,9 @@ def read_config(path: Path, cached_tokens: int) -> Config:
     if settings.problems:
         count = len(settings.problems)
         heading = f"{path} has {count} setting{'s' * (count > 1)} that the Llama specs cannot follow:"
-        raise UnsupportedError("\n  ".join([heading, *settings.problems]))
+        error = BeyondTheSpecsError("\n  ".join([heading, *settings.problems]))
+        error.keys = {problem.partition(":")[0].partition(".")[0] for problem in settings.problems}
+        raise error
     return Config(model_type, params, dtype)
 
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...errors import GraphcError, UnsupportedError, listing
+from ...manifest import ENTRY
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-EXPERT = "{e}"
 _LAST_NUMBER = re.compile(r"(.*\.)\d+(\..*)")
 _OLD_BUFFERS = r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.masked_bias$|(^|\.)position_ids$"
 """Older checkpoints hold these. The library computes them afresh."""
@@ -128,7 +128,7 @@ def _assign(model: Any, tensors: dict[str, Any], keys: Iterable[str]) -> tuple[d
 
 def _template(key: str) -> str:
     """The key with `{e}` for its last number."""
-    return f"{match[1]}{EXPERT}{match[2]}" if (match := _LAST_NUMBER.fullmatch(key)) else key
+    return f"{match[1]}{ENTRY}{match[2]}" if (match := _LAST_NUMBER.fullmatch(key)) else key
 
 
 def _place(name: str, shape: tuple[int, ...], found: _Found, shapes: Shapes) -> Place:
@@ -145,7 +145,7 @@ def _place(name: str, shape: tuple[int, ...], found: _Found, shapes: Shapes) -> 
 
     stack = bool(take(MergeModulelist, {0}))
     joined = take(Concatenate, {int(stack)})
-    swap = take(Transpose, {len(shape) - 2, len(shape) - 1})
+    swap = len(shape) >= 2 + stack and take(Transpose, {len(shape) - 2, len(shape) - 1})
     if steps or len(found.converter.target_patterns) > 1 or (len(patterns) > 1 and not joined):
         how = " and ".join(type(step).__name__ for step in found.converter.operations)
         raise UnsupportedError(
@@ -156,7 +156,7 @@ def _place(name: str, shape: tuple[int, ...], found: _Found, shapes: Shapes) -> 
     if stack:
         keys = tuple(_template(part[0]) for part in parts)
         for key, part in zip(keys, parts, strict=True):
-            before, _, after = key.partition(EXPERT)
+            before, _, after = key.partition(ENTRY)
             wanted = [f"{before}{e}{after}" for e in range(shape[0])]
             if missing := [each for each in wanted if each not in shapes]:
                 raise GraphcError(f"the checkpoint lacks what its config.json calls for: {listing(missing)}")
@@ -181,7 +181,7 @@ def _misfit(shape: tuple[int, ...], place: Place, shapes: Shapes) -> str | None:
     stored = (*shape[:-2], *shape[-2:][::-1]) if place.transpose else shape
     wanted, first = stored[place.stack :], None
     for e in range(shape[0] if place.stack else 1):
-        keys = [key.replace(EXPERT, str(e)) for key in place.keys]
+        keys = [key.replace(ENTRY, str(e)) for key in place.keys]
         if (found := [shapes[key] for key in keys]) == first:
             continue
         joins = all(s and tuple(s[1:]) == wanted[1:] for s in found) and (sum(s[0] for s in found),) == wanted[:1]

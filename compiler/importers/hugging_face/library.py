@@ -1,123 +1,113 @@
-"""The model in the transformers library, called with the inputs of the prefill and decode specs."""
+"""The model in the transformers library, to check the prefill, extend and decode specs against."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...errors import GraphcError, TargetError, listing
-from ..base import Original
-from .config import FAMILIES, RUN_OPTIONS, Config
-from .loading import from_pretrained, release
+from ..base import Imported, Original, Request
+from .config import read_settings
+from .loading import from_pretrained, library_config, release
 
-_FRAMEWORK = "transformers"
+STEPS = ("prefill", "extend", "decode")
 _OLDEST, _WITH_ROPE_PARAMETERS = (4, 51, 1), (5, 0)
 """Releases of the library. An older one would pass over that key of a configuration."""
-_LENGTHS = (19, 6)
+_LENGTHS, _NEW_TOKENS = (19, 6), {"extend": (5, 2), "decode": (1, 1)}
 _FARTHEST = 1024
 """Far enough for Llama 3's rope scaling to show, and near enough for the library's float32 angles."""
+_BYTES_FOR_A_WEIGHT = 5
+"""float32, and a little to compute with."""
 
 
 class Library:
-    """It computes in float32, and the specs are checked in that: half precision's tolerance would hide much."""
+    """It computes in float32, and the specs are checked in that: half precision's tolerance would hide much.
 
-    def __init__(self, folder: Path, config: Config, weights: Mapping[str, Any] | None) -> None:
-        """Without `weights` it reads those of the folder itself, so the check also covers graphc's reading of them."""
-        self.folder, self.config, self.weights = folder, config, weights
-        window = config.params["window"]
-        self.positions = min(config.params["max_positions"], _FARTHEST, *[window] * isinstance(window, int))
-        self.lengths = [min(length, self.positions) for length in _LENGTHS]
+    The library always runs whole sequences. So extend and decode are right only if the caches are.
+    """
 
-    def prefill(self) -> Original:
-        """One prompt has its positions spread out, since a rope shows only in the distances."""
-        spread, dense = self.lengths
+    def __init__(
+        self, folder: Path, request: Request, vocabulary: int, positions: Any, *, spread: bool = False
+    ) -> None:
+        """With `spread`, one sequence has its positions far apart, since a rope shows only in the distances."""
+        self._folder, self._request, random = folder, request, np.random.default_rng(0)
+        farthest = min(positions, _FARTHEST) if isinstance(positions, int) and positions > 0 else _FARTHEST
+        lengths = [min(length, farthest) for length in _LENGTHS]
+        self._ids = [random.integers(vocabulary, size=length) for length in lengths]
+        self._positions = [np.arange(length) for length in lengths]
+        if spread:
+            self._positions[0] = np.linspace(0, farthest - 1, lengths[0], dtype=np.int64)
+
+    def imported(
+        self, specs: Mapping[str, dict[str, Any]], weights: Mapping[str, Any], notes: Sequence[str], *, in_place: bool
+    ) -> Imported:
+        blocks, size = (specs["prefill"]["params"][name] for name in ("blocks", "block_size"))
+        notes = [f"The caches hold {blocks * size} tokens in all; the param `blocks` makes them larger.", *notes]
+        tables = np.random.default_rng(0).choice(blocks, (len(_LENGTHS), -(-max(_LENGTHS) // size)), replace=False)
+        memory = _BYTES_FOR_A_WEIGHT * sum(tensor.numel() for tensor in weights.values()) if in_place else 0
+        lengths, each = [len(ids) for ids in self._ids], {}
+        for step, spec in specs.items():
+            starts = [max(whole - new, 0) for whole, new in zip(lengths, _NEW_TOKENS.get(step, lengths), strict=True)]
+            inputs = self._inputs(spec, tables, size, starts, lengths)
+            prompts = self._inputs(specs["prefill"], tables, size, [0] * len(starts), starts) if any(starts) else None
+            run = functools.partial(self._run, starts)
+            original = Original("transformers", run, inputs, False, "float32", prompts, memory)
+            each[step] = Imported(spec, weights, original, notes, in_place=in_place)
+        return Imported(**vars(each.pop("prefill")) | {"companions": each})
+
+    def _inputs(self, spec: Any, tables: Any, size: int, starts: list[int], stops: list[int]) -> dict[str, Any]:
+        runs = [(index, np.arange(*ends)) for index, ends in enumerate(zip(starts, stops, strict=True))]
+        runs = [(index, run) for index, run in runs if len(run)]
         inputs = {
-            "input_ids": np.random.default_rng(0).integers(self.config.params["vocab"], size=spread + dense),
-            "position_ids": np.concatenate([np.linspace(0, self.positions - 1, spread, dtype=np.int64), range(dense)]),
-            "seq_len": np.array(self.lengths, np.int32),
-            "slots": np.arange(spread + dense, dtype=np.int32),
-        }
-        return Original(_FRAMEWORK, self._run_prefill, inputs, takes_samples=False, dtype="float32")
-
-    def decode(self, blocks: int, block_size: int) -> Original:
-        """The caches start as random numbers."""
-        params, random = self.config.params, np.random.default_rng(0)
-        lengths = np.array(self.lengths, np.int32)
-        tables = random.choice(blocks, (len(lengths), -(-max(lengths) // block_size)), replace=False).astype(np.int32)
-        block, offset = np.divmod(lengths - 1, block_size)
-        inputs = {
-            "input_ids": random.integers(params["vocab"], size=len(lengths)),
-            "position_ids": np.array([self.positions - 1, lengths[1] - 1], np.int64),
+            "input_ids": np.concatenate([self._ids[index][run] for index, run in runs]),
+            "position_ids": np.concatenate([self._positions[index][run] for index, run in runs]),
+            "slots": np.concatenate([tables[index, run // size] * size + run % size for index, run in runs]),
+            "seq_len": np.array([len(run) for _, run in runs]),
             "block_tables": tables,
-            "context_lens": lengths,
-            "slots": tables[range(len(lengths)), block] * np.int32(block_size) + offset,
+            "context_lens": np.array(stops),
         }
-        names = [name for layer in range(params["depth"]) for name in _caches(layer)]
-        shape = (blocks + len(names), block_size, params["kv_heads"], params["head_dim"])
-        numbers = random.standard_normal(shape, np.float32)
-        inputs |= {name: numbers[start : start + blocks] for start, name in enumerate(names)}
-        return Original(_FRAMEWORK, self._run_decode, inputs, takes_samples=False, dtype="float32")
+        return {name: inputs[name] for name in spec["inputs"]}
+
+    def _run(self, starts: list[int], _: Mapping[str, Any]) -> dict[str, Any]:
+        import torch
+
+        return {"logits": torch.cat([logits[start:] for logits, start in zip(self._logits, starts, strict=True)])}
 
     @functools.cached_property
+    def _logits(self) -> list[Any]:
+        import torch
+
+        model, found = self._model(), []
+        for ids, positions in zip(self._ids, self._positions, strict=True):
+            given = {"input_ids": torch.tensor(ids)[None], "position_ids": torch.tensor(positions)[None]}
+            # Without a mask, the library takes a jump in the positions for the start of another sequence.
+            mask = torch.ones(1, len(ids), dtype=torch.int64)
+            with torch.no_grad():
+                found.append(model(**given, attention_mask=mask, use_cache=False).logits[0])
+        return found
+
     def _model(self) -> Any:
+        """It reads the weights of the folder itself if it can, so the check also covers graphc's reading of them."""
         import torch
 
         try:
             import transformers
         except ImportError:
             raise GraphcError("checking against the original needs its library: pip install transformers") from None
-        given = json.loads((self.folder / "config.json").read_bytes())
-        if release() < (oldest := _WITH_ROPE_PARAMETERS if "rope_parameters" in given else _OLDEST):
+        settings = read_settings(self._folder / "config.json")
+        if release() < (oldest := _WITH_ROPE_PARAMETERS if "rope_parameters" in settings else _OLDEST):
             needed, found = ".".join(map(str, oldest)), transformers.__version__
             raise TargetError(f"checking this model needs transformers {needed} or later, and this is {found}")
-        kind = getattr(transformers, FAMILIES[self.config.model_type].architecture)
-        # Only training reads the padding token, and the library refuses one that is past the vocabulary.
-        config = kind.config_class(**{key: given[key] for key in given.keys() - {*RUN_OPTIONS, "pad_token_id"}})
-        if self.weights is None:
-            model, report = from_pretrained(kind, self.folder, config, torch.float32)
+        config, weights = library_config(self._folder), self._request.weights or {}
+        if self._request.own_weights:
+            model, report = from_pretrained(self._folder, config, torch.float32)
         else:
-            state = {key: torch.as_tensor(self.weights[key]).float() for key in self.weights}
-            model, report = from_pretrained(kind, None, config, torch.float32, state_dict=state)
+            state = {key: torch.as_tensor(weights[key]).float() for key in weights}
+            model, report = from_pretrained(None, config, torch.float32, state_dict=state)
         if missing := sorted(report["missing_keys"]):
             raise TargetError(f"the spec is not checked: the transformers library does not find {listing(missing)}")
         return model
-
-    def _logits(self, ids: Any, positions: Any, cache: Any = None) -> Any:
-        import torch
-
-        # Without a mask, the library takes a jump in the positions for the start of another sequence.
-        mask = torch.ones(1, len(ids) + (0 if cache is None else cache.get_seq_length()), dtype=torch.int64)
-        word = "cache" if "cache" in inspect.signature(self._model.forward).parameters else "past_key_values"
-        with torch.no_grad():
-            done = self._model(ids[None], attention_mask=mask, position_ids=positions[None], **{word: cache})
-        return done.logits[0]
-
-    def _run_prefill(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        import torch
-
-        lengths = given["seq_len"].tolist()
-        prompts = zip(given["input_ids"].split(lengths), given["position_ids"].split(lengths), strict=True)
-        return {"logits": torch.cat([self._logits(ids, positions) for ids, positions in prompts])}
-
-    def _run_decode(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        layers, rows = range(self._model.config.num_hidden_layers), []  # first, to say if the library is missing
-        import torch
-        from transformers import DynamicCache
-
-        for index, (table, length) in enumerate(zip(given["block_tables"], given["context_lens"], strict=True)):
-            cache = DynamicCache()
-            for layer in layers if length > 1 else ():
-                k, v = (given[name][table.long()].flatten(0, 1)[: length - 1].float() for name in _caches(layer))
-                cache.update(k.transpose(0, 1)[None], v.transpose(0, 1)[None], layer)
-            rows.append(self._logits(given["input_ids"][index, None], given["position_ids"][index, None], cache))
-        return {"logits": torch.cat(rows)}
-
-
-def _caches(layer: int) -> tuple[str, str]:
-    return f"layers.{layer}.k_cache", f"layers.{layer}.v_cache"

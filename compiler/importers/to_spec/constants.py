@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...dtypes import BOOL, DType
+from ...errors import UnsupportedError
 from ...ir import Node, Value, literal
 from ...ops import Constant, Expand, Where
 from ...ops.contract.tensors import Array
@@ -17,16 +18,19 @@ from ..translate.builder import SMALL, GraphBuilder
 
 _FEW_NODES = 3
 """A larger constant is computed in the spec if it takes no more nodes than this, and else stored."""
-_MOST_STORED = 1 << 22
+_MOST_STORED, _MOST_LISTED = 1 << 22, 1 << 12
 
 
-def spelled_out(old: GraphBuilder, default: DType) -> GraphBuilder:
+def spelled_out(old: GraphBuilder, default: DType, *, may_store: bool = True) -> GraphBuilder:
+    """A spec that reads a checkpoint as it is can store no tensor of its own."""
     builder = old.emptied()
     new: dict[str, Value] = {}
 
     def written(value: Value, as_number: bool) -> Value:
         if as_number and value.is_literal and not math.isnan(value.data):
             return value
+        if not may_store and value.name not in new:
+            new[value.name] = _listed(builder, value) if value.is_constant else value
         if value.name not in new:
             array = concrete(old, value)
             small = array is not None and array.size <= _MOST_STORED
@@ -56,6 +60,18 @@ def _numbers_allowed(node: Node, default: DType) -> Sequence[bool]:
 def _cost(builder: GraphBuilder, value: Value, most: int = _FEW_NODES + 1) -> int:
     node = builder.producer(value)
     return 0 if node is None or not most else 1 + sum(_cost(builder, operand, most - 1) for operand in node.inputs)
+
+
+def _listed(builder: GraphBuilder, value: Value) -> Value:
+    array, label = np.asarray(value.data), builder.labels.get(value.name, "")
+    if (number := uniform(builder, value)) is not None and not math.isnan(number):
+        return _form(builder, value, array, number)
+    if array.size > _MOST_LISTED or (value.dtype.is_float and np.isnan(array).any()):
+        table = f"the table {label}" if label else f"a table in {builder.path}"
+        raise UnsupportedError(f"{table} is not in the checkpoint, and a spec cannot list its {array.size:,} numbers")
+    listed = builder.unfolded(Constant(value=array.tolist(), dtype=value.dtype))
+    builder.labels |= {listed.name: label} if label else {}
+    return listed
 
 
 def _form(builder: GraphBuilder, value: Value, array: Array, number: float | None) -> Value:

@@ -139,7 +139,8 @@ def _in_bfloat16(tensors: Any) -> dict[int, Any]:
     """What `deepcopy` is to put in place of each tensor. No element is ever written or read."""
     memo = {}
     for tensor in filter(torch.is_tensor, tensors):
-        empty = torch.empty_like(tensor, dtype=torch.bfloat16 if tensor.dtype == torch.float32 else None)
+        dtype = torch.bfloat16 if tensor.dtype == torch.float32 else tensor.dtype
+        empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=tensor.device)
         memo[id(tensor)] = nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
     return memo
 

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -37,7 +37,8 @@ _MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION")
 _AXES = {2: ("batch", "sequence"), 3: ("batch", "sequence", "features"), 4: ("batch", "channels", "height", "width")}
 
 
-def built(traced: Traced) -> GraphBuilder:
+def built(traced: Traced, more: Mapping[str, Callable[..., Any]] = {}, saved: Collection[str] = ()) -> GraphBuilder:
+    """`more` are converters for ops of our own. The tensors that `saved` names are weights, whatever they hold."""
     marks = marks_in(traced.program) if traced.intents is None else contextlib.nullcontext()
     with blamed(f"torch.export cannot simplify {traced.name}"), quietly(), marks:
         table = torch.export.default_decompositions()
@@ -57,12 +58,12 @@ def built(traced: Traced) -> GraphBuilder:
             if not isinstance(tensor, Tensor) or tensor.is_meta:
                 raise UnsupportedError(f"'{each.target}' of {traced.name} is not a tensor with values")
             place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype  # tied weights have one
-            values[node] = stored[place] = stored.get(place) or _stored(builder, each, tensor)
+            values[node] = stored[place] = stored.get(place) or _stored(builder, each, tensor, each.target in saved)
 
     def mark(c: Call, x: Value, call: int) -> Value:
         return builder.marked(x, Intent.UNKNOWN if traced.intents is None else traced.intents[call])
 
-    converters, added = CONVERTERS | {"graphc.mark": mark}, dict[fx.Node, list[Node]]()
+    converters, added = CONVERTERS | {"graphc.mark": mark, **more}, dict[fx.Node, list[Node]]()
     steps = [_step(builder, node, values, converters, added) for node in nodes.values() if node.op == "call_function"]
     returned = _results(traced, program)
     outputs = {name: n for name, n in returned.items() if isinstance(n, fx.Node) and isinstance(n.meta["val"], Tensor)}
@@ -132,7 +133,7 @@ def _input(builder: GraphBuilder, traced: Traced, name: str, fake: Any, symbols:
         raise UnsupportedError(f"the input '{name}': {error.message}") from None
 
 
-def _stored(builder: GraphBuilder, spec: Any, tensor: Tensor) -> Any:
+def _stored(builder: GraphBuilder, spec: Any, tensor: Tensor, is_weight: bool = False) -> Any:
     """Parameters and saved statistics are weights. Masks, positions and unsaved buffers are constants."""
     if tensor.is_complex():
         pairs = torch.view_as_real(tensor.detach().resolve_conj())
@@ -145,7 +146,7 @@ def _stored(builder: GraphBuilder, spec: Any, tensor: Tensor) -> Any:
         raise UnsupportedError(f"'{spec.target}' of {builder.name}: {error.message}") from None
     array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
     saved = spec.kind.name == "BUFFER" and spec.persistent and dtype.is_float
-    if spec.kind.name == "PARAMETER" or (saved and not _looks_like_a_mask(tensor)):
+    if is_weight or spec.kind.name == "PARAMETER" or (saved and not _looks_like_a_mask(tensor)):
         return builder.weight(spec.target, array, dtype)
     return builder.constant(array, dtype, "" if "lifted_tensor" in spec.target else spec.target)
 

@@ -135,7 +135,7 @@ class GraphBuilder(BaseBuilder):
     def transposed_weight(self, matrix: Value) -> Value:
         """Another weight, which is this one the other way round."""
         if matrix.name not in self._swapped:
-            swapped = self.weight(self.labels[matrix.name], self.array(matrix).T, matrix.dtype)
+            swapped = self.weight(self.labels[matrix.name], self.array(matrix).swapaxes(-1, -2), matrix.dtype)
             self._swapped[matrix.name] = swapped
             self.transposed.add(swapped.name)
         return self._swapped[matrix.name]

@@ -1,0 +1,73 @@
+"""Any decoder of the transformers library, as prefill, extend and decode specs. It is traced with no weight in memory.
+
+model -> one layer of each kind -> a row for each token -> ropes, routers, fused projections -> three specs
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ....dtypes import F32
+from ....errors import UnsupportedError
+from ...recognise import recognised
+from ...to_spec.constants import spelled_out
+from ...to_spec.precision import with_wide_tensors
+from ...translate.casts import follow_casts
+from ..keys import places as find_places
+from ..loading import silent_library
+from . import empty
+from .latent import with_latent_caches
+from .patterns import PATTERNS
+from .rope import with_ropes
+from .routing import with_routes
+from .rows import in_rows
+from .steps import DECODE, EXTEND, PREFILL
+from .tracing import trace
+from .weights import described, with_fused_projections
+from .writing import Writer
+
+
+@dataclass(frozen=True)
+class Decoder:
+    specs: Mapping[str, dict[str, Any]]
+    """By step: prefill, extend and decode."""
+    limit: empty.Limit | None
+    vocabulary: int
+    copies: set[tuple[str, str]]
+    """Pairs of keys that the checkpoint has for one tied tensor."""
+    code: str
+    """The library's source of the model and its configuration."""
+
+
+def decoder(config: Any, shapes: Mapping[str, tuple[int, ...]] | None, name: str, dtype: str) -> Decoder:
+    """`config` is the library's. `shapes` are those of the checkpoint's tensors, if there is one."""
+    with silent_library():
+        return _decoder(config, shapes, name, dtype)
+
+
+def _decoder(config: Any, shapes: Mapping[str, tuple[int, ...]] | None, name: str, dtype: str) -> Decoder:
+    model = empty.empty_model(config)
+    places, limit = find_places(model, shapes), empty.freeze_ropes(model)
+    shard_axes, float32 = empty.shard_axes(model), empty.kept_in_float32(model)
+    try:
+        traced = trace(model)
+        follow_casts(traced.builder)
+        g = in_rows(recognised(traced.builder, PATTERNS), limit and limit.positions)
+        g.wide_outputs = set()
+        g = with_routes(with_ropes(recognised(g, PATTERNS)))
+        weights = described(g, shard_axes)
+        g, specs = with_fused_projections(recognised(g), weights, places), {}
+        for step in (PREFILL, EXTEND, DECODE):
+            own = recognised(with_latent_caches(g, reads_cache=step.reads_cache))
+            learned = {name for name in own.weights if float32.isdisjoint(weights[name].members)}
+            own = with_wide_tensors(spelled_out(own, F32, may_store=False), F32, learned)
+            specs[step.name] = Writer(own, traced, step, weights, places).spec(name, dtype)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"a spec cannot express this {config.model_type} model: {error.message}") from None
+    copies = {(place.keys[0], copy) for place in places.values() for copy in place.copies}
+    files = {inspect.getmodule(kind) for each in (model, model.config, config) for kind in type(each).__mro__}
+    code = "".join(inspect.getsource(file) for file in files if file and file.__name__.startswith("transformers."))
+    return Decoder(specs, limit, len(model.get_input_embeddings().weight), copies, code)

@@ -1,0 +1,68 @@
+"""Recognises a router, however the model spells it, by which experts it gives to random logits."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from .... import dims, ops
+from ....ir import Node, Value
+from ...translate.builder import GraphBuilder
+from .editing import Probe, agree, depending_on, narrowings, substituted
+
+_WITH_A_THRESHOLD = (ops.Clip, ops.Maximum, ops.Minimum, ops.Relu)
+"""Random logits may never cross it, so a router that has one of these keeps its own nodes."""
+
+
+def with_routes(g: GraphBuilder) -> GraphBuilder:
+    data, replaced = depending_on(g, (value.name for value in g.inputs.values())), {}
+    for total in [node for node in g.live_nodes() if isinstance(node.op, ops.ExpertSum)]:
+        if not (product := g.made_by(total.inputs[0], ops.ExpertLinear)):
+            continue
+        old, experts = (total.inputs[1], product.inputs[2]), product.inputs[1].shape[0]
+        walk = narrowings(g, old, data, lambda node: not isinstance(node.op, (ops.Linear, *_WITH_A_THRESHOLD)))
+        # The earliest start comes first, so that the softmax or the sigmoid is inside.
+        for logits, nodes in reversed([found for found in walk if found[0].shape[1:] == (experts,)]):
+            g.path = nodes[-1].name
+            if new := _route(g, logits, nodes, data, *old):
+                g.keep_wide([g.made_by(new[0], ops.Route)] * any(node.outputs[0].name in g.wide for node in nodes))
+                replaced |= {before.name: after for before, after in zip(old, new, strict=True)}
+                break
+    return substituted(g, replaced)
+
+
+def _route(
+    g: GraphBuilder, logits: Value, nodes: list[Node], data: set[str], weights: Value, ids: Value
+) -> tuple[Value, ...] | None:
+    others = {value.name: value for node in nodes for value in node.inputs if value.name not in data}
+    biases = [g.reshape(value, -1) for value in others.values() if not g.is_fixed(value)]
+    if len(biases) > 1 or any(bias.shape != logits.shape[1:] for bias in biases):
+        return None
+    probe = Probe(g)
+    probe.draw(logits, 2)
+    wanted, wanted_ids = _in_order(probe(weights), probe(ids))
+    for attributes in _candidates(nodes, dims.concrete(ids.shape[1:], {})[0]):
+        found, found_ids = _in_order(*map(probe, g.apply(ops.Route(**attributes), logits, *biases)))
+        scale = float(f"{float(wanted.sum() / found.sum()):.12g}")
+        if bool((found_ids == wanted_ids).all()) and scale > 0 and agree(found * scale, wanted):
+            return g.apply(ops.Route(**attributes, scale=scale), logits, *biases)
+    return None
+
+
+def _in_order(weights: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    ids, order = ids.sort(-1)
+    return weights.gather(-1, order), ids
+
+
+def _candidates(nodes: list[Node], k: int) -> Iterator[dict[str, Any]]:
+    """`nodes` are from last to first. The last choice is of experts; one before it is of groups."""
+    choices = [(node.op.k, node.inputs[0].shape) for node in nodes if isinstance(node.op, ops.TopK)]
+    groupings: list[dict[str, Any]] = [{}]
+    if len(choices) > 1 and len(choices[1][1]) == 2:
+        kept, (_, groups) = choices[1]
+        groupings.append({"groups": groups, "kept_groups": kept, "group_top": choices[2][0] if choices[2:] else 1})
+    for grouping, score, renormalize in itertools.product(groupings, ("softmax", "sigmoid"), (False, True)):
+        yield {"k": k, "score": score, "renormalize": renormalize, **grouping}
