@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 from . import dims
 from .dtypes import DType
 from .errors import Span
+from .manifest import weighted_parts
+from .ops.contract.division import Division
+from .manifest import stacked_keys
 from .ops.contract.op import Op
 from .values import Guard as Guard
 from .values import TensorType as TensorType
@@ -39,10 +42,18 @@ class Sharding(NamedTuple):
     axis: int
     parts: tuple[int, ...]
     """The runs of the axis. Each rank holds its even share of every one, in order."""
+    copies: tuple[int, ...] = ()
+    """For each part, how many ranks in a row hold the same share of it. Empty if that is 1 for all."""
 
     def entry(self) -> dict[str, Any]:
         """As a manifest has it."""
-        return {"axis": self.axis, "parts": list(self.parts)}
+        return {"axis": self.axis, "parts": list(self.parts)} | ({"copies": list(self.copies)} if self.copies else {})
+
+    def own(self, size: dims.Size, ranks: int) -> dims.Size:
+        """One rank's share of a size that is in proportion to the axis."""
+        if not self.copies:
+            return size // ranks
+        return size * sum(weighted_parts(self.parts, self.copies)) // (sum(self.parts) * ranks)
 
 
 class DividedWork(NamedTuple):
@@ -50,8 +61,12 @@ class DividedWork(NamedTuple):
 
     ranks: int
     operands: tuple[Sharding | None, ...]
-    summed: bool
-    """Each rank computes a partial sum of the whole result."""
+    division: Division
+
+    @property
+    def summed(self) -> bool:
+        """Each rank computes a partial sum of the whole result."""
+        return self.division.summed
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -110,10 +125,16 @@ class Declaration:
     span: Span | None = None
     shard: int | None = None
     """The axis along which tensor parallelism divides a weight or a state tensor."""
+    stack: bool = False
+    """`sources` hold `{e}`. They give each entry of axis 0 in turn."""
 
     @property
     def type(self) -> TensorType:
         return self.value.type
+
+    def stored_keys(self) -> list[str]:
+        """`sources`, and for a stack those of each entry in turn."""
+        return stacked_keys(self.sources, dims.concrete(self.type.shape, {})[0]) if self.stack else list(self.sources)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
+ENTRY = "{e}"
+"""In the keys of a stacked weight, the number along its first axis."""
 FILE_NAME = "manifest.json"
 
 Entry = Mapping[str, Any]
@@ -29,6 +31,7 @@ class Manifest:
 
     A size is a number, or the text of an expression over the free dims. With several `ranks` the shapes are still
     those of the whole model, and a tensor of which each rank has a slice has `shard`: its `axis` and its `parts`.
+    If several ranks hold the same share of a part, it also has `copies`: their number for each part.
     """
 
     def __init__(self, data: Mapping[str, Any]) -> None:
@@ -108,14 +111,29 @@ def shape_of(entry: Mapping[str, Any], sizes: Mapping[str, int]) -> list[int]:
     return [evaluate(size, sizes) for size in entry["shape"]]
 
 
-def slices_of(parts: Sequence[int], size: int, rank: int, ranks: int) -> list[range]:
-    """The runs of a sharded axis that one rank holds, in order: its even share of each part."""
+def stacked_keys(keys: Sequence[str], count: int) -> list[str]:
+    """The keys of each entry of a stack in turn."""
+    return [key.replace(ENTRY, str(e)) for e in range(count) for key in keys]
+
+
+def slices_of(parts: Sequence[int], size: int, rank: int, ranks: int, copies: Sequence[int] = ()) -> list[range]:
+    """The runs of a sharded axis that one rank holds, in order: its even share of each part.
+
+    `copies` says for each part how many ranks in a row hold the same share.
+    """
     runs, start = [], 0
-    for part in parts:
-        share = part * size // sum(parts) // ranks
-        runs.append(range(start + rank * share, start + (rank + 1) * share))
-        start += ranks * share
+    for part, holders in zip(parts, copies or [1] * len(parts), strict=True):
+        length = part * size // sum(parts)
+        share = length * holders // ranks
+        first = start + rank // holders * share
+        runs.append(range(first, first + share))
+        start += length
     return runs
+
+
+def weighted_parts(parts: Sequence[int], copies: Sequence[int]) -> list[int]:
+    """What all ranks together hold of each part. One rank's slice has these proportions."""
+    return [part * holders for part, holders in zip(parts, copies or [1] * len(parts), strict=True)]
 
 
 def evaluate(size: int | str, sizes: Mapping[str, int]) -> int:

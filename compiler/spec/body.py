@@ -12,7 +12,7 @@ from .. import dims
 from ..errors import GraphcError, suggest
 from ..ir import Declaration, Frame, Guard, Node, TensorType, Value
 from .declarations import declare
-from .limits import MAX_ELEMENTS, MAX_TEXT, Expansion, excess_of_rank
+from .limits import MAX_ELEMENTS, MAX_STACKED_KEYS, MAX_TEXT, Expansion, excess_of_rank
 from .schema import GraphForm, SpecForm
 from .scope import Scope
 from .text.source import Key, Source
@@ -49,6 +49,7 @@ class Model:
     """Where each full name was given, by kind and name."""
     stored: dict[object, str] = field(default_factory=dict)
     """The first weight read from each place in a checkpoint."""
+    stacked_keys: int = 0
     size: Expansion = field(default_factory=Expansion)
     lengths: dict[int, int] = field(default_factory=dict)
     """The characters of each call and each callee, by the id of its form."""
@@ -122,9 +123,14 @@ class Body:
             value = declaration.value
             if declaration.sources:
                 first = self.model.stored.setdefault(
-                    (declaration.sources, declaration.transpose, value.type), value.name
+                    (declaration.sources, declaration.transpose, declaration.stack, value.type), value.name
                 )
                 declaration = replace(declaration, tied_to=None if first == value.name else first)
+            if declaration.stack:
+                self.model.stacked_keys += dims.concrete(value.shape, {})[0] * len(declaration.sources)
+                if self.model.stacked_keys > MAX_STACKED_KEYS:
+                    message = f"the stacks of a model may read {MAX_STACKED_KEYS:,} keys in all, and these read more"
+                    raise self.source.error(message, (*key, "stack"))
             self.bind(name, self.model.cells.setdefault(value.name, Cell(value)) if value.state else value, key)
             self.claim("tensor", value.name, key)
             self.require_elements(value.type, f"'{value.name}'", key)

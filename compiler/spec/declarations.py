@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 from ..dims import Dim
@@ -10,6 +11,7 @@ from ..dtypes import BOOL, parse_dtype
 from ..errors import GraphcError, suggest
 from ..expressions import as_number, describe, evaluate
 from ..ir import Declaration, Init, TensorType, Value
+from ..manifest import ENTRY
 from ..ops.contract.attributes import nested_shape
 from ..ops.contract.checks import normal_axis
 from .schema import INIT_KINDS, StateForm, TensorForm, WeightForm
@@ -43,14 +45,40 @@ def declare(scope: Scope, section: str, name: str, full_name: str, form: TensorF
     shard = _shard_axis(scope, form, type, (*key, "shard")) if isinstance(form, StateForm) else None
     if not isinstance(form, WeightForm):
         return Declaration(value, init, span=span, shard=shard)
-    sources = tuple(scope.fill(text, (*key, "from", index)) for index, text in enumerate(form.sources))
-    transpose = scope.truth(form.transpose, (*key, "transpose"))
+    stack, transpose = scope.truth(form.stack, (*key, "stack")), scope.truth(form.transpose, (*key, "transpose"))
+    if stack and (problem := _cannot_stack(scope, form, type, transpose)):
+        raise scope.source.error(problem, (*key, "stack"))
+    sources = tuple(_source(scope, text, stack, (*key, "from", index)) for index, text in enumerate(form.sources))
     if transpose and type.rank < 2:
         raise scope.source.error("transpose swaps the last two axes, and this weight has fewer", (*key, "transpose"))
     if transpose and sources == (full_name,) and type.shape[-1] == type.shape[-2] != 1:
         message = f"a file would not show whether the square '{full_name}' is transposed yet; name it unlike its `from`"
         raise scope.source.error(message, (*key, "transpose"))
-    return Declaration(value, init, sources, transpose, span=span, shard=shard)
+    return Declaration(value, init, sources, transpose, span=span, shard=shard, stack=stack)
+
+
+def _cannot_stack(scope: Scope, form: WeightForm, type: TensorType, transpose: bool) -> str | None:
+    if not form.sources:
+        return f"stack needs a `from` that names each entry, as in 'experts.{ENTRY}.weight'"
+    if type.rank < 2 + transpose:
+        needs = "a stack that is transposed needs three axes" if transpose else "a stack needs two axes"
+        return f"{needs} or more, and this weight has {type.rank}"
+    if scope.has("e"):
+        return f"a stack numbers its entries with {ENTRY}, so no param or dim may be named e"
+    return None
+
+
+def _source(scope: Scope, text: str, stack: bool, key: Key) -> str:
+    """A key in a checkpoint. That of a stack keeps its `{e}`."""
+    for expression in () if scope.has("e") else re.findall(r"\{([^{}]*\be\b[^{}]*)\}", text):
+        if not stack:
+            raise scope.source.error(f"unknown param or dim 'e'; {ENTRY} numbers the entries of `stack: true`", key)
+        if expression.strip() != "e":
+            raise scope.source.error(f"e must stand alone in its braces, and this has {{{expression}}}", key)
+    filled = scope.fill(text, key, "e" if stack else None)
+    if stack and ENTRY not in filled:
+        raise scope.source.error(f"each key of a stack needs {ENTRY}, the number of the entry", key)
+    return filled
 
 
 def _shard_axis(scope: Scope, form: StateForm, type: TensorType, key: Key) -> int | None:

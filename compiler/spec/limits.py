@@ -14,6 +14,8 @@ MAX_NAMES = 3 * MAX_NODES
 MAX_EXPANDED_BYTES = 64 << 20
 MAX_TEXT = 1000
 """The characters of a full name, a text param or a key in a checkpoint."""
+MAX_STACKED_KEYS = 1_000_000
+"""The keys in a checkpoint that all stacked weights read together."""
 MAX_DIMS = 64
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 48

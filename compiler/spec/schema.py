@@ -100,6 +100,7 @@ class WeightForm(StateForm):
 
     sources: Names = Field([], alias="from", description="Keys in a checkpoint; a list is joined along axis 0")
     transpose: Expression = False
+    stack: Expression = Field(False, description="Read `from` for each {e} below the first size, and stack the results")
 
 
 class NodeForm(_Form):

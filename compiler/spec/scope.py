@@ -136,10 +136,12 @@ class Scope:
         with self.source.at(key):
             return bool(as_number(evaluate(source, self)))
 
-    def fill(self, template: str, key: Key) -> str:
-        """The text with each `{EXPRESSION}` replaced by its value."""
+    def fill(self, template: str, key: Key, kept: str | None = None) -> str:
+        """The text with each `{EXPRESSION}` replaced by its value. The name `kept` stays, in its braces."""
 
         def value(match: re.Match[str]) -> str:
+            if match[1].strip() == kept:
+                return f"{{{kept}}}"
             result = evaluate(match[1], self)
             return result if isinstance(result, str) else str(as_size(as_number(result)))
 

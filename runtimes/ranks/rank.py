@@ -23,7 +23,7 @@ from ...compiler.errors import GraphcError
 from ...compiler.manifest import Manifest
 from ..backends.base import import_artifact
 from ..files.tensor_files import read_tensors, write_tensors
-from ..jobs import run_finished
+from ..jobs import call_in_turn, run_finished
 from ..process.serving import describe_error
 from ..session import Session
 from ..tensors import as_tensor, conform, dtype_of
@@ -96,6 +96,13 @@ class Rank:
         write = partial(self._hand_in, {**manifest.state, **manifest.outputs})
         run_finished(Path(folder), self._device, weights, runs, self._read, write)
 
+    def run_in_turn(self, weights: str, state: str, calls: list[Any]) -> None:
+        def write(manifest: Manifest, destination: Path, tensors: Mapping[str, Tensor]) -> None:
+            self._hand_in({**manifest.state, **manifest.outputs}, destination, tensors)
+
+        self._connect(calls[0][0])
+        call_in_turn(self._device, weights, state, calls, self._read, write)
+
     def load(self, folder: str, source: str | None, keys: Mapping[str, Any], shared: Any) -> None:
         """`keys` says where in the source each weight is. `shared` has a model, and what to take from it."""
         manifest, stored = self._connect(folder), {} if source is None else read_tensors(source)
@@ -138,11 +145,10 @@ class Rank:
             self._ranks.connect(self._device, self._launch.patience, store)
         return Manifest.read(Path(folder))
 
-    def _read(
-        self, name: str, entry: Any, source: Mapping[str, Any], keys: Sequence[str] = (), transposed: bool = False
-    ) -> Tensor:
+    def _read(self, name: str, entry: Any, source: Mapping[str, Any], keys: Sequence[str] = (), *form: bool) -> Tensor:
+        """`form` says whether the keys are stored transposed, and whether they are stacked."""
         stored = [as_tensor(source[key], f"'{key}'") for key in keys or [name]]
-        return conform(self._ranks.read_own(name, entry, stored, transposed), dtype_of(entry), f"'{name}'")
+        return conform(self._ranks.read_own(name, entry, stored, *form), dtype_of(entry), f"'{name}'")
 
     def _hand_in(self, entries: Mapping[str, Any], destination: Path, tensors: Mapping[str, Tensor]) -> None:
         whole = self._ranks.collect(tensors, entries)

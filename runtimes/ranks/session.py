@@ -90,7 +90,7 @@ class RankSession:
         pool: Pool,
         folder: Path,
         source: Path | None,
-        keys: Mapping[str, tuple[Sequence[str], bool]],
+        keys: Mapping[str, tuple[Sequence[str], bool, bool]],
         share: tuple[RankSession, Mapping[str, str], Sequence[str]] | None,
     ) -> None:
         """`keys` says where in `source` each weight is. `share` has a session, its names for weights, and state."""
@@ -153,8 +153,10 @@ class RankSession:
 
 def _check_alike(ours: Mapping[str, Any], theirs: Mapping[str, Any], names: Mapping[str, str]) -> None:
     def layout(entry: Mapping[str, Any]) -> str:
-        shard = entry.get("shard")
-        return f"sharded along axis {shard['axis']} in parts of {shard['parts']}" if shard else "whole"
+        if not (shard := entry.get("shard")):
+            return "whole"
+        copies = f", with {shard['copies']} copies" if "copies" in shard else ""
+        return f"sharded along axis {shard['axis']} in parts of {shard['parts']}{copies}"
 
     for name, other in names.items():
         if (here := layout(ours[name])) != (there := layout(theirs[other])):

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...compiler.dims import concrete
-from ...compiler.errors import GraphcError, suggest
+from ...compiler.errors import GraphcError, listing, suggest
 from ...compiler.ir import Declaration, Graph
 from ...compiler.manifest import Manifest, SignatureError
 from ...compiler.signature import describe
@@ -26,6 +26,20 @@ _MOST_DESCRIBED = 20
 """Further weights that do not fit are only named."""
 
 
+class Place(NamedTuple):
+    """Where a weight is stored."""
+
+    keys: Sequence[str]
+    transposed: bool
+    stacked: bool
+    """The keys are those of each entry of axis 0 in turn."""
+
+    def groups(self, shape: Sequence[int]) -> list[Sequence[str]]:
+        """The keys that are joined to one another."""
+        step = len(self.keys) // shape[0] if self.stacked else len(self.keys)
+        return [self.keys[start : start + step] for start in range(0, len(self.keys), step)]
+
+
 class Checkpoint(Mapping[str, Tensor]):
     """The graph's weights by full name, each read from the source when it is asked for.
 
@@ -35,6 +49,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def __init__(self, graph: Graph, source: Mapping[str, Any], only: Mapping[str, Declaration] | None = None) -> None:
         self._weights = graph.weights if only is None else only
         self._source, self._keys = source, _stored_keys(graph, source)
+        self._used = set(self._keys.values())
         self._aliases: dict[str, list[str]] = {}
         for name, weight in graph.weights.items():
             self._aliases.setdefault(weight.tied_to or name, []).append(name)
@@ -52,19 +67,24 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         weight = self._weights[self._weights[name].tied_to or name]
-        keys, transposed = self.place(weight.value.name)
-        if (transposed or len(keys) > 1) and blocks.elements(weight.value) > blocks.LARGE:
+        keys, transposed, stacked = self.place(weight.value.name)
+        if stacked or ((transposed or len(keys) > 1) and blocks.elements(weight.value) > blocks.LARGE):
             return blocks.joined(self.blocks(name), concrete(weight.type.shape, {}))
-        parts = [conform(self._source[key], torch_dtype(weight.type.dtype), f"the weight '{key}'") for key in keys]
+        return self._joined(keys, transposed, torch_dtype(weight.type.dtype)).contiguous()
+
+    def _joined(self, keys: Sequence[str], transposed: bool, dtype: torch.dtype) -> Tensor:
+        parts = [conform(self._source[key], dtype, f"the weight '{key}'") for key in keys]
         joined = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return (joined.mT if transposed else joined).contiguous()
+        return joined.mT if transposed else joined
 
     def blocks(self, name: str) -> Iterator[Tensor]:
         """A weight's rows, in order."""
         weight = self._weights[self._weights[name].tied_to or name]
-        keys, transposed = self.place(weight.value.name)
-        dtype, step = torch_dtype(weight.type.dtype), blocks.rows_at_once(concrete(weight.type.shape, {}))
-        axis = int(transposed and weight.type.rank == 2)
+        keys, transposed, stacked = place = self.place(weight.value.name)
+        dtype, shape = torch_dtype(weight.type.dtype), concrete(weight.type.shape, {})
+        if stacked:
+            return (self._joined(group, transposed, dtype)[None] for group in place.groups(shape))
+        step, axis = blocks.rows_at_once(shape), int(transposed and weight.type.rank == 2)
 
         def split(key: str) -> Iterator[Tensor]:
             return (conform(part, dtype, f"the weight '{key}'") for part in torch.split(self._stored(key), step, axis))
@@ -76,49 +96,57 @@ class Checkpoint(Mapping[str, Tensor]):
     def _own_keys(self, name: str) -> list[str]:
         return [key for alias in self._aliases[name] if (key := self._keys.get(alias))]
 
-    def place(self, name: str) -> tuple[list[str], bool]:
-        """Where the weight is stored, and whether it is stored transposed."""
+    def place(self, name: str) -> Place:
         weight = self._weights[name]
         for key in self._own_keys(name)[:1]:
             if weight.sources != (name,) or (weight.transpose and self._stored(key).shape == weight.type.shape):
-                return [key], False
-        return [self._keys.get(key, key) for key in weight.sources or (name,)], weight.transpose
+                return Place([key], False, False)
+        keys = [self._keys.get(key, key) for key in weight.stored_keys() or (name,)]
+        return Place(keys, weight.transpose, weight.stack)
 
     def _stored(self, key: str) -> Tensor:
         return as_tensor(self._source[key], f"the weight '{key}'")
 
     def _refusal(self, problems: Mapping[str, str]) -> str:
         """A near name is one that no other weight reads."""
-        used = set(self._keys.values())
-        spare, names, lines = [key for key in self._source if key not in used], list(problems), []
+        spare, names, lines = [key for key in self._source if key not in self._used], list(problems), []
         for name in names[:_MOST_DESCRIBED]:
-            missing = [key for key in self.place(name)[0] if key not in self._source]
+            missing = [key for key in self.place(name).keys if key not in self._source]
             lines.append(problems[name] + (suggest(missing[0], spare) if missing else ""))
         if rest := names[_MOST_DESCRIBED:]:
             lines.append(f"and {len(rest)} more: {', '.join(rest)}")
         return "the weights do not fit the spec:\n  " + "\n  ".join(lines)
 
     def _problem(self, name: str) -> str | None:
-        keys, transposed = self.place(name)
+        keys, transposed, stacked = place = self.place(name)
         if missing := [key for key in keys if key not in self._source]:
+            if stacked:
+                return f"'{name}' lacks {len(missing):,} of its {len(keys):,} keys: {listing(map(repr, missing), 3)}"
             looked = "" if missing == [name] else ": there is no " + " and no ".join(f"'{key}'" for key in missing)
             return f"'{name}' is missing{looked}"
         for key, scale in ((key, key + ending) for key in keys for ending in ("_scale", "_scale_inv")):
-            if scale in self._source and scale not in self._keys.values() and "float8" in str(self._stored(key).dtype):
+            if scale in self._source and scale not in self._used and "float8" in str(self._stored(key).dtype):
                 return f"'{key}' is quantised, and the spec does not read its scale '{scale}'; dequantise it"
-        shapes = [list(self._stored(key).shape) for key in keys]
         wanted = list(concrete(self._weights[name].type.shape, {}))
         stored = [*wanted[:-2], *wanted[-2:][::-1]] if transposed else wanted
-        joins = all(shape and shape[1:] == stored[1:] for shape in shapes) and [sum(s[0] for s in shapes)] == stored[:1]
-        if shapes != [stored] and not joins:
-            found = " and ".join(f"'{key}' is {shape}" for key, shape in zip(keys, shapes, strict=True))
-            hint = "; is it transposed?" if len(stored) == 2 and shapes == [stored[::-1]] else ""
-            return f"'{name}' must be {stored}{' before its transpose' if transposed else ''}, but {found}{hint}"
+        for group in place.groups(wanted):
+            if found := self._misfit(group, stored[stacked:]):
+                what = f"each entry of '{name}'" if stacked else f"'{name}'"
+                return f"{what} must be {stored[stacked:]}{' before its transpose' if transposed else ''}, but {found}"
         own = self._own_keys(name)
         copies = [as_tensor(self._source[key], key) for key in own if len(own) > 1]
         if any(not torch.equal(copies[0], other) for other in copies[1:]):
             return f"{' and '.join(own)} share one `from`, and so one storage, but differ"
         return None
+
+    def _misfit(self, keys: Sequence[str], stored: list[int]) -> str | None:
+        """What the keys hold, unless they join to that shape."""
+        shapes = [list(self._stored(key).shape) for key in keys]
+        joins = all(shape and shape[1:] == stored[1:] for shape in shapes) and [sum(s[0] for s in shapes)] == stored[:1]
+        if shapes == [stored] or joins:
+            return None
+        found = " and ".join(f"'{key}' is {shape}" for key, shape in zip(keys, shapes, strict=True))
+        return found + ("; is it transposed?" if len(stored) == 2 and shapes == [stored[::-1]] else "")
 
 
 def _key(name: str, source: Mapping[str, Any]) -> str | None:
@@ -131,7 +159,7 @@ def _stored_keys(graph: Graph, source: Mapping[str, Any]) -> dict[str, str]:
     As in the transformers library, a checkpoint may lack `model.` before its keys, or have it where the spec does not.
     Only one of the two may use that prefix, or two weights could be taken for each other.
     """
-    names = {key for name, weight in graph.weights.items() for key in (name, *weight.sources)}
+    names = {key for name, weight in graph.weights.items() for key in (name, *weight.stored_keys())}
     keys = {name: key for name in names if (key := _key(name, source))}
     prefixes = tuple(wrapper + _BASE for wrapper in _WRAPPER_PREFIXES)
     if any(name.startswith(_BASE) for name in names) != any(key.startswith(prefixes) for key in source):
@@ -144,7 +172,7 @@ def _stored_keys(graph: Graph, source: Mapping[str, Any]) -> dict[str, str]:
 def weight_keys(graph: Graph, source: Mapping[str, Any]) -> set[str]:
     """Where the source holds weights of the graph."""
     names = [name for name in graph.weights if name not in graph.outputs]
-    names += [key for weight in graph.weights.values() for key in weight.sources]
+    names += [key for weight in graph.weights.values() for key in weight.stored_keys()]
     return {key for name in names if (key := _key(name, source))}
 
 

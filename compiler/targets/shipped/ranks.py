@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from manifest import Entries, Entry, Manifest, SignatureError, slices_of
+from manifest import Entries, Entry, Manifest, SignatureError, slices_of, weighted_parts, stacked_keys
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed import PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
@@ -58,12 +58,12 @@ def connect(device: str, timeout: float, store: Store) -> None:
     dist.init_process_group(backend, store=store, rank=own_rank(), world_size=COUNT, timeout=patience)
 
 
-def own_slice(x: Tensor, axis: int, parts: Sequence[int]) -> Tensor:
-    return torch.cat([x.narrow(axis, run.start, len(run)) for run in own_runs(x.shape[axis], parts)], axis)
+def own_slice(x: Tensor, axis: int, parts: Sequence[int], copies: Sequence[int] = ()) -> Tensor:
+    return torch.cat([x.narrow(axis, run.start, len(run)) for run in own_runs(x.shape[axis], parts, copies)], axis)
 
 
-def own_runs(size: int, parts: Sequence[int]) -> list[range]:
-    return slices_of(parts, size, own_rank(), COUNT)
+def own_runs(size: int, parts: Sequence[int], copies: Sequence[int] = ()) -> list[range]:
+    return slices_of(parts, size, own_rank(), COUNT, copies)
 
 
 def places(parts: Sequence[int]) -> Tensor:
@@ -72,27 +72,53 @@ def places(parts: Sequence[int]) -> Tensor:
     return torch.full([sum(parts)], -1).index_copy_(0, own, torch.arange(len(own))).int()
 
 
-def joined(slices: Sequence[Tensor], axis: int, parts: Sequence[int]) -> Tensor:
-    """The whole tensor, from the slice of each rank."""
-    shares = [part * slices[0].shape[axis] // sum(parts) for part in parts]
-    pieces = (torch.split(x, shares, axis) for x in slices)
-    return torch.cat([run for part in zip(*pieces, strict=True) for run in part], axis)
+def joined(slices: Sequence[Tensor], axis: int, parts: Sequence[int], copies: Sequence[int] = ()) -> Tensor:
+    """The whole tensor, from the slice of each rank. A share that several ranks hold comes from the first of them."""
+    held = weighted_parts(parts, copies)
+    shares = [part * slices[0].shape[axis] // sum(held) for part in held]
+    pieces = zip(*(torch.split(x, shares, axis) for x in slices), strict=True)
+    steps = copies or [1] * len(parts)
+    return torch.cat([run for part, step in zip(pieces, steps, strict=True) for run in part[::step]], axis)
+
+
+def with_slice_of(
+    rank: int, own: Tensor, whole: Tensor, axis: int, parts: Sequence[int], copies: Sequence[int]
+) -> Tensor | None:
+    """The whole tensor with that rank's slice in its place, or None if it has that slice already."""
+    runs = slices_of(parts, whole.shape[axis], rank, COUNT, copies)
+    pieces = list(zip(runs, torch.split(own, [len(run) for run in runs], axis), strict=True))
+    if all(torch.equal(_bytes(whole.narrow(axis, run.start, len(run))), _bytes(piece)) for run, piece in pieces):
+        return None
+    whole = whole.clone()
+    for run, piece in pieces:
+        whole.narrow(axis, run.start, len(run)).copy_(piece)
+    return whole
+
+
+def _bytes(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype).copy_(x.detach()).view(-1).view(torch.uint8)
 
 
 def own_shape(entry: Entry) -> list[int]:
-    axis = entry["shard"]["axis"] if "shard" in entry else None
-    return [size // COUNT if index == axis else size for index, size in enumerate(entry["shape"])]
+    shape = list(entry["shape"])
+    if shard := entry.get("shard"):
+        runs = slices_of(shard["parts"], shape[shard["axis"]], 0, COUNT, shard.get("copies", ()))
+        shape[shard["axis"]] = sum(map(len, runs))
+    return shape
 
 
 def own_entries(entries: Entries) -> Entries:
     return {name: {**entry, "shape": own_shape(entry)} for name, entry in entries.items()}
 
 
-def read_own(name: str, entry: Entry, stored: Sequence[Any], transposed: bool = False) -> Tensor:
+def read_own(name: str, entry: Entry, stored: Sequence[Any], transposed: bool = False, stack: bool = False) -> Tensor:
     """This rank's slice of a weight or a state tensor. It reads no more than that from a file.
 
     `stored` holds tensors, or safetensors' slices, which are joined along axis 0 and then perhaps `transposed`.
+    With `stack`, it holds those of each entry of axis 0 in turn.
     """
+    if stack:
+        return _read_stack(name, entry, stored, transposed)
     shapes = [list(x.shape if isinstance(x, torch.Tensor) else x.get_shape()) for x in stored]
     wanted = [*entry["shape"][:-2], *entry["shape"][-2:][::-1]] if transposed else entry["shape"]
     fits = all(shape and shape[1:] == wanted[1:] for shape in shapes) and [sum(s[0] for s in shapes)] == wanted[:1]
@@ -102,7 +128,7 @@ def read_own(name: str, entry: Entry, stored: Sequence[Any], transposed: bool = 
         own = stored[0][...] if len(stored) == 1 else torch.cat([x[...] for x in stored])
         return (own.mT if transposed else own).contiguous()
     axis = entry["shard"]["axis"]
-    runs = own_runs(entry["shape"][axis], entry["shard"]["parts"])
+    runs = own_runs(entry["shape"][axis], entry["shard"]["parts"], entry["shard"].get("copies", ()))
     if transposed and axis >= len(wanted) - 2:
         axis = 2 * len(wanted) - 3 - axis
     pieces = []
@@ -117,6 +143,23 @@ def read_own(name: str, entry: Entry, stored: Sequence[Any], transposed: bool = 
             offset += rows
     own = torch.cat(pieces, axis)
     return (own.mT if transposed else own).contiguous()
+
+
+def _read_stack(name: str, entry: Entry, stored: Sequence[Any], transposed: bool) -> Tensor:
+    (count, *shape), shard = entry["shape"], entry.get("shard")
+    each: dict[str, Any] = {"shape": shape}
+    runs, parts = [range(count)], len(stored) // count
+    if shard and shard["axis"]:
+        each["shard"] = {**shard, "axis": shard["axis"] - 1}
+    elif shard:
+        runs = own_runs(count, shard["parts"], shard.get("copies", ()))
+    own = (e for run in runs for e in run)
+    return torch.stack([read_own(f"{name}[{e}]", each, stored[e * parts : (e + 1) * parts], transposed) for e in own])
+
+
+def _keys_of(name: str, entry: Entry) -> list[str]:
+    keys: list[str] = entry.get("from", [name])
+    return stacked_keys(keys, entry["shape"][0]) if entry.get("stack") else keys
 
 
 def checkpoint_files(path: Path) -> list[Path]:
@@ -141,7 +184,7 @@ def read_weights(path: Path, entries: Entries) -> dict[str, Tensor]:
     """This rank's weights, from a safetensors file or a folder of them: by full name, or else by `from`."""
     files: dict[str, Any] = {}
     weights = {}
-    wanted = {*entries, *(key for entry in entries.values() for key in entry.get("from", ()))}
+    wanted = {*entries, *(key for name, entry in entries.items() for key in _keys_of(name, entry))}
     for each in checkpoint_files(path):
         try:
             file: Any = safe_open(str(each), "pt")
@@ -154,36 +197,39 @@ def read_weights(path: Path, entries: Entries) -> dict[str, Tensor]:
     # A decoder that was saved without its head has no `model.` before its keys.
     bare = set() if any(key.startswith("model.") for key in files) else files.keys() - wanted
     for name, entry in entries.items():
-        keys, transposed = entry.get("from", [name]), entry.get("transpose", False)
+        keys, transposed, stack = _keys_of(name, entry), entry.get("transpose", False), entry.get("stack", False)
         keys = [short if (short := key.removeprefix("model.")) in bare else key for key in keys]
         if name in files and (keys != [name] or files[name].get_slice(name).get_shape() == entry["shape"]):
-            keys, transposed = [name], False
+            keys, transposed, stack = [name], False, False
         if missing := [key for key in keys if key not in files]:
             raise SignatureError(f"missing weight: {name}" + (f", or '{missing[0]}'" if missing != [name] else ""))
         for key in keys:
             scales = {scale for scale in (f"{key}_scale", f"{key}_scale_inv") if scale in files} - wanted
             if scales and files[key].get_slice(key).get_dtype().startswith("F8"):
                 raise SignatureError(f"'{key}' is quantised, and the model does not read its scale; dequantise it")
-        weights[name] = read_own(name, entry, [files[key].get_slice(key) for key in keys], transposed)
+        weights[name] = read_own(name, entry, [files[key].get_slice(key) for key in keys], transposed, stack)
     return weights
 
 
 def collect(tensors: Mapping[str, Tensor], entries: Entries) -> dict[str, Tensor]:
     """On rank 0, every tensor as a whole. The other ranks get an empty dict.
 
-    Where each rank has a whole tensor and one differs from that of rank 0, it is added as `NAME[rank R]`.
+    What several ranks hold comes from the first of them. If the copy of another rank differs, the tensor is added once
+    more with that copy in it, as `NAME[rank R]`.
     """
     whole = {}
     for name, tensor in tensors.items():
-        on_host = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
-        own = on_host.view(-1).view(torch.uint8)  # gloo lacks some dtypes
+        own = _bytes(tensor)  # gloo lacks some dtypes
         found = [torch.empty_like(own) for _ in range(COUNT)] if own_rank() == 0 else None
         dist.gather(own, found)
         if found is None:
             continue
         each = [x.view(tensor.dtype).view(tensor.shape) for x in found]
-        if "shard" in entries[name]:
-            whole[name] = joined(each, **entries[name]["shard"])
+        if shard := entries[name].get("shard"):
+            whole[name] = joined(each, **shard)
+            for rank in range(1, COUNT) if "copies" in shard else ():
+                if (other := with_slice_of(rank, each[rank], whole[name], **shard)) is not None:
+                    whole[f"{name}[rank {rank}]"] = other
         else:
             whole[name] = each[0]
             differing = [rank for rank in range(1, COUNT) if not torch.equal(found[rank], found[0])]
