@@ -13,11 +13,12 @@ from .compiler.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from ._build import build
+    from ._generate import Token, generate
     from ._import import import_model
+    from ._load import load
     from ._model import Model, compile
     from ._verify import verify
     from .compiler.ir import Graph
-    from .compiler.spec.loader import load
     from .verifier.report.verification import Report
 
 __all__ = [
@@ -26,10 +27,12 @@ __all__ = [
     "Model",
     "Report",
     "TargetError",
+    "Token",
     "UnsupportedError",
     "__version__",
     "build",
     "compile",
+    "generate",
     "import_model",
     "load",
     "verify",
@@ -38,14 +41,15 @@ __all__ = [
 # Imported on first use, so that `check` and `build` start without torch.
 _HOMES = {
     "build": "._build",
-    "load": ".compiler.spec.loader",
+    "load": "._load",
+    **dict.fromkeys(("Token", "generate"), "._generate"),
     **dict.fromkeys(("Model", "compile"), "._model"),
     "import_model": "._import",
     "verify": "._verify",
     "Graph": ".compiler.ir",
     "Report": ".verifier.report.verification",
 }
-_WITH_TORCH = ("._model", "._import", "._verify", ".verifier.report.verification")
+_WITH_TORCH = ("._model", "._generate", "._import", "._verify", ".verifier.report.verification")
 
 
 def __getattr__(name: str) -> Any:

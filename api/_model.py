@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from ._build import as_graph
+from ._load import as_graph, origin_of
 from .compiler.artifact import write_files
 from .compiler.errors import GraphcError, TargetError
 from .compiler.ir import Declaration, Graph
@@ -88,15 +88,17 @@ def compile(
 ) -> Model:
     """Build the graph for the target and load it in this process.
 
-    Without `weights`, they are sampled from `seed`. With `share`, weights and state of the same names are that
-    model's own tensors, and any other weight comes from its checkpoint.
+    Without `weights`, they are those of the checkpoint that `graph` names, or else sampled from `seed`. With `share`,
+    weights and state of the same names are that model's own tensors, and any other weight comes from its checkpoint.
 
     With `tensor_parallel`, it runs on that many ranks: processes that end with the model, or with the last that shares
     them. By default it has as many as `share`. `precision` is as in `load`.
     """
     device = str(device)  # it may be a torch.device
     ranks = share.tensor_parallel if share is not None and tensor_parallel is None else tensor_parallel
-    graph = as_graph(graph, ranks, precision)
+    graph = as_graph(graph, ranks, precision, with_weights=weights is None)
+    if weights is None and (origin := origin_of(graph)) and (share is None or share._source is None):
+        weights = origin.pretrained.weights_for_ranks() if graph.ranks > 1 else origin.pretrained.weights
     files = get_target(target).generate(graph, Options(device, fuse, settings=options or {}))
     runtime = require_devices(target, device, graph.ranks)
     source = None if weights is None else read_tensors(weights)
@@ -154,7 +156,7 @@ def _on_ranks(
         return RankSession(pool, folder, path, {name: found.place(name) for name in names}, shared)
     try:
         save_declared(scratch, found, own)
-        return RankSession(pool, folder, scratch, {name: ([name], False) for name in names}, shared)
+        return RankSession(pool, folder, scratch, {name: ([name], False, False) for name in names}, shared)
     finally:
         scratch.unlink(missing_ok=True)
 

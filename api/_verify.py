@@ -5,15 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ._build import as_graph
+from ._load import as_graph, is_whole_model, origin_of, specs_of, weights_for
+from ._prompt import Prompt
+from .compiler.errors import GraphcError
 from .compiler.ir import Graph
 from .compiler.precision import Precision
 from .compiler.spec.loader import SpecLike
 from .runtimes.files.tensor_files import TensorSource
 from .runtimes.process.worker import DEFAULT_TIMEOUT
 from .verifier import verify as verifier
+from .verifier.prompt import SEQUENCES, Script, specs_for, verify_prompt
 from .verifier.report.verification import Report
 from .verifier.settings import Settings
+from .verifier.steps import verify_specs
+
+DEFAULT_STEPS = 3
 
 
 def verify(
@@ -38,6 +44,9 @@ def verify(
     tensor_parallel: int | None = None,
     precision: Precision | None = None,
     allow_tf32: bool = False,
+    prompt: str | Sequence[int] | None = None,
+    generate: int | None = None,
+    raw: bool = False,
 ) -> Report:
     """Compare each target, or the tensors in `against`, with the golden: end to end, and node by node.
 
@@ -49,10 +58,14 @@ def verify(
     `nodes` holds shell-style patterns of nodes: only those are checked, and the report's `part` says so.
     `tensor_parallel` is the number of ranks that the targets run on, or that `against` came from.
     `precision` is as in `load`. `allow_tf32` accepts float32 products in TF32 or HF32 in `against`.
+
+    A checkpoint is verified on a `prompt`, if there is one: whole, in two chunks, and over `generate` steps of decode,
+    which are 3 by default. `prompt` and `raw` are as in `graphc.generate`.
     """
-    graph, kinds = as_graph(graph, tensor_parallel, precision), [data] if isinstance(data, str) else data
+    graph = as_graph(graph, tensor_parallel, precision, with_weights=weights is None)
+    kinds = [data] if isinstance(data, str) else data
     settings = Settings.read(
-        weights,
+        weights_for(graph, weights),
         inputs,
         seed,
         str(device),
@@ -67,6 +80,52 @@ def verify(
         allow_tf32=allow_tf32,
         nodes=[nodes] if isinstance(nodes, str) else nodes,
     )
-    return verifier.verify(
-        graph, [targets] if isinstance(targets, str) else targets, against, settings, [*(rename or {}).items()]
-    )
+    names = [targets] if isinstance(targets, str) else targets
+    return verified(graph, names, against, settings, [*(rename or {}).items()], prompt, generate, raw=raw)
+
+
+def verified(
+    graph: Graph,
+    targets: Sequence[str] | None,
+    against: TensorSource | None,
+    settings: Settings,
+    rename: Sequence[tuple[str, str]],
+    prompt: str | Sequence[int] | None,
+    steps: int | None,
+    *,
+    raw: bool,
+) -> Report:
+    """A graph that stands for a whole checkpoint is verified in all its specs, unless an option is about one."""
+    given = {"--against": against is not None, "--inputs": settings.inputs is not None, "--rename": rename}
+    given |= {"--allow-tf32": settings.allow_tf32, "--nodes": settings.nodes, "--grad": settings.grad}
+    of_one_spec = [option for option in given if given[option]]
+    if prompt is not None:
+        for option in of_one_spec + ["--data"] * bool(settings.data) + ["--trials"] * (settings.seeds != 1):
+            raise GraphcError(f"{option} does not go with a prompt")
+        return _on_prompt(graph, targets, settings, prompt, DEFAULT_STEPS if steps is None else steps, raw=raw)
+    if steps is not None or raw:
+        raise GraphcError("--generate goes with --prompt or --prompt-ids" if not raw else "--raw goes with --prompt")
+    if (origin := origin_of(graph)) and is_whole_model(graph) and not of_one_spec:
+        return verify_specs(origin.pretrained.name, specs_of(graph), targets, settings)
+    report = verifier.verify(graph, targets, against, settings, rename)
+    if is_whole_model(graph):
+        report.notes.append(f"{of_one_spec[0]} is about one spec, so this is the prefill. --step picks another.")
+    return report
+
+
+def _on_prompt(
+    graph: Graph,
+    targets: Sequence[str] | None,
+    settings: Settings,
+    prompt: str | Sequence[int],
+    steps: int,
+    *,
+    raw: bool,
+) -> Report:
+    if type(steps) is not int or steps < 0:
+        raise GraphcError(f"the number of steps to generate must be a whole number from 0, and is {steps!r}")
+    given = Prompt(graph, prompt, raw=raw)
+    given.require_room(steps, f"{steps} steps of decode")
+    graphs, blocks, block_size = given.specs(specs_for(given.tokens, steps), steps, SEQUENCES)
+    script = Script(given.tokens, steps, blocks, block_size)
+    return verify_prompt(given.pretrained.name, graphs, script, targets, settings)

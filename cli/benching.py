@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from .._load import origin_of, sibling, weights_for
+from .._pretrained import is_checkpoint
 from ..compiler.atomic import write_text
 from ..compiler.errors import GraphcError, TargetError, suggest
 from ..compiler.ir import Graph
@@ -28,7 +30,9 @@ MOST_SIZES = 1000
 
 @app.command()
 def bench(
-    specs: Annotated[list[str], typer.Argument(metavar="SPEC...", help="Specs, or folders with a frozen model.pb.")],
+    specs: Annotated[
+        list[str], typer.Argument(metavar="SPEC...", help="Specs, checkpoints, or folders with model.pb.")
+    ],
     targets: common.Targets = None,
     devices: Annotated[list[str] | None, typer.Option("--device", help="cpu, cuda or npu. May be repeated.")] = None,
     mode: Annotated[str, typer.Option(help="forward, backward (forward plus backward) or train.")] = "forward",
@@ -60,15 +64,13 @@ def bench(
     opset: common.Opset = None,
     xla: common.Xla = False,
     timeout: common.Timeout = DEFAULT_TIMEOUT,
+    step: common.Step = None,
 ) -> None:
     """Verify contenders and time them side by side. By default, every installed target that is not simulated."""
     from ..verifier.bench.worker import timing
 
     load_before, swept = timing.load(), None if sweep is None else read_sweep(sweep)
-    # A folder that shares a shipped spec's name is meant only if it holds a model.
-    folders = [
-        Path(s) for s in specs if os.path.isdir(s) and (s not in shipped_specs() or Path(s, "model.pb").exists())
-    ]
+    folders = [Path(spec) for spec in specs if _is_frozen(spec)]
     if mode not in (modes := ("forward", "backward", "train")):
         raise GraphcError(f"unknown mode '{mode}'" + suggest(mode, modes, list_up_to=3))
     if folders and len(folders) < len(specs):
@@ -78,7 +80,7 @@ def bench(
     _refuse(mode != "forward", "--mode forward", profile=profile)
     _refuse(not folders, "a folder", random=random)
     _refuse(bool(folders), "a spec", param=params, dtype=dtype, weights=weights, inputs=inputs, opset=opset, xla=xla)
-    _refuse(bool(folders), "a spec", precision=precision)
+    _refuse(bool(folders), "a spec", precision=precision, step=step)
     _refuse(
         bool(folders), "a spec", target=set(targets or ()) - {"tensorflow"}, mode=mode != "forward", no_fuse=unfused
     )
@@ -87,10 +89,11 @@ def bench(
     _warn(mode == "train" and inputs is not None, "an epoch is the whole of --inputs", steps=steps != 10)
     check_outputs(json_file, csv_file, html, read=(*specs, weights, inputs))
     check_outputs(save, read=(inputs,))  # training may go on from its own last result
+    graphs = []
     for spec in () if folders else specs:  # a mistake in one shows before anything slow is imported
         if spec.endswith(".pb"):
             raise GraphcError(f"to time {spec}, give its folder, with model.pb and the two CSV files")
-        load_graph(spec, params, dtype, precision)
+        graphs.append(load_graph(spec, params, dtype, precision, step=step, with_weights=weights is None))
 
     from ..verifier.bench import plan
     from ..verifier.bench.chart import chart
@@ -114,9 +117,10 @@ def bench(
         if folders:
             report = plan.bench_folders(folders, devices or ["cpu"], swept, settings, race, random=random)
         else:
-            loaders = [partial(_load, spec, params, dtype, precision) for spec in specs]
+            loaders = [partial(_load, *each, params, precision) for each in zip(graphs, specs, strict=True)]
+            own = [weights_for(graph, settings.weights) for graph in graphs]
             lineup = plan.Lineup(targets or (), devices or ["cpu"], unfused, amp)
-            report = plan.bench_specs(loaders, lineup, swept, settings, race, Training(loss, rate, steps), save)
+            report = plan.bench_specs(loaders, lineup, swept, settings, race, Training(loss, rate, steps), save, own)
     _show(report, profiles=profile)
     if json_file is not None:
         write_json(json_file, report.to_dict())
@@ -150,10 +154,17 @@ def read_sweep(text: str) -> tuple[str, list[int]]:
     return name.strip(), list(dict.fromkeys(sizes + rest))
 
 
-def _load(
-    spec: str, params: list[str] | None, dtype: str | None, precision: list[str] | None, instead: str | None
-) -> Graph:
-    return load_graph(spec, params, instead or dtype, precision)
+def _is_frozen(spec: str) -> bool:
+    """A checkpoint, or a folder that shares a shipped spec's name, is such a folder only if it holds model.pb."""
+    is_spec = spec in shipped_specs() or is_checkpoint(spec)
+    return os.path.isdir(spec) and (not is_spec or Path(spec, "model.pb").exists())
+
+
+def _load(graph: Graph, spec: str, params: list[str] | None, precision: list[str] | None, dtype: str | None) -> Graph:
+    """The graph, or the same in another dtype. A checkpoint is not imported again."""
+    if dtype is None:
+        return graph
+    return sibling(graph, dtype=dtype) if origin_of(graph) else load_graph(spec, params, dtype, precision)
 
 
 def _refuse(condition: bool, needed: str, **given: object) -> None:

@@ -8,12 +8,14 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from .. import _build
+from .._load import is_whole_model, origin_of, specs_of, weights_for
 from ..compiler.atomic import write_text
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph
@@ -46,15 +48,20 @@ def check(
     ir: Annotated[bool, typer.Option("--ir", help="Show the IR as loaded, and after each pass of a target.")] = False,
     expose: common.Expose = None,
     fuse: common.Fuse = True,
+    step: common.Step = None,
 ) -> None:
     """Show a spec's shapes and parameter count, and whether a target can take it and the files fit it."""
     from .summary import division, show_passes, summary
 
-    graph = load_graph(spec, params, dtype, precision, tensor_parallel)
+    graph = load_graph(spec, params, dtype, precision, tensor_parallel, step, with_weights=False)
     check_outputs(html, read=(spec, weights, inputs))
     print(graph_text(graph) if ir else summary(graph), flush=True)
     if graph.ranks > 1:
         print(division(graph))
+    graphs = list(specs_of(graph).values()) if is_whole_model(graph) else [graph]
+    for other in graphs[1:]:
+        print(f"{other.name}: {len(other.nodes)} nodes, with the inputs {', '.join(other.inputs)}")
+    _show_notes(graph)
     if html is not None:
         from ..verifier.report.page import page
 
@@ -73,7 +80,15 @@ def check(
         if ir:
             show_passes(graph, name, target.passes(graph, options))
         target.generate(graph, options)
+        for other in graphs[1:]:
+            target.generate(other, replace(options, expose=matching(other, expose or ())))
         print(f"{name}: ok")
+
+
+def _show_notes(graph: Graph) -> None:
+    """What the import of a checkpoint had to say."""
+    for note in origin.pretrained.notes if (origin := origin_of(graph)) else ():
+        print(f"Note: {note}")
 
 
 @contextlib.contextmanager
@@ -112,14 +127,17 @@ def build(
     datasets: Annotated[
         str | None, typer.Option(metavar="SIZES", help="For tensorflow: also write dataset/ for these batch sizes.")
     ] = None,
+    step: common.Step = None,
 ) -> None:
-    """Write each target's artifact: readable source that runs without graphc."""
-    graph = load_graph(spec, params, dtype, precision, tensor_parallel)
+    """Write each target's artifact: readable source that runs without graphc. A checkpoint gives three."""
+    graph = load_graph(spec, params, dtype, precision, tensor_parallel, step, with_weights=weights is None)
+    whole = origin.pretrained if (origin := origin_of(graph)) and origin.step is None else None
+    title = whole.name if whole else graph.name
     targets, sizes = list(dict.fromkeys(targets)), sizes_in(datasets, "--datasets")
     settings = {name: settings_of(name, targets, target_options(opset, xla)) for name in targets}
     for name in targets:  # a misspelt one is refused before any is built
         get_target(name)
-    parent = output or Path("build", Namer()(graph.name))
+    parent = output or Path("build", Namer()(title))
     for name in targets:
         folder = _build.build(
             graph,
@@ -135,7 +153,9 @@ def build(
             options=settings[name],
             datasets=sizes if name == "tensorflow" or "tensorflow" not in targets else (),
         )
-        print(f"Built {graph.name} for {name}{_on_ranks(graph)}: {folder / 'model.py'}")
+        sources = ", ".join(str(folder / each / "model.py") for each in (whole.specs if whole else [""]))
+        print(f"Built {title} for {name}{_on_ranks(graph)}: {sources}")
+    _show_notes(graph)
 
 
 @app.command()
@@ -156,9 +176,10 @@ def run(
     opset: common.Opset = None,
     xla: common.Xla = False,
     timeout: common.Timeout = DEFAULT_TIMEOUT,
+    step: common.Step = None,
 ) -> None:
     """Run a spec once, and write its outputs and state."""
-    graph = load_graph(spec, params, dtype, precision, tensor_parallel)
+    graph = load_graph(spec, params, dtype, precision, tensor_parallel, step, with_weights=weights is None)
     check_outputs(output, read=(spec, weights, inputs))
 
     from ..verifier.execute.record import GOLDEN, record
@@ -169,13 +190,14 @@ def run(
         raise GraphcError("the golden runs on the CPU only")
     with showing_progress() as progress:
         settings = Settings.read(
-            weights, inputs, seed, device, fuse, target_options(opset, xla), timeout, progress=progress
+            *(weights_for(graph, weights), inputs, seed, device, fuse, target_options(opset, xla), timeout),
+            progress=progress,
         )
         names = record(graph, target, settings, output, dump=dump)
     simulated = " (simulated)" if target != GOLDEN and get_runtime(target).simulated(device) else ""
     ranks = "" if target == GOLDEN else _on_ranks(graph)
     print(f"Ran {graph.name} on {target}{simulated}{ranks}: {len(names)} tensor(s) in {output}")
-    used = {"weights": graph.weights and not weights, "inputs": graph.inputs and not inputs}
+    used = {"weights": graph.weights and settings.weights is None, "inputs": graph.inputs and not inputs}
     if sampled := [kind for kind in used if used[kind]]:
         print(f"The {' and '.join(sampled)} were sampled from seed {seed}.")
 

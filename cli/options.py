@@ -10,13 +10,21 @@ from typing import Annotated
 
 import typer
 
-from .._build import as_graph
+from .._load import as_graph, load_spec
 from ..compiler.atomic import is_stream, write_text
 from ..compiler.errors import GraphcError
 from ..compiler.ir import Graph
-from ..compiler.spec.loader import load
 
-Spec = Annotated[str, typer.Argument(metavar="SPEC", help="A YAML or JSON file, or the name of a shipped spec.")]
+Spec = Annotated[
+    str,
+    typer.Argument(metavar="SPEC", help="A YAML or JSON file, a shipped spec, a checkpoint folder or hf:OWNER/MODEL."),
+]
+Step = Annotated[str | None, typer.Option("--step", help="Of a checkpoint, only prefill, extend or decode.")]
+Prompt = Annotated[str | None, typer.Option("--prompt", metavar="TEXT", help="Text for the checkpoint's tokenizer.")]
+PromptIds = Annotated[
+    str | None, typer.Option("--prompt-ids", metavar="IDS", help="The prompt as token ids, as in 5,9,2.")
+]
+Raw = Annotated[bool, typer.Option("--raw", help="Take --prompt as it is, without the chat template.")]
 Params = Annotated[
     list[str] | None, typer.Option("--param", "-p", metavar="NAME=VALUE", help="Override a param or a dim.")
 ]
@@ -87,13 +95,29 @@ def sizes_in(text: str | None, option: str) -> list[int]:
         raise GraphcError(f"{option} takes whole numbers with commas between, as in 1,2,4, and not '{text}'") from None
 
 
+def prompt_in(text: str | None, ids: str | None, raw: bool) -> str | list[int] | None:
+    if text is not None and ids is not None:
+        raise GraphcError("give --prompt or --prompt-ids, and not both")
+    if raw and text is None:
+        raise GraphcError("--raw goes with --prompt")
+    return text if ids is None else sizes_in(ids, "--prompt-ids")
+
+
 def load_graph(
-    spec: str, params: list[str] | None, dtype: str | None, precision: list[str] | None, ranks: int | None = None
+    spec: str,
+    params: list[str] | None,
+    dtype: str | None,
+    precision: list[str] | None,
+    ranks: int | None = None,
+    step: str | None = None,
+    *,
+    with_weights: bool = True,
 ) -> Graph:
+    """Without `with_weights`, those of a model on the Hub are not fetched."""
     overrides = {}
     for text in params or ():
         name, equals, value = text.partition("=")
         if not equals:
             raise GraphcError(f"-p takes NAME=VALUE, and not '{text}'")
         overrides[name.strip()] = value
-    return as_graph(load(spec, overrides, dtype, precision), ranks)
+    return as_graph(load_spec(spec, overrides, dtype, precision, step, with_weights=with_weights), ranks)

@@ -45,10 +45,11 @@ def show(report: Report, *, all_advice: bool = False) -> None:
             f"{max(errors):.1e}" if errors else "-",
             _tally(result.nodes),
             *[_tally(result.gradients)] * graded,
-            (result.blamed or "-") + f" (seen at {result.first_bad_node})" * (result.blamed != result.first_bad_node),
+            _first_bad(result),
         )
-    console.line()
-    console.print(table)
+    for each in (table, *(_steps(result) for result in report.results if result.steps)):
+        console.line()
+        console.print(each)
     console.line()
     lines = [f"{result.label}: {result.summary}" for result in report.results if result.error is None]
     lines += [""] * bool(lines)
@@ -57,6 +58,31 @@ def show(report: Report, *, all_advice: bool = False) -> None:
     lines += [line for result in report.results for line in _details(result)]
     lines += _precision(report, all_advice=all_advice)
     console.print("\n".join(lines), soft_wrap=True)
+
+
+def _first_bad(result: Result) -> str:
+    node = (result.blamed or "-") + f" (seen at {result.first_bad_node})" * (result.blamed != result.first_bad_node)
+    step = result.first_bad_step
+    return node if step is None else f"{node} in {step.name}".removeprefix("- ")
+
+
+def _steps(result: Result) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    prompted = ["positions", "next token", "logits apart"] if result.steps[0].positions else []
+    for heading in (f"step on {result.label}", "verdict", "end to end", "node by node", *prompted, "first bad node"):
+        table.add_column(heading, overflow="fold")
+    for step in result.steps:
+        own, tokens = step.result, ["-", "-"]
+        if step.drift is not None:
+            other = f" (the golden's is {step.golden_token})" * (step.token != step.golden_token)
+            tokens = [f"{step.token}{other}", f"{step.drift:.1e}"]
+        read = step.positions and "-".join(map(str, dict.fromkeys((step.positions[0], step.positions[-1]))))
+        table.add_row(
+            *(step.name, _verdict(own, part_only=False), _tally(own.end_to_end), _tally(own.nodes)),
+            *([read, *tokens] if read else []),
+            _first_bad(own),
+        )
+    return table
 
 
 def _verdict(result: Result, *, part_only: bool) -> Text:
@@ -128,7 +154,7 @@ def _details(result: Result) -> Iterator[str]:
 
 def _describe(finding: Finding, cause: Node | None, *, placed: bool) -> Iterator[str]:
     """A cause that was found earlier in the span comes first, with its line."""
-    sizes = f" with {finding.sizes}" if finding.sizes else ""
+    sizes = f" in {finding.step}" * bool(finding.step) + f" with {finding.sizes}" * bool(finding.sizes)
     writer = f" from {finding.op} '{finding.node}'" if placed else ""
     seen = f"'{finding.tensor}'{writer}{sizes}: {finding.reason}"
     earlier = cause if cause and cause.name != finding.node else None

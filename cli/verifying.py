@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from .._load import weights_for
+from .._pretrained import is_checkpoint
 from ..compiler.atomic import write_text
 from ..compiler.errors import GraphcError, TargetError
 from ..compiler.spec.callees import SPEC_SUFFIXES
@@ -15,7 +17,7 @@ from ..compiler.spec.loader import shipped_specs
 from ..runtimes.process.worker import DEFAULT_TIMEOUT
 from . import options as common
 from .app import app
-from .options import check_outputs, load_graph, target_options, words_in, write_json
+from .options import check_outputs, load_graph, prompt_in, target_options, words_in, write_json
 
 if TYPE_CHECKING:
     from ..verifier.report.verification import Report
@@ -35,7 +37,7 @@ def with_bare_data(arguments: list[str]) -> list[str]:
     result = []
     for index, argument in enumerate(arguments):
         following = "".join(arguments[index + 1 : index + 2])
-        is_spec = following in shipped_specs() or following.lower().endswith(SPEC_SUFFIXES)
+        is_spec = following in shipped_specs() or following.lower().endswith(SPEC_SUFFIXES) or is_checkpoint(following)
         bare = argument == "--data" and (following[:1] in ("", "-") or is_spec)
         result += [argument, "all"] if bare else [argument]
     return result
@@ -78,13 +80,21 @@ def verify(
     opset: common.Opset = None,
     xla: common.Xla = False,
     timeout: common.Timeout = DEFAULT_TIMEOUT,
+    step: common.Step = None,
+    prompt: common.Prompt = None,
+    prompt_ids: common.PromptIds = None,
+    raw: common.Raw = False,
+    generate: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="The steps of decode after the prompt. 3 by default.")
+    ] = None,
 ) -> None:
     """Compare targets with the golden, end to end and node by node. By default, every installed target."""
-    graph = load_graph(spec, params, dtype, precision, tensor_parallel)
+    given = prompt_in(prompt, prompt_ids, raw)
+    graph = load_graph(spec, params, dtype, precision, tensor_parallel, step, with_weights=weights is None)
     renames = [_renaming(text) for text in rename or ()]
     check_outputs(json_file, junit_file, html, read=(spec, weights, inputs, against))
 
-    from ..verifier import verify as verifier
+    from .._verify import verified
     from ..verifier.report.junit import junit
     from ..verifier.report.page import page
     from ..verifier.settings import Settings
@@ -93,11 +103,11 @@ def verify(
 
     with showing_progress() as progress:
         settings = Settings.read(
-            *(weights, inputs, seed, device, fuse, target_options(opset, xla), timeout),
+            *(weights_for(graph, weights), inputs, seed, device, fuse, target_options(opset, xla), timeout),
             rtol=rtol, atol=atol, data=words_in(data), seeds=trials, grad=grad, allow_tf32=allow_tf32,
             error_maps=html is not None, nodes=nodes or (), progress=progress,
         )  # fmt: skip
-        report = verifier.verify(graph, targets, against, settings, renames)
+        report = verified(graph, targets, against, settings, renames, given, generate, raw=raw)
     show(report, all_advice=advice)
     if json_file is not None:
         write_json(json_file, report.to_dict())
@@ -128,9 +138,10 @@ def audit(
     rtol: common.Rtol = None,
     atol: common.Atol = None,
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Run every fault end to end, however long.")] = False,
+    step: common.Step = None,
 ) -> None:
     """Plant each op's known mistakes, and show those that `verify` with these options would not see."""
-    graph = load_graph(spec, params, dtype, precision)
+    graph = load_graph(spec, params, dtype, precision, step=step, with_weights=weights is None)
     if device != "cpu":
         raise GraphcError("the audit runs the golden alone, on the CPU")
     check_outputs(json_file, read=(spec, weights, inputs))
@@ -142,7 +153,7 @@ def audit(
 
     with showing_progress() as progress:
         settings = Settings.read(
-            *(weights, inputs, seed, device, True, None, DEFAULT_TIMEOUT),
+            *(weights_for(graph, weights), inputs, seed, device, True, None, DEFAULT_TIMEOUT),
             rtol=rtol, atol=atol, data=words_in(data), seeds=trials, progress=progress,
         )  # fmt: skip
         report = auditor.audit(graph, settings, exhaustive=exhaustive)
@@ -163,7 +174,8 @@ def _write_repros(report: Report, settings: Settings, folder: Path) -> None:
     from ..verifier.diagnose.repro import write_repro
     from .progress import showing_progress
 
-    failed = [result for result in report.results if result.failing is not None]
+    results = (result.first_bad_step.result if result.first_bad_step else result for result in report.results)
+    failed = [result for result in results if result.failing is not None]
     print("" if failed else "\nNothing failed, so no repro was written.")
     for result in failed:
         with showing_progress() as progress:

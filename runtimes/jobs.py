@@ -45,6 +45,42 @@ def run_finished(folder: Path, device: str, weights: str, runs: list[Any], read:
         write(Path(destination), {**session.state, **session({name: given[name] for name in manifest.inputs})})
 
 
+def run_in_turn(device: str, weights: str, state: str, calls: list[Any]) -> None:
+    def write(_: Manifest, path: Path, tensors: Mapping[str, Tensor]) -> None:
+        write_tensors(path, tensors)
+
+    call_in_turn(device, weights, state, calls, lambda name, _, source: source[name], write)
+
+
+def call_in_turn(
+    device: str,
+    weights: str,
+    state: str,
+    calls: list[Any],
+    read: Read,
+    write: Callable[[Manifest, Path, Mapping[str, Tensor]], None],
+) -> None:
+    """Each call has an artifact, a file of inputs, and one for its outputs and the state after it.
+
+    An artifact is loaded at its first call. As with `share`, its weights and state are those of the earlier ones.
+    """
+    stored, start = read_tensors(weights), read_tensors(state)
+    sessions: dict[str, Session] = {}
+    for folder, inputs, destination in calls:
+        if folder not in sessions:
+            manifest = Manifest.read(Path(folder))
+            runtime = get_runtime(manifest.data["target"])
+            runtime.finish(Path(folder), device)
+            runtime.use_full_float32(device)
+            own = Lazy({name: partial(read, name, entry, stored) for name, entry in manifest.weights.items()})
+            held = {name: tensor for session in sessions.values() for name, tensor in session.state.items()}
+            held |= {name: read(name, e, start).clone() for name, e in manifest.state.items() if name not in held}
+            sessions[folder] = Session(Path(folder), device, merged(own, *(s.weights for s in sessions.values())), held)
+        session = sessions[folder]
+        outputs = session(dict(read_tensors(inputs)))
+        write(session.manifest, Path(destination), {**session.state, **outputs})
+
+
 def differentiate(folder: str, device: str, weights: str, runs: list[Any], probes: str) -> None:
     """As `run`, but it writes the outputs and the gradients."""
     manifest = Manifest.read(Path(folder))

@@ -9,13 +9,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from ..compiler.errors import GraphcError, TargetError, UnsupportedError
 from ..compiler.ir import Graph
 from ..compiler.manifest import FILE_NAME, Manifest
-from ..compiler.targets import NAMES, get_target, settings_of
+from ..compiler.targets import NAMES, Options, get_target, settings_of
 from ..compiler.targets.codegen.files import Files
 from ..runtimes.backends.base import get_runtime
 from ..runtimes.devices import kind_of
+from ..runtimes.files.lazy import merged
 from ..runtimes.files.tensor_files import TensorSource
 from ..runtimes.process.worker import Worker
 from ..runtimes.ranks import require_devices
@@ -28,6 +31,7 @@ from .execute import footprint
 from .execute.expose_batches import windows
 from .execute.runner import Runner
 from .header import describe, new_report, scope_of
+from .judge import choices
 from .judge.gradients import differentiated, judge_gradients, kinks, probes
 from .judge.ranks import divided
 from .judge.tensors import EndToEnd, NodeByNode, node_order
@@ -73,13 +77,13 @@ def verify_targets(
     part, needed = (part_of(whole, chosen), with_sources(whole, chosen)) if chosen else (None, None)
     part = part and replace(part, graph=divided(part.graph))
     graph = part.graph if part else whole
-    builds, left_out = _build(graph, names, settings)
+    builds, left_out = builds_of(graph, names, settings)
     sizes = given_sizes(whole, settings.inputs)
     need = footprint.verifying(graph, sizes, settings.options.device)
     footprint.require_fit(need, sizes, footprint.ways_to_verify(whole, runs_target=True))
     report = replace(new_report(whole, settings, chosen), left_out=left_out, ranks=whole.ranks)
     scope = scope_of(whole, settings, chosen)
-    results = {name: _new_result(name, files, settings, scope) for name, files in builds.items()}
+    results = {name: new_result(name, files, settings, scope) for name, files in builds.items()}
     for number, drawn in enumerate(settings.each_data(whole, needed)):
         data = part.on_the_goldens_inputs(drawn, settings.progress) if part else drawn
         with contextlib.ExitStack() as stack:
@@ -97,12 +101,16 @@ def verify_targets(
     order = node_order(graph)
     for result in results.values():
         result.nodes.sort(key=lambda finding: order[str(finding.node)])
-        if any(f.status == "failed" for f in result.end_to_end) and result.first_bad is None and not result.unjudged:
-            result.notes.append("Only the optimised build fails: every node passes when its tensors are exposed.")
+        note_if_only_optimised(result)
     return replace(report, results=list(results.values()))
 
 
-def _build(graph: Graph, names: Sequence[str] | None, settings: Settings) -> tuple[dict[str, Files], dict[str, str]]:
+def note_if_only_optimised(result: Result) -> None:
+    if any(f.status == "failed" for f in result.end_to_end) and result.first_bad is None and not result.unjudged:
+        result.notes.append("Only the optimised build fails: every node passes when its tensors are exposed.")
+
+
+def builds_of(graph: Graph, names: Sequence[str] | None, settings: Settings) -> tuple[dict[str, Files], dict[str, str]]:
     """The optimised build of each target, and why each other one is left out."""
     builds, reasons = {}, {}
     device = settings.options.device
@@ -136,7 +144,7 @@ def _end_to_end(data: Data, settings: Settings) -> list[EndToEnd]:
     return [EndToEnd(data, t, ticker(settings.progress, f"golden {t.label}".strip(), count)) for t in variants]
 
 
-def _new_result(name: str, files: Files, settings: Settings, scope: Scope) -> Result:
+def new_result(name: str, files: Files, settings: Settings, scope: Scope) -> Result:
     runtime, device = get_runtime(name), settings.options.device
     notes = runtime.caveats(Manifest(json.loads(files[FILE_NAME])), device)
     return Result(name, device, runtime.simulated(device), notes=notes, scope=scope)
@@ -150,7 +158,9 @@ def _verify_target(
     judges, failing = [NodeByNode(data, data.variants[0], settings.tolerance)], []
     try:
         settings.progress(f"{label}: running the optimised build", 0, None)
+        own = json.loads(files[FILE_NAME])["settings"]
         with run(files, [e.variant for e in expected]) as runs:
+            runs = _with_choices(result.target, graph, replace(settings.options, settings=own), expected, runs, run)
             findings = {
                 e.variant: e.judge(tensors, settings.tolerance) for e, tensors in zip(expected, runs, strict=True)
             }
@@ -160,7 +170,6 @@ def _verify_target(
         variants = [variant for variant in data.variants if variant.node_by_node or variant in failing[:1]]
         judges = [NodeByNode(data, variant, settings.tolerance, settings.error_maps) for variant in variants]
         tick = ticker(settings.progress, f"{label}: judging node by node", len(graph.nodes) * len(variants))
-        own = json.loads(files[FILE_NAME])["settings"]
         for window in windows(graph, {dim: max(variant.sizes[dim] for variant in variants) for dim in graph.dims}):
             options = replace(settings.options, expose=list(window.names), settings=own)
             with run(get_target(result.target).generate(graph, options), variants) as runs:
@@ -181,6 +190,29 @@ def _verify_target(
         bad = {n.variant: order[str(f.node)] for n in judges for f in reversed(n.findings) if f.status == "failed"}
         result.failing = data, min(bad, key=bad.__getitem__, default=[*failing, data.variants[0]][0]), None
     result.unjudged = [*dict.fromkeys([*result.unjudged, *judges[0].unjudged()])]
+
+
+def _with_choices(
+    target: str, graph: Graph, options: Options, expected: Sequence[EndToEnd], runs: Sequence[Tensors], run: Run
+) -> list[Tensors]:
+    """The results of the optimised build, with its choices where the verdict depends on them.
+
+    They come from a build that also gives its choices. They count only if its results are the same, bit for bit.
+    """
+    found, hidden = list(runs), [name for name in choices.names_in(graph.nodes) if name not in graph.outputs]
+    places = [place for place, each in enumerate(expected) if hidden and each.depends_on_choices]
+    if places:
+        with contextlib.suppress(UnsupportedError):
+            files = get_target(target).generate(graph, replace(options, expose=hidden))
+            with run(files, [expected[place].variant for place in places]) as shown:
+                for place, tensors in zip(places, shown, strict=True):
+                    if all(_same_bits(tensors[name], runs[place][name]) for name in graph.results()):
+                        found[place] = merged(runs[place], {name: tensors[name].clone() for name in hidden})
+    return found
+
+
+def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8))
 
 
 def verify_gradients(target: str, data: Data, variant: Variant, run: Run, settings: Settings) -> list[Finding]:

@@ -10,6 +10,10 @@ from pathlib import Path
 from ...compiler.errors import GraphcError
 from .folders import ADAPTER_CONFIG, CONFIG, USUAL, library_names, shards_of
 
+GENERATION_CONFIG = "generation_config.json"
+VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+"""A tokenizer has at least one of these files."""
+_TOKENIZER = (*VOCABULARIES, "tokenizer_config.json", "merges.txt", "*_tokens*.json", "chat_template.*")
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
@@ -32,6 +36,18 @@ def download(model: str) -> Path:
     if (folder / ADAPTER_CONFIG).is_file():
         raise GraphcError(f"hf:{model} holds only an adapter; merge it into its base model with peft, and save that")
     raise GraphcError(f"hf:{model} holds no checkpoint: it has none of {', '.join(library_names(folder))}")
+
+
+def download_config(model: str) -> Path:
+    """The model's config.json."""
+    if not (path := _fetch(model) / CONFIG).is_file():
+        raise GraphcError(f"hf:{model} has no {CONFIG}, so it is not a model of the transformers library")
+    return path
+
+
+def download_settings(model: str, *, with_tokenizer: bool) -> Path:
+    """A folder with the model's configuration and its settings for generation."""
+    return _fetch(model, GENERATION_CONFIG, *(_TOKENIZER if with_tokenizer else ()))
 
 
 def _fetch(model: str, *patterns: str) -> Path:

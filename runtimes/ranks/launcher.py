@@ -111,3 +111,9 @@ def run(folder: str, device: str, weights: str, runs: list[Any], count: int, tim
     """As `jobs.run`, on ranks that last for this job."""
     with contextlib.closing(Ranks(count, device, timeout, str(Path(folder).parent))) as ranks:
         ranks.ask("run", folder, weights, runs)
+
+
+def run_in_turn(device: str, weights: str, state: str, calls: list[Any], count: int, timeout: float) -> None:
+    """As `jobs.run_in_turn`, on ranks that last for this job."""
+    with contextlib.closing(Ranks(count, device, timeout, str(Path(weights).parent))) as ranks:
+        ranks.ask("run_in_turn", weights, state, calls)

@@ -20,8 +20,8 @@ COUNTER = spec(
 
 def test_the_public_names():
     assert sorted(dir(graphc)) == [
-        *["Graph", "GraphcError", "Model", "Report", "TargetError", "UnsupportedError", "__version__"],
-        *["build", "compile", "import_model", "load", "verify"],
+        *["Graph", "GraphcError", "Model", "Report", "TargetError", "Token", "UnsupportedError", "__version__"],
+        *["build", "compile", "generate", "import_model", "load", "verify"],
     ]
     assert issubclass(graphc.UnsupportedError, graphc.GraphcError) and issubclass(
         graphc.TargetError, graphc.GraphcError

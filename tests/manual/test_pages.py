@@ -8,7 +8,7 @@ from support import assert_verified, golden, spec
 from typer.main import get_command
 
 import graphc
-from graphc.cli import benching, commands, importing, verifying
+from graphc.cli import benching, commands, generating, importing, verifying
 from graphc.compiler import ops
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -31,7 +31,7 @@ def test_the_example_spec_verifies(verify_on, tmp_path):
 
 
 def test_every_command_and_option_is_in_the_manual():
-    assert commands.app is verifying.app is benching.app is importing.app
+    assert commands.app is verifying.app is benching.app is generating.app is importing.app
     manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("usage", "bench", "import"))
     for name, command in get_command(commands.app).commands.items():
         options = [option for parameter in command.params for option in parameter.opts if option.startswith("--")]

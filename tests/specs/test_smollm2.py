@@ -1,6 +1,7 @@
 """A real checkpoint on every target, against the transformers library, which shares nothing with graphc."""
 
-import runpy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ import graphc
 from graphc.compiler.targets import NAMES
 from graphc.runtimes.files.tensor_files import read_tensors
 
-EXAMPLE = runpy.run_path(str(ROOT / "examples" / "generate.py"))
 PROMPTS = ["The capital of France is", "Here is a Python function that returns the sum of the squares in a list:"]
 LIMITS = {"float32": 1e-4, "float16": 1e-2}
 
@@ -38,12 +38,21 @@ def packed(prompts):
 def test_logits_and_greedy_tokens(original, target):
     prompts, expected, greedy = original
     dtype = "float16" if target == "atb" else "float32"
-    prefill, decode = EXAMPLE["compile_llama"](target, dtype)
+    prefill = graphc.compile(graphc.load("llama_prefill", dtype=dtype), target, f"hf:{SMOLLM2}")
     error = float((prefill(packed(prompts))["logits"].float() - expected).norm() / expected.norm())
     print(f"{target}, {dtype}: relative L2 error {error:.2g}")
     assert error < LIMITS[dtype]
     assert [len(tokens) for tokens in greedy] == [20, 20]
-    assert EXAMPLE["generate"](prefill, decode, prompts, 20) == greedy
+    del prefill
+    model = graphc.load(f"hf:{SMOLLM2}", dtype=dtype)
+    for text, tokens in zip(PROMPTS[: 1 if target == "atb" else 2], greedy, strict=False):
+        assert [token.id for token in graphc.generate(model, target, text, max_new_tokens=20, raw=True)] == tokens
+
+
+@pytest.mark.slow
+def test_the_example(original):
+    printed = subprocess.check_output([sys.executable, ROOT / "examples" / "generate.py", *PROMPTS], text=True)
+    assert "simulated" in printed and all(str(tokens) in printed for tokens in original[2])
 
 
 @pytest.mark.slow

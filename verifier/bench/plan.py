@@ -6,9 +6,10 @@ import contextlib
 import itertools
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ...compiler.errors import GraphcError, TargetError, UnsupportedError
 from ...compiler.ir import Graph
@@ -43,15 +44,18 @@ def bench_specs(
     race: Race,
     training: Training,
     save: Path | None,
+    weights: Sequence[Mapping[str, Any] | None],
 ) -> Benchmark:
+    """`weights` has those of each spec."""
     if save is not None:
         check_writable(save)
     entries: list[Build] = []
     left_out: dict[str, GraphcError] = {}
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="graphc-", ignore_cleanup_errors=True)))
-        for load in loaders:
-            workload = Workload(load(None), settings, sweep, training if race.mode == "train" else None, stack)
+        for load, found in zip(loaders, weights, strict=True):
+            own = replace(settings, weights=found)
+            workload = Workload(load(None), own, sweep, training if race.mode == "train" else None, stack)
             builds = [(True, False), *[(False, False)] * lineup.unfused_too, *[(True, True)] * lineup.amp_too]
             for target, device, (fuse, amp) in itertools.product(lineup.targets or NAMES, lineup.devices, builds):
                 words = (

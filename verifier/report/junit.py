@@ -31,6 +31,14 @@ def _suite(root: ElementTree.Element, name: str, result: Result) -> None:
     suite = ElementTree.SubElement(root, "testsuite", name=name)
     outcome = {"passed": None, "crashed": "error"}.get(result.status, "failure")
     _case(suite, name, "verdict", outcome, "\n".join([result.error or result.summary, *result.notes]))
+    for step in result.steps:
+        _stages(suite, f"{name}.{step.name}", step.result)
+    if not result.steps:
+        _stages(suite, name, result)
+    ElementTree.SubElement(suite, "system-out").text = result.summary
+
+
+def _stages(suite: ElementTree.Element, name: str, result: Result) -> None:
     for stage, findings in (
         ("end to end", result.end_to_end),
         ("node by node", result.nodes),
@@ -41,7 +49,6 @@ def _suite(root: ElementTree.Element, name: str, result: Result) -> None:
             groups.setdefault(str(finding.node if findings is result.nodes else finding.tensor), []).append(finding)
         for subject, group in groups.items():
             _case(suite, f"{name}.{stage}", subject, *_outcome(result, group))
-    ElementTree.SubElement(suite, "system-out").text = result.summary
 
 
 def _outcome(result: Result, findings: Sequence[Finding]) -> tuple[str | None, str]:

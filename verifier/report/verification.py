@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ... import specs
 from ...compiler.errors import Span
-from ...compiler.ir import Node, Value
+from ...compiler.ir import Graph, Node, Value
 from ...compiler.version import VERSION
 from .headline import MOST_DRIFT, NOTABLE_LEFT_OUT, Error, Headline
 
@@ -57,6 +57,8 @@ class Finding:
     actual: float | None = None
     error_map: tuple[str, ...] | None = None
     """Rows of digits: see `error_map.py`. It is made for the HTML report alone."""
+    step: str | None = None
+    """The name of its step, if the result has steps."""
 
     @classmethod
     def about(cls, value: Value, node: Node | None, span: Collection[str]) -> Finding:
@@ -137,6 +139,34 @@ class Scope:
 
 
 @dataclass
+class Step:
+    """One call of a model on a prompt, or one of its specs on sample data."""
+
+    name: str
+    spec: str
+    result: Result
+    positions: range | None = None
+    """Of the tokens that it reads."""
+    token: int | None = None
+    golden_token: int | None = None
+    """The most likely next token: the target's, and that of the golden, which keeps its own caches."""
+    drift: float | None = None
+    """The relative L2 distance between the logits that those two come from."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "spec": self.spec,
+            "status": self.result.status,
+            "first_bad_node": self.result.first_bad_node,
+            "positions": self.positions and [self.positions[0], self.positions[-1]],
+            "token": self.token,
+            "golden_token": self.golden_token,
+            "drift": plain(self.drift),
+        }
+
+
+@dataclass
 class Result:
     """The verdict on one target, or on one file of tensors."""
 
@@ -159,6 +189,8 @@ class Result:
     matched: list[str] = field(default_factory=list)
     """The tensors that were given to be judged, and that the graph computes."""
     scope: Scope = field(default_factory=Scope)
+    steps: list[Step] = field(default_factory=list)
+    """If there are any, the findings above are theirs, in order."""
 
     @property
     def label(self) -> str:
@@ -170,6 +202,8 @@ class Result:
             return "crashed"
         if any(finding.status == "failed" for finding in (*self.end_to_end, *self.nodes, *self.gradients)):
             return "failed"
+        if self.steps:
+            return "passed" if all(step.result.passed for step in self.steps) else "inconclusive"
         doubtful = any(finding.status == "inconclusive" for finding in self.end_to_end)
         unproven = bool(self.unjudged) or any(finding.status == "inconclusive" for finding in self.nodes)
         no_gradient = self.gradients and all(finding.status == "inconclusive" for finding in self.gradients)
@@ -180,7 +214,13 @@ class Result:
         return self.status == "passed"
 
     @property
+    def first_bad_step(self) -> Step | None:
+        return next((step for step in self.steps if step.result.status in ("failed", "crashed")), None)
+
+    @property
     def first_bad(self) -> Finding | None:
+        if step := self.first_bad_step:
+            return step.result.first_bad
         return next((finding for finding in self.nodes if finding.status == "failed"), None)
 
     @property
@@ -219,12 +259,13 @@ class Result:
     @property
     def summary(self) -> str:
         """The verdict, where its cause is, and how much it shows."""
-        verdict = f"{self.status}."
+        status = f"{step.result.status} in {step.name}" if (step := self.first_bad_step) else self.status
+        verdict = f"{status}."
         if bad := self.first_bad:
             node = self.cause_of(bad) or self.scope.nodes.get(str(bad.node))
             place = f" ({short_place(node.span)})" if node and node.span and node.span.line else ""
             seen = f", seen at '{bad.node}'" if self.blamed != bad.node else ""
-            verdict = f"{self.status} at '{self.blamed}'{place}{seen}: {bad.cause or bad.reason}."
+            verdict = f"{status} at '{self.blamed}'{place}{seen}: {bad.cause or bad.reason}."
         return " ".join([verdict, *(self.headline.sentences() if self.error is None else ())])
 
     def to_dict(self) -> dict[str, Any]:
@@ -240,6 +281,8 @@ class Result:
             "cause_node": self.first_bad.cause_node if self.first_bad else None,
             "cause_source": plain(cause and cause.span),
             "first_bad_node": self.first_bad_node,
+            "first_bad_step": self.first_bad_step and self.first_bad_step.name,
+            "steps": [step.to_dict() for step in self.steps],
             "first_bad_span": list(self.first_bad.span) if self.first_bad else None,
             "first_bad_ranks": list(self.first_bad.ranks) if self.first_bad else None,
             "cause": self.first_bad.cause if self.first_bad else None,
@@ -263,14 +306,18 @@ class Result:
 
 
 def _could_hide(findings: Sequence[Finding]) -> Error | None:
-    """The largest allowed error among the tensors that did not fail. To hide, a fault must pass in every variant."""
+    """The largest allowed error among the tensors that did not fail. To hide, a fault must pass in every variant.
+
+    It may be in one step alone, so each step counts by itself.
+    """
     failed = {finding.tensor for finding in findings if finding.status == "failed"}
-    strictest: dict[str, float] = {}
+    strictest: dict[tuple[str, str | None], float] = {}
     for finding in (finding for finding in findings if finding.tensor not in failed):
         allowed = finding.allowed_error or (0.0 if finding.status == "passed" else math.inf)
         allowed = max(allowed, finding.relative_error or 0)
-        strictest[finding.tensor] = min(allowed, strictest.get(finding.tensor, math.inf))
-    return max((Error(size, tensor) for tensor, size in strictest.items()), default=None)
+        key = finding.tensor, finding.step
+        strictest[key] = min(allowed, strictest.get(key, math.inf))
+    return max((Error(size, tensor) for (tensor, _), size in strictest.items()), default=None)
 
 
 def _most_left_out(findings: Sequence[Finding]) -> Error | None:
@@ -315,6 +362,8 @@ class Report(Heading):
     ranks: int = 1
     part: Extent | None = None
     """None if the whole model was checked."""
+    drawn: Graph | None = None
+    """What the page shows, if the results are about several specs."""
 
     @property
     def subject(self) -> str:
@@ -348,6 +397,7 @@ class Report(Heading):
     def __repr__(self) -> str:
         verdicts = (
             f"{r.label} {r.status}"
+            + (f" in {r.first_bad_step.name}" if r.first_bad_step else "")
             + (f" at {r.blamed}" if r.first_bad else "")
             + "".join(f" ({warning})" for warning in r.headline.warnings)
             for r in self.results

@@ -199,7 +199,8 @@ def parse_arguments(manifest: Manifest) -> argparse.Namespace:
     parser = argparse.ArgumentParser(formatter_class=argparse.RawDescriptionHelpFormatter)
     inputs = parser.add_argument("inputs", type=Path, help=".safetensors or .npz")
     outputs = parser.add_argument("outputs", type=Path, help=".safetensors or .npz")
-    weights = parser.add_argument("--weights", type=Path, default=HERE / "weights.safetensors")
+    stored = HERE / manifest.data.get("weights_file", "weights.safetensors")  # several artifacts may share one
+    weights = parser.add_argument("--weights", type=Path, default=stored)
     device = parser.add_argument("--device", default="npu" if manifest.data["target"] == "atb" else "cpu")
     parser.description, weights.help = HELP.format(launcher="python", note=""), "under their full names"
     if manifest.ranks > 1:

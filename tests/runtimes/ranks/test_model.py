@@ -3,7 +3,6 @@
 import gc
 import ipaddress
 import os
-import runpy
 import signal
 import subprocess
 import sys
@@ -12,12 +11,11 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import ROOT, SMALL, SMOLLM2, assert_verified, case, sampled
+from support import SMALL, SMOLLM2, assert_verified, case, sampled
 
 import graphc
 from graphc.runtimes.files.tensor_files import read_tensors
 
-EXAMPLE = runpy.run_path(str(ROOT / "examples" / "generate.py"))
 SIZES = {name: size for name, size in SMALL["llama_decode"].items() if name != "blocks"}
 
 
@@ -48,9 +46,19 @@ def test_prefill_and_decode_share_their_ranks_weights_and_state(tmp_path):
     listening = [each.laddr.ip for process in started for each in process.net_connections() if each.status == "LISTEN"]
     assert listening and all(ipaddress.ip_address(address).is_loopback for address in listening)
 
-    def generate(*models):
-        torch.manual_seed(0)
-        return EXAMPLE["generate"](*models, [[5, 9, 2], [7]], 6)
+    def generate(prefill, decode):
+        """Two sequences, in the blocks 4 and 1."""
+        prompts = {
+            "input_ids": [5, 9, 2, 7],
+            "position_ids": [0, 1, 2, 0],
+            "seq_len": [3, 1],
+            "slots": [64, 65, 66, 16],
+        }
+        tokens, blocks = [prefill(prompts)["logits"][2:].argmax(-1)], torch.tensor([4, 1])
+        for at in (torch.tensor([3, 1]) + step for step in range(5)):
+            where = {"position_ids": at, "context_lens": at + 1, "slots": 16 * blocks + at}
+            tokens.append(decode(input_ids=tokens[-1], block_tables=blocks[:, None], **where)["logits"].argmax(-1))
+        return torch.stack(tokens).tolist()
 
     held = decode.state["layers.1.k_cache"]
     alone_decode = graphc.compile(graphs[1], "torch", share=alone)
@@ -121,12 +129,15 @@ def test_the_ranks_end_with_the_program(ending, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["torch", "atb"])
 def test_smollm2_gives_the_tokens_of_one_device(target):
-    from transformers import AutoTokenizer
-
-    texts = ["The capital of France is", "Here is a Python function that returns the sum of the squares in a list:"]
-    prompts = AutoTokenizer.from_pretrained(SMOLLM2)(texts)["input_ids"]
-    tokens = [EXAMPLE["generate"](*EXAMPLE["compile_llama"](target, "float16", ranks=n), prompts, 20) for n in (1, 3)]
-    assert tokens[0] == tokens[1]
+    model = graphc.load(f"hf:{SMOLLM2}", dtype="float16")
+    for text in (
+        "The capital of France is",
+        "Here is a Python function that returns the sum of the squares in a list:",
+    ):
+        one, three = (
+            [*graphc.generate(model, target, text, max_new_tokens=20, raw=True, tensor_parallel=n)] for n in (1, 3)
+        )
+        assert len(one) == 20 and one == three
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ _HERE = Path(__file__).parent
 
 
 def page(graph: Graph, report: Report | None) -> str:
+    graph = (report and report.drawn) or graph
     content: dict[str, Any] = {
         "name": report.subject if report else graph.name,
         "about": f"{graph.dtype}, {len(graph.nodes):,} nodes, {graph.parameter_count():,} parameters",
@@ -77,6 +78,8 @@ def _result(result: Result) -> dict[str, Any]:
         "warnings": result.headline.warnings,
         "headline": " ".join(result.headline.sentences()) if result.error is None else "",
         "first_bad": result.blamed,
+        "first_bad_step": result.first_bad_step and result.first_bad_step.name,
+        "steps": [step.to_dict() for step in result.steps],
         "notes": [*filter(None, [result.error]), *missing, *result.notes],
         "end_to_end": [_finding(finding) for finding in (*result.end_to_end, *result.gradients)],
         "nodes": [_finding(finding) for finding in result.nodes],

@@ -48,6 +48,8 @@ function figure(value) {
 
 const link = (name, result) => html("button", { onclick: () => pick(depthOf.get(name), result) }, name);
 const remarks = (warnings) => warnings.length > 0 && html("span", { class: "inconclusive" }, ` (${warnings.join(", ")})`);
+const table = (headings, rows) =>
+  html("table", {}, html("tr", {}, headings.map((text) => html("th", {}, text))), rows.map((row) => html("tr", {}, row.map((cell) => html("td", {}, cell)))));
 const tally = (findings) => (findings.length ? `${findings.filter((f) => f.status === "passed").length}/${findings.length}` : "-");
 
 function pick(depth, result = view.result) {
@@ -62,11 +64,13 @@ function pick(depth, result = view.result) {
 
 function drawVerdict() {
   const status = report && (report.passed ? "passed" : results.every((r) => ["passed", "inconclusive"].includes(r.status)) ? "inconclusive" : "failed");
-  const causes = results.filter((result) => result.first_bad).map((result) => {
+  const causes = results.filter((result) => result.first_bad || result.first_bad_step).map((result) => {
+    const wrong = `${result.target} first goes wrong${result.first_bad_step ? ` in ${result.first_bad_step}` : ""}`;
+    if (!result.first_bad) return html("p", {}, `${wrong}.`);
     const bad = result.nodes.find((finding) => finding.status === "failed");
     const { place, line } = nodes[depthOf.get(result.first_bad)];
     return [
-      html("p", {}, `${result.target} first goes wrong at `, link(result.first_bad, result),
+      html("p", {}, `${wrong} at `, link(result.first_bad, result),
         result.first_bad !== bad.node && [", seen at ", link(bad.node, result)], `: ${bad.cause || bad.reason}`),
       line && html("pre", {}, `${place}  ${line}`),
     ];
@@ -93,6 +97,15 @@ function strip(result) {
     }, svg("title", {}, `${count} ${status}, from ${nodes[depth].name}`))));
 }
 
+function stepTable(result) {
+  const headings = [`step on ${result.target}`, "positions", "verdict", "next token", "the golden's", "logits apart", "first bad node"];
+  const rows = result.steps.map((step) => [
+    step.name, step.positions ? step.positions.join(" to ") : "-", html("b", { class: step.status }, step.status),
+    step.token ?? "-", step.golden_token ?? "-", figure(step.drift ?? undefined), step.first_bad_node ? link(step.first_bad_node, result) : "-",
+  ]);
+  return rows.length > 0 && table(headings, rows);
+}
+
 function drawTargets() {
   const headings = ["target", "device", "verdict", "end to end", "node by node", "first bad node", "every node, in order"];
   const rows = results.map((result) => [
@@ -104,10 +117,10 @@ function drawTargets() {
   const unsettled = view.result.end_to_end.filter((finding) => finding.status !== "passed");
   const folded = (summary, lines) => lines.length > 0 && html("details", {}, html("summary", {}, summary), lines);
   show("targets",
-    html("table", {}, html("tr", {}, headings.map((text) => html("th", {}, text))), rows.map((row) => html("tr", {}, row.map((cell) => html("td", {}, cell))))),
+    table(headings, rows), stepTable(view.result),
     results.map((result) => result.notes.map((note) => html("p", { class: "faint" }, `${result.target}: ${note}`))),
     folded(`End to end, ${unsettled.length} tensor(s) did not pass on ${view.result.target}`, unsettled.slice(0, 50).map((f) =>
-      html("p", {}, `'${f.tensor}' ${f.sizes && `with ${f.sizes} `}${f.status}: ${f.reason}`))),
+      html("p", {}, `'${f.tensor}' ${f.step ? `in ${f.step} ` : ""}${f.sizes && `with ${f.sizes} `}${f.status}: ${f.reason}`))),
     report.remedy && html("p", {}, `${report.remedy.message} `, report.remedy.option && html("code", {}, report.remedy.option)),
     folded("Precision: the nodes that need a wider dtype first", report.advice.map(({ nodes: names, message }) =>
       html("p", {}, link(names[0]), names.length > 1 && ` and ${names.length - 1} more of its line`, `: ${message}`))));
@@ -215,7 +228,7 @@ function describe(finding) {
   ];
   const exact = finding.status === "passed" && finding.max_error === undefined;
   return [
-    html("h3", {}, html("span", { class: finding.status }, finding.status), ` ${finding.tensor} `, html("span", { class: "faint" }, finding.sizes)),
+    html("h3", {}, html("span", { class: finding.status }, finding.status), ` ${finding.tensor} `, html("span", { class: "faint" }, [finding.step, finding.sizes].filter(Boolean).join(", "))),
     finding.cause && html("p", {}, html("b", {}, `Cause: ${finding.cause}`), finding.cause_node && finding.cause_node !== finding.node && [", at ", link(finding.cause_node)]),
     finding.reason && html("p", {}, finding.reason),
     finding.at && html("p", {}, `At [${finding.at.join(", ")}] it is ${figure(finding.actual)}, and the golden has ${figure(finding.expected)}.`),
