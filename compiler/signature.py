@@ -8,7 +8,7 @@ from typing import Any
 from . import dims
 from .ir import Graph, TensorType
 from .manifest import FORMAT
-from .ops.contract.roles import BlockTable, ContextLengths, Index, Lengths, Slots
+from .ops.contract.roles import BlockTable, Choices, ContextLengths, Index, Lengths, Slots
 from .usage import Use, analyse
 from .version import VERSION
 
@@ -54,16 +54,18 @@ def _checks(graph: Graph) -> Iterator[dict[str, Any]]:
     declared = graph.declarations()
     for name, usage in analyse(graph).items():
         for use in usage.uses:
-            if use.whole and (check := _check(use, declared[name].type, name)):
-                if (key := (name, *check.items())) not in seen:
-                    seen.add(key)
-                    yield {"tensor": name, "node": str(use.node), **check}
+            check = _check(use, declared[name].type, name) if use.whole else None
+            if check and (key := (name, *check.items())) not in seen:
+                seen.add(key)
+                yield {"tensor": name, "node": str(use.node), **check}
 
 
 def _check(use: Use, type: TensorType, name: str) -> dict[str, Any] | None:
     match use.role:
         case Index(size):
             return {"role": "indices", "low": _size(-size), "high": _size(size - 1)}
+        case Choices(count):
+            return {"role": "choices", "low": 0, "high": _size(count - 1)}
         case Lengths(total) if (lengths := use.operand(Lengths)) and type.numel == lengths.type.numel:
             return {"role": "lengths", "low": 1, "high": _size(total), "total": _size(total)}
         case Slots(blocks, block_size):

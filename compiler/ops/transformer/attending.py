@@ -12,13 +12,13 @@ from ..contract.attributes import CountLimit, Float, FloatLimit
 from ..contract.checks import expect, expect_float, expect_shape, fixed
 from ..contract.mistakes import Mistake
 from ..contract.op import Op
-from ..contract.roles import Around, Level
+from ..contract.roles import Between, Level
 from ..contract.tensors import Noise, Outputs, Tensor, Torch
 from ..products import Shorten, short_formats
 
 SCORE_DEVIATION = 2.0
 """Sample data aims at scores with this spread, at which softmax is neither flat nor saturated."""
-SINKS = Around(SCORE_DEVIATION, SCORE_DEVIATION / 2)
+SINKS = Between(0, 2 * SCORE_DEVIATION)
 """Sinks of this size take a part of the total that is neither all nor nothing."""
 _ABSORBING = -1e20
 _MASKING = -9000
@@ -236,6 +236,10 @@ class Windowed(Attending):
     @property
     def score_cap(self) -> float | None:
         return self.softcap
+
+    def is_plain(self, *operands: object) -> bool:
+        """Whether a node with these operands has no window, no soft cap and no sinks."""
+        return self.window is None and self.softcap is None and len(operands) < len(self.operands)
 
     def _check_sinks(self, q: TensorType, sinks: TensorType | None) -> None:
         expect_float(q=q, sinks=sinks)

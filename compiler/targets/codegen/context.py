@@ -49,5 +49,6 @@ def direct(function: str) -> Rule:
 
 
 def attention_options(op: Attending) -> dict[str, object]:
-    """The keyword arguments that every shipped attention function takes."""
-    return {"scale": op.factor, "causal": getattr(op, "causal", False) or None}
+    """The keyword arguments of a shipped attention function. One that is None is left out of the call."""
+    causal = getattr(op, "causal", False) or None
+    return {"scale": op.factor, "causal": causal, "window": op.key_window, "softcap": op.score_cap}

@@ -13,6 +13,7 @@ from ...errors import GraphcError, UnsupportedError
 from ...ir import Graph, Node, Value
 from ...ops.elementwise.logic import Comparison
 from ...ops.internal import MatmulAdd
+from ...ops.transformer.paged import RowWrite
 from ...passes import Pass, compute_in, decompose_for, decompose_where, named, node_pass, write_state_in_place
 from ..base import Options
 from ..codegen.tracing import count_from_the_end
@@ -21,7 +22,7 @@ from .rules import FUSED_OPSET, GELU_OPSET, NEWEST_OPSET, OLDEST_OPSET, RULES
 
 _ANY_DTYPE = (
     *(ops.Identity, ops.Reshape, ops.Flatten, ops.Transpose, ops.Slice, ops.Split, ops.Concat, ops.Gather),
-    *(ops.TakeAlong, ops.CacheWrite, ops.Cast),
+    *(ops.TakeAlong, RowWrite, ops.Cast),
 )
 _NO_FLOAT64 = (ops.Conv1d, ops.Conv2d, ops.ConvTranspose2d, ops.AvgPool2d, ops.Erf)
 _NO_INT8 = (ops.Pow, ops.Sum, ops.Cumsum, ops.TopK)
@@ -49,6 +50,12 @@ def _beyond_its_rule(node: Node) -> bool:
     match node.op:
         case ops.Sign() | ops.NotEqual() | ops.AdaptiveAvgPool2d() | ops.AdaptiveMaxPool2d():
             return True  # their parts depend on the dtype
+        case ops.LatentAttention():
+            return True
+        case ops.Rope() as op:
+            return op.is_partial(*node.inputs)
+        case ops.RmsNorm() as op:
+            return op.plus_one
         case ops.Pad() as op:
             return op.mode == "circular"  # from opset 19 only
         case ops.Mod() as op:  # floats have only fmod, which takes integers through float64
@@ -68,7 +75,7 @@ def round_what_is_shown(graph: Graph) -> Graph:
     shown &= {value.name for node in graph.nodes for value in node.inputs}
 
     def round_outputs(b: Builder, node: Node) -> Values | None:
-        if isinstance(node.op, ops.CacheWrite) or not any(value.name in shown for value in node.outputs):
+        if isinstance(node.op, RowWrite) or not any(value.name in shown for value in node.outputs):
             return None
         results = b.apply(node.op, *node.inputs)
         return [b.reshape(b(ops.Concat(), x if x.rank else b.reshape(x, 1)), *x.shape) for x in results]
@@ -109,7 +116,9 @@ def _expand(b: Builder, node: Node, *, opset: int, fused: bool) -> Values | None
             return attention.padded(b, op, *inputs, fused=fused)
         case ops.PagedAttention():
             return attention.paged(b, op, *inputs, fused=fused)
-        case ops.CacheWrite():
+        case ops.ExtendAttention():
+            return attention.extend(b, op, *inputs, fused=fused)
+        case RowWrite():
             return attention.cache_write(b, *inputs)
         case ops.Rope() if fused and not any(isinstance(size, Dim) for v in inputs for size in v.shape[1:]):
             return attention.rope(b, op, *inputs)

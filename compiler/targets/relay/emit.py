@@ -12,6 +12,7 @@ from ..codegen.writer import File, Writer, storage
 from .rules import RULES, const
 
 _GLOBALS = (
+    *("sequence_of", "cached_rows", "extend_attention", "row_writer", "latent_write"),
     *("np", "relay", "bfloat16", "executor", "exporter", "Scope", "scope", "main", "module", "load", "export"),
     *("sizes_of", "inputs", "float", "min", "max", "range", "divmod", "half_linear", "largest", "argmax", "gather"),
     *("divide_integers", "integer_power", "attend", "packed_attention", "paged_attention", "cache_write"),

@@ -8,6 +8,7 @@ from ...dtypes import BF16, F16, F64
 from ...ir import Node, Value
 from ...ops.contract.checks import broadcast
 from ...ops.movement import Movement
+from ...ops.transformer.paged import Paged, RowWrite
 from ...passes import compute_in, node_pass
 
 _INEXACT_IN_HALF = (
@@ -15,9 +16,9 @@ _INEXACT_IN_HALF = (
     *(ops.Sum, ops.Mean, ops.Softmax, ops.LogSoftmax, ops.AvgPool2d, ops.Conv2d, ops.Matmul, ops.Attention, ops.Sdpa),
     *(ops.Mod, ops.Cumsum, ops.Resize),
 )
-"""TVM would round every step of these to float16. `linear` and `paged_attention` widen only what they read."""
+"""TVM would round every step of these to float16. `linear` and attention over a cache widen only what they read."""
 
-_TAKE_BFLOAT16 = (Movement, ops.Where, ops.CacheWrite, ops.PagedAttention, ops.Cast, ops.TopK)
+_TAKE_BFLOAT16 = (Movement, ops.Where, RowWrite, Paged, ops.Cast, ops.TopK)
 """A bfloat16 is held as its bits. These ops only move them, or convert them in their own rule."""
 
 

@@ -9,7 +9,8 @@ from ...ops.internal import Assign, Copy
 from ...ops.reductions import Reduction
 from ...ops.spatial.resampling import CUBIC
 from ...ops.spatial.windows import Pool2d
-from ..codegen.context import Context, Rule, direct
+from ...ops.transformer.attending import Attending
+from ..codegen.context import Context, Rule, attention_options, direct
 from ..codegen.python import call, listed, nested, number, quote
 
 
@@ -151,20 +152,23 @@ def lower_pool(c: Context, op: Pool2d, x: str) -> str:
     return call(f"relay.nn.{op.name}", x, **options)
 
 
-def _layout(c: Context, op: ops.Attention | ops.Sdpa | ops.PagedAttention, heads_axis: int) -> dict[str, object]:
+def _layout(c: Context, op: Attending, heads_axis: int, *sinks: str) -> dict[str, object]:
     """What every attention helper takes."""
     q, k = c.node.inputs[:2]
+    options = attention_options(op)
     return {
         "heads": f"({q.shape[1]}, {k.shape[heads_axis]})",
-        "scale": op.factor,
+        "scale": options.pop("scale"),
         "dtype": quote(c.dtype.wide.value),
-        "causal": getattr(op, "causal", False) or None,
+        **options,
+        "sinks": cast(sinks[0], c.dtype, c.dtype.wide) if sinks else None,
     }
 
 
 def lower_attention(c: Context, op: ops.Attention, *operands: str) -> str:
     tokens, sequences = c.size(c.node.inputs[0].shape[0]), c.size(c.node.inputs[3].shape[0])
-    return c.helper("packed_attention", checks(c), *operands, tokens, sequences, **_layout(c, op, 1))
+    layout = _layout(c, op, 1, *operands[4:])
+    return c.helper("packed_attention", checks(c), *operands[:4], tokens, sequences, **layout)
 
 
 def lower_sdpa(c: Context, op: ops.Sdpa, q: str, k: str, v: str, mask: str | None = None) -> str:
@@ -174,17 +178,18 @@ def lower_sdpa(c: Context, op: ops.Sdpa, q: str, k: str, v: str, mask: str | Non
     return c.helper("attend", q, k, v, *sizes, **_layout(c, op, 1), **masks, may_be_blind=bool(masks) or None)
 
 
-def lower_paged_attention(c: Context, op: ops.PagedAttention, *operands: str) -> str:
-    _, cache, _, tables, _ = c.node.inputs
-    sizes = c.shape(tables.shape), c.shape(cache.shape[:2])
-    widen = "bfloat16.widen" if c.dtype is BF16 else None
-    attended = c.helper("paged_attention", checks(c), *operands, *sizes, **_layout(c, op, 2), widen=widen)
+def lower_cached_attention(c: Context, op: ops.PagedAttention | ops.ExtendAttention, *operands: str) -> str:
+    q, cache, _, tables, *_ = c.node.inputs
+    count, tokens = len(op.operands) - 1, [c.size(q.shape[0])] if isinstance(op, ops.ExtendAttention) else []
+    sizes = *tokens, c.shape(tables.shape), c.shape(cache.shape[:2])
+    layout, widen = _layout(c, op, 2, *operands[count:]), "bfloat16.widen" if c.dtype is BF16 else None
+    attended = c.helper(op.name, checks(c), *operands[:count], *sizes, **layout, widen=widen)
     return cast(attended, c.dtype.wide, c.dtype)
 
 
-def lower_cache_write(c: Context, op: ops.CacheWrite, *operands: str) -> str:
-    k, _, cache, _, _ = c.node.inputs
-    return c.helper("cache_write", "scope", checks(c), *operands, c.size(k.shape[0]), c.shape(cache.shape[:2]))
+def lower_cache_write(c: Context, op: ops.CacheWrite | ops.LatentWrite, *operands: str) -> str:
+    *_, cache, slots = c.node.inputs
+    return c.helper(op.name, "scope", checks(c), *operands, c.size(slots.shape[0]), c.shape(cache.shape[:2]))
 
 
 RULES: dict[type[ops.Op], Rule] = {
@@ -235,8 +240,8 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Pad: lambda c, op, x: call("relay.nn.pad", x, listed(op.pads), const(op.value, c.dtype)) if op.pads else x,
     ops.Attention: lower_attention,
     ops.Sdpa: lower_sdpa,
-    ops.PagedAttention: lower_paged_attention,
-    ops.CacheWrite: lower_cache_write,
+    **dict.fromkeys((ops.PagedAttention, ops.ExtendAttention), lower_cached_attention),
+    **dict.fromkeys((ops.CacheWrite, ops.LatentWrite), lower_cache_write),
     # Relay's values never change, so a name for one is as good as a copy.
     Copy: lambda c, op, x: x,
     Assign: lambda c, op, state, x: x,

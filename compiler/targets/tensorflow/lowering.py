@@ -25,6 +25,10 @@ def beyond_its_rule(node: Node) -> bool:
             return op.mode in ("replicate", "circular")
         case ops.Mod() as op:
             return dtype.is_integer and op.rounding == "trunc"
+        case ops.Rope() as op:
+            return op.is_partial(*node.inputs)
+        case ops.RmsNorm() as op:
+            return op.plus_one
         case ops.Elu() as op:
             return op.alpha != 1
         case ops.LeakyRelu() | ops.Softplus():  # the slope is a float32, and the threshold is not torch's

@@ -184,5 +184,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Attention: attending("ops.packed_attention"),
     ops.Sdpa: attending("ops.attention"),
     ops.PagedAttention: attending("ops.paged_attention"),
+    ops.ExtendAttention: attending("ops.extend_attention"),
     ops.CacheWrite: direct("ops.cache_write"),
+    ops.LatentWrite: direct("ops.write_rows"),
 }

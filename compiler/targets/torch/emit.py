@@ -16,8 +16,11 @@ from .rules import DEVICE, RULES, dtype
 
 _OF_RANKS = ("functools", "dist", "ranks", "all_reduce", "all_gather", "places")
 _GLOBALS = (
+    *("attend_in_sequence", "windowed_attention", "cached_sequences", "extend_attention", "latent_attention"),
+    "latent_write",
     *("torch", "nn", "F", "Path", "Model", "load", "load_file", "parameter", "constant", "widened", "rms_norm"),
     *("batch_norm", "rope", "attend", "packed_attention", "paged_attention", "cache_write", "float", "min", "max"),
+    *("read_states", "write_states", "causal_conv", "delta_rule_chunk", "gated_delta_rule"),
     "fine_log_softmax",
 )
 _MODULE_ATTRIBUTES = """

@@ -150,8 +150,32 @@ def attending(helper: str) -> Rule:
     return lambda c, op, *operands: c.helper(helper, *operands, **attention_options(op))
 
 
+def lower_attention(c: Context, op: ops.Attention, *operands: str) -> str:
+    return attending("packed_attention" if op.is_plain(*operands) else "windowed_attention")(c, op, *operands)
+
+
+def lower_paged_attention(c: Context, op: ops.PagedAttention, *operands: str) -> str:
+    if op.is_plain(*operands):
+        return attending("paged_attention")(c, op, *operands)
+    return attending("extend_attention")(c, op, *operands[:5], "None", *operands[5:])
+
+
+def lower_rms_norm(c: Context, op: ops.RmsNorm, x: str, weight: str) -> str:
+    if op.plus_one:
+        weight = f"1 + {weight}.float()" if c.dtype.is_half else f"1 + {weight}"
+    return c.helper("rms_norm", x, weight, eps=op.eps)
+
+
+def lower_route(c: Context, op: ops.Route, *operands: str) -> str:
+    groups = (op.groups, op.kept_groups, op.group_top) if op.limits_groups else None
+    options = {"sigmoid": op.score == "sigmoid" or None, "groups": groups, "renormalize": op.renormalize or None}
+    return c.helper("route", *operands, k=op.k, **options, scale=unless(op.scale, 1))
+
+
 def beyond_its_rule(node: Node) -> bool:
     match node.op:
+        case ops.Rope() as op:
+            return op.is_partial(*node.inputs)
         case ops.Pad() as op if op.mode != "constant":  # F.pad takes the last axes of a float batch of channels
             x = node.inputs[0]
             return not (x.dtype.is_float and 3 <= x.rank <= 5 and op.pads[:2] == ((0, 0), (0, 0)))
@@ -209,7 +233,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.LayerNorm: lambda c, op, x, weight, *bias: call(
         "F.layer_norm", x, f"{weight}.shape", weight, *bias, eps=op.eps
     ),
-    ops.RmsNorm: lambda c, op, x, weight: c.helper("rms_norm", x, weight, eps=op.eps),
+    ops.RmsNorm: lower_rms_norm,
     ops.Softmax: lambda c, op, x: f"{x}.softmax({op.axis})",
     ops.LogSoftmax: lambda c, op, x: c.helper("fine_log_softmax", x, dim=op.axis),
     **dict.fromkeys((ops.Argmax, ops.Argmin), lambda c, op, x: f"{x}.{op.name}({op.axis})"),
@@ -231,15 +255,27 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.TakeAlong: lower_take_along,
     ops.Pad: lower_pad,
     ops.Rope: lower_rope,
-    ops.Attention: attending("packed_attention"),
+    ops.Attention: lower_attention,
     ops.Sdpa: attending("attend"),
-    ops.PagedAttention: attending("paged_attention"),
+    ops.PagedAttention: lower_paged_attention,
+    ops.ExtendAttention: attending("extend_attention"),
+    ops.LatentAttention: lambda c, op, *operands: c.helper(
+        "latent_attention", *operands, scale=op.factor, value_size=op.value_size
+    ),
+    ops.LatentWrite: lambda c, op, *operands: c.helper("latent_write", *operands),
     ops.CacheWrite: lambda c, op, *operands: c.helper("cache_write", *operands),
+    ops.CausalConv: lambda c, op, *operands: c.helper("causal_conv", *operands, block_size=op.block_size),
+    ops.GatedDeltaRule: lambda c, op, *operands: c.helper(
+        "gated_delta_rule", *operands, block_size=op.block_size, scale=op.factor, normalize=op.normalize or None
+    ),
+    ops.Route: lower_route,
+    ops.ExpertLinear: lambda c, op, *operands: c.helper("expert_linear", *operands),
+    ops.ExpertSum: lambda c, op, *operands: c.helper("expert_sum", *operands),
     Copy: lambda c, op, x: f"{x}.clone(memory_format=torch.contiguous_format)",
     Assign: lambda c, op, state, x: f"{state}.copy_({x}.detach())",
     # The ops of a rank's graph. They call torch.distributed.
     AllReduce: lambda c, op, x: c.helper("all_reduce", x),
-    AllGather: lambda c, op, x: c.helper("all_gather", x, op.axis, listed(op.parts)),
-    OwnSlice: lambda c, op, x: call("ranks.own_slice", x, op.axis, listed(op.parts)),
+    AllGather: lambda c, op, x: c.helper("all_gather", x, op.axis, *map(listed, op.pattern)),
+    OwnSlice: lambda c, op, x: call("ranks.own_slice", x, op.axis, *map(listed, op.pattern)),
     Places: lambda c, op: c.helper("places", op.parts, DEVICE),
 }

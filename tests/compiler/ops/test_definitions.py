@@ -40,7 +40,7 @@ def test_the_decomposition_means_the_same(name):
     graph = graphc.load(CASES[name])
     expected = golden(graph)
     parts = rewrite(graph, lambda b, node: node.op.decompose(b, *node.inputs))
-    assert all(node.op != graph.nodes[0].op for node in parts.nodes)
+    assert all((node.op, node.input_types) != (graph.nodes[0].op, graph.nodes[0].input_types) for node in parts.nodes)
     actual = golden(parts, *({name: expected[name] for name in given} for given in (graph.inputs, graph.weights)))
     for output, value in parts.outputs.items():
         close(actual[value.name], expected[output])

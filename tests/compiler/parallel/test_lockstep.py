@@ -9,73 +9,10 @@ import pytest
 import torch
 from conformance.cases import CASES
 from support import case, spec
+from support.lockstep import assert_divides_rightly, sample
 
 import graphc
-from graphc.compiler.dims import concrete
-from graphc.compiler.manifest import slices_of
-from graphc.compiler.parallel.ops import AllGather, AllReduce, OwnSlice, Places
 from graphc.compiler.parallel.plan import plan
-from graphc.compiler.parallel.rewrite import rank_graph
-from graphc.golden import interpreter
-from graphc.verifier.data.variants import Data
-
-
-def places(parts, size, rank, ranks):
-    return torch.tensor([place for run in slices_of(parts, size, rank, ranks) for place in run])
-
-
-def own(x, axis, parts, rank, ranks):
-    return x.index_select(axis, places(parts, x.shape[axis], rank, ranks))
-
-
-def step(node, held, rank, sizes):
-    op, ranks = node.op, len(held)
-    operands = [interpreter.literal_tensor(x) if x.is_literal else held[rank][x.name] for x in node.inputs]
-    if isinstance(op, AllReduce):
-        return [sum(each[node.inputs[0].name] for each in held)]
-    if isinstance(op, AllGather):
-        stacked = torch.cat([each[node.inputs[0].name] for each in held], op.axis)
-        order = torch.cat([places(op.parts, stacked.shape[op.axis], other, ranks) for other in range(ranks)])
-        return [stacked.index_select(op.axis, order.argsort())]
-    if isinstance(op, OwnSlice):
-        return [own(operands[0], op.axis, op.parts, rank, ranks)]
-    if isinstance(op, Places):
-        mine = places(op.parts, sum(op.parts), rank, ranks)
-        return [torch.full([sum(op.parts)], -1).index_copy(0, mine, torch.arange(len(mine)))]
-    return interpreter.evaluate(node, interpreter.prepare(node, operands, torch.float64), sizes, torch.float64)
-
-
-def run(graph, held, sizes):
-    for node in graph.nodes:
-        for tensors, results in zip(held, [step(node, held, rank, sizes) for rank in range(len(held))], strict=True):
-            for value, result in zip(node.outputs, results, strict=True):
-                tensors[value.name] = interpreter.dense(result, value.dtype)
-                assert tensors[value.name].shape == concrete(value.shape, sizes), node
-    return held
-
-
-def assert_divides_rightly(graph, tensors, sizes):
-    """Every tensor that keeps its name is the whole one, or this rank's slice of it."""
-    found, ranks = plan(graph), graph.ranks
-    (whole,) = run(graph, [dict(tensors)], sizes)
-
-    def share(name, rank):
-        return own(whole[name], *found.shardings[name], rank, ranks)
-
-    stored = {*graph.weights, *graph.state} & found.shardings.keys()
-    divided = rank_graph(graph, found)
-    held = [{name: share(name, r) if name in stored else whole[name] for name in tensors} for r in range(ranks)]
-    for rank, local in enumerate(run(divided, held, sizes)):
-        for name, value in divided.outputs.items():
-            torch.testing.assert_close(local[value.name], whole[graph.outputs[name].name], equal_nan=True)
-        for name in local.keys() & whole.keys():
-            wanted = whole[name] if local[name].shape == whole[name].shape else share(name, rank)
-            torch.testing.assert_close(local[name], wanted, equal_nan=True)
-
-
-def sample(graph):
-    data = Data(graph, None, None, 0, random_state=True)
-    return dict(data.tensors(data.variants[0])), data.variants[0].sizes
 
 
 @pytest.mark.slow
@@ -94,11 +31,12 @@ def test_every_case_of_every_op_with_each_axis_of_each_operand_marked():
                 inputs = {key: other for key, other in graph.inputs.items() if key != name}
                 marked = replace(graph, inputs=inputs, weights=weights, state=state, ranks=ranks)
                 try:
-                    carried |= {node.op.name for node in plan(marked).steps}
+                    carried |= {node.op.name for node in plan(marked).work}
                 except graphc.GraphcError:
                     continue
                 assert_divides_rightly(marked, tensors, sizes)
     assert carried >= {"attention", "sdpa", "rope", "cache_write", "paged_attention", "conv2d", "pad", "group_norm"}
+    assert carried >= {"extend_attention", "latent_attention"}
 
 
 def moves(dice):

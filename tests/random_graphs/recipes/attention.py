@@ -26,16 +26,29 @@ def heads(d):
     return subject(d, FLOATS, [3], lambda x: is_fixed(*x.shape[1:]), shape)
 
 
+def lengths_of(d, tokens):
+    """seq_len"""
+    batch = any_size(d)
+    batch = batch if d.size(batch) <= d.size(tokens) else 1
+    d.has_guards = True  # there must be a token for each sequence
+    return d.declare("inputs", TensorType(index_dtype(d), (batch,)), False)
+
+
+def sinks(d, q):
+    return [like(d, q.dtype, q.shape[1])] if d.dice.chance(25) else []
+
+
+def limits(d, causal=True):
+    return d.dice.maybe(25, softcap=(2, 50, 0.5)) | (d.dice.maybe(30, window=(3, 1, 2, 17, 1000)) if causal else {})
+
+
 def attention(d, op):
     q = heads(d)
     tokens, count, size = q.shape
     shared = divisor(d, count)
     k, v = like(d, q.dtype, tokens, shared, size), like(d, q.dtype, tokens, shared, value_size(d, q))
-    batch = any_size(d)
-    batch = batch if d.size(batch) <= d.size(tokens) else 1
-    d.has_guards = True  # there must be a token for each sequence
-    lengths = d.declare("inputs", TensorType(index_dtype(d), (batch,)), False)
-    d.node(op, q, k, v, lengths, **d.dice.maybe(40, causal=[True], scale=SCALES))
+    options = d.dice.maybe(40, causal=[True], scale=SCALES)
+    d.node(op, q, k, v, lengths_of(d, tokens), *sinks(d, q), **options, **limits(d, "causal" in options))
 
 
 def sdpa(d, op):
@@ -60,8 +73,12 @@ def rope(d, op):
 
     q = subject(d, FLOATS, [2, 3], lambda x: is_fixed(x.shape[-1]) and x.shape[-1] % 2 == 0, shape)
     tokens, size = q.shape[0], q.shape[-1] if q.rank == 3 else 2 * divisor(d, q.shape[1] // 2)
+    if q.rank == 3 and d.dice.chance(30):  # the rest of each head passes
+        size = 2 * d.dice.between(1, size // 2)
     count = d.dice.between(1, 3)
-    k = like(d, q.dtype, tokens, *([count * size] if d.dice.chance(40) else [count, size]))
+    k = like(
+        d, q.dtype, tokens, *([count * size] if d.dice.chance(40) else [count, d.dice.pick((size, size, size + 16))])
+    )
     dtype = F32 if d.dice.chance(30) else q.dtype
     tables = [special(d, dtype, tokens, size) for _ in range(2)]
     d.node(op, q, k, *tables, **d.dice.maybe(style=["interleaved"]))
@@ -81,19 +98,45 @@ def cache_write(d, op="cache_write"):
     return k, d.node(op, k, v, *pair, special(d, index_dtype(d), k.shape[0]), into=pair * in_place)
 
 
+def latent_write(d, op="latent_write"):
+    x = like(d, d.dice.pick(FLOATS), any_size(d, True), 1, head_size(d))
+    (cache,) = caches(d, x.dtype, 1, x.shape[2:])
+    d.node(op, x, cache, special(d, index_dtype(d), x.shape[0]), into=[cache] * cache.is_state)
+
+
+def context(d, q, cache, chunked):
+    """block_tables and context_lens, and for a chunk seq_len. Each table has room for all the new tokens."""
+    new = [lengths_of(d, q.shape[0])] if chunked else []
+    batch, dtype = (new[0] if new else q).shape[0], index_dtype(d)
+    if not chunked:
+        width = any_size(d)
+    elif is_fixed(q.shape[0]):
+        width = q.shape[0] // cache.shape[1] + d.dice.between(1, 3)
+    else:
+        width = q.shape[0]
+    return special(d, dtype, batch, width), d.declare("inputs", TensorType(dtype, (batch,)), False), *new
+
+
 def paged_attention(d, op="paged_attention", q=None, pair=None):
     q = q or heads(d)
     pair = pair or caches(d, q.dtype, divisor(d, q.shape[1]), (q.shape[2], value_size(d, q)))
-    dtype = index_dtype(d)
-    tables = special(d, dtype, q.shape[0], any_size(d))
-    lengths = d.declare("inputs", TensorType(dtype, q.shape[:1]), False)
-    d.node(op, q, *pair, tables, lengths, **d.dice.maybe(30, scale=SCALES))
+    tables = context(d, q, pair[0], op == "extend_attention")
+    d.node(op, q, *pair, *tables, *sinks(d, q), **d.dice.maybe(30, scale=SCALES), **limits(d))
+
+
+def latent_attention(d, op):
+    q = heads(d)
+    (cache,) = caches(d, q.dtype, 1, q.shape[2:])
+    size = 16 if d.style.for_atb and q.shape[2] >= 16 else d.dice.between(1, q.shape[2])
+    d.node(op, q, cache, *context(d, q, cache, d.dice.chance(50)), value_size=size, **d.dice.maybe(30, scale=SCALES))
 
 
 def decoding_step(d):
     k, pair = cache_write(d)
-    paged_attention(d, q=like(d, k.dtype, k.shape[0], k.shape[1] * d.dice.between(1, 2), k.shape[2]), pair=pair)
+    q = like(d, k.dtype, k.shape[0], k.shape[1] * d.dice.between(1, 2), k.shape[2])
+    paged_attention(d, d.dice.pick(("paged_attention", "extend_attention")), q, pair)
 
 
 RECIPES = {recipe.__name__: recipe for recipe in (attention, sdpa, rope, cache_write, paged_attention)}
+RECIPES |= {"extend_attention": paged_attention, "latent_write": latent_write, "latent_attention": latent_attention}
 IDIOMS = [decoding_step]

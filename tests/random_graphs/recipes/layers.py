@@ -42,7 +42,8 @@ def trailing_norm(d, op):
     x = subject(d, FLOATS, range(1, 6))
     shape = x.shape[-d.dice.pick((1, 1, 1, 2, 3)) :]
     biases = bias(d, x, *shape) if op == "layer_norm" else []
-    d.node(op, x, like(d, x.dtype, *shape), *biases, **d.dice.maybe(eps=EPS))
+    gain = d.dice.maybe(30, plus_one=[True]) if op == "rms_norm" else {}
+    d.node(op, x, like(d, x.dtype, *shape), *biases, **d.dice.maybe(eps=EPS), **gain)
 
 
 def batch_norm(d, op="batch_norm", x=None):

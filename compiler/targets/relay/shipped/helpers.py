@@ -86,6 +86,9 @@ def attend(
     keep: Expr | None = None,
     bias: Expr | None = None,
     may_be_blind: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Expr | None = None,
 ) -> Expr:
     """Attention on [batch, heads, tokens, size]. The heads that share a kv head are stacked as its queries."""
     heads, kv_heads = heads
@@ -95,6 +98,8 @@ def attend(
     scores = relay.nn.batch_matmul(relay.reshape(q, stacked), k)
     scores = relay.reshape(scores, [batch, heads, queries, keys]) * relay.const(scale, dtype)
     hidden = relay.const(float("-inf"), dtype)
+    if softcap is not None:
+        scores = relay.tanh(scores / relay.const(softcap, dtype)) * relay.const(softcap, dtype)
     if bias is not None:
         scores = scores + bias
     if keep is not None:
@@ -102,12 +107,25 @@ def attend(
     if causal:
         rows, columns = relay.const(np.arange(queries)[:, None], "int32"), relay.const(np.arange(keys), "int32")
         scores = relay.where(relay.less_equal(columns, rows), scores, hidden)
-    weights = relay.nn.softmax(scores)
+        if window is not None and window < queries:
+            scores = relay.where(relay.less(rows - columns, relay.const(window)), scores, hidden)
+    if sinks is None:
+        weights = relay.nn.softmax(scores)
+    else:  # one more score for each head
+        column = relay.broadcast_to(relay.reshape(sinks, [heads, 1, 1]), [batch, heads, queries, 1])
+        weights = relay.strided_slice(relay.nn.softmax(relay.concatenate([scores, column], 3)), [0], [keys], axes=[3])
     if may_be_blind:  # a fully masked row gives zeros
         blind = relay.all(relay.equal(scores, hidden), axis=-1, keepdims=True)
         weights = relay.where(blind, relay.const(0, dtype), weights)
     attended = relay.nn.batch_matmul(relay.reshape(weights, stacked), v)
     return relay.reshape(attended, [batch, heads, queries, -1])
+
+
+def sequence_of(seq_len: Expr, tokens: int) -> tuple[Expr, Expr]:
+    """The sequence of each packed token, and where each sequence ends."""
+    ends = relay.cumsum(relay.cast(seq_len, "int32"), axis=0)
+    past = relay.greater_equal(relay.const(np.arange(tokens)[:, None], "int32"), ends)
+    return relay.sum(relay.cast(past, "int32"), axis=1), ends
 
 
 def packed_attention(
@@ -119,12 +137,40 @@ def packed_attention(
     q, k, v = (relay.expand_dims(relay.transpose(x, [1, 0, 2]), 0) for x in (q, k, v))
     keep = None
     if sequences > 1:
-        ends = relay.cumsum(relay.cast(seq_len, "int32"), axis=0)
-        past = relay.greater_equal(relay.const(np.arange(tokens)[:, None], "int32"), ends)
-        sequence = relay.sum(relay.cast(past, "int32"), axis=1)
+        sequence, _ = sequence_of(seq_len, tokens)
         keep = relay.equal(relay.expand_dims(sequence, 1), sequence)
     attended = attend(q, k, v, 1, tokens, tokens, keep=keep, **options)
     return relay.transpose(relay.squeeze(attended, [0]), [1, 0, 2])
+
+
+def cached_rows(
+    checks: Checks,
+    k_cache: Expr,
+    v_cache: Expr,
+    tables: Expr,
+    lengths: Expr,
+    table_shape: Sequence[int],
+    cache_shape: Sequence[int],
+    kv_heads: int,
+    dtype: str,
+    widen: Callable[[Expr], Expr],
+) -> tuple[Expr, Expr, Expr]:
+    """Keys and values [batch, heads, rows, size] from every block of each table, and which rows are in the context."""
+    (batch, width), (blocks, block_size) = table_shape, cache_shape
+    keys = width * block_size
+    checks.within(lengths, 1, keys, "a context length")
+    lengths = relay.reshape(relay.cast(lengths, "int32"), [batch, 1])
+    used = relay.less(relay.const(np.arange(width) * block_size, "int32"), lengths)
+    checks.within(tables, 0, blocks - 1, "a block", used)
+    keep = relay.less(relay.const(np.arange(keys), "int32"), lengths)
+
+    def rows(cache: Expr) -> Expr:
+        gathered = relay.take(cache, relay.cast(tables, "int32"), axis=0, mode="clip")
+        return widen(relay.transpose(relay.reshape(gathered, [batch, keys, kv_heads, -1]), [0, 2, 1, 3]))
+
+    # A row beyond the context may hold anything, and 0 * NaN is NaN.
+    v = relay.where(relay.reshape(keep, [batch, 1, keys, 1]), rows(v_cache), relay.const(0, dtype))
+    return rows(k_cache), v, keep
 
 
 def paged_attention(
@@ -138,43 +184,69 @@ def paged_attention(
     cache_shape: Sequence[int],
     *,
     heads: Sequence[int],
-    scale: float,
     dtype: str,
     widen: Callable[[Expr], Expr] | None = None,
+    window: int | None = None,
+    **options: Any,
 ) -> Expr:
-    """Every block of each table is gathered and widened to `dtype`, and the rows beyond the context are masked."""
+    """The rows of each table are widened to `dtype`, and those beyond the context or the window are masked."""
     widen = widen or (lambda x: relay.cast(x, dtype))
-    (batch, width), (blocks, block_size) = table_shape, cache_shape
-    keys = width * block_size
-    checks.within(lengths, 1, keys, "a context length")
-    lengths = relay.reshape(relay.cast(lengths, "int32"), [batch, 1])
-    used = relay.less(relay.const(np.arange(width) * block_size, "int32"), lengths)
-    checks.within(tables, 0, blocks - 1, "a block", used)
-    keep = relay.less(relay.const(np.arange(keys), "int32"), lengths)
-
-    def rows(cache: Expr) -> Expr:
-        gathered = relay.take(cache, relay.cast(tables, "int32"), axis=0, mode="clip")
-        return widen(relay.transpose(relay.reshape(gathered, [batch, keys, heads[1], -1]), [0, 2, 1, 3]))
-
-    # A row beyond the context may hold anything, and 0 * NaN is NaN.
-    v = relay.where(relay.reshape(keep, [batch, 1, keys, 1]), rows(v_cache), relay.const(0, dtype))
+    batch, keys = table_shape[0], table_shape[1] * cache_shape[1]
+    k, v, keep = cached_rows(
+        checks, k_cache, v_cache, tables, lengths, table_shape, cache_shape, heads[1], dtype, widen
+    )
+    if window is not None and window < keys:
+        ends = relay.reshape(relay.cast(lengths, "int32"), [batch, 1])
+        keep = relay.logical_and(keep, relay.greater_equal(relay.const(np.arange(keys) + window, "int32"), ends))
     q, keep = relay.expand_dims(widen(q), 2), relay.reshape(keep, [batch, 1, 1, keys])
-    attended = attend(q, rows(k_cache), v, batch, 1, keys, heads=heads, scale=scale, dtype=dtype, keep=keep)
-    return relay.squeeze(attended, [2])
+    return relay.squeeze(attend(q, k, v, batch, 1, keys, heads=heads, dtype=dtype, keep=keep, **options), [2])
 
 
-def cache_write(
-    scope: Scope,
+def extend_attention(
     checks: Checks,
-    k: Expr,
-    v: Expr,
+    q: Expr,
     k_cache: Expr,
     v_cache: Expr,
-    slots: Expr,
+    tables: Expr,
+    lengths: Expr,
+    seq_len: Expr,
     tokens: int,
+    table_shape: Sequence[int],
     cache_shape: Sequence[int],
-) -> tuple[Expr, Expr]:
-    """Both caches anew: each row takes the token whose slot it is, or else stays. Negative slots go to a spare row."""
+    *,
+    heads: Sequence[int],
+    dtype: str,
+    widen: Callable[[Expr], Expr] | None = None,
+    window: int | None = None,
+    **options: Any,
+) -> Expr:
+    """One problem over all the new tokens and all the tables' rows, with a mask that keeps each within its sequence."""
+    widen = widen or (lambda x: relay.cast(x, dtype))
+    width = table_shape[1] * cache_shape[1]
+    keys = table_shape[0] * width
+    checks.within(seq_len, 1, tokens, "a length")
+    checks.adds_up(seq_len, tokens, "the lengths")
+    counted = relay.greater_equal(relay.cast(lengths, "int64"), relay.cast(seq_len, "int64"))
+    checks.require(counted, "a context length must count the new tokens too")
+    k, v, _ = cached_rows(checks, k_cache, v_cache, tables, lengths, table_shape, cache_shape, heads[1], dtype, widen)
+    k, v = (relay.reshape(relay.transpose(x, [1, 0, 2, 3]), [1, heads[1], keys, -1]) for x in (k, v))
+    sequence, ends = sequence_of(seq_len, tokens)
+    shifts = relay.take(relay.cast(lengths, "int32") - ends, sequence, axis=0, mode="clip")
+    positions = relay.expand_dims(relay.const(np.arange(tokens), "int32") + shifts, 1)
+    age = positions - relay.const(np.arange(keys) % width, "int32")
+    recent = relay.logical_and(
+        relay.greater_equal(age, relay.const(0)), relay.less(age, relay.const(min(window or width, width)))
+    )
+    own = relay.equal(relay.expand_dims(sequence, 1), relay.const(np.arange(keys) // width, "int32"))
+    q, keep = relay.expand_dims(relay.transpose(widen(q), [1, 0, 2]), 0), relay.logical_and(own, recent)
+    attended = attend(q, k, v, 1, tokens, keys, heads=heads, dtype=dtype, keep=keep, **options)
+    return relay.transpose(relay.squeeze(attended, [0]), [1, 0, 2])
+
+
+def row_writer(
+    scope: Scope, checks: Checks, slots: Expr, tokens: int, cache_shape: Sequence[int]
+) -> Callable[[Expr, Expr], Expr]:
+    """What makes a cache anew: a row takes the token whose slot it is, or else stays. Negative slots go to a spare."""
     capacity = cache_shape[0] * cache_shape[1]
     checks.within(slots, None, capacity - 1, "a slot")
     rows, zero, spare = relay.cast(slots, "int64"), relay.const(0, "int64"), relay.const(capacity, "int64")
@@ -189,4 +261,15 @@ def cache_write(
         scope.row_writes[result] = cache, slots, new
         return result
 
+    return write
+
+
+def cache_write(
+    scope: Scope, checks: Checks, k: Expr, v: Expr, k_cache: Expr, v_cache: Expr, slots: Expr, *sizes: Any
+) -> tuple[Expr, Expr]:
+    write = row_writer(scope, checks, slots, *sizes)
     return write(k, k_cache), write(v, v_cache)
+
+
+def latent_write(scope: Scope, checks: Checks, x: Expr, cache: Expr, slots: Expr, *sizes: Any) -> Expr:
+    return row_writer(scope, checks, slots, *sizes)(x, cache)

@@ -233,18 +233,41 @@ def _not_future(queries: Size, keys: Size) -> Tensor:
     return tf.range(keys) <= tf.range(queries)[:, None]
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None = None) -> Tensor:
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """A sink is one more score for each head of `[B, H, S, L]`."""
+    if sinks is None:
+        return tf.nn.softmax(scores)
+    column = tf.zeros_like(scores[..., :1]) + wide(sinks)[:, None, None]
+    return tf.nn.softmax(tf.concat([scores, column], 3))[..., :-1]
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """On `[B, H, S, D]`. The heads that share a kv head are taken as more queries of it."""
+
+    def products(queries: Tensor) -> Tensor:
+        scores = tf.matmul(queries, k, transpose_b=True)
+        return scores if softcap is None else tf.tanh(scores / softcap) * softcap
+
     q = q if scale == 1 else q * scale
     if q.shape[1] == k.shape[1] is not None:
-        scores = tf.matmul(q, k, transpose_b=True)
-        return tf.matmul(tf.nn.softmax(scores if bias is None else scores + bias), v)
+        return tf.matmul(_softmax(products(q) if bias is None else products(q) + bias, sinks), v)
     (batch, heads, queries, size), (_, kv_heads, keys, _) = shape(q), shape(k)
     rows = heads // kv_heads * queries
-    scores = tf.matmul(_reshape(q, batch, kv_heads, rows, size), k, transpose_b=True)
-    if bias is not None:
-        scores = _reshape(_reshape(scores, batch, heads, queries, keys) + bias, batch, kv_heads, rows, keys)
-    return _reshape(tf.matmul(tf.nn.softmax(scores), v), batch, heads, queries, shape(v)[3])
+    scores = products(_reshape(q, batch, kv_heads, rows, size))
+    if bias is not None or sinks is not None:
+        scores = _reshape(scores, batch, heads, queries, keys)
+        weights = _reshape(_softmax(scores if bias is None else scores + bias, sinks), batch, kv_heads, rows, keys)
+    else:
+        weights = tf.nn.softmax(scores)
+    return _reshape(tf.matmul(weights, v), batch, heads, queries, shape(v)[3])
 
 
 def attention(
@@ -262,39 +285,116 @@ def attention(
     return tf.cast(tf.where(blind, zero, _attend(q, k, v, scale, tf.where(blind, zero, bias))), dtype)
 
 
-def _packed_bias(lengths: Tensor, tokens: Size, causal: bool, dtype: tf.DType) -> Tensor:
-    ends, positions = tf.cumsum(tf.cast(lengths, tf.int32)), tf.range(tokens)
-    sequence = tf.reduce_sum(tf.cast(positions[:, None] >= ends, tf.int32), 1)
+def _owners(ends: Tensor, tokens: Size) -> Tensor:
+    """The sequence of each packed token."""
+    return tf.reduce_sum(tf.cast(tf.range(tokens)[:, None] >= ends, tf.int32), 1)
+
+
+def _recent(keys: Tensor, queries: Tensor, window: int | None) -> Tensor:
+    """For the positions of queries and of keys: whether the key is the query's own, or one of those just before it."""
+    age = queries[:, None] - keys
+    return age >= 0 if window is None else (age >= 0) & (age < min(window, tf.int32.max))
+
+
+def _packed_bias(lengths: Tensor, tokens: Size, causal: bool, window: int | None, dtype: tf.DType) -> Tensor:
+    sequence, positions = _owners(tf.cumsum(tf.cast(lengths, tf.int32)), tokens), tf.range(tokens)
     allowed = tf.equal(sequence[:, None], sequence)
-    return _bias(allowed & (positions <= positions[:, None]) if causal else allowed, dtype)
+    return _bias(allowed & _recent(positions, positions, window) if causal else allowed, dtype)
 
 
-def packed_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, *, scale: float, causal: bool = False) -> Tensor:
-    """On `[T, H, D]`: one problem over all the tokens, with a mask that keeps each within its sequence."""
+def _attend_tokens(q: Tensor, k: Tensor, v: Tensor, scale: float, *rest: Any) -> Tensor:
+    """`_attend` on `[T, H, D]`."""
     queries, keys, values = (tf.expand_dims(tf.transpose(wide(x), [1, 0, 2]), 0) for x in (q, k, v))
-    bias = None
+    return tf.cast(tf.transpose(tf.squeeze(_attend(queries, keys, values, scale, *rest), 0), [1, 0, 2]), q.dtype)
+
+
+def _wide_dtype(x: Tensor) -> tf.DType:
+    return tf.float32 if x.dtype in HALF else x.dtype
+
+
+def packed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    scale: float,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """On `[T, H, D]`: one problem over all the tokens, with a mask that keeps each within its sequence."""
+    bias, form = None, (causal, window, _wide_dtype(q))
     if causal or lengths.shape[0] != 1:  # the same lengths mean the same number of tokens, so q is no part of the key
-        bias = _once(lambda: _packed_bias(lengths, shape(q)[0], causal, queries.dtype), lengths, causal, q.dtype)
-    return tf.cast(tf.transpose(tf.squeeze(_attend(queries, keys, values, scale, bias), 0), [1, 0, 2]), q.dtype)
+        bias = _once(lambda: _packed_bias(lengths, shape(q)[0], *form), lengths, *form)
+    return _attend_tokens(q, k, v, scale, bias, softcap, sinks)
 
 
 @_shared
-def _context(tables: Tensor, lengths: Tensor, block_size: int, dtype: tf.DType) -> tuple[Tensor, Tensor]:
-    """Past its context, a sequence reads its last row again, so no unused block or table entry is touched."""
+def _context(tables: Tensor, lengths: Tensor, block_size: int, window: int | None) -> tuple[Tensor, Tensor]:
+    """The block and the row of each key that a sequence's last token sees, and whether it is within the context.
+
+    Past its context, a sequence reads its last row again, so no unused block or table entry is touched.
+    """
     lengths, positions = tf.cast(lengths, tf.int32)[:, None], tf.range(shape(tables)[1] * block_size)
+    if window is not None:
+        positions = positions[:window] + tf.maximum(lengths - min(window, tf.int32.max), 0)
     read = tf.minimum(positions, lengths - 1)
     rows = tf.stack([tf.gather(tf.cast(tables, tf.int32), read // block_size, batch_dims=1), read % block_size], -1)
-    return rows, _bias(positions < lengths, dtype)[:, None, None]
+    return rows, positions < lengths
 
 
 def paged_attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, tables: Tensor, lengths: Tensor, *, scale: float
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    tables: Tensor,
+    lengths: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     (batch, heads, size), (_, block_size, kv_heads, _) = shape(q), shape(k_cache)
-    grouped = _reshape(wide(q), batch, kv_heads, heads // kv_heads, size)
-    rows, bias = _context(tables, lengths, block_size, grouped.dtype)
+    layout = (kv_heads, heads // kv_heads) if sinks is None else (heads, 1)
+    queries = _reshape(wide(q), batch, *layout, size)
+    rows, within = _context(tables, lengths, block_size, window)
+    bias = _once(lambda: _bias(within, queries.dtype)[:, None, None], within, queries.dtype)
     k, v = (tf.transpose(wide(tf.gather_nd(cache, rows)), [0, 2, 1, 3]) for cache in (k_cache, v_cache))
-    return tf.cast(_reshape(_attend(grouped, k, v, scale, bias), batch, heads, shape(v_cache)[3]), q.dtype)
+    attended = _attend(queries, k, v, scale, bias, softcap, sinks)
+    return tf.cast(_reshape(attended, batch, heads, shape(v_cache)[3]), q.dtype)
+
+
+def _chunk_bias(
+    lengths: Tensor, seq_len: Tensor, tokens: Size, width: Size, window: int | None, dtype: tf.DType
+) -> Tensor:
+    ends, columns = tf.cumsum(tf.cast(seq_len, tf.int32)), tf.range(shape(lengths)[0] * width)
+    sequence = _owners(ends, tokens)
+    positions = tf.range(tokens) + tf.gather(tf.cast(lengths, tf.int32) - ends, sequence)
+    return _bias(tf.equal(sequence[:, None], columns // width) & _recent(columns % width, positions, window), dtype)
+
+
+def extend_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    tables: Tensor,
+    lengths: Tensor,
+    seq_len: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """One problem over all the new tokens and all the tables' rows, with a mask that keeps each within its sequence."""
+    block_size, form = shape(k_cache)[1], (window, _wide_dtype(q))
+    rows, _ = _context(tables, lengths, block_size, None)
+    k, v = (tf.gather_nd(cache, tf.reshape(rows, [-1, 2])) for cache in (k_cache, v_cache))
+    bias = _once(lambda: _chunk_bias(lengths, seq_len, shape(q)[0], shape(rows)[1], *form), rows, seq_len, *form)
+    return _attend_tokens(q, k, v, scale, bias, softcap, sinks)
 
 
 @_shared
@@ -305,9 +405,10 @@ def _destinations(slots: Tensor, block_size: int) -> tuple[Tensor, Tensor, Tenso
     return source, tf.stack([chosen // block_size, chosen % block_size], 1), tf.reduce_max(slots) >= 0
 
 
+def write_rows(new: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
+    source, rows, writes = _destinations(slots, shape(cache)[1])
+    return tf.tensor_scatter_nd_update(cache, rows, tf.where(writes, tf.gather(new, source), tf.gather_nd(cache, rows)))
+
+
 def cache_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> list[Tensor]:
-    source, rows, writes = _destinations(slots, shape(k_cache)[1])
-    return [
-        tf.tensor_scatter_nd_update(cache, rows, tf.where(writes, tf.gather(new, source), tf.gather_nd(cache, rows)))
-        for new, cache in ((k, k_cache), (v, v_cache))
-    ]
+    return [write_rows(k, k_cache, slots), write_rows(v, v_cache, slots)]
