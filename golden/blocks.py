@@ -59,6 +59,11 @@ def is_blocked(node: Node, position: int) -> bool:
     )
 
 
+def is_left_as_stored(node: Node, position: int) -> bool:
+    """Whether only parts of the operand are widened, one at a time."""
+    return position in node.op.read_in_part or is_blocked(node, position)
+
+
 def _column_axis(node: Node) -> int | None:
     product = node.op.as_product(*node.input_types)
     return product.column_axis if product else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ def _no_slots() -> Tensor:
 @dataclass(frozen=True, eq=False)
 class Cache:
     base: Tensor
-    """`[blocks, block_size, heads, size]`, in any float dtype. It is never changed."""
+    """`[blocks, block_size, heads, size]`, or any shape whose first two axes number the rows. It is never changed."""
     slots: Tensor = field(default_factory=_no_slots)
     """The rows that were written, ascending."""
     rows: Tensor | None = None
@@ -49,6 +49,9 @@ class Cache:
             written = self.slots[places] == slots
             found[written] = self.rows[places[written]].double()
         return found
+
+    def rounded(self, dtype: torch.dtype) -> Cache:
+        return self if self.rows is None else replace(self, rows=self.rows.to(dtype).to(self.rows.dtype))
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         whole = self.base.to(dtype, copy=True, memory_format=torch.contiguous_format)

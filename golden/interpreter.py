@@ -47,7 +47,7 @@ def prepare(node: Node, operands: Sequence[Held], precision: torch.dtype) -> lis
             operand = operand if isinstance(operand, Cache) else Cache(operand)
         elif isinstance(operand, Cache):
             operand = operand.dense(precision)
-        elif not picks and not blocks.is_blocked(node, position) and operand.is_floating_point():
+        elif not picks and not blocks.is_left_as_stored(node, position) and operand.is_floating_point():
             operand = operand.to(precision)
         prepared.append(operand)
     return prepared
@@ -98,7 +98,8 @@ def precision_of(node: Node) -> torch.dtype:
 
 
 def rounded(node: Node, results: Sequence[Held]) -> list[Held]:
-    return [r if isinstance(r, Cache) else dense(r, v.dtype) for r, v in zip(results, node.outputs, strict=True)]
+    pairs = zip(results, node.outputs, strict=True)
+    return [r.rounded(torch_dtype(v.dtype)) if isinstance(r, Cache) else dense(r, v.dtype) for r, v in pairs]
 
 
 def walk(

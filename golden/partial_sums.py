@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 
 import torch
 from torch import Tensor
 
-from ..compiler.ir import DividedWork
+from ..compiler.ir import DividedWork, Node
 from ..compiler.manifest import slices_of
 from ..compiler.ops.contract.checks import expect
 from ..compiler.ops.contract.mistakes import Mistake
@@ -24,6 +25,14 @@ from ..compiler.ops.contract.tensors import Noise, Torch
 class DividedProduct:
     op: Op
     work: DividedWork
+    bias: int
+    """The position of the bias among the operands."""
+
+    @classmethod
+    def of(cls, node: Node, op: Op) -> DividedProduct:
+        product = op.as_product(*node.input_types)
+        assert product is not None and node.divided is not None
+        return cls(op, node.divided, product.bias_operand)
 
     def kernel_error(self, _: Torch, noise: Noise, y: Tensor, *operands: Tensor) -> Tensor:
         """Each partial sum is rounded, and so is the running total after each but the last of the additions.
@@ -34,44 +43,45 @@ class DividedProduct:
         n = self.work.ranks
         if not self.work.summed:
             return own
+        shares = [bias / n for bias in operands[self.bias :] if self.bias > 2]  # as `parallel.rewrite` adds it
         total = squares = y.new_zeros(())
         for rank in range(n):
-            part = self._alone(rank, torch, *operands[:2])
+            part = self._alone(rank, torch, *operands[: self.bias], *shares)
             total, squares = total + part, squares + part.square()
         rounded = sum(((n - k) * squares + (k - 1) * total**2) * (k / (n * (n - 1))) for k in range(2, n)) + squares
         return (own.square() + rounded * noise.store**2).sqrt()
 
     def mistakes(self) -> Iterator[Mistake]:
-        ranks, shardings, summed = self.work
-        if summed:
+        ranks, shardings, division = self.work
+        if division.summed:
             for rank in range(ranks):
                 says = f"the partial sum of rank {rank} alone: the all-reduce is missing"
                 yield Mistake("all-reduce", says, partial(self._alone, rank))
-            if len(shardings) == 3:
+            if len(shardings) > self.bias:
                 says = f"the bias added on each of the {ranks} ranks, before the all-reduce"
-                yield self.op.with_operands("bias", says, lambda a, b, bias: (a, b, ranks * bias))
-        if (weight := shardings[1]) and len(weight.parts) > 1:
+                yield self.op.with_operands("bias", says, lambda *given: (*given[:-1], ranks * given[-1]))
+        if (weight := shardings[1]) and len(weight.parts) > 1 and not weight.copies:
             parts = ", ".join(map(str, weight.parts))
             says = f"the weight cut into {ranks} runs, where each of its parts ({parts}) should be cut"
-            yield self.op.with_operands("shard", says, lambda a, *rest: (a, *map(self._cut_evenly, (1, 2), rest)))
+            yield self.op.with_operands("shard", says, lambda a, *rest: (a, *map(self._cut_evenly, count(1), rest)))
 
     def _slice(self, position: int, x: Tensor, rank: int, *, evenly: bool = False) -> Tensor:
         sharding = self.work.operands[position]
         assert sharding is not None
-        axis, parts = sharding
+        axis, parts, _ = sharding
         runs = slices_of([1] if evenly else parts, x.shape[axis], rank, self.work.ranks)
         pieces = [x.narrow(axis, run.start, len(run)) for run in runs]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
 
-    def _alone(self, rank: int, _: Torch, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
-        result = self.op.compute(torch, self._slice(0, a, rank), self._slice(1, b, rank), *bias)
+    def _alone(self, rank: int, _: Torch, a: Tensor, b: Tensor, *rest: Tensor) -> Tensor:
+        result = self.op.compute(torch, self._slice(0, a, rank), self._slice(1, b, rank), *rest)
         assert isinstance(result, Tensor)
         return result
 
     def _cut_evenly(self, position: int, x: Tensor) -> Tensor:
         if (sharding := self.work.operands[position]) is None:
             return x
-        result, (axis, parts), ranks = torch.empty_like(x), sharding, self.work.ranks
+        result, (axis, parts, _), ranks = torch.empty_like(x), sharding, self.work.ranks
         expect(x.shape[axis] == sum(parts), "weight", "a block of the weight does not show where it is cut")
         for rank in range(ranks):
             places = [place for run in slices_of(parts, x.shape[axis], rank, ranks) for place in run]

@@ -21,7 +21,7 @@ _WORK_OF_AN_ELEMENT = 50
 
 def mistakes_of(node: Node, sizes: Mapping[str, int]) -> list[Mistake]:
     op = node.op.at(sizes)
-    return [*(DividedProduct(op, node.divided).mistakes() if node.divided else ()), *op.mistakes(*node.input_types)]
+    return [*(DividedProduct.of(node, op).mistakes() if node.divided else ()), *op.mistakes(*node.input_types)]
 
 
 def needs_whole_matrix(node: Node, mistake: Mistake) -> bool:

@@ -17,6 +17,7 @@ from ..compiler.ops.contract.roles import (
     Angles,
     Between,
     BlockTable,
+    Choices,
     ContextLengths,
     Index,
     Lengths,
@@ -79,6 +80,7 @@ class Sampler(Mapping[str, Tensor]):
         for name in self.with_lengths() if ragged else ():
             inputs[name] = self._ragged(name, inputs[name], sizes)
         self._count_new_tokens(inputs, sizes)
+        self._keep_sequences_apart(inputs, sizes)
         self._write_where_attention_reads(inputs)
         for name, declaration in self._graph.inputs.items() if negative else ():
             uses = self._usage[name].uses
@@ -159,6 +161,22 @@ class Sampler(Mapping[str, Tensor]):
                         inputs[name].copy_(lengths + (inputs[name].long() - 1) * (limit - lengths) // max(limit - 1, 1))
                     break
 
+    def _keep_sequences_apart(self, inputs: dict[str, Tensor], sizes: Mapping[str, int]) -> None:
+        """Where an op asks for it, each sequence fills blocks of its own. When they run out, slots are skipped."""
+        for name, declaration in self._graph.inputs.items():
+            for use in self._usage[name].uses if declaration.init is None else ():
+                if not isinstance(use.role, Slots) or not use.role.apart or not (new := use.operand(Lengths)):
+                    continue
+                blocks, size = dims.concrete((use.role.blocks, use.role.block_size), sizes)
+                count = inputs[name].numel()
+                lengths = inputs.get(new.name, torch.ones(count)).long()
+                if lengths.min() > 0 and lengths.sum() == count:
+                    places = torch.arange(count) - (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+                    order = _Draw((count,), sizes, self._seed, name).shuffled(blocks, -1)
+                    slots = order[(places % size == 0).cumsum(0) - 1] * size + places % size
+                    inputs[name] = slots.clamp(min=-1).view_as(inputs[name]).to(inputs[name].dtype)
+                break
+
     def _write_where_attention_reads(self, inputs: dict[str, Tensor]) -> None:
         """As in decoding, the new tokens go to the last rows of their context, so that a stale read shows."""
         for name, tables in inputs.items():
@@ -216,6 +234,11 @@ class _Draw:
         picked = order[places % limit]
         return (picked if filler is None else picked.masked_fill(places >= limit, filler)).view(self.shape)
 
+    def choices(self, count: int) -> Tensor:
+        """Rows of distinct integers below the count, as far as there are enough."""
+        order = torch.rand((*self.shape[:-1], count), generator=self.generator).argsort(-1)
+        return order[..., torch.arange(self.shape[-1]) % count]
+
     def from_init(self, init: Init) -> Tensor:
         match init.kind:
             case "uniform":
@@ -259,6 +282,8 @@ class _Draw:
                     return self.shuffled(self.size(blocks * block_size), -1)
                 case BlockTable(blocks, _):
                     return self.shuffled(self.size(blocks), None)
+                case Choices(count) if self.shape:
+                    return self.choices(self.size(count))
                 case ContextLengths(limit):
                     return self.integers(1, self.size(limit) + 1)
         if limits := [self.size(use.role.size) for use in usage.uses if isinstance(use.role, Index)]:

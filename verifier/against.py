@@ -26,6 +26,7 @@ from .data.renaming import renamed
 from .data.variants import Data
 from .execute import footprint
 from .header import describe, new_report, scope_of
+from .judge import choices
 from .judge.ranks import copies_of, divided
 from .judge.tensors import EndToEnd, NodeByNode
 from .progress import ticker
@@ -89,7 +90,7 @@ def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Setting
         data, tensors = _of_the_part(part, data, tensors, keys, label)
         if before := len(graph.nodes) - len(chosen):
             result.notes.append(f"It lacks operands of the part, so the golden bridged {before} node(s) outside it.")
-    _judge(report, result, data, tensors, settings)
+    _judge(report, result, data, _without_unknown_orders(data.graph, tensors, result), settings)
     _explain_by_dtype(result, given, types, label)
     return replace(report, results=[result], ranks=whole.ranks)
 
@@ -111,6 +112,17 @@ def _judge(report: Report, result: Result, data: Data, tensors: Tensors, setting
         result.notes.insert(0, f"The state was not there to judge: {listing(absent)}.")
     if not result.passed and (sampled := [kind for kind, made in data.sampled.items() if made]):
         result.notes.append(f"The {' and '.join(sampled)} were sampled. If the tensors came from others, pass those.")
+
+
+def _without_unknown_orders(graph: Graph, tensors: Tensors, result: Result) -> Tensors:
+    """A tensor with an entry for each choice cannot be read without the choices. An output is taken as best first."""
+    ordered = choices.in_their_order(graph, choices.among(graph, tensors))
+    lost = {name: source for name, source in ordered.items() if name in tensors and name not in graph.outputs}
+    if not lost:
+        return tensors
+    lacking = listing(dict.fromkeys(lost.values()))
+    result.notes.append(f"Not judged, because their order is that of {lacking}, which it lacks: {listing(lost)}.")
+    return picked(tensors, {name: name for name in tensors if name not in lost})
 
 
 def _tensor(tensors: Tensors, name: str) -> torch.Tensor:

@@ -13,6 +13,7 @@ from .. import manifest
 from ..errors import GraphcError, UnsupportedError, suggest
 from ..ir import Graph, Node
 from ..ops import Op
+from ..parallel.delay import delay_all_reduce
 from ..parallel.plan import Plan, plan
 from ..parallel.rewrite import rank_graph, with_shardings
 from ..passes import Pass, drop_dead_nodes, fold_constants, named, tie_weights, widen_for_numbers
@@ -81,7 +82,8 @@ class Target:
             yield named("expose", partial(expose, names=options.expose))
         yield drop_dead_nodes
         shared = (tie_weights, fold_constants, widen_for_numbers(self.takes_wide_number))
-        yield from map(_leaving_no_dead_nodes, (*shared, *own))
+        on_ranks = (delay_all_reduce,) if graph.ranks > 1 and options.fuse else ()
+        yield from map(_leaving_no_dead_nodes, (*shared, *on_ranks, *own))
 
     def generate(self, graph: Graph, options: Options) -> Files:
         """The files of the artifact. Raises UnsupportedError if the target cannot express the graph."""

@@ -35,9 +35,9 @@ def spec(nodes, outputs=("y",), **sections):
     return {"graphc": 1, "name": "test", **sections, "nodes": nodes, "outputs": list(outputs)}
 
 
-def sampled(graph):
+def sampled(graph, seed=0):
     """The graph's sample inputs and weights."""
-    data = Data(graph, None, None, 0, random_state=False)
+    data = Data(graph, None, None, seed, random_state=False)
     return dict(data.variants[0].inputs), dict(data.weights)
 
 

@@ -18,6 +18,7 @@ from ...golden import replay
 from ...golden.interpreter import Held, operands_of, prepare, rounded, walk
 from ..data.harder_variants import KINDS, probing_variants
 from ..data.variants import Data, Variant, cheapest_first
+from ..judge import choices
 from ..judge.advice import has_half_precision
 from ..judge.criterion import judge, norm
 from ..judge.tensors import EndToEnd, node_order, out_of_range
@@ -140,9 +141,13 @@ def _sites(
 def _planted(node: Node, operands: Sequence[Held], variant: Variant, mistake: Mistake) -> list[Held] | None:
     """The mistaken results in float64, or None if the mistake makes no sense for these operands."""
     try:
-        return replay.apply(node, operands, variant.sizes, mistake, exact=True)
+        results = replay.apply(node, operands, variant.sizes, mistake, exact=True)
     except GraphcError:
         return None
+    if node.op.choices is None:
+        return results
+    right = replay.apply(node, operands, variant.sizes, exact=True)  # another order of the choices is no fault
+    return choices.reordered(node.op, results, right[node.op.choices])
 
 
 def _rounded(node: Node, results: Sequence[Held]) -> dict[str, Held]:

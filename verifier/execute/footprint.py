@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from ...compiler import dims
 from ...compiler.errors import GraphcError
 from ...compiler.ir import Graph, Node, Value
+from ...compiler.parallel.plan import plan
 from ...golden import blocks
 from ...golden.interpreter import Live
 from ...runtimes.process import system_limits
@@ -47,7 +48,7 @@ def judging(graph: Graph, sizes: Mapping[str, int], *, yardstick: bool = True) -
         return int(dims.substitute(value.type.numel, sizes))
 
     for node in graph.nodes:
-        written = [] if node.op.overwritten else node.outputs
+        written = [value for value in node.outputs if value not in node.in_place]
         work = sum(count(value) * _result_bytes(node, draws, value.name in outputs) for value in written)
         work += blocks.AT_ONCE * _BLOCK_BYTES if blocks.is_blocked(node, 1) else 0
         waiting, mapped = sum(live.values()), 0
@@ -83,9 +84,18 @@ def verifying(graph: Graph, sizes: Mapping[str, int], device: str) -> Need:
 def _worker(graph: Graph, sizes: Mapping[str, int], device: str, results: int) -> Need:
     weights, state, inputs = (_bytes_of(graph, kind, sizes) for kind in ("weights", "state", "inputs"))
     held = weights + state if device == "cpu" else 0
+    held, own = _on_ranks(graph) if held and graph.ranks > 1 else (held, held)
     why = f"a target holds {size_text(held)} of weights and state, and {size_text(results)} of results"
-    one_rank = held // graph.ranks + inputs + results
-    return Need(_WORKER_BYTES + held + inputs + results, one_rank, weights + 2 * state + inputs + results, why)
+    passing = inputs + results
+    return Need(_WORKER_BYTES + held + passing, own + passing, weights + 2 * state + passing, why)
+
+
+def _on_ranks(graph: Graph) -> tuple[int, int]:
+    """The weights and state of all ranks, and of one. The ranks may map a weight that is whole from one file."""
+    found = plan(graph)
+    own = found.own_bytes({**graph.weights, **graph.state}, graph.ranks)
+    once = sum(size for name, size in own.items() if name in graph.weights and name not in found.shardings)
+    return once + graph.ranks * (sum(own.values()) - once), sum(own.values())
 
 
 def ways_to_verify(graph: Graph, *, runs_target: bool) -> list[str]:
@@ -130,7 +140,7 @@ def _result_bytes(node: Node, draws: int, is_output: bool) -> int:
 
 def _widened_bytes(node: Node, position: int) -> int:
     """For each element of an operand that is read as it is stored."""
-    whole = node.op.picks_along is None and not blocks.is_blocked(node, position)
+    whole = node.op.picks_along is None and not blocks.is_left_as_stored(node, position)
     return 8 if whole and node.inputs[position].dtype.is_float else 0
 
 

@@ -20,6 +20,7 @@ from ...golden.cache import Cache
 from ...golden.interpreter import Held, operands_of, torch_dtype
 from ...runtimes.process import system_limits
 from ..report.verification import Finding
+from . import choices
 from .criterion import PEAK, WORST_LIMIT, Tolerance, norm, share_of_limit
 from .patterns import pattern
 from .rms import RMS_LIMIT
@@ -47,8 +48,13 @@ def explain(
     known: Mapping[str, Held],
     sizes: Mapping[str, int],
     tolerance: Tolerance | None,
+    chosen: Mapping[str, Tensor],
 ) -> Finding:
-    """The finding with its cause, if one fits. `known` holds what the span's nodes read from outside it."""
+    """The finding with its cause, if one fits.
+
+    `known` holds what the span's nodes read from outside it, and `chosen` the candidate's choices.
+    """
+    expected = expected.in_order_of(actual)
     truth = expected.track.truth
     if actual.shape != truth.shape:
         return finding
@@ -59,7 +65,7 @@ def explain(
         shares = share_of_limit(expected, actual, tolerance)
         if not expected.value.dtype.is_float:  # a tie that was broken another way is not part of the failure
             actual = actual.where(shares > 0, truth) if actual.dtype == truth.dtype else actual
-    experiment = _Experiment(expected, actual, span, known, sizes, _weights(expected, shares))
+    experiment = _Experiment(expected, actual, span, known, sizes, _weights(expected, shares), chosen)
     tried = [(node, mistake) for node in span for mistake in replay.mistakes_of(node, sizes) if _fits(node, mistake)]
     settings = _of_the_device(tried)
     if len(tried) * sum(replay.work(node, sizes) for node in span) > WORK_LIMIT and len(span) > 1:
@@ -123,6 +129,7 @@ class _Experiment:
     known: Mapping[str, Held]
     sizes: Mapping[str, int]
     weights: Tensor
+    chosen: Mapping[str, Tensor]
 
     @property
     def yardstick(self) -> float:
@@ -143,15 +150,26 @@ class _Experiment:
                 operands = operands_of(node, known)
                 if shake and not node.op.exact:
                     operands = [
-                        x if blocks.is_blocked(node, position) else shake(x, node.inputs[position].dtype)
+                        x if blocks.is_left_as_stored(node, position) else shake(x, node.inputs[position].dtype)
                         for position, x in enumerate(operands)
                     ]
-                results = replay.apply(node, operands, self.sizes, planted.get(node), exact=True)
+                results = self._apply(node, operands, planted.get(node))
                 live.update(zip((value.name for value in node.outputs), results, strict=True))
         except (GraphcError, RuntimeError):  # torch's complaint about a shape that the mistake changed
             return None
         result = live[self.expected.value.name]
         return result if result.shape == self.actual.shape else None
+
+    def _apply(self, node: Node, operands: Sequence[Held], mistake: Mistake | None) -> list[Held]:
+        """A node keeps the candidate's choices, unless those are what is to be explained."""
+        made = choices.made_by(node)
+        if made is self.expected.value:
+            results = replay.apply(node, operands, self.sizes, mistake, exact=True)
+            return choices.reordered(node.op, results, self.actual)
+        if made and (given := self.chosen.get(made.name)) is not None:
+            instead = mistake.following if mistake else None
+            mistake = Mistake("", "", choices.following(node.op.at(self.sizes), given, len(node.outputs), instead))
+        return replay.apply(node, operands, self.sizes, mistake, exact=True)
 
     def distance(self, result: Held | None, other: Held | None = None) -> float:
         """From the actual values, in the L2 norm. NaN and infinity must be in the same places."""
@@ -159,6 +177,8 @@ class _Experiment:
             return math.inf
         a, b = replay.plain_pair(result, self.actual if other is None else other)
         dtype = self.expected.value.dtype
+        if self.expected.leeway:
+            return self.size((a != b).double())
         if dtype.is_float and not torch.equal(finite := a.to(torch_dtype(dtype)).isfinite(), b.isfinite()):
             return math.inf
         return self.size((a - b).where(finite, 0) if dtype.is_float else a - b)
@@ -172,7 +192,7 @@ class _Experiment:
         result = self.run(dict([candidate]))
         assert result is not None
         if nearest == 0 or self.expected.error is None:
-            return candidate if nearest == 0 else None
+            return candidate if nearest == 0 or self.expected.leeway else None  # the mistake has its own near ties
         size = self.size(replay.plain_pair(result, result)[0])
         sensitivity = self.distance(self.run(dict([candidate]), _shaken), result)
         honest = math.hypot(self.yardstick, size * ROUNDING * self.expected.value.dtype.roundoff)

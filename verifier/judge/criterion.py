@@ -46,7 +46,7 @@ class Tolerance:
 
 
 def judge(expected: Expectation, actual: Held, tolerance: Tolerance | None) -> Finding:
-    finding, truth = _judge(expected, actual, tolerance), expected.track.truth
+    finding, truth = _judge(expected.in_order_of(actual), actual, tolerance), expected.track.truth
     count = len(truth.slots) * truth.shape[2:].numel() if isinstance(truth, Cache) else truth.shape.numel()
     return replace(finding, left_out_share=min(1.0, finding.left_out / count)) if finding.left_out else finding
 
@@ -109,6 +109,8 @@ def _differ(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _accepted(expected: Expectation, actual: Tensor) -> Accepted | None:
+    if expected.leeway:
+        return Accepted(expected.leeway.allows(actual)[..., None], expected.leeway.anything)
     if not (node := expected.node) or not expected.margins or expected.value.dtype.is_float:
         return None
     candidate = Candidate(node.outputs.index(expected.value), actual, list(expected.margins))
@@ -138,7 +140,7 @@ def _judge_whole_numbers(finding: Finding, expected: Expectation, truth: Tensor,
         undecided, hopeless = wrong & accepted.where, accepted.anything
     finding = replace(finding, left_out=int(undecided.sum()))
     if (wrong := wrong & ~undecided).any():
-        how = "differ, where it must be exact"
+        how = "are other choices, and not at a near tie" if expected.leeway else "differ, where it must be exact"
         if given.is_floating_point() and torch.equal(truth[wrong].to(given.dtype), given[wrong]):
             how += f"; {str(given.dtype).removeprefix('torch.')} cannot hold them, so store the tensor as integers"
         return _mismatch(finding, wrong, truth, actual, how)
@@ -263,11 +265,12 @@ def _rows(errors: Tensor, truth: Tensor) -> _Rows:
 
 def share_of_limit(expected: Expectation, actual: Tensor, tolerance: Tolerance | None) -> Tensor:
     """Each element's error over the largest that it may have alone. One that must be exact has 0 or infinity."""
-    truth, dtype = expected.track.truth, expected.value.dtype
+    truth, dtype = expected.in_order_of(actual).track.truth, expected.value.dtype
     assert isinstance(truth, Tensor)
     if not dtype.is_float:
         actual, wrong = _as_whole_numbers(actual)
-        accepted = _accepted(expected, actual) if expected.node and expected.node.op.open_ties else None
+        has_ties = expected.leeway or (expected.node and expected.node.op.open_ties)
+        accepted = _accepted(expected, actual) if has_ties else None
         return torch.where(wrong | (truth != actual) & (~accepted.where if accepted else True), math.inf, 0.0)
     if expected.error is None and tolerance is None:
         truth, actual = truth.to(torch_dtype(dtype)), actual.to(torch_dtype(dtype))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -30,6 +32,10 @@ def pattern(truth: Tensor, actual: Tensor, wrong: Tensor, allowed: float, weight
         return place
     if truth.numel() < 4:
         return None
+    for dtype in (torch.bfloat16, torch.float16):
+        if torch.equal(actual.to(dtype).double(), actual) and equals(truth.to(dtype).double(), math.inf):
+            name = str(dtype).removeprefix("torch.")
+            return "precision", f"it is the golden rounded to {name}, as from a node that runs in half precision"
     factor = 1 + fit(truth)
     if equals(truth * factor, max(1.0, abs(factor))):
         return "factor", f"it is the golden times {factor:.4g}"

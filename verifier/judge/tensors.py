@@ -22,6 +22,7 @@ from ...runtimes.files.lazy import Lazy
 from ...runtimes.tensors import as_tensor
 from ..data.variants import Data, Variant
 from ..report.verification import Finding
+from . import choices
 from .cause import explain
 from .criterion import WORST_LIMIT, Tolerance
 from .error_map import error_map
@@ -61,10 +62,10 @@ class EndToEnd:
     def __init__(self, data: Data, variant: Variant, tick: Tick, *, once: bool = False, tf32: bool = False) -> None:
         """With `once`, the golden runs during the one call of `judge`, and no layer's state is kept after its turn."""
         self._errors = partial(ErrorModel, data.graph, data.operands(variant), variant.sizes, tf32=tf32)
-        errors = self._errors()
+        self._first = errors = self._errors()
         self._keep: Callable[[Iterator[Named]], Iterable[Named]] = iter if once else list
         self._graph, self._order = data.graph, node_order(data.graph)
-        self.variant, self.peaks = variant, errors.peaks
+        self.variant, self.peaks, self._tick = variant, errors.peaks, tick
         self._label, self._names = data.label_of(variant), list(data.graph.results())
         self._expected = self._keep(_expected_results(errors, tick))
         self._has_few_draws = errors.draw_count < MOST_DRAWS
@@ -73,11 +74,29 @@ class EndToEnd:
     def _expected_with_more_draws(self) -> Iterable[Named]:
         return self._keep(_expected_results(self._errors(draw_count=MOST_DRAWS), lambda: None))
 
+    @property
+    def depends_on_choices(self) -> bool:
+        """Whether a candidate's choices would change the verdict: at a near tie, or by their order."""
+        ordered = choices.in_their_order(self._graph)
+        return self._first.met_a_near_tie or any(value.name in ordered for value in self._graph.results().values())
+
+    def _following(self, chosen: Mapping[str, Tensor], draw_count: int | None = None) -> Iterator[Named]:
+        errors = self._errors(chosen=chosen, draw_count=draw_count)
+        if self._keep is not iter or draw_count:
+            return _expected_results(errors, lambda: None)
+        errors.peaks = self.peaks  # this is the golden's one run
+        return _expected_results(errors, self._tick)
+
     def judge(self, tensors: Mapping[str, Held], tolerance: Tolerance | None) -> list[Finding]:
-        """A finding for each output and state tensor that is among the tensors. No other call changes it."""
-        found = self._findings(self._expected, tensors, tensors, tolerance)
+        """A finding for each output and state tensor that is among the tensors. No other call changes it.
+
+        If the tensors hold choices, such as a router's, the golden runs again and follows those that are right.
+        """
+        chosen = choices.among(self._graph, tensors)
+        found = self._findings(self._following(chosen) if chosen else self._expected, tensors, tensors, tolerance)
         if self._has_few_draws and (near := {name for name in found if found[name][1] and is_near(found[name][0])}):
-            found |= self._findings(self._expected_with_more_draws, near, tensors, tolerance)
+            again = self._following(chosen, MOST_DRAWS) if chosen else self._expected_with_more_draws
+            found |= self._findings(again, near, tensors, tolerance)
         findings = [(name, found[name][0]) for name in self._names if name in found]
         findings = [(name, f) for name, f in findings if not (self.variant.scaled and f.status == "inconclusive")]
         return [replace(_ordered(f, self._order), tensor=name, sizes=self._label) for name, f in findings]
@@ -129,6 +148,7 @@ class NodeByNode:
         for value in {value.name: value for node in nodes for value in node.inputs}.values():
             if value.name in self._errors.live and (key := self._key(value, tensors)) == value.name:
                 self._know(value, _read(tensors, key))
+        self._errors.chosen |= choices.among(self._graph, tensors)
         self._errors.will_judge({v.name for node in nodes for v in node.outputs if self._key(v, tensors)})
         for node in nodes:
             self._judge_node(node, tensors)
@@ -163,15 +183,16 @@ class NodeByNode:
             return
         for expected in expectations:
             value, key = expected.value, str(keys[expected.value.name])
-            actual: Held = _read(tensors, key)
+            read: Callable[[str], Held] = partial(_read, tensors)
             if key == rows_name(value.name):
-                actual = _with_rows(operands[node.outputs.index(value)], operands[-1], actual)
+                read = partial(_read_rows, operands[node.outputs.index(value)], operands[-1], tensors)
+            actual = read(key)
             if self.variant.scaled and out_of_range(expected):
                 self._lost.add(value.name)
                 continue
             span = (self._graph.nodes[self._order[name]] for name in expected.track.bridged)
             apart = self._graph.ranks > 1 and disagree_before(span, self._graph.ranks, tensors)
-            copies = _copies(self._graph, key, tensors) if key != rows_name(value.name) else {}
+            copies = {rank: partial(read, own) for rank, own in copies_of(key, self._graph.ranks, tensors).items()}
             judge = partial(judge_on_ranks, self._graph, actual=actual, copies=copies, tolerance=self._tolerance)
             finding, judged = judge(expected, only_first=apart)
             if _gains_from_draws(expected) and self._errors.draw_count < MOST_DRAWS and is_near(finding):
@@ -213,13 +234,14 @@ class NodeByNode:
         if not (found := self._span(expected, live, tensors)):
             return expected
         nodes, known = found
-        graph, tf32 = replace(self._graph, nodes=tuple(nodes)), self._errors.tf32
-        errors = ErrorModel(graph, known, self.variant.sizes, draw_count=MOST_DRAWS, tf32=tf32)
+        graph, tf32, chosen = replace(self._graph, nodes=tuple(nodes)), self._errors.tf32, self._errors.chosen
+        errors = ErrorModel(graph, known, self.variant.sizes, draw_count=MOST_DRAWS, tf32=tf32, chosen=chosen)
         errors.will_judge([expected.value.name])
         for node in nodes:
-            judged = [value is expected.value for value in node.outputs]
+            judged = [value is expected.value or value.name in chosen for value in node.outputs]
             for measured in errors.step(node, judged, judged):
-                return measured
+                if measured.value is expected.value:
+                    return measured
             for value in (value for value in node.outputs if value.name in tensors):
                 errors.know(value.name, _read_as(tensors, value.name, value))
         return expected
@@ -235,14 +257,16 @@ class NodeByNode:
         if not (found := self._span(expected, live, tensors)):
             return finding
         self._explained += 1
-        return explain(finding, expected, actual, *found, self.variant.sizes, self._tolerance)
+        return explain(finding, expected, actual, *found, self.variant.sizes, self._tolerance, self._errors.chosen)
 
     def _know(self, value: Value, actual: Held) -> None:
         self._lost.discard(value.name)
         self._errors.know(value.name, actual if isinstance(actual, Cache) else actual.to(torch_dtype(value.dtype)))
 
 
-def _with_rows(before: Held, slots: Held, rows: Held) -> Cache:
+def _read_rows(before: Held, slots: Held, tensors: Mapping[str, Held], name: str) -> Cache:
+    """The cache, with the rows of that name written to it."""
+    rows = _read(tensors, name)
     assert isinstance(slots, Tensor) and isinstance(rows, Tensor)
     return (before if isinstance(before, Cache) else Cache(before)).write(slots[slots >= 0], rows[slots >= 0])
 

@@ -16,15 +16,15 @@ import torch
 from torch import Tensor
 
 from ...compiler import dims
-from ...compiler.dtypes import F16, F32, I64, DType
+from ...compiler.dtypes import F16, F32, F64, I64, DType
 from ...compiler.errors import GraphcError
 from ...compiler.ir import Graph, Node, Value
-from ...compiler.ops.contract.tensors import ROUNDING, Noise, Torch, as_argument, per_output
+from ...compiler.ops.contract.tensors import ROUNDING, Leeway, Noise, Torch, as_argument, per_output
 from ...golden import blocks
 from ...golden.cache import Cache
 from ...golden.interpreter import Held, Live, dense, evaluate, literal_tensor, precision_of, prepare, torch_dtype
 from ...golden.partial_sums import DividedProduct
-from . import spread
+from . import choices, spread
 from .spread import Track, measured_error
 
 MARGIN = 6
@@ -52,6 +52,17 @@ class Expectation:
     """With `operands`, kept for a node that decides."""
     flushed: Held | None = None
     """The result of a kernel that reads the subnormal numbers in inputs and weights as zero, if there are any."""
+    leeway: Leeway | None = field(default=None, repr=False)
+    """If its rows are sets of choices: those that are right."""
+
+    def in_order_of(self, actual: Held) -> Expectation:
+        """The order of a set is free, so the truth takes that of the candidate."""
+        truth = self.track.truth
+        if self.leeway is None or actual.shape != truth.shape:
+            return self
+        assert isinstance(truth, Tensor) and isinstance(actual, Tensor)
+        ordered = truth.gather(-1, choices.order_like(truth, actual.long()))
+        return replace(self, track=replace(self.track, truth=ordered))
 
 
 class ErrorModel:
@@ -65,8 +76,12 @@ class ErrorModel:
         *,
         draw_count: int | None = None,
         tf32: bool = False,
+        chosen: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """With `tf32`, a float32 product may shorten its factors to TF32."""
+        """With `tf32`, a float32 product may shorten its factors to TF32. `chosen` holds a candidate's choices."""
+        self.chosen = dict(chosen or {})
+        self.met_a_near_tie = False
+        """A set of choices could have been another."""
         self.graph, self.tensors, self.sizes, self.tf32 = graph, tensors, sizes, tf32
         self.live = Live[Track](graph.nodes)
         self.peaks: dict[str, float] = {}
@@ -93,18 +108,19 @@ class ErrorModel:
         tracks = [self.track(value) for value in node.inputs]
         self.live.release(node)
         operands = prepare(node, [track.truth for track in tracks], torch.float64)
-        truths = evaluate(node, operands, self.sizes, torch.float64)
-        uncertain = any(track.draws for track in tracks)
+        decision = self._decide(node, tracks, operands, judged)
+        truths = evaluate(node, operands, self.sizes, torch.float64, decision.truth if decision else None)
+        uncertain = any(track.draws for track in tracks) or bool(decision and decision.is_open)
         bridged = frozenset({node.name}).union(*(track.bridged for track in tracks))
         kernel_errors = self._kernel_errors(node, operands, truths, self._noise(node, tracks))
         flushed = None
         if uncertain or node.op.open_ties:
-            draws = self._redo(node, tracks, truths)
+            draws = self._redo(node, tracks, truths, decision)
         else:
             if changed := self._flushed_operands(node, operands):
                 flushed = evaluate(node, changed, self.sizes, torch.float64)
             draws = [(index % 2 and flushed) or truths for index in range(self.draw_count)]
-        margins = self._flip_close_calls(node, tracks, operands, truths, draws)
+        margins = [] if decision else self._flip_close_calls(node, tracks, operands, truths, draws)
         followed = any(value.name in self._with_spread for value in node.outputs)
         carried = self._carried(node, tracks, operands, truths, draws) if uncertain and followed else None
         leaky = self._leaky(node, tracks, operands)
@@ -112,15 +128,16 @@ class ErrorModel:
         for position, (value, truth, of_kernel) in enumerate(zip(node.outputs, truths, kernel_errors, strict=True)):
             own = [draw[position] for draw in draws] if uncertain or not node.op.exact else []
             error, smooth = None, carried[position] if carried else None
-            if isinstance(truth, Tensor) and value.dtype.is_float and not node.op.exact:
-                self.peaks[value.name], holds_mask = _peak(truth, value.dtype)
+            computed = truth if isinstance(truth, Tensor) else None if of_kernel is None else truth.rows
+            if computed is not None and value.dtype.is_float and not node.op.exact:
+                self.peaks[value.name], holds_mask = _peak(computed, value.dtype)
                 is_large = holds_mask or self.peaks[value.name] > value.dtype.largest / 2
                 carried_on = uncertain or not known_after[position]
                 honest = functools.partial(self._honest, node, value.dtype, of_kernel, is_large)
                 own = [honest(draw, index) for index, draw in enumerate(own) if carried_on]
-                error = _local_error(truth, of_kernel, value.dtype) if judged[position] or followed else None
+                error = _local_error(computed, of_kernel, value.dtype) if judged[position] or followed else None
                 if error is not None and followed and carried_on:
-                    added = _with_subnormal_rounding(error, truth) if value.dtype is F16 else error
+                    added = _with_subnormal_rounding(error, computed) if value.dtype is F16 else error
                     smooth = added if smooth is None else torch.hypot(smooth, added)
             elif not uncertain:  # only a close call makes a whole number uncertain
                 is_open = margins and not value.dtype.is_float and _differ(draws[-1][position], truth)
@@ -132,9 +149,23 @@ class ErrorModel:
                     error = measured_error(track)
                 shown = track if uncertain or not value.dtype.is_float else replace(track, draws=())
                 other = flushed[position] if flushed else None
+                if decision and position == node.op.choices:
+                    yield Expectation(value, node, Track(decision.own, (), bridged), leeway=decision.leeway)
+                    continue
                 yield Expectation(
                     value, node, replace(shown, spread=None), error, operands if margins else (), margins, other
                 )
+
+    def _decide(
+        self, node: Node, tracks: Sequence[Track], operands: Sequence[Held], judged: Sequence[bool]
+    ) -> choices.Decision | None:
+        if (position := node.op.choices) is None:
+            return None
+        margins = [_margin(track, value.dtype) for track, value in zip(tracks, node.inputs, strict=True)]
+        op, given = node.op.at(self.sizes), self.chosen.get(node.outputs[position].name)
+        decision = choices.Decision.of(node, op, operands, margins, given, is_judged=judged[position])
+        self.met_a_near_tie |= decision.is_open
+        return decision
 
     def _noise(self, node: Node, tracks: Sequence[Track]) -> list[Noise]:
         """For each output. The draws of an operand hold its rounding already, and a known operand does not."""
@@ -150,7 +181,7 @@ class ErrorModel:
         dtypes, found = [value.dtype for value in node.outputs], None
         if not node.op.exact and any(dtype.is_float for dtype in dtypes):
             op, noise = node.op.at(self.sizes), as_argument(noises)
-            own: Callable[..., Any] = (DividedProduct(op, node.divided) if node.divided else op).kernel_error
+            own: Callable[..., Any] = (DividedProduct.of(node, op) if node.divided else op).kernel_error
             found = blocks.apply(node, operands, lambda torch, *rest: own(torch, noise, *rest), as_argument(truths))
         pairs = zip(per_output(found, len(dtypes)), dtypes, strict=True)
         return [None if e is None else e.to(torch_dtype(dtype.wide)).nan_to_num_(0, 0, 0) for e, dtype in pairs]
@@ -164,7 +195,8 @@ class ErrorModel:
             reach = self._kernel_errors(node, spread.as_terms(node, tracks, operands, self.sizes), truths, probes)
             if reach[0] is not None:
                 tracks = [Track(truth, [draw[position] for draw in draws]) for position, truth in enumerate(truths)]
-                return [spread.of_mixed(*each) for each in zip(node.outputs, tracks, reach, strict=True)]
+                each = zip(node.outputs, tracks, reach, strict=True)
+                return [spread.of_mixed(y, track, r) if y.dtype.is_float else None for y, track, r in each]
         return spread.by_displacement(node, tracks, truths, self.sizes, self._normal)
 
     def _flushed_operands(self, node: Node, operands: Sequence[Held]) -> list[Held] | None:
@@ -175,6 +207,7 @@ class ErrorModel:
         changed = list(operands)
         for position, (value, x) in enumerate(zip(node.inputs, operands, strict=True)):
             is_weight = self.draw_count == MOST_DRAWS and value.name in self.graph.weights
+            is_weight &= position not in node.op.read_in_part or blocks.elements(value) <= blocks.LARGE
             is_read = (is_weight or value.name in self.graph.inputs) and not node.op.exact and not node.op.decides
             if is_read and value.dtype is F16 and isinstance(x, Tensor) and not torch.equal(flushed := _flush(x), x):
                 changed[position] = flushed
@@ -193,17 +226,21 @@ class ErrorModel:
         except GraphcError:  # the NaN made an index that is out of range
             return None
 
-    def _redo(self, node: Node, tracks: Sequence[Track], truths: list[Held]) -> list[list[Held]]:
+    def _redo(
+        self, node: Node, tracks: Sequence[Track], truths: list[Held], decision: choices.Decision | None
+    ) -> list[list[Held]]:
         """The node's outputs from each draw of its operands. Each draw breaks open ties in its own way."""
 
         def by_chance(torch: Torch, x: Tensor, *rest: Held) -> Any:
             return node.op.at(self.sizes).breaking_ties(torch, self._normal(x.shape), x, *rest)
 
-        precision, instead = precision_of(node), by_chance if node.op.open_ties else None
+        precision = precision_of(node)
+        instead: Callable[..., Any] | None = by_chance if node.op.open_ties else None
         known = prepare(node, [track.draws[0] if track.draws else track.truth for track in tracks], precision)
         draws, either = [], (known, (self.draw_count > 1 and self._flushed_operands(node, known)) or known)
         for index in range(self.draw_count):
             given = [t.draws[index] if t.draws else k for t, k in zip(tracks, either[index % 2], strict=True)]
+            instead = decision.draw(contrary=index >= self.draw_count // 2) if decision else instead
             try:
                 draws.append(evaluate(node, prepare(node, given, precision), self.sizes, precision, instead))
             except GraphcError:  # a flipped decision made an index that is out of range
@@ -228,12 +265,15 @@ class ErrorModel:
 
     def _honest(
         self, node: Node, dtype: DType, of_kernel: Tensor | None, is_large: bool, result: Held, index: int
-    ) -> Tensor:
+    ) -> Held:
         """A result as an honest kernel might give it. The first draw rounds as is; the others, as if by chance.
 
         If TF32 is allowed, every second draw is that of a device which truncates.
         """
-        assert isinstance(result, Tensor)
+        if isinstance(result, Cache):
+            if result.rows is None or of_kernel is None or result.rows.shape != of_kernel.shape:
+                return result  # a flipped decision changed the slots
+            return replace(result, rows=dense(self._honest(node, dtype, of_kernel, is_large, result.rows, index), F64))
         exact = result
         stored, precision = torch_dtype(dtype), torch_dtype(dtype.wide)
         if index:
@@ -311,6 +351,7 @@ def _with_subnormal_rounding(error: Tensor, truth: Tensor) -> Tensor:
 
 def _flush(x: Tensor) -> Tensor:
     """With zeros for the numbers that are subnormal in float16."""
+    x = x.float() if x.dtype == torch.float16 else x
     return torch.nn.functional.hardshrink(x, F16.smallest_normal * (1 - F16.roundoff))
 
 

@@ -24,6 +24,8 @@ class Mistake:
     """It adds roundings to this dtype, which two kernels would not make alike."""
     of_device: bool = False
     """It is a setting of a device, such as TF32, so every node that can make it does."""
+    following: Callable[..., Any] | None = None
+    """In place of the `following` of an op with `choices`, if the mistake changes the other outputs."""
 
 
 def overflowed(x: Any, dtype: Any) -> Any:

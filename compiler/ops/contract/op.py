@@ -16,11 +16,11 @@ from .cases import Case
 from .division import Division
 from .mistakes import Mistake
 from .roles import BIAS, Factor, Role
-from .tensors import Accepted, Array, Candidate, Noise, Numpy, Outputs, PerOutput, Tensor, Torch
+from .tensors import Accepted, Array, Candidate, Leeway, Noise, Numpy, Outputs, PerOutput, Tensor, Torch
 
 
 class Product(NamedTuple):
-    """Each element of the result is a sum of products of the first two operands. A third operand is a bias."""
+    """Each element of the result is a sum of products of the first two operands, and perhaps a bias."""
 
     terms: Size
     summed_axes: tuple[int, int] | None = None
@@ -29,6 +29,8 @@ class Product(NamedTuple):
     """If the second factor is a matrix: its axis that becomes the last axis of the result."""
     bias_axis: int = -1
     """The axis of the result that the bias runs along."""
+    bias_operand: int = 2
+    """The position of the bias, which is last. An operand between it and the factors says which rows are multiplied."""
 
 
 class Builder(Protocol):
@@ -80,6 +82,7 @@ if TYPE_CHECKING:
         close_call: ClassVar[Method[Torch, _Results, Sequence[Tensor], Tensor, PerOutput[Tensor]]]
         breaking_ties: ClassVar[Method[Torch, Tensor, Tensor, PerOutput[Tensor]]]
         accepts: ClassVar[Method[Torch, Candidate, Tensor, Accepted | None]]
+        leeway: ClassVar[Method[Torch, Noise, Sequence[Tensor], Tensor, Leeway]]
         following: ClassVar[Method[Torch, _Results, Tensor, PerOutput[Tensor]]]
         mistakes: ClassVar[Method[TensorType, Iterable[Mistake]]]
         cancelling_terms: ClassVar[Method[Tensor, Tensor, Outputs]]
@@ -146,8 +149,17 @@ class Op(_Signatures):
     """A backend may give a result that shares the storage of the first operand."""
     caches: ClassVar[tuple[int, ...]] = ()
     """The operands that are paged caches. `compute` gets them as `golden.cache.Cache`."""
+    read_in_part: ClassVar[tuple[int, ...]] = ()
+    """The operands that `compute` gets as they are stored. It widens only the parts that it reads."""
     overwritten: ClassVar[tuple[int, ...]] = ()
-    """For each output, the operand whose storage it takes over. A write to caches has its slots as the last operand."""
+    """For each of the last outputs, the operand whose storage it takes over."""
+    way_out: ClassVar[str] = ""
+    """For an op that does not decompose: what to do on a target that has no rule for it."""
+
+    @property
+    def moves_rows(self) -> bool:
+        """It only copies a row for each token into its caches. Its slots are the last operand."""
+        return self.exact and bool(self.overwritten)
 
     def compute(self, torch: Torch, /, *tensors: Any, **_: Any) -> PerOutput[Tensor]:
         """The meaning, in torch, for the golden alone. Floats come in float64 or float32."""
@@ -182,6 +194,12 @@ class Op(_Signatures):
     """The work for one element of the result, where an elementwise op has 1. A product's follows from its terms."""
     open_ties: ClassVar[bool] = False
     """Kernels break ties in different ways, so even integer operands can be a close call."""
+    choices: ClassVar[int | None] = None
+    """For an op that `decides`: the output whose rows are sets of choices, each in any order.
+
+    The other outputs have an entry for each choice, in the same order. Such an op defines `leeway` and `following`, and
+    not `close_call` or `accepts`. The verifier follows a candidate's choices through the later nodes.
+    """
     mixes: ClassVar[bool] = False
     """Each element of the result adds up the errors of several elements of an operand.
 
@@ -220,6 +238,10 @@ class Op(_Signatures):
         By default, any value is accepted where an honest run differs from the golden.
         """
         return None
+
+    def leeway(self, torch: Torch, noise: Noise, margins: Sequence[Tensor], /, *tensors: Any, **_: Any) -> Leeway:
+        """For an op with `choices`: those that a kernel with this noise could make, if its operands are off so far."""
+        raise NotImplementedError
 
     def following(self, torch: Torch, y: Any, /, *tensors: Any, **_: Any) -> Any:
         """For an op that `decides`: `compute`, with the choices that gave the results `y`. Gradients follow them."""
@@ -265,7 +287,7 @@ class Op(_Signatures):
     def roles(self, *types: Any, **_: Any) -> Mapping[int, Role]:
         """What the op expects of its operands, by position."""
         product = self.as_product(*types)
-        return {0: Factor(product.terms), 1: Factor(product.terms), 2: BIAS} if product else {}
+        return {0: Factor(product.terms), 1: Factor(product.terms), product.bias_operand: BIAS} if product else {}
 
     def carried(self, output: int, count: int) -> Iterable[int]:
         """Which of `count` operands must meet a role that is asked of that output."""
@@ -280,6 +302,9 @@ class Op(_Signatures):
     never_gathers: ClassVar[bool] = False
     """A sharding that it cannot carry is an error. Gathering would repeat a layer's attention on every rank."""
 
+    takes_partial_sums: ClassVar[bool] = False
+    """It is linear in its first operand and makes it smaller, so ranks add up its results and not that operand."""
+
     def divisions(self, *types: Any, **_: Any) -> Iterable[Division]:
         """The ways in which each rank can run it on its own slices, the best first. With none, it runs whole."""
         return ()
@@ -293,8 +318,8 @@ class Op(_Signatures):
         """
         return next((division for division in self.divisions(*types) if division.inputs[position] == axis), None)
 
-    def on_one_rank(self, ranks: int, axis: int | None, outputs: Sequence[TensorType]) -> Op:
-        """The op with one rank's sizes in its attributes. The first operand is sharded along `axis`."""
+    def on_one_rank(self, own: Division, outputs: Sequence[TensorType]) -> Op:
+        """The op with one rank's sizes in its attributes. `own` has that rank's `units` and `edges`."""
         return self
 
     # Not to be overridden

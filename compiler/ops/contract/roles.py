@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...dims import Size
 
@@ -72,6 +72,13 @@ class Index(Role):
 
 
 @dataclass(frozen=True)
+class Choices(Role):
+    """Numbers from 0 up to, but without, this count. The samples in one row differ, as a token's experts do."""
+
+    count: Size
+
+
+@dataclass(frozen=True)
 class Lengths(Role):
     """Sequence lengths with this sum."""
 
@@ -84,6 +91,8 @@ class Slots(Role):
 
     blocks: Size
     block_size: Size
+    apart: bool = field(default=False, compare=False)
+    """The sequences that the node's `Lengths` give must not share a block."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ The compiler imports no framework. The golden hands in torch, and the constant f
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
@@ -76,6 +77,17 @@ class Candidate(NamedTuple):
     values: Tensor
     margins: list[Tensor]
     """For each operand, how far the kernel's own copy of it may be from the golden's."""
+
+
+class Leeway(NamedTuple):
+    """Which sets of choices a right kernel could make."""
+
+    allows: Callable[[Tensor], Tensor]
+    """True for each row of such a tensor of choices that is one of them."""
+    rival: Tensor
+    """For each row, the allowed set that is least like the golden's."""
+    anything: bool = False
+    """The margins are so wide that any set is allowed."""
 
 
 class Accepted(NamedTuple):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 
 from ... import dims
 from ...dims import Size
@@ -10,13 +12,16 @@ from ...dtypes import I32
 from ...values import TensorType, Value
 from ..contract.cases import Case, Rejects
 from ..contract.checks import expect, expect_float, expect_index, expect_layout, expect_shape, fixed
-from ..contract.op import Builder, Op
-from ..contract.tensors import Tensor, Torch
+from ..contract.division import Division
+from ..contract.mistakes import Mistake
+from ..contract.op import Builder, Op, Product
+from ..contract.roles import Around, Choices, Role
+from ..contract.tensors import Noise, Tensor, Torch
 from ..creation import Arange
 from ..elementwise.arithmetic import Add, Div, Minimum, Mul, Sub
 from ..elementwise.logic import Equal, LessEqual
 from ..indexing import Gather, TakeAlong
-from ..products import Matmul
+from ..products import Linear, Matmul
 from ..reductions import Argmax, Cumsum, Sum
 
 
@@ -27,6 +32,7 @@ class ExpertLinear(Op):
     """
 
     name, operands, mixes, linear_in = "expert_linear", ("x", "weight", "ids", "bias?"), True, (0,)
+    read_in_part = (1,)
     cases = (
         Case("[n, 32]", "weight [4, 48, 32]", "int64[n, 2]"),
         Case("[n, 3, 16]", "weight [24, 32, 16]", "int32[n, 3]", "weight [24, 32]"),
@@ -48,10 +54,15 @@ class ExpertLinear(Op):
         return x.with_shape(tokens, k, rows)
 
     def compute(self, torch: Torch, x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = x.new_zeros((*ids.shape, weight.shape[1]))
+        return _each_expert(Linear().compute, torch, x, weight, ids, bias)
+
+    def kernel_error(
+        self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        error = torch.zeros_like(y)
         for places, operands in _by_expert(x, weight, ids, bias):
-            y[places] = torch.nn.functional.linear(*operands)
-        return y
+            error[places] = Linear().kernel_error(torch, noise, y[places], *operands)
+        return error
 
     def decompose(self, b: Builder, x: Value, weight: Value, ids: Value, bias: Value | None = None) -> Value:
         """The choices are sorted by expert into tiles of one size, and each tile is multiplied by its expert's matrix.
@@ -67,6 +78,43 @@ class ExpertLinear(Op):
         products = b(Matmul(), b.widen(b(Gather(), weight, owners)), b.transpose(b.widen(tiles), 0, 2, 1))
         y = b(Gather(), b.reshape(b.transpose(products, 0, 2, 1), choices.type.numel, rows), places)
         return b.cast(y if bias is None else b(Add(), y, b.widen(b(Gather(), bias, ids))), x.dtype)
+
+    def as_product(self, x: TensorType, *_: TensorType) -> Product:
+        return Product(x.shape[-1], (-1, -1), bias_operand=3)
+
+    def roles(self, *types: TensorType) -> Mapping[int, Role]:
+        return {**super().roles(*types), 2: Choices(types[1].shape[0])}
+
+    def mistakes(self, x: TensorType, weight: TensorType, ids: TensorType, *bias: TensorType) -> Iterator[Mistake]:
+        def by_other_ids(says: str, change: Callable[[Tensor], Tensor]) -> Mistake:
+            return self.with_operands("expert", says, lambda x, w, ids, *bias: (x, w, change(ids) % len(w), *bias))
+
+        for mistake in Linear().mistakes(x, *(each.with_shape(*each.shape[1:]) for each in (weight, *bias))):
+            yield replace(mistake, compute=partial(_each_expert, mistake.compute))
+        yield by_other_ids("the wrong expert: each id one too high", lambda ids: ids + 1)
+        yield by_other_ids("the wrong expert: each id one too low", lambda ids: ids - 1)
+        yield by_other_ids("expert 0 for every token", lambda ids: ids * 0)
+        if ids.shape[1] != 1:
+            yield by_other_ids("a token's first expert for all its choices", lambda ids: ids[:, :1].expand_as(ids))
+            yield by_other_ids("a token's experts in ascending order, not that of ids", lambda ids: ids.sort().values)
+            yield by_other_ids("the ids read as [k, T]", lambda ids: ids.reshape(ids.shape[::-1]).T)
+        if bias:
+            says = "the bias of expert 0 for every expert"
+            yield self.with_operands("bias", says, lambda x, w, ids, bias: (x, w, ids, bias[:1].expand_as(bias)))
+
+    def divisions(self, x: TensorType, *others: TensorType) -> Iterator[Division]:
+        count = 1 + len(others)
+        yield Division((None, 1, None, 1)[:count], (2,))
+        yield Division((x.rank - 1, 2, None, None)[:count], (None,), summed=True)
+
+
+def _each_expert(
+    linear: Callable[..., Tensor], torch: Torch, x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    y = x.new_zeros((*ids.shape, weight.shape[1]))
+    for places, operands in _by_expert(x, weight, ids, bias):
+        y[places] = linear(torch, *operands).to(y.dtype)
+    return y
 
 
 def _by_expert(
@@ -122,6 +170,7 @@ class ExpertSum(Op):
     """The sum of `y` `[T, k, N]` over each token's choices, with the `weights` `[T, k]`."""
 
     name, operands, mixes, linear_in = "expert_sum", ("y", "weights"), True, (0,)
+    takes_partial_sums = True
     cases = (
         Case("[n, 4, 32]", "[n, 4]"),
         Rejects("[n, 2, 8]", "[n, 3]", error="must be [n, 2]"),
@@ -137,6 +186,34 @@ class ExpertSum(Op):
     def compute(self, torch: Torch, y: Tensor, weights: Tensor) -> Tensor:
         return (y * weights[..., None]).sum(1)
 
+    def kernel_error(self, torch: Torch, noise: Noise, result: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+        """A kernel may round each term, and the running total after each but the last."""
+        terms, k = (y * weights[..., None]).square_().sum(1).sqrt_(), y.shape[1]
+        totals = torch.maximum(terms, result.abs()) * (noise.of_sum(k) + noise.store * (max(k - 2, 0) / 2) ** 0.5)
+        return torch.hypot(totals, terms * (noise.store**2 * (k > 1) + noise.operand**2) ** 0.5)
+
     def decompose(self, b: Builder, y: Value, weights: Value) -> Value:
         terms = b(Mul(), b.widen(y), b.reshape(b.widen(weights), *weights.shape, 1))
         return b.cast(b(Sum(axes=(1,)), terms), y.dtype)
+
+    def roles(self, y: TensorType, weights: TensorType) -> Mapping[int, Role]:
+        return {1: Around(0.5, 0.2)}
+
+    def magnitude(self, y: float, weights: float) -> float:
+        return y * weights
+
+    def mistakes(self, y: TensorType, weights: TensorType) -> Iterator[Mistake]:
+        def weighted(says: str, change: Callable[[Tensor], Tensor]) -> Mistake:
+            return self.with_operands("weights", says, lambda y, weights: (y, change(weights)))
+
+        yield weighted("the weights left out", lambda w: w.new_ones(w.shape))
+        yield weighted("the weights applied twice", lambda w: w.square())
+        if y.shape[1] != 1:
+            yield weighted("the mean of the experts, without their weights", lambda w: w * 0 + 1 / w.shape[1])
+            yield weighted("the weights in reverse order", lambda w: w.flip(1))
+            yield self.with_operands("tail", "a token's last expert left out", lambda y, w: (y[:, :-1], w[:, :-1]))
+            says = "a token's last expert alone: each overwrites the one before"
+            yield self.with_operands("tail", says, lambda y, w: (y[:, -1:], w[:, -1:]))
+
+    def divisions(self, y: TensorType, weights: TensorType) -> Iterator[Division]:
+        yield Division((2, None), (1,))
