@@ -87,6 +87,11 @@ class Node:
     def input_types(self) -> tuple[TensorType, ...]:
         return tuple(value.type for value in self.inputs)
 
+    @property
+    def in_place(self) -> tuple[Value, ...]:
+        """The outputs that take over the storage of the operands `op.overwritten`."""
+        return self.outputs[len(self.outputs) - len(self.op.overwritten) :]
+
     def __str__(self) -> str:
         return f"{self.op.name} '{self.name}'"
 

@@ -31,9 +31,11 @@ from .spatial.convolutions import Conv1d, ConvTranspose2d
 from .spatial.resampling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, Resize
 from .spatial.windows import AvgPool2d, Conv2d, MaxPool2d
 from .transformer.attention import Attention, Sdpa
+from .transformer.delta_rule import GatedDeltaRule
 from .transformer.experts import ExpertLinear, ExpertSum
 from .transformer.latent import LatentAttention, LatentWrite
 from .transformer.paged import CacheWrite, ExtendAttention, PagedAttention
+from .transformer.recurrent import CausalConv
 from .transformer.rope import Rope
 from .transformer.routing import Route
 
@@ -51,6 +53,7 @@ __all__ = [
     "BatchNorm",
     "CacheWrite",
     "Cast",
+    "CausalConv",
     "Ceil",
     "Clip",
     "Concat",
@@ -71,6 +74,7 @@ __all__ = [
     "ExtendAttention",
     "Flatten",
     "Floor",
+    "GatedDeltaRule",
     "Gather",
     "Gelu",
     "Greater",

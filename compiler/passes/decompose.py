@@ -25,7 +25,8 @@ def decompose_where(wanted: Callable[[Node], bool], target: str = "the target") 
             return None
         results: Values | None = node.op.decompose(b, *node.inputs)
         if results is None:
-            raise UnsupportedError(f"{node}: {target} has no {node.op.name}", node.span)
+            way_out = node.op.way_out and f"; {node.op.way_out}"
+            raise UnsupportedError(f"{node}: {target} has no {node.op.name}{way_out}", node.span)
         return results
 
     def decompose_special_cases(graph: Graph) -> Graph:

@@ -41,7 +41,7 @@ def expose(graph: Graph, names: Collection[str]) -> Graph:
         for value in node.outputs:
             if value.name in wanted:
                 outputs[value.name] = value
-            if node.op.overwritten and rows_name(value.name) in wanted:
+            if node.op.moves_rows and rows_name(value.name) in wanted:
                 b = Builder(node, taken)
                 outputs[rows_name(value.name)] = b(Gather(), b.reshape(value, -1, *value.shape[2:]), node.inputs[-1])
                 nodes += b.nodes

@@ -13,7 +13,7 @@ from ..ops.internal import Assign, Copy
 def write_state_in_place(graph: Graph) -> Graph:
     """After this pass every version of a state tensor may live in that tensor's own storage.
 
-    Only `cache_write` and `assign` write state, and each overwrites the operand that its output stands for. Whatever
+    Only ops that have `overwritten` write state, each in the operand that its output stands for. Whatever
     must outlast such a write is copied first, and no output shares storage with state, a weight or a constant.
     """
     return _copy_what_outlives(_make_writes_explicit(graph))
@@ -27,7 +27,7 @@ def _make_writes_explicit(graph: Graph) -> Graph:
         if not targets and not any(value.state for value in node.outputs):
             return None
         inputs, direct = list(node.inputs), set()
-        for position, output in zip(targets, node.outputs, strict=False):
+        for position, output in zip(targets, node.in_place, strict=True):
             if output.state and inputs[position].name == latest[output.state].name:
                 direct.add(output.name)
             else:

@@ -73,7 +73,7 @@ class _Rewriter:
             new = held = self._as_held(old)
             dtype = self.plan.given(node, old)
             if dtype is not held.dtype:  # the writers of a state tensor differ
-                if node.op.overwritten:
+                if old in node.in_place:
                     way_out = "give the same precision to every node that writes it"
                     raise GraphcError(f"it would run in {dtype}, but '{old.state}' stays {held.dtype}; {way_out}")
                 new = self._new_value(f"{old.name}.{dtype}", old, dtype)

@@ -149,7 +149,7 @@ def _factors(graph: Graph, factor: float) -> dict[str, float]:
     """What sets the size of the activations: inputs, state that is read, tables, gains and biases, but no matrix."""
     usages, factors = analyse(graph), {}
     tables = {node.inputs[0].name for node in graph.nodes if is_lookup(node)}
-    read = {v.state for node in graph.nodes if not node.op.overwritten for v in node.inputs}
+    read = {v.state for node in graph.nodes if not node.op.moves_rows for v in node.inputs}
     for name, declaration in graph.declarations().items():
         usage, fixed = usages[name], declaration.init and declaration.init.kind in ("values", "padding_mask")
         if not declaration.type.dtype.is_float or declaration.tied_to or fixed or name in graph.state.keys() - read:

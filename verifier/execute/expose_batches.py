@@ -28,7 +28,7 @@ def windows(graph: Graph, sizes: Mapping[str, int]) -> Iterator[Window]:
 
     def exposure(node: Node, position: int, value: Value) -> tuple[str, int]:
         size = value.type.nbytes(sizes)
-        if node.op.overwritten and size > WHOLE_CACHE_BYTES:
+        if node.op.moves_rows and size > WHOLE_CACHE_BYTES:
             return rows_name(value.name), node.inputs[position].type.nbytes(sizes)
         return value.name, size
 

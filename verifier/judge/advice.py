@@ -138,7 +138,7 @@ def _stretches(nodes: Sequence[Node], sizes: Mapping[str, int], memory: int) -> 
         waiting.release(node)
         for value in node.outputs:
             # A written cache is not widened, but holds on to the whole of what it was before.
-            size = value.type.nbytes(sizes) * (1 if node.op.overwritten else 2)
+            size = value.type.nbytes(sizes) * (1 if value in node.in_place else 2)
             total += size
             waiting.keep(value.name, size)
     return stretches

@@ -15,13 +15,14 @@ class Case:
     An operand is a number, or `[weight|state] [DTYPE][SHAPE]`. A shape may use the free dims `n` and `b`.
     """
 
-    def __init__(self, *operands: str | Scalar, outputs: int = 1, **attributes: Any) -> None:
+    def __init__(self, *operands: str | Scalar, outputs: int = 1, writes: bool = False, **attributes: Any) -> None:
         self.operands = operands
+        self.writes = writes
         self.outputs = outputs
         self.attributes = attributes
 
     def spec(self, op: str) -> dict[str, Any]:
-        """A spec of one node. Operands that are state are written back."""
+        """A spec of one node. Operands that are state are written back, with `writes` or if it has no other output."""
         sections: dict[str, dict[str, Any]] = {"inputs": {}, "weights": {}, "state": {}}
         operands: list[str | Scalar] = []
         for position, operand in enumerate(self.operands):
@@ -35,7 +36,8 @@ class Case:
                 }
             operands.append(operand)
         outputs = [f"y{position}" for position in range(self.outputs)]
-        node = {"op": op, "in": operands, "out": outputs or list(sections["state"]), **self.attributes}
+        written = list(sections["state"]) if self.writes or not outputs else []
+        node = {"op": op, "in": operands, "out": outputs + written, **self.attributes}
         return {"graphc": 1, "name": f"{op}_case", "dims": CASE_DIMS, **sections, "nodes": [node], "outputs": outputs}
 
     def __str__(self) -> str:
