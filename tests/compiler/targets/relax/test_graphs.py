@@ -81,3 +81,49 @@ def test_memory_does_not_grow_with_each_new_size(accumulator):
     for step in range(40):
         accumulator(x=x[step * 1024 :], ids=[0, 1])
     assert process.memory_info().rss - before < 15 * x.nbytes
+
+
+def latent_experts(is_decode):
+    """Latent attention and a block of experts. A prompt has `seq_len`, and a decode step has not."""
+    lengths = ["block_tables", "context_lens", *([] if is_decode else ["seq_len"])]
+    nodes = [
+        node("latent_write", ["row", "cache", "slots"], "cache"),
+        node("latent_attention", ["q", "cache", *lengths], "mixed", value_size=8),
+        node("reshape", "mixed", "x", shape=["n", 24]),
+        node("linear", ["x", "router"], "logits"),
+        node("route", "logits", ["shares", "ids"], k=2),
+        node("expert_linear", ["x", "experts", "ids"], "each"),
+        node("expert_sum", ["each", "shares"], "y"),
+    ]
+    indices = {"slots": ["n"], "block_tables": [1, 3], **{name: [1] for name in lengths[1:]}}
+    inputs = {name: {"shape": shape, "dtype": "int32"} for name, shape in indices.items()}
+    return spec(
+        nodes,
+        dims={} if is_decode else {"n": 6},
+        params={"n": 1} if is_decode else {},
+        inputs={"q": ["n", 3, 12], "row": ["n", 1, 12], **inputs},
+        weights={"router": [5, 24], "experts": [5, 10, 24]},
+        state={"cache": [3, 4, 1, 12]},
+    )
+
+
+@pytest.mark.slow
+def test_a_decode_model_shares_the_latent_cache_and_the_experts_with_no_copy():
+    generator = torch.Generator().manual_seed(0)
+    q, row, router, experts = (
+        torch.randn(shape, generator=generator) for shape in ((6, 3, 12), (6, 1, 12), (5, 24), (5, 10, 24))
+    )
+    prompt = graphc.compile(latent_experts(False), "relax", {"router": router, "experts": experts})
+    decode = graphc.compile(latent_experts(True), "relax", share=prompt)
+
+    def run(model, start, stop, **more):
+        slots = [8, 9, 10, 11, 0, 1][start:stop]
+        tokens = {"q": q[start:stop], "row": row[start:stop], "slots": slots}
+        return model(**tokens, block_tables=[[2, 0, 1]], context_lens=[stop], **more)["y"]
+
+    run(prompt, 0, 5, seq_len=[5])
+    step = run(decode, 5, 6)
+    torch.testing.assert_close(step, run(prompt, 0, 6, seq_len=[6])[5:])
+    assert torch.equal(prompt.state["cache"][0, :2], row[4:])
+    experts *= 2
+    torch.testing.assert_close(run(decode, 5, 6), step * 2)
