@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
+from ...dims import Dim, symbol, symbols
 from ...dtypes import BOOL, I8
 from ...ir import Graph, Value
 from ..base import Options
 from ..codegen.files import Files, constants_file, render, shipped_functions
 from ..codegen.outline import Function
-from ..codegen.python import BUILTINS, Namer, class_name, dim_sources, number, quote
+from ..codegen.python import BUILTINS, Namer, class_name, dim_sources, number, quote, wrapped
 from .graphs import GraphClass, graph_name
 from .program import Program, arrange
 from .spelling import dim_source, functions_called, table_source, value_source
@@ -37,8 +39,8 @@ def emit(graph: Graph, options: Options) -> Files:
         graph_name=graph_name(graph.name),
         classes=list(classes.values()),
         constants=graph.constants(),
-        at_load=dict(_tables(graph, program, each_call=False)),
-        each_call=dict(_tables(graph, program, each_call=True)),
+        at_load=list(_table_lines(graph, program, each_call=False)),
+        each_call=list(_table_lines(graph, program, each_call=True)),
         sizes=[(dim, source) for dim, source, _ in dim_sources(shapes, dim_source)],
         buffers={
             name: f"{value_source(value.shape)}, dtype=torch.{I8 if value.dtype is BOOL else value.dtype}"
@@ -63,10 +65,23 @@ def _on_host(graph: Graph, program: Program, value: Value) -> str:
     return _source_of(graph, program, value) + ("" if is_there else ".cpu()")
 
 
-def _tables(graph: Graph, program: Program, *, each_call: bool) -> Iterator[tuple[str, str]]:
-    for name, (op, operands) in program.tables.items():
-        if op.each_call is each_call:
-            yield name, table_source(op, operands, [_on_host(graph, program, value) for value in operands])
+def _table_lines(graph: Graph, program: Program, *, each_call: bool) -> Iterator[str]:
+    """The statements that make the tables, and read the dims that only a table's shape gives."""
+    known = {name for input in graph.inputs.values() for name in symbols(*input.type.shape)}
+    measured = {symbol(name): name for name in graph.dims if name not in known}
+    names = iter(program.tables)
+    for first in names:
+        op, operands = program.tables[first]
+        own = [first, *itertools.islice(names, len(op.results) - 1)]
+        if op.each_call is not each_call:
+            continue
+        places = [f"{'inputs' if each_call else 'self.tensors'}[{quote(name)}]" for name in own]
+        source = table_source(op, operands, [_on_host(graph, program, value) for value in operands])
+        yield from wrapped("(", places, f") = {source}") if len(own) > 1 else [f"{places[0]} = {source}"]
+        for place, result in zip(places, op.results, strict=True):
+            for axis, size in enumerate(result.shape):
+                if isinstance(size, Dim) and size in measured:
+                    yield f"{dim_source(measured.pop(size))} = {place}.shape[{axis}]"
 
 
 def _results(graph: Graph, program: Program) -> Iterator[tuple[str, str]]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ... import ops
+from ...dtypes import F32
 from ...errors import UnsupportedError
 from ...ir import Graph, Node, Value, leading_to
 from ...ops.elementwise.arithmetic import Elementwise
@@ -25,14 +26,18 @@ _CHEAP = (Elementwise, Movement, Reduction, ops.Arange, ops.Constant, ops.Cumsum
 
 
 def make_tables_on_host(graph: Graph) -> Graph:
-    """Each table that ATB refuses goes to the host, with the tables that it is made from and those made from it."""
+    """Each table that ATB refuses goes to the host, with the tables that it is made from and those made from it.
+
+    So do the angles of a rope, and work on weights alone.
+    """
     tables = _tables(graph)
     writers = {value.name: node for node in graph.nodes for value in node.outputs}
-    moved: set[str] = set()
+    moved = _rope_angles(graph, tables)
     for node in tables:
         if not moved.isdisjoint(_names(node.inputs)) or _is_refused(node, graph, writers):
             moved.update(_names(node.outputs))
-    on_host, each_call, nodes = set(leading_to(tables, moved)), set(graph.inputs), []
+    on_host = set(leading_to(tables, moved | _from_weights_alone(graph, tables)))
+    each_call, nodes = set(graph.inputs), []
     for node in graph.nodes:
         if node not in on_host:
             nodes.append(node)
@@ -44,6 +49,31 @@ def make_tables_on_host(graph: Graph) -> Graph:
             host = Host(kind="op", params=params, results=(value.type,), label=node.op.hint, each_call=varies)
             nodes.append(replace(node, op=host, outputs=(value,)))
     return replace(graph, nodes=tuple(nodes))
+
+
+def _rope_angles(graph: Graph, tables: list[Node]) -> set[str]:
+    """The float32 products behind a rope's tables. ATB has only a stand-in for them, which rounds twice."""
+    read = _names(value for node in graph.nodes if isinstance(node.op, ops.Rope) for value in node.inputs[2:])
+    products = (n for n in leading_to(tables, read) if isinstance(n.op, ops.Mul) and n.outputs[0].dtype is F32)
+    return {node.outputs[0].name for node in products if not any(value.is_literal for value in node.inputs)}
+
+
+def _from_weights_alone(graph: Graph, tables: list[Node]) -> set[str]:
+    """Work that is the same at every call, such as the slices of a weight. It is done once, at load.
+
+    A view needs no kernel, and a cast or an expansion would only make the stored tensor larger.
+    """
+    fixed, found = set(graph.weights), set()
+    for node in tables:
+        if not node.op.free_dims() and all(value.is_constant or value.name in fixed for value in node.inputs):
+            if isinstance(node.op, ops.Expand):
+                continue
+            fixed.update(_names(node.outputs))
+            if not isinstance(node.op, ops.Identity | ops.Reshape | ops.Flatten | ops.Cast) and any(
+                not value.is_constant for value in node.inputs
+            ):
+                found.update(_names(node.outputs))
+    return found
 
 
 def _tables(graph: Graph) -> list[Node]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NoReturn
+import itertools
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn, TypeVar
 
 from ...builder import Builder, Values
-from ...dims import Dim, Shape
+from ...dims import Dim, Shape, Size, symbol
 from ...dtypes import BF16, F16, F32, F64, I32, DType, Scalar
 from ...errors import UnsupportedError
 from ...ir import Graph, Node, TensorType, Value
@@ -19,13 +21,32 @@ FLOAT = (F16, BF16, F32)
 Rule = Callable[..., Values]
 """Takes the Lowering, the op and its operands. The Lowering reshapes the results to the shapes of the outputs."""
 
+_Made = TypeVar("_Made")
+
+
+@dataclass
+class Common:
+    """What the rules of one graph share."""
+
+    made: dict[Hashable, Any] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)
+    """The tensors that `Lowering.once` made. Their nodes have to be moved before every call."""
+    dims: list[str] = field(default_factory=list)
+    """The dims that `Lowering.measured` made."""
+
 
 class Lowering(Builder):
     def __init__(
-        self, node: Node, taken: set[str], graph: Graph, rules: Mapping[type[Op], Rule], writers: Mapping[str, Node]
+        self,
+        node: Node,
+        taken: set[str],
+        graph: Graph,
+        rules: Mapping[type[Op], Rule],
+        writers: Mapping[str, Node],
+        common: Common | None = None,
     ) -> None:
         super().__init__(node, taken)
-        self.graph, self._rules, self.writers = graph, rules, writers
+        self.graph, self._rules, self.writers, self._common = graph, rules, writers, common or Common()
 
     def add(self, node: Node) -> tuple[Value, ...]:
         if isinstance(node.op, Kernel | Host | Reshape):
@@ -50,6 +71,11 @@ class Lowering(Builder):
                 self.refuse(cause, "use --dtype float16 or bfloat16")
             self.refuse(cause, "give this node one of those with --precision")
         self.refuse(cause)
+
+    def fixed(self, size: Size, what: str) -> int:
+        if not isinstance(size, int):
+            self.refuse(f"ATB needs a fixed {what}, and {size} is free at run time", "make it a param")
+        return size
 
     def kernels(
         self, kind: str, params: Params, inputs: Sequence[Value], results: Sequence[TensorType], **more: Any
@@ -81,6 +107,30 @@ class Lowering(Builder):
         each_call = each_call or any(isinstance(size, Dim) for group in groups for size in group)
         return self(Host(kind=kind, params=params, results=(result,), label=label, each_call=each_call), *operands)
 
+    def tables(self, kind: str, types: Mapping[str, TensorType], *operands: Value, **params: Param) -> dict[str, Value]:
+        """Add the tables that one function makes on each call, by their labels. A size may be `measured`."""
+        outputs = {label: Value(self.fresh_name(label), type) for label, type in types.items()}
+        op = Host(kind=kind, params=params, results=tuple(types.values()), label=kind, each_call=True)
+        self.add(replace(self.node, op=op, inputs=operands, outputs=tuple(outputs.values())))
+        return outputs
+
+    def measured(self, word: str) -> Dim:
+        """A new dim for a size that depends on the values of inputs. It is read from an axis of one of `tables`."""
+        names = itertools.chain([word], (f"{word}_{number}" for number in itertools.count(2)))
+        self._common.dims.append(next(n for n in names if n not in self.graph.dims and n not in self._common.dims))
+        return symbol(self._common.dims[-1])
+
+    def once(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
+        """What `make` gave at the first use of the key. It runs in the outermost graph, and reads only host data."""
+        if key not in self._common.made:
+            node, start = self.node, len(self.nodes)
+            self.node = replace(node, name="common", scope=())  # so the first user's names stay like the others'
+            self._common.made[key] = make()
+            self.node = node
+            self._common.names.update(value.name for each in self.nodes[start:] for value in each.outputs)
+        made: _Made = self._common.made[key]
+        return made
+
     def full(self, shape: Shape, value: Scalar, dtype: DType, label: str = "number") -> Value:
         return self.host(label, "full", TensorType(dtype, shape), fill=value)
 
@@ -89,17 +139,23 @@ class Lowering(Builder):
 
     def lengths(self, x: Value) -> Value:
         """Sequence lengths as an int32 input of the whole graph, which alone can be given a copy on the host."""
-        if x.name in self.graph.inputs and x.dtype is I32:
+        made = (node.op for node in self.nodes if x in node.outputs)
+        if x.dtype is I32 and (x.name in self.graph.inputs or any(isinstance(op, Host) for op in made)):
             return x
+        return self.host("lengths", "lengths", TensorType(I32, x.shape), self.on_host(x), each_call=True)
+
+    def on_host(self, x: Value, what: str = "lengths") -> Value:
+        """A tensor that the host can read, with the integers of `x` in any shape."""
         source = x
         while (writer := self.writers.get(source.name)) and isinstance(writer.op, Identity | Reshape | Flatten | Cast):
             source = writer.inputs[0]
+        writer = writer or next((node for node in self.nodes if source in node.outputs), None)
         on_host = writer is not None and isinstance(writer.op, Host)
         if not source.dtype.is_integer or not (
             on_host or source.is_constant or source.name in self.graph.declarations()
         ):
-            self.refuse(f"ATB reads lengths on the host, and '{x.name}' is computed in the graph", "make it an input")
-        return self.host("lengths", "lengths", TensorType(I32, x.shape), source, each_call=True)
+            self.refuse(f"ATB reads {what} on the host, and '{x.name}' is computed in the graph", "make it an input")
+        return source
 
 
 def only(dtypes: Collection[DType], rule: Rule, what: str | None = None) -> Rule:

@@ -19,7 +19,7 @@ class Program:
     single: bool
     """The last function runs as one operation, and not node by node."""
     tables: Mapping[str, tuple[Host, tuple[Value, ...]]]
-    """The op and the operands of each tensor that the host makes."""
+    """The op and the operands of each tensor that the host makes. The results of one op follow each other."""
     fed: Sequence[str]
     """The inputs and the tables that the last function takes on each call."""
     bound: Sequence[str]
@@ -38,7 +38,7 @@ def arrange(graph: Graph) -> Program:
     return Program(
         functions=functions if arranged.nodes else (),
         single=single,
-        tables={node.outputs[0].name: (node.op, node.inputs) for node in graph.nodes if isinstance(node.op, Host)},
+        tables={x.name: (n.op, n.inputs) for n in graph.nodes if isinstance(n.op, Host) for x in n.outputs},
         fed=tuple(arranged.inputs),
         bound=tuple(dict.fromkeys(bound)),
         outputs=arranged.outputs,

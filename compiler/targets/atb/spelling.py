@@ -48,8 +48,15 @@ def entries_source(params: Mapping[str, Param]) -> list[str]:
 
 
 _GEOMETRY = "image={image}, out={out}, kernel={kernel}, stride={stride}, padding={padding}, dilation={dilation}"
+_PAGING = "block_size={block_size}, window={window}"
 _NORM_SCALE = "{0}.double() / ({3}.double() + {eps}).sqrt()"
 _RESIZE_TAP = "resize_tap({size}, {count}, {tap}, {mode}, {align_corners})"
+
+
+def _dealing(start: str) -> Callable[[Mapping[str, object]], str]:
+    """A call whose last arguments say how an axis is dealt to the ranks."""
+    return lambda given: start + (", {parts}, {copies})" if given["copies"] else ", {parts})")
+
 
 TABLES: dict[str, str | Callable[[Mapping[str, Any]], str]] = {
     "tensor": "torch.tensor({values}, dtype={dtype})",
@@ -60,12 +67,19 @@ TABLES: dict[str, str | Callable[[Mapping[str, Any]], str]] = {
     "integer_range": "({start} + {step} * torch.arange({count})).to({dtype})",
     "float_range": "({start} + {step} * torch.arange({count}, dtype=torch.float64)).to({dtype})",
     "positions": lambda given: "torch.arange({start}, {stop}" + ", {step}" * (given["step"] != 1) + ", dtype={dtype})",
-    "positions_twice": "torch.arange({count}, dtype={dtype}).repeat(2)",
     "signs": "torch.tensor([1, -1], dtype={dtype}).repeat_interleave({count})",
     "line_starts": lambda given: (
         "torch.arange({count}, dtype={dtype}).view({whole})" + listed(f":{value_source(n)}" for n in given["lines"])
     ),
     "causal_tile": "torch.ones({size}, {size}).triu(1).to({dtype})",
+    "zeros_then": "torch.tensor([0.0] * {count} + {values}, dtype={dtype}).expand({shape})",
+    "positions_repeated": "torch.arange({count}, dtype={dtype}).repeat({times})",
+    "band_limits": "band_limits({operands}, window={window}, sink={sink})",
+    "sink_tokens": "sink_tokens({operands})",
+    "token_contexts": "token_contexts({operands})",
+    "seen_blocks": "seen_blocks({operands}, " + _PAGING + ")",
+    "copied_blocks": "copied_blocks({operands}, " + _PAGING + ", sink={sink})",
+    "query_tiles": "query_tiles({operands}, " + _PAGING + ", causal={causal}, sink={sink})",
     "future_mask": 'torch.full({shape}, float("-inf")).triu(1).to({dtype})',
     "norm_scale": "(" + _NORM_SCALE + ").to({dtype})",
     "norm_shift": "({1} - {2} * " + _NORM_SCALE + ").to({dtype})",
@@ -79,15 +93,15 @@ TABLES: dict[str, str | Callable[[Mapping[str, Any]], str]] = {
     "nearest_places": "nearest_places({size}, {count}, {offset})",
     "tap_places": _RESIZE_TAP + "[0]",
     "tap_divisors": "1 / " + _RESIZE_TAP + "[1]",
-    "own_slice": "ranks.own_slice({0}, {axis}, {parts})",
-    "own_positions": "ranks.own_slice(torch.arange({size}).int(), 0, {parts})",
+    "own_slice": _dealing("ranks.own_slice({0}, {axis}"),
+    "own_positions": _dealing("ranks.own_slice(torch.arange({size}).int(), 0"),
     "own_places": "ranks.places({parts})",
-    "joined_order": "ranks.joined(torch.arange({size}).int().chunk(ranks.COUNT), 0, {parts})",
+    "joined_order": _dealing("ranks.joined(torch.arange({size}).int().chunk(ranks.COUNT), 0"),
 }
 """How torch makes each kind of host table: a format string, or a function that picks one for the params.
 
-The fields are the numbers of the operands, the names of the params, and the `shape` and `dtype` of the result.
-A string may call the functions of shipped/helpers.py.
+The fields are the numbers of the operands, `operands` for them all, the names of the params, and the `shape` and
+`dtype` of the result. A string may call the functions of shipped/helpers.py.
 """
 
 
@@ -119,8 +133,8 @@ def table_source(op: Host, values: Sequence[Value], operands: Sequence[str]) -> 
     """`operands` has an expression for each of the values."""
     if op.kind == "op":
         return _as_in_torch(op, values, operands)
-    (result,) = op.results
-    fields = {key: value_source(value) for key, value in op.params.items()}
+    result = op.results[0]
+    fields = {"operands": ", ".join(operands), **{key: value_source(value) for key, value in op.params.items()}}
     if isinstance(fill := op.params.get("fill"), int | float):
         fields["fill"] = number(fill, result.dtype)
     return _form(op).format(*operands, shape=value_source(result.shape), dtype=f"torch.{result.dtype}", **fields)

@@ -70,7 +70,7 @@ class _Wiring:
         inputs, weights = dict(self.graph.inputs), dict(self.graph.weights)
         for node in self.graph.nodes:
             if isinstance(node.op, Host):
-                (inputs if node.op.each_call else weights)[node.outputs[0].name] = Declaration(node.outputs[0])
+                (inputs if node.op.each_call else weights).update((x.name, Declaration(x)) for x in node.outputs)
         used = {value.state or value.name for node in self.nodes for value in node.inputs}
 
         def passed(declared: Mapping[str, Declaration]) -> dict[str, Declaration]:

@@ -4,10 +4,32 @@ from __future__ import annotations
 
 from ....ops import Op
 from ..lowering import Rule
-from . import attention, collectives, elementwise, experts, movement, norms, products, reductions, routing, spatial
+from . import (
+    attention,
+    collectives,
+    elementwise,
+    experts,
+    movement,
+    norms,
+    products,
+    reductions,
+    rope,
+    routing,
+    spatial,
+)
 
-RULES: dict[type[Op], Rule] = {
-    op: rule
-    for family in (attention, collectives, elementwise, experts, movement, norms, products, reductions, routing, spatial)
-    for op, rule in family.RULES.items()
-}
+_FAMILIES = (
+    attention,
+    collectives,
+    elementwise,
+    experts,
+    movement,
+    norms,
+    products,
+    reductions,
+    rope,
+    routing,
+    spatial,
+)
+
+RULES: dict[type[Op], Rule] = {op: rule for family in _FAMILIES for op, rule in family.RULES.items()}

@@ -38,7 +38,7 @@ def _from_the_front(b: Lowering, indices: Value, size: Size) -> Value:
     if indices.is_constant and (indices.is_literal or indices.data.min() >= 0):
         return indices
     offset = b.host("size", "tensor", TensorType(indices.dtype, (1,)), values=(size,))
-    twice = b.host("wrap", "positions_twice", TensorType(I32, (2 * size,)), count=size)
+    twice = b.host("wrap", "positions_repeated", TensorType(I32, (2 * size,)), count=size, times=2)
     shifted = b.kernel(
         "Elewise", {"elewiseType": "ELEWISE_ADD"}, [indices, offset], indices.type, label="shifted", shared=True
     )

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
 from .... import ops
+from ....dims import Size
 from ....dtypes import F32, I32
 from ....ir import TensorType, Value
 from ....ops.norms import Norm
@@ -22,13 +25,19 @@ def _epsilon(b: Lowering, op: Norm) -> float:
 def lower_rms_norm(b: Lowering, op: ops.RmsNorm, x: Value, weight: Value) -> Value:
     width = weight.type.numel
     if x.dtype is F32:
-        return _wide_rms_norm(b, op, b.reshape(x, x.type.numel // width, width), b.reshape(weight, width))
-    if width % 16 != 0:
-        cause = f"ATB's RmsNorm needs a width that is a multiple of 16, and this is {width}"
-        b.refuse(cause, "pad the width, or use another target")
-    rows = b.reshape(x, *x.shape[: -weight.rank], width)
-    params: Params = {"layerType": "RMS_NORM_NORM", "normParam": {"epsilon": _epsilon(b, op)}}
-    return b.kernel("RmsNorm", params, [rows, b.reshape(weight, width)], rows.type)
+        gain = b(ops.Add(), weight, 1) if op.plus_one else weight
+        return _wide_rms_norm(b, op, b.reshape(x, x.type.numel // width, width), b.reshape(gain, width))
+    rows, weight = b.reshape(x, *x.shape[: -weight.rank], width), b.reshape(weight, width)
+    if width % 16 != 0:  # the kernel needs a multiple of 16, and a row that is repeated keeps its mean square
+        places = _repeated(b, "repeated", width, 16 // math.gcd(width, 16) if isinstance(width, int) else 16)
+        longer = b(op, take(b, rows, places, rows.rank - 1), take(b, weight, places, 0))
+        return b.narrow(longer, rows.rank - 1, 0, width)
+    norm: Params = {"epsilon": _epsilon(b, op), **({"modelType": "GEMMA_MODEL"} if op.plus_one else {})}
+    return b.kernel("RmsNorm", {"layerType": "RMS_NORM_NORM", "normParam": norm}, [rows, weight], rows.type)
+
+
+def _repeated(b: Lowering, label: str, width: Size, times: int) -> Value:
+    return b.host(label, "positions_repeated", TensorType(I32, (times * width,)), count=width, times=times)
 
 
 def _wide_rms_norm(b: Lowering, op: ops.RmsNorm, rows: Value, weight: Value) -> Value:
@@ -37,7 +46,7 @@ def _wide_rms_norm(b: Lowering, op: ops.RmsNorm, rows: Value, weight: Value) -> 
     The kernel's mean is only near 0, which a small element would show. It cancels between the two halves.
     """
     width = weight.shape[0]
-    twice = b.host("twice", "positions_twice", TensorType(I32, (2 * width,)), count=width)
+    twice = _repeated(b, "twice", width, 2)
     signs = b.host("signs", "signs", TensorType(F32, (2 * width,)), count=width)
     mirrored = b(ops.Div(), take(b, rows, twice, 1), signs)
     both = b(ops.LayerNorm(eps=op.eps), mirrored, take(b, weight, twice, 0))

@@ -24,10 +24,14 @@ def lower_matmul(b: Lowering, op: ops.Matmul, x: Value, y: Value) -> Value:
         return linear(b, x, y if y.rank == 2 else b.reshape(y, -1, 1), transposed=False)
     x = x if x.rank > 1 else b.reshape(x, 1, -1)
     batch = broadcast("b", x.shape[:-2], y.shape[:-2])
-    x, y = (
-        b.reshape(b(ops.Expand(shape=(*batch, *v.shape[-2:])), v), dims.product(batch), *v.shape[-2:]) for v in (x, y)
-    )
-    return linear(b, x, y, transposed=False)
+    x, rank = b(ops.Expand(shape=(*batch, *x.shape[-2:])), x), len(batch)
+    # Where `y` is the same along an axis, that axis gives more rows of `x`. So `y`, often a weight, is never copied.
+    own = (1,) * (rank + 2 - y.rank) + y.shape[:-2]
+    order = [*sorted(range(rank), key=lambda axis: own[axis] != batch[axis]), rank, rank + 1]
+    x, count = b.transpose(x, *order), dims.product(own)
+    rows = b.reshape(x, count, dims.product(x.shape[:-1]) // count, x.shape[-1])
+    product = linear(b, rows, b.reshape(y, count, *y.shape[-2:]), transposed=False)
+    return b.transpose(b.reshape(product, *x.shape[:-1], y.shape[-1]), *map(order.index, range(rank + 2)))
 
 
 RULES: dict[type[ops.Op], Rule] = {
