@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import keyword
 import re
 from collections import Counter
@@ -91,7 +92,8 @@ class GraphBuilder(BaseBuilder):
         self._producers: dict[str, Node] = {}
         self._known: dict[str, Array | None] = {}
         self._fixed: set[str] = set()
-        self._count = 0
+        self._numbers = itertools.count(1)
+        """Builders that come from one another share this, so no two of their values have one name."""
 
     def emptied(self) -> GraphBuilder:
         """A builder with the same inputs and weights, and no nodes."""
@@ -326,8 +328,7 @@ class GraphBuilder(BaseBuilder):
 
     def unknown(self, type: TensorType) -> Value:
         """A new value that no node writes yet."""
-        self._count += 1
-        return Value(f"%{self._count}", type)
+        return Value(f"%{next(self._numbers)}", type)
 
     def _empty(self, type: TensorType) -> Value:
         return replace(self.unknown(type), data=stored(np.zeros(dims.concrete(type.shape, self.dims)), type.dtype))

@@ -12,12 +12,10 @@ from ...translate.builder import GraphBuilder
 
 def gain_plus_one(g: GraphBuilder, node: Node) -> Value | None:
     """A norm whose weight is stored as the gain less 1, as Gemma's is."""
-    for normed, gain in (node.inputs, node.inputs[::-1]) if isinstance(node.op, ops.Mul) else ():
-        norm, total = g.made_by(normed, ops.RmsNorm), g.made_by(gain, ops.Add)
-        if norm and total and not norm.op.plus_one and uniform(g, norm.inputs[1]) == 1:
-            for one, weight in (total.inputs, total.inputs[::-1]):
-                if uniform(g, one) == 1 and weight.name in g.weights and weight.type == norm.inputs[1].type:
-                    return g(norm.op.replace(plus_one=True), norm.inputs[0], weight)
+    if isinstance(node.op, ops.RmsNorm) and not node.op.plus_one and (total := g.made_by(node.inputs[1], ops.Add)):
+        for one, weight in (total.inputs, total.inputs[::-1]):
+            if uniform(g, one) == 1 and weight.name in g.weights and weight.type == node.inputs[1].type:
+                return g(node.op.replace(plus_one=True), node.inputs[0], weight)
     return None
 
 

@@ -69,10 +69,12 @@ def trace(model: nn.Module) -> Trace:
         for index in itertools.chain(*(kind[1:] for kind in kinds)):
             layers[index].forward = functools.partial(_skipped, survey.results[index + 1])
         traced = exported(whole, Request(examples, {name: InputForm((TOKENS,)) for name in examples}))
-    saved = {_WRAPPED + key for key in model.state_dict()}
+    tensors = model.state_dict(keep_vars=True)
+    saved, first = {_WRAPPED + key for key in tensors}, {id(tensor): key for key, tensor in reversed(tensors.items())}
     builder = built(replace(traced, name=type(model).__name__, outputs=["logits"]), hooks.CONVERTERS, saved)
     builder.nodes = [replace(node, name=_unwrapped(node.name)) for node in builder.nodes]
     builder.labels = {name: _unwrapped(label) for name, label in builder.labels.items()}
+    builder.labels |= {name: first[id(tensors[builder.labels[name]])] for name in builder.weights}  # of tied ones
     return Trace(builder, stack, kinds)
 
 

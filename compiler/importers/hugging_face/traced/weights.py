@@ -53,6 +53,7 @@ def with_fused_projections(g: GraphBuilder, weights: dict[str, Weight], places: 
         joined = [_joined(g, parts, kind, weights) for parts, kind in zip(columns, ("weight", "bias"), strict=False)]
         product = g(ops.Linear(), nodes[0].inputs[0], *joined)
         g.keep_wide(g.nodes[start:] if nodes[0].outputs[0].name in g.wide else ())
+        g.labels[product.name] = g.path
         parts = g.apply(ops.Split(axis=-1, sizes=tuple(node.outputs[0].shape[-1] for node in nodes)), product)
         for node, part in zip(nodes, parts, strict=True):
             replaced[node.outputs[0].name], g.labels[part.name] = part, node.name

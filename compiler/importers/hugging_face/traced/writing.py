@@ -13,6 +13,7 @@ from ....dtypes import F32
 from ....errors import UnsupportedError
 from ....ir import Node, Value, leading_to
 from ...to_spec.naming import Names, output_names
+from ...to_spec.precision import is_wide
 from ...to_spec.spelling import Speller
 from ...translate.builder import GraphBuilder
 from ..keys import Place
@@ -25,6 +26,8 @@ from .weights import Weight
 
 _TABLES = {2: "cos", 3: "sin"}
 """The names of a rope's operands."""
+_RESULTS: dict[type[ops.Op], tuple[str, str]] = {ops.Rope: ("q", "k"), ops.Route: ("weights", "ids")}
+_FORM = re.compile(r"\.(heads|flat|wide|reshape|transpose|cast|expand)(_\d+)?$")
 
 
 @dataclass
@@ -140,9 +143,8 @@ class Writer:
         return inside.removeprefix(stack[: stack.rfind(".") + 1]).removesuffix(".")
 
     def _write(self, body: _Body, nodes: Sequence[Node]) -> None:
-        stems = {name: name_in_spec for name, name_in_spec in body.names.items() if name_in_spec != "y"}
         paths = [self._local(body, node.name) for node in nodes]
-        for node, wanted in zip(nodes, output_names(nodes, paths, stems), strict=True):
+        for node, wanted in zip(nodes, output_names(nodes, paths, {}), strict=True):
             operands = [self._operand(body, value, node) for value in node.inputs]
             for place, value in enumerate(node.outputs):
                 if value.name not in body.names:
@@ -157,11 +159,23 @@ class Writer:
             out = outs[0] if len(outs) == 1 else outs
             body.nodes.append({"op": node.op.name, **named, **ends, "out": out, **self._spell.attributes(node)})
 
-    def _wanted(self, body: _Body, node: Node, place: int, wanted: str) -> str:
-        if label := self._g.labels.get(node.outputs[place].name):
+    def _wanted(self, body: _Body, node: Node, place: int, by_module: str) -> str:
+        """What is only another form of a tensor is named after that tensor."""
+        op, y = node.op, node.outputs[place]
+        if label := self._g.labels.get(y.name):
             return self._local(body, label)
-        words = {ops.Rope: ("q", "k"), ops.Route: ("weights", "ids")}.get(type(node.op))
-        return f"{wanted}.{words[place]}" if words else f"{wanted}_{place}" if len(node.outputs) > 1 else wanted
+        if words := _RESULTS.get(type(op)):
+            return f"{by_module}.{words[place]}"
+        if isinstance(op, ops.Add) and by_module == "add" and body.layers:
+            return "residual"
+        if not isinstance(op, ops.Reshape | ops.Transpose | ops.Cast | ops.Split | ops.Slice | ops.Expand):
+            return f"{by_module}_{place}" if len(node.outputs) > 1 else by_module
+        stem = _FORM.sub("", body.names[node.inputs[0].name])
+        if isinstance(op, ops.Reshape) and node.inputs[0].name in self._varying:
+            word = {(2, 3): "heads", (3, 2): "flat"}.get((node.inputs[0].rank, y.rank), op.name)
+        else:
+            word = "wide" if isinstance(op, ops.Cast) and is_wide(y) else op.name
+        return f"{stem}.part_{place}" if isinstance(op, ops.Split) else f"{stem}.{word}"
 
     def _operand(self, body: _Body, value: Value, node: Node) -> Any:
         if value.is_literal:
