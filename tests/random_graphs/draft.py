@@ -109,14 +109,15 @@ class Draft:
         return outputs if parts or len(outputs) > 1 else outputs[0]
 
     def add(self, node, operands, types, into=(), shared=True):
-        outputs = list(into) or [Tensor(self.name("t"), type) for type in types]
+        """`into` holds the state tensors that take the last results."""
+        new = [Tensor(self.name("t"), type) for type in types[: len(types) - len(into)]]
+        outputs = [*new, *into]
         names = [operand.name if isinstance(operand, Tensor) else operand for operand in operands]
         self.nodes.append({**node, "in": names, "out": [output.name for output in outputs]})
         for name in names:
             self.unread.pop(name, None)
-        if not into:
-            self.unread.update((output.name, output) for output in outputs)
-            self.pool += outputs if shared else []
+        self.unread.update((output.name, output) for output in new)
+        self.pool += new if shared else []
         return outputs
 
     def written(self, outputs):

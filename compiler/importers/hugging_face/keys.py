@@ -68,7 +68,7 @@ def places(model: Any, shapes: Shapes | None) -> dict[str, Place]:
         raise GraphcError(f"the checkpoint lacks what its config.json calls for: {listing(missing)}{instead}")
     if unused:
         raise UnsupportedError(f"the checkpoint holds what its config.json has no use for: {listing(unused)}")
-    result = {}
+    result: dict[str, Place] = {}
     for names in groups:
         first, *others = (own[name] for name in names if name in own)
         result |= dict.fromkeys(names, replace(first, copies=tuple(key for other in others for key in other.keys)))
@@ -97,11 +97,11 @@ def _as_saved(model: Any, tensors: dict[str, Any]) -> Shapes:
 def _assign(model: Any, tensors: dict[str, Any], keys: Iterable[str]) -> tuple[dict[str, _Found], dict[str, str]]:
     """The keys of each tensor, and the keys that are left, each with the name that the library gives it."""
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, rename_source_key
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
     transforms = get_model_conversion_mapping(model)
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     found: dict[str, _Found] = {}
     unused: dict[str, str] = {}
@@ -116,8 +116,9 @@ def _assign(model: Any, tensors: dict[str, Any], keys: Iterable[str]) -> tuple[d
         if name not in tensors:
             unused[key] = name
             continue
-        entry = found.setdefault(name, _Found(by_pattern.get(pattern)))
-        if entry.converter is not by_pattern.get(pattern) or (entry.keys and entry.converter is None):
+        converter = by_pattern[pattern] if pattern else None
+        entry = found.setdefault(name, _Found(converter))
+        if entry.converter is not converter or (entry.keys and converter is None):
             raise GraphcError(f"the checkpoint holds '{name}' twice: as '{entry.all_keys()[0]}' and as '{key}'")
         alike = entry.keys.setdefault(pattern or "", [])
         alike.append(key)

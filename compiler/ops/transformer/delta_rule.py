@@ -133,7 +133,7 @@ class GatedDeltaRule(Recurrent):
 
     def leaking(self, torch: Torch, *operands: Any) -> tuple[Tensor, Any] | None:
         """A kernel that works in chunks multiplies the later tokens of a chunk by zero."""
-        if sum(x.sum() for x in (*operands[1:3], operands[3].exp(), operands[4])).isfinite():
+        if all(x.sum().isfinite() for x in (*operands[1:3], operands[3].exp(), operands[4])):
             return None
 
         def advance(torch: Torch, start: Tensor, *own: Tensor) -> tuple[Tensor, Tensor]:
