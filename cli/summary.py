@@ -59,11 +59,13 @@ def division(graph: Graph) -> str:
     found = plan(graph)
 
     def each(declared: Mapping[str, Declaration]) -> str:
-        sizes = {name: d.type.nbytes({}) for name, d in declared.items() if not d.tied_to}
-        own = sum(size // graph.ranks if name in found.shardings else size for name, size in sizes.items())
-        return f"{own / 1e6:,.1f} of {sum(sizes.values()) / 1e6:,.1f} MB"
+        own = found.own_bytes(declared, graph.ranks)
+        return f"{sum(own.values()) / 1e6:,.1f} of {sum(declared[name].type.nbytes({}) for name in own) / 1e6:,.1f} MB"
 
     held = f"{each(graph.weights)} of weights" + (f" and {each(graph.state)} of state" if graph.state else "")
+    marked = [found.shardings.get(name) for name, d in graph.declarations().items() if d.shard is not None]
+    if holders := sorted({n for one in marked for n in (one.copies if one else [graph.ranks])} - {1}):
+        held += f"; {' or '.join(map(str, holders))} ranks hold each key and value head"
     sums = sum(step.summed for step in found.work.values())
     gathered = [name for name in found.shardings if name in found.gathered]
     collectives = f"{sums} all-reduce(s), {len(gathered)} all-gather(s)" + f": {listing(gathered)}" * bool(gathered)

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 from . import dims
 from .dtypes import DType
 from .errors import Span
-from .manifest import weighted_parts
+from .manifest import stacked_keys, weighted_parts
 from .ops.contract.division import Division
-from .manifest import stacked_keys
 from .ops.contract.op import Op
 from .values import Guard as Guard
 from .values import TensorType as TensorType

@@ -118,7 +118,7 @@ class Reshape(_Reshaping):
     def fold(self, np: Numpy, x: Array) -> Array:
         return x.reshape(self.shape)
 
-    def on_one_rank(self, ranks: int, axis: int | None, outputs: Sequence[TensorType]) -> Op:
+    def on_one_rank(self, own: Division, outputs: Sequence[TensorType]) -> Op:
         return self.replace(shape=outputs[0].shape)
 
 
@@ -180,7 +180,7 @@ class Expand(Movement):
     def divisions(self, x: TensorType) -> Iterable[Division]:
         return (Division((axis,), (axis + len(self.shape) - x.rank,)) for axis in range(x.rank))
 
-    def on_one_rank(self, ranks: int, axis: int | None, outputs: Sequence[TensorType]) -> Op:
+    def on_one_rank(self, own: Division, outputs: Sequence[TensorType]) -> Op:
         return self.replace(shape=outputs[0].shape)
 
 
@@ -304,14 +304,24 @@ class Slice(Movement):
     def picks_along(self) -> int:
         return self.axis
 
+    def _deals(self, x: TensorType) -> bool:
+        """It takes one element of every `step`, as from a gate and an up projection that are interleaved."""
+        size, start = x.shape[self.axis], self.span[0]
+        fixed = isinstance(size, int) and isinstance(start, int) and start < self.step
+        return self.step > 1 and fixed and self.infer(x).shape[self.axis] * self.step == size
+
     def divisions(self, x: TensorType) -> Iterator[Division]:
         start, stop = self.span
         if self.step == 1 and (runs := windows_of([start, stop - start, x.shape[self.axis] - stop])):
             yield Division((self.axis,), (self.axis,), windows={1: [runs[1]]}, edges=self.span)
+        if self._deals(x):
+            yield Division((self.axis,), (self.axis,), edges=[x.shape[self.axis] // self.step])
         yield from first_only(other_axes(x, self.axis))
 
-    def on_one_rank(self, ranks: int, axis: int | None, outputs: Sequence[TensorType]) -> Op:
-        return self.replace(start=self.span[0] // ranks, stop=self.span[1] // ranks) if axis == self.axis else self
+    def on_one_rank(self, own: Division, outputs: Sequence[TensorType]) -> Op:
+        if own.edges and self.step > 1:
+            return self.replace(stop=own.edges[0] * self.step)
+        return self.replace(start=own.edges[0], stop=own.edges[1]) if own.edges else self
 
 
 class Split(Movement):
@@ -376,7 +386,7 @@ class Split(Movement):
             yield Division((self.axis,), (self.axis,) * count, windows={1 + i: [run] for i, run in enumerate(runs)})
         yield from first_only(other_axes(x, self.axis), 1, count)
 
-    def on_one_rank(self, ranks: int, axis: int | None, outputs: Sequence[TensorType]) -> Op:
+    def on_one_rank(self, own: Division, outputs: Sequence[TensorType]) -> Op:
         return self.replace(sizes=tuple(y.shape[self.axis] for y in outputs))
 
 

@@ -244,8 +244,8 @@ class GroupNorm(_SelfNorm):
         if self.groups > 1:
             yield Division((1, 0, 0)[: len(types)], (1,), units={"groups": self.groups})
 
-    def on_one_rank(self, ranks: int, axis: int | None, outputs: Sequence[TensorType]) -> Op:
-        return self.replace(groups=self.groups // ranks)
+    def on_one_rank(self, own: Division, outputs: Sequence[TensorType]) -> Op:
+        return self.replace(groups=own.units["groups"])
 
 
 class BatchNorm(Norm):

@@ -1,7 +1,8 @@
 """Tensor parallelism: from the single-device graph and its `shard` marks to the graph that every rank runs.
 
-Each op says how its work can be divided. `fused_parts` finds where a fused axis falls into parts, `plan` follows both
-through a graph, and `rewrite` writes one rank's graph with the collectives in `ops`.
+Each op says how its work can be divided. `fused_parts` finds where a fused axis falls into parts, and `key_heads` which
+tensors several ranks must hold. `plan` follows all that through a graph, and `rewrite` writes one rank's graph with the
+collectives in `ops`. `delay` moves an all-reduce to where it has less to add up.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 A fused QKV weight has three, whatever file it comes from: the split that takes its product apart says so. A cut is a
 fraction of the axis, so it stays the same through a reshape into heads, and between query and key heads.
+
+Several ranks may hold the same share of a part. Only a later node says so, when it reads the part as key heads. So a
+size that does not divide is only a doubt until the whole graph has been seen.
 """
 
 from __future__ import annotations
@@ -31,8 +34,13 @@ class Extent(NamedTuple):
 class Axis:
     """The axes of all the tensors that are dealt to the ranks in one pattern."""
 
-    def __init__(self, ranks: int) -> None:
-        self.ranks = ranks
+    def __init__(self, ranks: int, doubts: list[tuple[Axis, Extent]] | None) -> None:
+        """It adds to `doubts` each size that needs copies if it is to divide. Without the list, that is an error."""
+        self.ranks, self._doubts = ranks, doubts
+        self.copies: tuple[int, ...] = ()
+        """For each part, how many ranks hold the same share. Empty if that is 1 for all."""
+        self._copies: dict[Fraction, int] = {}
+        """The same, by the start of the part."""
         self._cuts: set[Fraction] = set()
         self._extents: dict[Size, Extent] = {}
         self._pieces: list[tuple[Axis, Window]] = []
@@ -42,7 +50,7 @@ class Axis:
     def require(self, extent: Extent) -> None:
         if extent.size not in self._extents:
             self._extents[extent.size] = extent
-            self._check(extent)
+            self._doubt(extent)
 
     def include(self, piece: Axis, window: Window) -> None:
         """That run of this axis is dealt as `piece` is."""
@@ -63,7 +71,7 @@ class Axis:
                     found += axis._neighbours(cut)
         for axis in added:
             for extent in axis._extents.values():
-                axis._check(extent)
+                axis._doubt(extent)
 
     def parts(self, size: Size) -> tuple[int, ...]:
         """The sizes of the parts. For a free size, their proportions."""
@@ -75,6 +83,44 @@ class Axis:
             self._parts[size] = tuple(int(share * total) for share in self._shares())
         return self._parts[size]
 
+    @property
+    def is_cut(self) -> bool:
+        return bool(self._cuts)
+
+    def hold(self, copies: int) -> None:
+        """That many ranks hold each share of this axis, and of all that is dealt like it. Call it after every cut.
+
+        A part keeps the first number that it gets.
+        """
+        found = [(self, start) for start in (Fraction(0), *self._cuts)]
+        reached: set[Axis] = set()
+        for axis, start in found:  # the list grows
+            if (start == 0 or start in axis._cuts) and start not in axis._copies:
+                axis._copies[start] = copies
+                found += axis._neighbours(start)
+                reached.add(axis)
+        for axis in reached:
+            axis.copies = tuple(axis._copies.get(start, 1) for start in (Fraction(0), *sorted(axis._cuts)))
+
+    def check(self, extent: Extent) -> None:
+        """Raises GraphcError unless each part of that size falls into whole shares."""
+        size, ranks, shares = extent.size, self.ranks, self._shares()
+        counts = [ranks // copies for copies in self.copies or [1] * len(shares)]
+        wrong = [(share, n) for share, n in zip(shares, counts, strict=True) if not _falls_into(size, share, n)]
+        if not wrong:
+            return
+
+        def spelled(share: Fraction) -> str:
+            return str(size * share if isinstance(size, int) else f"{share} of it")
+
+        share, count = wrong[0]
+        among = f"among {ranks} ranks" if count == ranks else f"into {count} shares, one for each key head"
+        divided = "which does not"
+        if self._cuts:
+            divided = f"in parts of {', '.join(map(spelled, shares))}, "
+            divided += f"of which {spelled(share)} does not" if self.copies else "which do not each"
+        raise GraphcError(f"{extent.subject} has {size} {extent.unit}, {divided} divide {among}", extent.span)
+
     def _neighbours(self, cut: Fraction) -> Iterator[tuple[Axis, Fraction]]:
         yield from ((whole, window.start + cut * window.length) for whole, window in self._wholes)
         yield from ((piece, (cut - window.start) / window.length) for piece, window in self._pieces)
@@ -82,18 +128,21 @@ class Axis:
     def _shares(self) -> list[Fraction]:
         return [stop - start for start, stop in itertools.pairwise((Fraction(0), *sorted(self._cuts), Fraction(1)))]
 
-    def _check(self, extent: Extent) -> None:
+    def _doubt(self, extent: Extent) -> None:
         size, ranks = extent.size, self.ranks
         if not self._cuts and _divides(size, ranks):
             return
         shares = self._shares()
-        if all(_divides(size * share.numerator, share.denominator * ranks) for share in shares):
+        if all(_falls_into(size, share, ranks) for share in shares):
             return
-        parts = ", ".join(str(size * share if isinstance(size, int) else f"{share} of it") for share in shares)
-        divided = f"in parts of {parts}, which do not each" if self._cuts else "which does not"
-        raise GraphcError(
-            f"{extent.subject} has {size} {extent.unit}, {divided} divide among {ranks} ranks", extent.span
-        )
+        if self._doubts is not None and all(_falls_into(size, share, 1) for share in shares):
+            self._doubts.append((self, extent))
+        else:  # no copies can mend it
+            self.check(extent)
+
+
+def _falls_into(size: Size, share: Fraction, count: int) -> bool:
+    return _divides(size * share.numerator, share.denominator * count)
 
 
 def _divides(size: Size, divisor: int) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ..dtypes import I32
-from ..ir import TensorType
+from ..ir import Sharding, TensorType
+from ..manifest import weighted_parts
 from ..ops import Linear, Matmul, Op
 
 
@@ -33,24 +34,35 @@ class _Dealt(Op):
     ranks: int
 
 
-class AllGather(_Dealt):
-    """The whole tensor, from every rank's slice."""
+class _AlongAxis(_Dealt):
+    """Its attributes are those of a `Sharding`."""
+
+    axis: int
+    copies: tuple[int, ...] = ()
+
+    @property
+    def pattern(self) -> tuple[tuple[int, ...], ...]:
+        """The parts, and the copies if there are any."""
+        return (self.parts, self.copies) if self.copies else (self.parts,)
+
+
+class AllGather(_AlongAxis):
+    """The whole tensor, from every rank's slice. A share that several ranks hold comes from the first of them."""
 
     name, operands = "all_gather", ("x",)
-    axis: int
 
     def infer(self, x: TensorType) -> TensorType:
-        return x.with_axis(self.axis, x.shape[self.axis] * self.ranks)
+        every = x.shape[self.axis] * self.ranks
+        return x.with_axis(self.axis, every * sum(self.parts) // sum(weighted_parts(self.parts, self.copies)))
 
 
-class OwnSlice(_Dealt):
+class OwnSlice(_AlongAxis):
     """This rank's slice of a whole tensor."""
 
     name, operands = "own_slice", ("x",)
-    axis: int
 
     def infer(self, x: TensorType) -> TensorType:
-        return x.with_axis(self.axis, x.shape[self.axis] // self.ranks)
+        return x.with_axis(self.axis, Sharding(self.axis, self.parts, self.copies).own(x.shape[self.axis], self.ranks))
 
 
 class Places(_Dealt):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from .. import ops
 from ..builder import Builder
+from ..dims import Size
 from ..ir import Declaration, DividedWork, Graph, Node, Sharding, TensorType, Value
+from ..manifest import weighted_parts
+from ..ops.contract.division import Division
 from ..passes.expose import rows_name
 from .ops import AllGather, AllReduce, OwnSlice, Places
 from .plan import Plan
@@ -33,7 +37,20 @@ def with_shardings(signature: dict[str, Any], graph: Graph, plan: Plan) -> dict[
     for name, entry in signature["weights"].items():
         if (weight := graph.weights[name]).sources:
             entry |= {"from": list(weight.sources), "transpose": weight.transpose}
+            entry |= {"stack": True} if weight.stack else {}
     return signature | {"ranks": graph.ranks}
+
+
+def _own_division(work: DividedWork) -> Division:
+    """The division, with its counts and its positions as they are in a slice of the first sharded operand."""
+    if not (division := work.division).units and not division.edges:
+        return division
+    first = next(sharding for sharding in work.operands if sharding)
+    whole, held = (itertools.accumulate(x, initial=0) for x in (first.parts, weighted_parts(first.parts, first.copies)))
+    places: dict[Size, int] = {edge: total // work.ranks for edge, total in zip(whole, held, strict=True)}
+    units = {unit: first.own(count, work.ranks) for unit, count in division.units.items()}
+    edges = [places.get(edge, first.own(edge, work.ranks)) for edge in division.edges]
+    return replace(division, units=units, edges=edges)
 
 
 class _Writer:
@@ -62,8 +79,8 @@ class _Writer:
         return replace(graph, weights=weights, state=state, nodes=tuple(nodes), outputs=outputs, updates=updates)
 
     def _sliced(self, value: Value) -> TensorType:
-        axis, shape = self.plan.shardings[value.name].axis, list(value.shape)
-        shape[axis] //= self.ranks
+        sharding, shape = self.plan.shardings[value.name], list(value.shape)
+        shape[sharding.axis] = sharding.own(shape[sharding.axis], self.ranks)
         return TensorType(value.dtype, tuple(shape))
 
     def _declare(self, declaration: Declaration) -> Declaration:
@@ -73,17 +90,17 @@ class _Writer:
         return replace(declaration, value=self.slices[value.name])
 
     def _gather(self, near: Node, value: Value) -> Iterator[Node]:
-        own, (axis, parts) = self.slices[value.name], self.plan.shardings[value.name]
+        own, sharding = self.slices[value.name], self.plan.shardings[value.name]
         name = Builder(near, self.taken).fresh_name("whole") if own.name == value.name else value.name
         whole = self.wholes[value.name] = Value(name, value.type) if own.name == value.name else value
-        yield replace(near, op=AllGather(axis=axis, parts=parts, ranks=self.ranks), inputs=(own,), outputs=(whole,))
+        yield replace(near, op=AllGather(**sharding._asdict(), ranks=self.ranks), inputs=(own,), outputs=(whole,))
 
     def _operand(self, b: Builder, x: Value, wanted: Sharding | None) -> Value:
         if wanted is None:
             return x
         if x.name in self.slices and self.plan.shardings[x.name].axis == wanted.axis:
             return self.slices[x.name]
-        return b(OwnSlice(axis=wanted.axis, parts=wanted.parts, ranks=self.ranks), x)
+        return b(OwnSlice(**wanted._asdict(), ranks=self.ranks), x)
 
     def _divided(self, node: Node, work: DividedWork) -> list[Node]:
         b, op = Builder(node, self.taken), node.op
@@ -96,8 +113,7 @@ class _Writer:
                 name = b.fresh_name("slice") if value.name in self.plan.gathered and not value.state else value.name
                 self.slices[value.name] = Value(name, self._sliced(value), value.state)
         outputs = tuple(self.slices.get(value.name, value) for value in node.outputs)
-        axis = work.operands[0].axis if work.operands[0] else None
-        own = op.on_one_rank(self.ranks, axis, [value.type for value in outputs])
+        own = op.on_one_rank(_own_division(work), [value.type for value in outputs])
         b.add(Node(node.name, own, operands, outputs, node.scope, node.span))
         return b.nodes + [made for y in node.outputs if y.name in self.plan.gathered for made in self._gather(node, y)]
 
@@ -110,6 +126,9 @@ class _Writer:
             places = b(ops.Gather(), b(Places(parts=sharding.parts, ranks=self.ranks)), indices)
             elsewhere = b.reshape(b(ops.Less(), places, 0), *places.shape, *[1] * (table.rank - sharding.axis - 1))
             return b(AllReduce(), b(ops.Where(), elsewhere, 0, b(op, table, places)))
+        if product.bias_operand > 2:  # each row has its own bias, so every rank adds its share inside the product
+            shares = (b(ops.Div(), bias, self.ranks) for bias in operands[product.bias_operand :])
+            return b(AllReduce(), b(op, *operands[: product.bias_operand], *shares))
         total = b(AllReduce(), b(op, *operands[:2]))
         for bias in operands[2:]:
             trailing = total.rank - 1 - product.bias_axis % total.rank

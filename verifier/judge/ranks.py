@@ -1,21 +1,22 @@
 """Judges the tensors of a run on several ranks, and says which ranks a failure is on.
 
 A sharded tensor comes put together. One that every rank has whole comes as rank 0 has it, and as `NAME[rank R]` for
-each rank whose copy differs.
+each rank whose copy differs. A key head that several ranks hold comes from the first of them, and in the same way.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
 from ...compiler.errors import listing
-from ...compiler.ir import Graph, Node
+from ...compiler.ir import Declaration, Graph, Node
 from ...compiler.manifest import slices_of
 from ...compiler.parallel.plan import plan
+from ...compiler.passes.expose import rows_name
 from ...golden.cache import Cache
 from ...golden.interpreter import Held, dense
 from ..report.verification import Finding
@@ -31,7 +32,15 @@ def divided(graph: Graph) -> Graph:
     found = plan(graph)
     products = {node: work for node, work in found.work.items() if node.op.as_product(*node.input_types)}
     nodes = tuple(replace(node, divided=products.get(node)) for node in graph.nodes)
-    return replace(graph, nodes=nodes, shardings=found.shardings)
+
+    def marked(declared: Mapping[str, Declaration]) -> dict[str, Declaration]:
+        """A single key head stays whole, also in a part of the model that lacks the node which says so."""
+        return {
+            n: d if d.shard is None or n in found.shardings else replace(d, shard=None) for n, d in declared.items()
+        }
+
+    weights, state = marked(graph.weights), marked(graph.state)
+    return replace(graph, weights=weights, state=state, nodes=nodes, shardings=found.shardings)
 
 
 def copies_of(name: str, ranks: int, tensors: Container[str]) -> dict[int, str]:
@@ -41,7 +50,9 @@ def copies_of(name: str, ranks: int, tensors: Container[str]) -> dict[int, str]:
 
 def disagree_before(nodes: Iterable[Node], ranks: int, tensors: Container[str]) -> bool:
     """Whether the ranks gave these nodes different operands. The golden then follows rank 0 alone."""
-    return any(copies_of(value.name, ranks, tensors) for node in nodes for value in node.inputs)
+    read = [value for node in nodes for value in node.inputs]
+    names = [*(value.name for value in read), *(rows_name(value.name) for value in read if value.state)]
+    return any(copies_of(name, ranks, tensors) for name in names)
 
 
 def judge_on_ranks(
@@ -63,10 +74,14 @@ def judge_on_ranks(
     first = judge(expected, actual, tolerance)
     findings = {rank: judge(expected, read(), tolerance) for rank, read in copies.items()}
     failed = [rank for rank in range(graph.ranks) if findings.get(rank, first).status == "failed"]
+    if failed and is_sharded:
+        sharding = graph.shardings[expected.value.name]
+        size = expected.track.truth.shape[sharding.axis]
+        share = sum(map(len, slices_of(sharding.parts, size, 0, graph.ranks, sharding.copies))) / size
+        own = ((r, _only(graph, expected, copies[r]() if r in copies else actual, r)) for r in failed)
+        failed = [rank for rank, mixed in own if _is_wrong(judge(expected, mixed, tolerance), share)] or failed
     if failed and failed[0] in copies:
         return _named(findings[failed[0]], failed, graph.ranks), copies[failed[0]]()
-    if failed and is_sharded and not copies:
-        failed = [r for r in failed if _is_wrong(judge(expected, _only(graph, expected, actual, r), tolerance), graph)]
     return _named(first, failed or range(graph.ranks), graph.ranks), actual
 
 
@@ -75,16 +90,16 @@ def _only(graph: Graph, expected: Expectation, actual: Held, rank: int) -> Held:
     truth, dtype = expected.track.truth, expected.value.dtype
     if isinstance(truth, Cache) or isinstance(actual, Cache):
         truth, actual = dense(truth, dtype), dense(actual, dtype)
-    axis, parts = graph.shardings[expected.value.name]
+    axis, parts, copies = graph.shardings[expected.value.name]
     mixed = truth.to(torch.promote_types(truth.dtype, actual.dtype), copy=True)
-    for run in slices_of(parts, truth.shape[axis], rank, graph.ranks):
+    for run in slices_of(parts, truth.shape[axis], rank, graph.ranks, copies):
         mixed.narrow(axis, run.start, len(run)).copy_(actual.narrow(axis, run.start, len(run)))
     return mixed
 
 
-def _is_wrong(finding: Finding, graph: Graph) -> bool:
-    """Of a finding on one rank's slice among true ones, which thin out its RMS error."""
-    return finding.status == "failed" or (finding.rms_yardsticks or 0) * math.sqrt(graph.ranks) > RMS_LIMIT
+def _is_wrong(finding: Finding, share: float) -> bool:
+    """Of a finding on one rank's slice, which is that share of the tensor. The true rest thins out its RMS error."""
+    return finding.status == "failed" or (finding.rms_yardsticks or 0) / math.sqrt(share) > RMS_LIMIT
 
 
 def _named(finding: Finding, ranks: Sequence[int], count: int) -> Finding:

@@ -22,7 +22,7 @@ from ...runtimes.files.lazy import Lazy
 from ...runtimes.tensors import as_tensor
 from ..data.variants import Data, Variant
 from ..report.verification import Finding
-from . import choices
+from . import choices, guessing
 from .cause import explain
 from .criterion import WORST_LIMIT, Tolerance
 from .error_map import error_map
@@ -78,14 +78,7 @@ class EndToEnd:
     def depends_on_choices(self) -> bool:
         """Whether a candidate's choices would change the verdict: at a near tie, or by their order."""
         ordered = choices.in_their_order(self._graph)
-        return self._first.met_a_near_tie or any(value.name in ordered for value in self._graph.results().values())
-
-    def _following(self, chosen: Mapping[str, Tensor], draw_count: int | None = None) -> Iterator[Named]:
-        errors = self._errors(chosen=chosen, draw_count=draw_count)
-        if self._keep is not iter or draw_count:
-            return _expected_results(errors, lambda: None)
-        errors.peaks = self.peaks  # this is the golden's one run
-        return _expected_results(errors, self._tick)
+        return bool(self._first.open_choices) or any(value.name in ordered for value in self._graph.results().values())
 
     def judge(self, tensors: Mapping[str, Held], tolerance: Tolerance | None) -> list[Finding]:
         """A finding for each output and state tensor that is among the tensors. No other call changes it.
@@ -93,13 +86,31 @@ class EndToEnd:
         If the tensors hold choices, such as a router's, the golden runs again and follows those that are right.
         """
         chosen = choices.among(self._graph, tensors)
-        found = self._findings(self._following(chosen) if chosen else self._expected, tensors, tensors, tolerance)
-        if self._has_few_draws and (near := {name for name in found if found[name][1] and is_near(found[name][0])}):
-            again = self._following(chosen, MOST_DRAWS) if chosen else self._expected_with_more_draws
-            found |= self._findings(again, near, tensors, tolerance)
-        findings = [(name, found[name][0]) for name in self._names if name in found]
+        found, lacking = self._following(chosen, tensors, tolerance)
+        if lacking and found and all(finding.status != "failed" for finding in found.values()):
+            seen = [(value, _read(tensors, name)) for name, value in self._graph.outputs.items() if name in found]
+            guess = guessing.guess(self._graph.nodes, self._first.tensors, self.variant.sizes, chosen, seen)
+            narrow = self._following(guess, tensors, tolerance)[0]
+            found = {name: guessing.confirmed(found[name], narrow[name], lacking) for name in found}
+        findings = [(name, found[name]) for name in self._names if name in found]
         findings = [(name, f) for name, f in findings if not (self.variant.scaled and f.status == "inconclusive")]
         return [replace(_ordered(f, self._order), tensor=name, sizes=self._label) for name, f in findings]
+
+    def _following(
+        self, chosen: Mapping[str, Tensor], tensors: Mapping[str, Held], tolerance: Tolerance | None
+    ) -> tuple[dict[str, Finding], list[str]]:
+        """The findings if the candidate made these choices, and the names of its other choices that had a near tie."""
+        errors, expected = self._first, self._expected
+        if chosen:
+            errors = self._errors(chosen=chosen)
+            expected = _expected_results(errors, lambda: None if self.peaks else self._tick())
+        found = self._findings(expected, tensors, tensors, tolerance)
+        self.peaks = self.peaks or errors.peaks  # with `once`, this may be the golden's only run
+        if self._has_few_draws and (near := {name for name in found if found[name][1] and is_near(found[name][0])}):
+            if chosen:
+                expected = _expected_results(self._errors(chosen=chosen, draw_count=MOST_DRAWS), lambda: None)
+            found |= self._findings(expected if chosen else self._expected_with_more_draws, near, tensors, tolerance)
+        return {name: finding for name, (finding, _) in found.items()}, list(errors.open_choices.values())
 
     def _findings(
         self, results: Iterable[Named], names: Container[str], tensors: Mapping[str, Held], tolerance: Tolerance | None
@@ -196,8 +207,13 @@ class NodeByNode:
             judge = partial(judge_on_ranks, self._graph, actual=actual, copies=copies, tolerance=self._tolerance)
             finding, judged = judge(expected, only_first=apart)
             if _gains_from_draws(expected) and self._errors.draw_count < MOST_DRAWS and is_near(finding):
-                expected = self._with_more_draws(expected, live, tensors)
+                expected = self._with_more_draws(expected, live, tensors, self._errors.chosen)
                 finding, judged = judge(expected, only_first=apart)
+            lacking = [made for name, made in self._errors.open_choices.items() if name in expected.track.bridged]
+            if lacking and finding.status != "failed" and (found := self._span(expected, live, tensors)):
+                guess = guessing.guess(*found, self.variant.sizes, self._errors.chosen, [(value, actual)])
+                expected = self._with_more_draws(expected, live, tensors, guess)
+                finding = guessing.confirmed(finding, judge(expected, only_first=apart)[0], lacking)
             finding = replace(_ordered(finding, self._order), sizes=self._label)
             if self._error_maps:
                 finding = replace(finding, error_map=error_map(expected, judged, self._tolerance))
@@ -229,16 +245,20 @@ class NodeByNode:
         return span, Lazy(readers)
 
     def _with_more_draws(
-        self, expected: Expectation, live: Mapping[str, Track], tensors: Mapping[str, Tensor]
+        self,
+        expected: Expectation,
+        live: Mapping[str, Track],
+        tensors: Mapping[str, Tensor],
+        chosen: Mapping[str, Tensor],
     ) -> Expectation:
         if not (found := self._span(expected, live, tensors)):
             return expected
         nodes, known = found
-        graph, tf32, chosen = replace(self._graph, nodes=tuple(nodes)), self._errors.tf32, self._errors.chosen
+        graph, tf32 = replace(self._graph, nodes=tuple(nodes)), self._errors.tf32
         errors = ErrorModel(graph, known, self.variant.sizes, draw_count=MOST_DRAWS, tf32=tf32, chosen=chosen)
         errors.will_judge([expected.value.name])
         for node in nodes:
-            judged = [value is expected.value or value.name in chosen for value in node.outputs]
+            judged = [value is expected.value or value.name in self._errors.chosen for value in node.outputs]
             for measured in errors.step(node, judged, judged):
                 if measured.value is expected.value:
                     return measured

@@ -33,6 +33,11 @@ class Division:
     """The tensors whose axis is only these runs of the others', by position among the operands and then the outputs."""
     edges: Sequence[Size] = ()
     """Positions on the sharded axis. Unless the ranks divide each of them, an activation is gathered instead."""
+    key_heads: Mapping[int, Size] = field(default_factory=dict)
+    """The tensors that hold key or value heads, by position as in `windows`, and how many heads each holds.
+
+    Each head serves a run of query heads. With fewer heads than ranks, every rank that needs a head has a copy of it.
+    """
 
 
 def windows_of(sizes: Sequence[Size]) -> list[Window] | None:
@@ -63,6 +68,12 @@ def other_axes(x: TensorType, axis: int) -> list[int]:
     return [other for other in range(x.rank) if other != axis]
 
 
-def head_axis(x: TensorType, axis: int, size: Size = 1) -> int | None:
-    """A single key head serves every query head, so each rank has it whole."""
-    return None if x.shape[axis] == size else axis
+def by_heads(
+    inputs: Sequence[int | None],
+    outputs: Sequence[int | None],
+    key_heads: Mapping[int, Size],
+    units: Mapping[str, Size] | None = None,
+) -> Division:
+    """Along these axes of heads. A single key head serves every query head, so each rank has it whole."""
+    axes = tuple(None if key_heads.get(place) == 1 else axis for place, axis in enumerate((*inputs, *outputs)))
+    return Division(axes[: len(inputs)], axes[len(inputs) :], units=units or {}, key_heads=key_heads)

@@ -70,8 +70,8 @@ class Correlation(Convolution):
             yield Division((1, 1, None)[:count], (None,), summed=True)
         yield from first_only([0], count)
 
-    def on_one_rank(self, ranks: int, axis: int | None, outputs: Sequence[TensorType]) -> Op:
-        return self.replace(groups=self.groups // ranks) if self.groups > 1 and axis == 1 else self
+    def on_one_rank(self, own: Division, outputs: Sequence[TensorType]) -> Op:
+        return self.replace(groups=own.units["groups"]) if own.units else self
 
 
 class Conv2d(Correlation):

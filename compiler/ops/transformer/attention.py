@@ -10,7 +10,7 @@ from ...values import TensorType, Value
 from ..contract.attributes import Flag
 from ..contract.cases import Case, Rejects
 from ..contract.checks import broadcast, expect, expect_float, expect_index, expect_layout, expect_shape
-from ..contract.division import Division, aligned, head_axis
+from ..contract.division import Division, aligned, by_heads
 from ..contract.mistakes import Mistake
 from ..contract.op import Builder
 from ..contract.roles import Lengths, Mask, Role
@@ -84,7 +84,7 @@ class Attention(Windowed):
         yield self.with_operands("sequences", says, lambda *given: (*given[:3], given[3].sum()[None], *given[4:]))
 
     def divisions(self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType) -> Iterator[Division]:
-        yield Division((1, head_axis(k, 1), head_axis(v, 1), *(None, 0)[: len(rest)]), (1,))
+        yield by_heads((1, 1, 1, *(None, 0)[: len(rest)]), (1,), {1: k.shape[1], 2: v.shape[1]})
 
 
 class Sdpa(Attending):
@@ -171,5 +171,5 @@ class Sdpa(Attending):
             yield Mistake("mask", "the causal mask counted from the bottom right", from_the_end)
 
     def divisions(self, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> Iterator[Division]:
-        yield Division((1, head_axis(k, 1), head_axis(v, 1), *(aligned(x.shape, 3) for x in mask)), (1,))
+        yield by_heads((1, 1, 1, *(aligned(x.shape, 3) for x in mask)), (1,), {1: k.shape[1], 2: v.shape[1]})
         yield Division((0, 0, 0, *(aligned(x.shape, 4) for x in mask)), (0,))

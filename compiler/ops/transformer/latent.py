@@ -9,7 +9,7 @@ from ...values import TensorType, Value
 from ..contract.attributes import Count
 from ..contract.cases import Case, Rejects
 from ..contract.checks import expect, expect_float, expect_index, expect_layout, expect_shape, fixed
-from ..contract.division import Division
+from ..contract.division import Division, by_heads
 from ..contract.mistakes import Mistake
 from ..contract.op import Builder
 from ..contract.tensors import Tensor, Torch
@@ -95,4 +95,4 @@ class LatentAttention(Paged):
             yield self._altered("latent", says, lambda p: p._replace(q=p.q[..., :size], k=p.v))
 
     def divisions(self, *types: TensorType) -> Iterator[Division]:
-        yield Division((1, *[None] * (len(types) - 1)), (1,))
+        yield by_heads((1, 2, *[None] * (len(types) - 2)), (1,), {1: 1})

@@ -10,7 +10,7 @@ from ...dtypes import I64
 from ...values import Guard, TensorType, Value
 from ..contract.cases import Case, Rejects
 from ..contract.checks import at_least, expect, expect_float, expect_index, expect_layout, expect_shape
-from ..contract.division import Division, head_axis
+from ..contract.division import Division, by_heads
 from ..contract.mistakes import Mistake
 from ..contract.op import Builder, Op
 from ..contract.roles import BlockTable, ContextLengths, Lengths, Role, Slots
@@ -40,7 +40,8 @@ class RowWrite(Op):
         return as_argument([operands[at].write(slots[kept], operands[i][kept]) for i, at in enumerate(self.caches)])
 
     def roles(self, *types: TensorType) -> Mapping[int, Role]:
-        return {len(types) - 1: Slots(*types[-2].shape[:2])}
+        blocks, block_size = types[-2].shape[:2]
+        return {len(types) - 1: Slots(blocks, block_size)}
 
     def carried(self, output: int, count: int) -> tuple[int, ...]:
         return output, self.caches[output]
@@ -85,8 +86,9 @@ class CacheWrite(RowWrite):
         if types[0] == types[1]:
             yield self.with_operands("operands", "k and v swapped", lambda k, v, *rest: (v, k, *rest))
 
-    def divisions(self, *_: TensorType) -> Iterator[Division]:
-        yield Division((1, 1, 2, 2, None), (2, 2))
+    def divisions(self, k: TensorType, v: TensorType, *_: TensorType) -> Iterator[Division]:
+        heads = dict.fromkeys((0, 2, 5), k.shape[1]) | dict.fromkeys((1, 3, 6), v.shape[1])
+        yield by_heads((1, 1, 2, 2, None), (2, 2), heads)
 
 
 class Paged(Attending):
@@ -191,7 +193,7 @@ class _TwoCaches(Paged, Windowed):
 
     def divisions(self, *types: TensorType) -> Iterator[Division]:
         rest = (0 if name == "sinks?" else None for name in self.operands[3 : len(types)])
-        yield Division((1, head_axis(types[1], 2), head_axis(types[2], 2), *rest), (1,))
+        yield by_heads((1, 2, 2, *rest), (1,), {1: types[1].shape[2], 2: types[2].shape[2]})
 
 
 class PagedAttention(_TwoCaches):

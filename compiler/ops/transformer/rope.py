@@ -10,7 +10,7 @@ from ...values import TensorType, Value
 from ..contract.attributes import Word
 from ..contract.cases import Case, Rejects
 from ..contract.checks import expect, expect_float, expect_layout, expect_shape, fixed
-from ..contract.division import Division, head_axis
+from ..contract.division import Division, by_heads
 from ..contract.mistakes import Mistake
 from ..contract.op import Builder, Op
 from ..contract.roles import Angles, Role
@@ -143,7 +143,5 @@ class Rope(Op):
         yield Mistake("skipped", "rope not applied", lambda torch, q, k, cos, sin: (q, k))
 
     def divisions(self, q: TensorType, k: TensorType, cos: TensorType, sin: TensorType) -> Iterator[Division]:
-        widths = [cos.shape[1] if x.rank == 2 else 1 for x in (q, k)]
-        axes = (1, head_axis(k, 1, widths[1]))
-        counts = {"query heads": q.shape[1] // widths[0], "key heads": k.shape[1] // widths[1]}
-        yield Division((*axes, None, None), axes, units=dict(list(counts.items())[: 1 if axes[1] is None else 2]))
+        queries, keys = (x.shape[1] // (cos.shape[1] if x.rank == 2 else 1) for x in (q, k))
+        yield by_heads((1, 1, None, None), (1, 1), {1: keys, 5: keys}, {"query heads": queries})

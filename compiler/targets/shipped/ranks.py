@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from manifest import Entries, Entry, Manifest, SignatureError, slices_of, weighted_parts, stacked_keys
+from manifest import Entries, Entry, Manifest, SignatureError, slices_of, stacked_keys, weighted_parts
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed import PrefixStore, Store, rendezvous  # type: ignore[attr-defined]

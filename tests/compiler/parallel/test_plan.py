@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from support import SMALL, spec
 
 import graphc
+from graphc.compiler.ir import Sharding
 from graphc.compiler.parallel import on_ranks
 from graphc.compiler.parallel.plan import plan
 from graphc.compiler.targets import Options, get_target
@@ -27,10 +28,10 @@ def planned(nodes, weights, ranks=2, **more):
 
 def test_llama_is_divided_by_heads_with_two_sums_a_layer():
     found = plan(on_ranks(graphc.load("llama_decode", {"qkv_bias": True}), 3))
-    assert found.shardings["layers.7.qkv_w"] == found.shardings["layers.7.qkv_b"] == (0, (576, 192, 192))
-    assert found.shardings["layers.7.qkv_heads"] == (1, (9, 3, 3))
-    assert found.shardings["layers.7.gate_up_w"] == (0, (1536, 1536))
-    assert found.shardings["layers.7.down_w"] == (1, (1536,))
+    assert found.shardings["layers.7.qkv_w"] == found.shardings["layers.7.qkv_b"] == Sharding(0, (576, 192, 192))
+    assert found.shardings["layers.7.qkv_heads"] == Sharding(1, (9, 3, 3))
+    assert found.shardings["layers.7.gate_up_w"] == Sharding(0, (1536, 1536))
+    assert found.shardings["layers.7.down_w"] == Sharding(1, (1536,))
     assert sum(work.summed for work in found.work.values()) == 1 + 2 * 30
     assert found.gathered == {"logits"}
 
@@ -43,8 +44,8 @@ def test_a_fused_weight_with_no_from_list_is_cut_as_its_readers_take_it_apart(sh
         {"op": "split", "in": "packed", "out": ["q", "k", "y"], "axis": axis},
     ]
     found = planned(nodes, {"w": {"shape": [36, 8], "shard": 0}}, ranks=3)
-    assert found.shardings["w"] == (0, parts)
-    assert found.shardings["q"] == (3 - axis, (6,))
+    assert found.shardings["w"] == Sharding(0, parts)
+    assert found.shardings["q"] == Sharding(3 - axis, (6,))
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def marked(seed):
                     plan(tried)
                     graph = tried
                     break
-    return graph if len(plan(graph).steps) > 2 else None
+    return graph if len(plan(graph).work) > 2 else None
 
 
 @pytest.mark.slow
@@ -45,7 +45,7 @@ def test_random_marks(verify_on, verify_ranks, seeds):
                 result = verify_ranks(target, graph, graph.ranks)
             except graphc.GraphcError:  # ATB lacks an op, or the golden is undefined on this data
                 continue
-            print(seed, target, result.status, len(plan(graph).steps))
+            print(seed, target, result.status, len(plan(graph).work))
             if result.status in ("failed", "crashed") and verify_on(target, replace(graph, ranks=1)).passed:
                 wrong[seed, target] = explain(result)
     assert not wrong

@@ -39,20 +39,21 @@ def lower_all_gather(b: Lowering, op: AllGather, x: Value) -> Value:
     before, size, after = dims.product(x.shape[: op.axis]), x.shape[op.axis], dims.product(x.shape[op.axis + 1 :])
     own = b.reshape(x, before, size * after)
     stacked = b.kernel("AllGather", _GROUP, [own], own.type.with_shape(op.ranks, *own.shape))
-    whole = b.reshape(b.transpose(stacked, 1, 0, 2), *op.infer(x.type).shape)
-    if len(op.parts) == 1:
-        return whole
     size *= op.ranks
-    order = b.host("order", "joined_order", TensorType(I32, (size,)), size=size, parts=op.parts)
-    return take(b, whole, order, op.axis, "all-gather of fused parts")
+    every = b.reshape(b.transpose(stacked, 1, 0, 2), *x.type.with_axis(op.axis, size).shape)
+    if len(op.parts) == 1 and not op.copies:
+        return every
+    table = TensorType(I32, (op.infer(x.type).shape[op.axis],))
+    order = b.host("order", "joined_order", table, size=size, parts=op.parts, copies=op.copies)
+    return take(b, every, order, op.axis, "all-gather of fused parts")
 
 
 def lower_own_slice(b: Lowering, op: OwnSlice, x: Value) -> Value:
     result = op.infer(x.type)
     if b.is_stored(x):
-        return b.host("own", "own_slice", result, x, axis=op.axis, parts=op.parts)
+        return b.host("own", "own_slice", result, x, axis=op.axis, parts=op.parts, copies=op.copies)
     table = TensorType(I32, (result.shape[op.axis],))
-    own = b.host("own", "own_positions", table, size=x.shape[op.axis], parts=op.parts)
+    own = b.host("own", "own_positions", table, size=x.shape[op.axis], parts=op.parts, copies=op.copies)
     return take(b, x, own, op.axis, "slice for a rank")
 
 

@@ -25,6 +25,17 @@ def test_a_rank_has_its_share_of_each_part_and_the_shares_join_again():
     assert torch.equal(ranks.joined([WHOLE[:, [0, 1, 4]], own], 1, [4, 2]), WHOLE)
 
 
+def test_a_part_that_both_ranks_hold_comes_from_the_first():
+    shard = {"axis": 1, "parts": [4, 2], "copies": [1, 2]}
+    own = ranks.read_own("w", {**SHARDED, "shard": shard}, WHOLE.T.split(3), transposed=True)
+    assert own.tolist() == [[2, 3, 4, 5], [8, 9, 10, 11]]
+    assert ranks.own_shape({**SHARDED, "shard": shard}) == [2, 4]
+    assert ranks.with_slice_of(1, own, WHOLE, **shard) is None
+    own[0, 3] = -1
+    assert torch.equal(ranks.joined([WHOLE[:, [0, 1, 4, 5]], own], **shard), WHOLE)
+    assert ranks.with_slice_of(1, own, WHOLE, **shard)[0].tolist() == [0, 1, 2, 3, 4, -1]
+
+
 def test_only_a_sharded_entry_is_smaller():
     own = ranks.own_entries({"w": SHARDED, "gain": {"shape": [6]}})
     assert (own["w"]["shape"], own["gain"]["shape"]) == ([2, 3], [6])
