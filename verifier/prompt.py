@@ -12,7 +12,7 @@ import itertools
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -33,14 +33,16 @@ from .execute import footprint
 from .execute.expose_batches import Window, windows
 from .execute.in_turn import InTurn
 from .header import describe, new_report, scope_of
+from .judge import choices
 from .judge.ranks import divided
 from .judge.tensors import EndToEnd, NodeByNode
 from .progress import ticker
 from .remedy import find_remedy
+from .report.headline import MOST_DRIFT, percent
 from .report.verification import Report, Result, Step
 from .settings import Settings
 from .steps import joined, overlaid
-from .verify import builds_of, new_result, note_if_only_optimised
+from .verify import builds_of, new_result, note_if_only_optimised, same_bits
 
 SEQUENCES = 2
 """The whole prompt has its own blocks, so the chunks cannot find in the caches what they should write there."""
@@ -208,12 +210,14 @@ class _Run:
         """`first` is what the first call should give. It is the same for every target."""
         progress = self._settings.progress
         progress(f"{self._target}: running the optimised builds", 0, None)
-        with self._run(self._builds) as (runs, crash):
-            for call, before, tensors in self._in_turn(runs):
+        with self._run(self._builds) as (runs, crash), contextlib.ExitStack() as stack:
+            with_choices = cache(partial(self._with_choices, runs, stack))
+            for index, (call, before, tensors) in enumerate(self._in_turn(runs)):
                 data, step = _for_call(self._data[call.spec], call, before), self._new_step(call)
                 tick = ticker(progress, f"{step.result.label}: judging {call.name}", len(data.graph.nodes))
                 expected = first if call.variant is first.variant else EndToEnd(data, call.variant, tick)
-                step.result.end_to_end = expected.judge(tensors, self._settings.tolerance)
+                judged = with_choices()[index] if expected.depends_on_choices else tensors
+                step.result.end_to_end = expected.judge(judged, self._settings.tolerance)
                 self._keep_if_wrong(step.result, data)
                 if call.logits is not None and (logits := tensors["logits"][-1].double()).shape == call.logits.shape:
                     step.token, step.golden_token = int(logits.argmax()), int(call.logits.argmax())
@@ -233,7 +237,7 @@ class _Run:
         tick = ticker(settings.progress, f"{results[0].label}: judging node by node", count)
         try:
             for shown in self._windows():
-                exposing = {spec: self._exposing(spec, window) for spec, window in shown.items()}
+                exposing = {spec: self._exposing(spec, list(window.names)) for spec, window in shown.items()}
                 with self._run({**self._builds, **exposing}) as (runs, crash):
                     for index, (call, before, tensors) in enumerate(self._in_turn(runs)):
                         if window := shown.get(call.spec):
@@ -260,10 +264,26 @@ class _Run:
                 nodes = step.result.nodes
                 nodes[:] = [replace(f, error_map=None) if f.status == "passed" else f for f in nodes]
         whole = joined(self._steps)
+        if whole.passed and (far := next((step for step in self._steps if (step.drift or 0) > MOST_DRIFT), None)):
+            whole.notes.append(
+                f"Each call is right by itself, but in {far.name} the logits are {percent(far.drift or 0)} from those "
+                "of the golden that read the prompt whole and kept its own caches."
+            )
         if self._wrong_from:
             result, data = self._wrong_from
             data.weights, result.failing = weights, (data, data.variants[0], None)
         return whole
+
+    def _with_choices(self, runs: Sequence[Tensors], stack: contextlib.ExitStack) -> list[Tensors]:
+        """Each call's tensors with its choices, if builds that show the choices give the same results, bit for bit."""
+        found = list(runs)
+        with contextlib.suppress(UnsupportedError):
+            builds = {spec: self._exposing(spec, choices.names_in(d.graph.nodes)) for spec, d in self._data.items()}
+            shown, _ = stack.enter_context(self._run(builds))
+            for index, (tensors, other) in enumerate(zip(runs, shown, strict=False)):
+                if all(name in other and same_bits(tensors[name], other[name]) for name in tensors):
+                    found[index] = other
+        return found
 
     def _new_step(self, call: _Call) -> Step:
         result = new_result(self._target, self._builds[call.spec], self._settings, self._scopes[call.spec])
@@ -293,10 +313,10 @@ class _Run:
         for found in itertools.zip_longest(*plans):
             yield {spec: window for spec, window in zip(self._data, found, strict=True) if window}
 
-    def _exposing(self, spec: str, window: Window) -> Files:
+    def _exposing(self, spec: str, names: Sequence[str]) -> Files:
         options = self._settings.options
         own = settings_of(self._target, None, options.settings)
-        options = replace(options, expose=list(window.names), settings=own)
+        options = replace(options, expose=names, settings=own)
         return get_target(self._target).generate(self._data[spec].graph, options)
 
 

@@ -206,12 +206,12 @@ def _with_choices(
             files = get_target(target).generate(graph, replace(options, expose=hidden))
             with run(files, [expected[place].variant for place in places]) as shown:
                 for place, tensors in zip(places, shown, strict=True):
-                    if all(_same_bits(tensors[name], runs[place][name]) for name in graph.results()):
+                    if all(same_bits(tensors[name], runs[place][name]) for name in graph.results()):
                         found[place] = merged(runs[place], {name: tensors[name].clone() for name in hidden})
     return found
 
 
-def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +37,7 @@ class InTurn:
 
         Each artifact is loaded once. The tensors can be read until the block ends.
         """
-        place, crash = self.folder / "run", None
+        place, crash = Path(tempfile.mkdtemp(prefix="run", dir=self.folder)), None
         try:
             try:
                 for name, files in artifacts.items():
