@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from ..dims import Size
+from ..dims import Size, concrete
 from ..errors import GraphcError
 from ..ir import Declaration, DividedWork, Graph, Node, Sharding, Value
 from ..ops.contract.division import Division, windows_of
@@ -28,10 +28,10 @@ class Plan:
 
     def own_bytes(self, declared: Mapping[str, Declaration], ranks: int) -> dict[str, int]:
         """How much one rank holds of each of these weights or state tensors. A tied weight is left out."""
-        sizes = {name: each.type.nbytes({}) for name, each in declared.items() if not each.tied_to}
-        return {
-            n: int(self.shardings[n].own(size, ranks)) if n in self.shardings else size for n, size in sizes.items()
-        }
+        own = {name: each.type.nbytes({}) for name, each in declared.items() if not each.tied_to}
+        for name in own.keys() & self.shardings.keys():
+            (own[name],) = concrete([self.shardings[name].own(own[name], ranks)], {})
+        return own
 
 
 class _Held(NamedTuple):

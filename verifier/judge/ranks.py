@@ -7,16 +7,15 @@ each rank whose copy differs. A key head that several ranks hold comes from the 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
 from ...compiler.errors import listing
-from ...compiler.ir import Declaration, Graph, Node
+from ...compiler.ir import Declaration, Graph
 from ...compiler.manifest import slices_of
 from ...compiler.parallel.plan import plan
-from ...compiler.passes.expose import rows_name
 from ...golden.cache import Cache
 from ...golden.interpreter import Held, dense
 from ..report.verification import Finding
@@ -48,18 +47,11 @@ def copies_of(name: str, ranks: int, tensors: Container[str]) -> dict[int, str]:
     return {rank: key for rank in range(1, ranks) if (key := f"{name}[rank {rank}]") in tensors}
 
 
-def disagree_before(nodes: Iterable[Node], ranks: int, tensors: Container[str]) -> bool:
-    """Whether the ranks gave these nodes different operands. The golden then follows rank 0 alone."""
-    read = [value for node in nodes for value in node.inputs]
-    names = [*(value.name for value in read), *(rows_name(value.name) for value in read if value.state)]
-    return any(copies_of(name, ranks, tensors) for name in names)
-
-
 def judge_on_ranks(
     graph: Graph,
     expected: Expectation,
     actual: Held,
-    copies: dict[int, Callable[[], Held]],
+    copies: Mapping[int, Callable[[], Held]],
     tolerance: Tolerance | None,
     *,
     only_first: bool = False,

@@ -26,7 +26,7 @@ from . import choices, guessing
 from .cause import explain
 from .criterion import WORST_LIMIT, Tolerance
 from .error_map import error_map
-from .ranks import copies_of, disagree_before, judge_on_ranks
+from .ranks import copies_of, judge_on_ranks
 from .rms import RMS_LIMIT
 from .spread import Track
 from .yardstick import MOST_DRAWS, ErrorModel, Expectation
@@ -175,6 +175,12 @@ class NodeByNode:
         names = (value.name, self._final_names.get(value.name), rows_name(value.name))
         return next((name for name in names if name in tensors), None)
 
+    def _ranks_disagree_before(self, nodes: Iterable[Node], tensors: Mapping[str, Tensor]) -> bool:
+        """Whether the ranks gave these nodes different operands. The golden then follows rank 0 alone."""
+        # Among the tensors, the name of a state tensor stands for its last version.
+        read = (value for node in nodes for value in node.inputs if value.name not in self._graph.state)
+        return any(copies_of(key, self._graph.ranks, tensors) for value in read if (key := self._key(value, tensors)))
+
     def _judge_node(self, node: Node, tensors: Mapping[str, Tensor]) -> None:
         keys = {value.name: self._key(value, tensors) for value in node.outputs}
         present = [key is not None for key in keys.values()]
@@ -202,7 +208,7 @@ class NodeByNode:
                 self._lost.add(value.name)
                 continue
             span = (self._graph.nodes[self._order[name]] for name in expected.track.bridged)
-            apart = self._graph.ranks > 1 and disagree_before(span, self._graph.ranks, tensors)
+            apart = self._graph.ranks > 1 and self._ranks_disagree_before(span, tensors)
             copies = {rank: partial(read, own) for rank, own in copies_of(key, self._graph.ranks, tensors).items()}
             judge = partial(judge_on_ranks, self._graph, actual=actual, copies=copies, tolerance=self._tolerance)
             finding, judged = judge(expected, only_first=apart)

@@ -7,6 +7,7 @@ from support import SMALL, assert_verified, case, sampled
 from support.grouped_attention import layer
 
 import graphc
+from graphc.verifier.execute import expose_batches
 
 GROUPED = {"depth": 1, "hidden": 64, "heads": 4, "kv_heads": 2, "intermediate": 32, "vocab": 32, "qkv_bias": True}
 
@@ -52,6 +53,15 @@ def test_a_wrong_write_to_the_copy_of_a_cache_is_found_there(verify_ranks, plant
     result = verify_ranks("torch", llama("llama_decode", kv_heads=kv_heads), 4)
     (failed,) = {(finding.tensor, finding.ranks) for finding in result.nodes if finding.status == "failed"}
     assert "v_cache" in failed[0] and failed[1] == (3,)
+
+
+@pytest.mark.slow
+def test_copies_of_the_rows_of_a_large_cache_are_judged(verify_ranks, plant, monkeypatch):
+    monkeypatch.setattr(expose_batches, "WHOLE_CACHE_BYTES", 0)
+    again = {"op": "cache_write", "in": ["k", "v", "keys", "values", "slots"], "out": ["keys", "values"]}
+    plant("model.py", "cache_write(k_rotated, v_scaled,", "cache_write(k_rotated, v_scaled + (dist.get_rank() == 1),")
+    result = verify_ranks("torch", layer("split", 8, 2, more=[again], dtype="float32"), 4)
+    assert (result.first_bad.op, result.first_bad.ranks) == ("cache_write", (1,))
 
 
 @pytest.mark.slow
