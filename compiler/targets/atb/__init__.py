@@ -11,7 +11,7 @@ from .host import make_tables_on_host
 from .passes import lower_to_kernels, merge_alike, name_shared_tables
 from .rules import RULES
 from .rules.collectives import fuse_linear_all_reduce
-from .rules.routing import find_router_products
+from .rules.routing import find_float32_routers
 from .sorted_rows import keep_rows_sorted
 
 TARGET = Target(
@@ -20,7 +20,7 @@ TARGET = Target(
     fusions=(fuse_matmul_add, fuse_swiglu, fuse_linear_all_reduce, keep_rows_sorted),
     lowering=lambda _: (
         write_state_in_place,
-        find_router_products,
+        find_float32_routers,
         make_tables_on_host,
         lower_to_kernels,
         merge_alike,

@@ -13,6 +13,7 @@ from ....ir import Graph, TensorType, Value
 from ....ops.internal import MatmulAdd
 from ....ops.transformer.routing import TINY_TOTAL
 from ..lowering import FLOAT, Lowering, Rule, only
+from ..sorted_rows import SortRows
 from .movement import positions, take
 from .reductions import largest
 
@@ -30,18 +31,36 @@ class RouterLinear(ops.Op):
         return x.with_axis(-1, weight.shape[0 if self.transposed else 1])
 
 
-def find_router_products(graph: Graph) -> Graph:
-    """Mark the last float32 product before a choice of experts. ATB's float32 Linear is made for those alone."""
+class RouterSigmoid(ops.Op):
+    """A float32 sigmoid in a router that is written without `route`."""
+
+    name, operands = "router_sigmoid", ("x",)
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+
+_DECIDED_BY: dict[type[ops.Op], int] = {ops.Route: 0, ops.ExpertLinear: 2, SortRows: 1}
+"""The operand that says which experts run."""
+
+
+def find_float32_routers(graph: Graph) -> Graph:
+    """Mark the last product before a choice of experts, and any sigmoid after it, if they are float32.
+
+    ATB's float32 Linear is made for routers alone.
+    """
     deciding: set[str] = set()
     nodes = list(graph.nodes)
     for place, node in reversed(list(enumerate(nodes))):
         op = node.op
-        if isinstance(op, ops.Route | ops.ExpertLinear):
-            deciding.add(node.inputs[0 if isinstance(op, ops.Route) else 2].name)
+        if type(op) in _DECIDED_BY:
+            deciding.add(node.inputs[_DECIDED_BY[type(op)]].name)
         elif deciding.isdisjoint(value.name for value in node.outputs):
             continue
         elif not isinstance(op, ops.Linear | ops.Matmul | MatmulAdd):
             deciding.update(value.name for value in node.inputs)
+            if isinstance(op, ops.Sigmoid) and node.inputs[0].dtype is F32:
+                nodes[place] = replace(node, op=RouterSigmoid())
         elif node.inputs[1].dtype is F32 and node.inputs[1].rank == 2:
             nodes[place] = replace(node, op=RouterLinear(transposed=isinstance(op, ops.Linear)))
     return replace(graph, nodes=tuple(nodes))
@@ -68,7 +87,7 @@ def lower_router_linear(b: Lowering, op: RouterLinear, x: Value, weight: Value, 
 def _sigmoid(b: Lowering, x: Value) -> Value:
     """SIGMOID has no float32. It is the softmax of min(x, 0) and min(-x, 0), which also holds for an infinite x."""
     signs = b.host("signs", "tensor", TensorType(F32, (2,)), values=(-1, 1))
-    pair = b(ops.Neg(), b(ops.Relu(), b(ops.Div(), x, b.reshape(signs, 2, 1, 1))))
+    pair = b(ops.Neg(), b(ops.Relu(), b(ops.Div(), x, b.reshape(signs, 2, *[1] * x.rank))))
     return b.reshape(b.narrow(b(ops.Softmax(axis=0), pair), 0, 0, 1), *x.shape)
 
 
@@ -114,4 +133,8 @@ def lower_route(b: Lowering, op: ops.Route, logits: Value, bias: Value | None = 
     return b.cast(weights if op.scale == 1 else b(ops.Mul(), weights, op.scale), logits.dtype), b.cast(ids, I64)
 
 
-RULES: dict[type[ops.Op], Rule] = {ops.Route: only(FLOAT, lower_route), RouterLinear: lower_router_linear}
+RULES: dict[type[ops.Op], Rule] = {
+    ops.Route: only(FLOAT, lower_route),
+    RouterLinear: lower_router_linear,
+    RouterSigmoid: lambda b, op, x: _sigmoid(b, x),
+}

@@ -206,6 +206,14 @@ def test_infinite_logits_have_a_sigmoid():
     assert routed([math.inf, -math.inf, 0], [0.0, 2, 0], "float32", k=2, score="sigmoid") == ([0, 1], [1, 0])
 
 
+def test_a_float32_router_may_be_written_without_route():
+    sections = block("deepseek")
+    sections["nodes"][3:4] = [node("sigmoid", "logits", "scores"), node("topk", "scores", ["wide_shares", "ids"], k=2)]
+    del sections["weights"]["correction"]
+    graph = load(sections)
+    assert_matches(graph, *sampled(graph))
+
+
 def test_only_a_router_may_be_a_float32_product():
     sections = block("deepseek")
     sections["nodes"].append(node("linear", "wide_x wide_router", "other"))
