@@ -120,7 +120,7 @@ def test_many_windows_give_the_same_verdict(model, plant, monkeypatch):
 
 @pytest.mark.slow
 def test_a_repro_starts_from_the_step(model, sabotage, command, tmp_path):
-    sabotage("paged_attention(q_rotated,", "paged_attention(q_rotated * 1.1,")
+    sabotage("context_lens, scale=0.25", "context_lens, scale=0.3")
     printed = command("verify", model, "-t", "torch", "--prompt-ids", "5,9,2", "--repro", "small", status=1)
     assert "failed in decode 1" in printed
     assert "paged_attention" in next((tmp_path / "small").glob("*.yaml")).read_text()

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 from safetensors.torch import save_file
 from support import golden, spec
+from support.tiny_llama import write_checkpoint
 
 import graphc
 
@@ -104,3 +105,15 @@ def test_the_page_opens_at_a_cause_inside_a_span_and_says_how_much_it_shows(comm
     ):
         assert text in verdict
     assert detail.startswith("silu 'gate'") and "Cause: it equals sigmoid" in detail and row.startswith("gate")
+
+
+@pytest.mark.slow
+def test_the_page_opens_at_the_first_bad_step_of_a_prompt(tmp_path, command, sabotage):
+    sabotage("context_lens, scale=0.25", "context_lens, scale=0.3")
+    options = "--prompt-ids", "5,9,2", "--generate", 1, "-p", "last_logits=true", "--html", "r.html"
+    command("verify", write_checkpoint(tmp_path / "model"), "-t", "torch", *options, status=1)
+    texts = 'return ["#verdict", "#targets", "#detail"].map((id) => document.querySelector(id).textContent);'
+    verdict, targets, detail = in_browser(tmp_path / "r.html", texts)
+    assert "torch first goes wrong in decode 1 at layers.0.attended" in verdict
+    assert "extend1 to 2passed" in targets and "decode 13 to 3failed" in targets
+    assert "paged_attention 'layers.0.attended'" in detail
