@@ -8,7 +8,7 @@ WITH_RELAY := GRAPHC_RELAY_PYTHON="$(CURDIR)/.venv-relay/bin/python"
 # The tests start hundreds of Python processes. Each module is compiled once, on its first import, and not by pip.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-random test-oldest fuzz generated lint bench chromium .venv-relay
+.PHONY: demo test test-long test-random test-decoders test-oldest fuzz generated lint bench chromium .venv-relay
 
 demo: .venv/.core
 	$(BIN)/graphc build llama_layer --target atb -o build/llama_layer/atb
@@ -24,6 +24,10 @@ test-long: .venv/.dev .venv/.mnist .venv-relay
 # ARGS='--help' lists its options.
 test-random: .venv/.dev .venv-relay
 	$(WITH_RELAY) PYTHONPATH=tests $(BIN)/python -m random_graphs $(ARGS)
+
+# Every causal language model of the transformers library. ARGS may name some model types.
+test-decoders: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python -m decoders $(ARGS)
 
 # The pages and lists that follow from the ops and the targets, and a stored spec for each new op, attribute or word.
 generated: .venv/.dev
@@ -49,6 +53,7 @@ bench: .venv/.dev .venv-relay
 	$(BIN)/python benchmarks/compile_and_verify.py
 	$(BIN)/python benchmarks/bounded_memory.py
 	$(BIN)/python benchmarks/tensor_parallel.py
+	$(BIN)/python benchmarks/large_decoders.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/cpu_speed.py
 	$(BIN)/python benchmarks/exported_models.py

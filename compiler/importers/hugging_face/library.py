@@ -83,11 +83,11 @@ class Library:
 
         model, found = self._model(), []
         for ids, positions in zip(self._ids, self._positions, strict=True):
-            given = {"input_ids": torch.tensor(ids)[None], "position_ids": torch.tensor(positions)[None]}
             # Without a mask, the library takes a jump in the positions for the start of another sequence.
-            mask = torch.ones(1, len(ids), dtype=torch.int64)
+            jumps = {"position_ids": torch.tensor(positions)[None], "attention_mask": torch.ones(1, len(ids)).long()}
             with torch.no_grad():
-                found.append(model(**given, attention_mask=mask, use_cache=False).logits[0])
+                given = jumps if positions[-1] >= len(ids) else {}
+                found.append(model(input_ids=torch.tensor(ids)[None], **given, use_cache=False).logits[0])
         return found
 
     def _model(self) -> Any:

@@ -135,11 +135,10 @@ def test_every_setting_that_is_not_implemented_is_listed(tmp_path):
         "auto_map": {"AutoModel": "mine.Model"},
         "attention_bias": True,
         "final_logit_softcapping": 30,
-        "sliding_window": 16,
         "rms_norm_eps": "small",
     }
     edit(tmp_path, **offenders, rope_scaling={"type": "dynamic", "factor": 2}, temperature=0.5, unheard_of=None)
-    with pytest.raises(graphc.GraphcError, match="has 11 settings") as refusal:
+    with pytest.raises(graphc.GraphcError, match="has 10 settings") as refusal:
         read(tmp_path)
     listed = {line.split(":")[0].strip() for line in str(refusal.value).splitlines()[1:]}
     assert listed == {*offenders, "rope_scaling.rope_type"}
@@ -148,11 +147,9 @@ def test_every_setting_that_is_not_implemented_is_listed(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "gemma"}, 'model_type "gemma"'),
         ({"rope_scaling": {**YARN, "mscale": 2}}, "rope_scaling.mscale"),
         ({"rope_scaling": {**YARN, "truncate": False}}, "rope_scaling.truncate"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "rope_parameters.partial_rotary_factor"),
-        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "layer_types": None}, "not slide"),
         ({"num_hidden_layers": 3}, "lacks .*model.layers.2"),
         ({"attention_bias": False}, "no use for: model.layers.0.self_attn.k_proj.bias"),
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
@@ -162,18 +159,32 @@ def test_refusals(tmp_path, settings, message):
     make(tmp_path, "qwen3")
     edit(tmp_path, **settings)
     with pytest.raises(graphc.GraphcError, match=message):
-        read(tmp_path)
+        hugging_face.llama.read(tmp_path, Request(weights=read_tensors(tmp_path)))
 
 
-def test_a_position_past_the_window_is_an_error(tmp_path):
+def test_a_window_slides(tmp_path):
     make(tmp_path, "mistral")
-    edit(tmp_path, max_position_embeddings=4096, sliding_window=2048)
-    imported = read(tmp_path)
-    assert "window of 2048" in imported.notes[-1]
-    model = graphc.compile(graphc.load(imported.spec, {"max_positions": 8192}), "torch", imported.weights)
-    model({**prompt([1]), "position_ids": [2047]})
-    with pytest.raises(graphc.GraphcError, match="holds 2048"):
-        model({**prompt([1]), "position_ids": [2048]})
+    edit(tmp_path, sliding_window=16)
+    model = make(tmp_path / "whole", "mistral")
+    sliding = type(model).from_pretrained(tmp_path).requires_grad_(False)
+    assert max(errors(read(tmp_path), sliding)) < 2e-5 < 0.05 < min(errors(read(tmp_path), model))
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [
+        ({"rope_parameters": {**YARN, "mscale": 2, "mscale_all_dim": 1}}, "rope_parameters.mscale"),
+        ({"rope_parameters": {**YARN, "truncate": False}}, "rope_parameters.truncate"),
+        ({"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}, "sliding_window"),
+    ],
+)
+@pytest.mark.slow
+def test_what_the_llama_specs_cannot_follow_is_traced(tmp_path, settings, key):
+    kind = type(make(tmp_path, "qwen3"))
+    edit(tmp_path, **settings, use_sliding_window="layer_types" in settings)
+    with pytest.raises(graphc.GraphcError, match=key):
+        hugging_face.llama.read(tmp_path, Request())
+    assert max(errors(read(tmp_path), kind.from_pretrained(tmp_path).requires_grad_(False))) < 2e-5
 
 
 def test_large_rope_tables_are_noted(tmp_path):
@@ -199,7 +210,7 @@ def test_a_tied_table_may_be_stored_as_the_head(tmp_path, command):
     (tmp_path / "model.safetensors").unlink()
     save_file(weights, tmp_path / "model.safetensors")
     assert max(errors(read(tmp_path), model)) < 2e-5
-    assert command("import", ".", "-o", "m.yaml").count("matches the original in") == 2
+    assert command("import", ".", "-o", "m.yaml").count("matches the original in") == 3
 
 
 def stored_as(folder, name, model):
@@ -260,7 +271,7 @@ def test_the_check_sees_that_the_wrong_files_were_read(tmp_path, command, monkey
     model.lm_head.weight.normal_()
     stored_as(tmp_path / "model", "pytorch_model.bin", model)
     chosen = command("import", "model", "--weights", "model/pytorch_model.bin", "-o", "m.yaml")
-    assert chosen.count("matches the original in") == 2
+    assert chosen.count("matches the original in") == 3
     monkeypatch.setattr(tensor_files, "checkpoint_files", lambda folder: [folder / "pytorch_model.bin"])
     assert "m.yaml does not match" in command("import", "model", "-o", "m.yaml", status=1)
 
@@ -276,7 +287,7 @@ def test_a_decoder_that_was_saved_without_its_head(tmp_path, command):
     model = make(tmp_path / "whole", "qwen2")
     model.model.save_pretrained(tmp_path / "bare")
     assert "embed_tokens.weight" in load_file(tmp_path / "bare/model.safetensors")
-    assert command("import", "bare", "-o", "m.yaml").count("matches the original in") == 2
+    assert command("import", "bare", "-o", "m.yaml").count("matches the original in") == 3
     logits = graphc.compile(tmp_path / "m.yaml", "torch", tmp_path / "bare")(prompt([3, 1, 4]))["logits"]
     assert error(logits, model(torch.tensor([[3, 1, 4]])).logits[0]) < 2e-5
 
@@ -285,23 +296,23 @@ def test_settings_that_leave_the_arithmetic_alone_pass_the_check(tmp_path, comma
     make(tmp_path / "model", "qwen2")
     running = {"attn_implementation": "flash_attention_2", "return_dict": False, "pad_token_id": SIZES["vocab_size"]}
     edit(tmp_path / "model", **running, sliding_window=0, max_new_tokens=9, bad_words_ids=[[1]])
-    assert command("import", "model", "-o", "m.yaml").count("matches the original in") == 2
+    assert command("import", "model", "-o", "m.yaml").count("matches the original in") == 3
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("llama3", "float32"), ("qwen3", "bfloat16")])
-def test_the_command_writes_and_checks_both_specs(tmp_path, command, name, dtype):
+def test_the_command_writes_and_checks_the_specs(tmp_path, command, name, dtype):
     make(tmp_path / "model", name, getattr(torch, dtype))
     shown = command("import", "model", "-o", "m.yaml")
-    for file in ("m.yaml", "m_decode.yaml"):
+    for file in ("m.yaml", "m_extend.yaml", "m_decode.yaml"):
         assert f"{file} matches the original in transformers" in shown
         assert graphc.load(tmp_path / file).dtype.value == dtype
 
 
-@pytest.mark.parametrize("file", ["m.yaml", "m_decode.yaml"])
+@pytest.mark.parametrize("file", ["m.yaml", "m_extend.yaml", "m_decode.yaml"])
 def test_the_check_sees_a_wrong_rope(tmp_path, command, monkeypatch, file):
     def mistaken(source, request, read=hugging_face.read):
         imported = read(source, request)
-        (imported if file == "m.yaml" else imported.companions["decode"]).spec["params"]["rope_factor"] = 7.9
+        (imported if file == "m.yaml" else imported.companions[file[2:-5]]).spec["params"]["rope_factor"] = 7.9
         return imported
 
     make(tmp_path / "model", "llama3", torch.bfloat16)
@@ -315,9 +326,9 @@ def test_the_check_passes_at_the_length_of_a_real_model(tmp_path, command, name)
     make(tmp_path / "model", name)
     real = {"rope_parameters": {**LLAMA3, "rope_theta": 500000, "original_max_position_embeddings": 8192}}
     edit(tmp_path / "model", max_position_embeddings=131072, **(real if name == "llama3" else {}))
-    assert command("import", "model", "-o", "m.yaml").count("matches the original in") == 2
+    assert command("import", "model", "-o", "m.yaml").count("matches the original in") == 3
 
 
 @pytest.mark.slow
 def test_smollm2(command):
-    assert command("import", f"hf:{SMOLLM2}", "-o", "m.yaml").count("matches the original in") == 2
+    assert command("import", f"hf:{SMOLLM2}", "-o", "m.yaml").count("matches the original in") == 3

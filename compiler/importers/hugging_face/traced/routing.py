@@ -59,7 +59,8 @@ def _in_order(weights: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 def _candidates(nodes: list[Node], k: int) -> Iterator[dict[str, Any]]:
     """`nodes` are from last to first. The last choice is of experts; one before it is of groups."""
-    choices = [(node.op.k, node.inputs[0].shape) for node in nodes if isinstance(node.op, ops.TopK)]
+    picking = (node for node in nodes if isinstance(node.op, ops.TopK | ops.Argmax))
+    choices = [(getattr(node.op, "k", 1), node.inputs[0].shape) for node in picking]
     groupings: list[dict[str, Any]] = [{}]
     if len(choices) > 1 and len(choices[1][1]) == 2:
         kept, (_, groups) = choices[1]
