@@ -23,6 +23,10 @@ from .ops import Host
 from .rules import RULES
 
 _CHEAP = (Elementwise, Movement, Reduction, ops.Arange, ops.Constant, ops.Cumsum)
+_AT_LOAD = (ops.Slice, ops.Split, ops.Transpose, ops.Concat, ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Neg)
+"""An old torch has these for half precision on a CPU, too."""
+_NO_GAIN = (ops.Identity, ops.Reshape, ops.Flatten, ops.Cast)
+"""A view needs no kernel, and a cast may make the stored tensor larger. They go along only if other work follows."""
 
 
 def make_tables_on_host(graph: Graph) -> Graph:
@@ -59,20 +63,13 @@ def _rope_angles(graph: Graph, tables: list[Node]) -> set[str]:
 
 
 def _from_weights_alone(graph: Graph, tables: list[Node]) -> set[str]:
-    """Work that is the same at every call, such as the slices of a weight. It is done once, at load.
-
-    A view needs no kernel, and a cast or an expansion would only make the stored tensor larger.
-    """
+    """Work that is the same at every call, such as the slices of a weight. It is done once, at load."""
     fixed, found = set(graph.weights), set()
     for node in tables:
-        if not node.op.free_dims() and all(value.is_constant or value.name in fixed for value in node.inputs):
-            if isinstance(node.op, ops.Expand):
-                continue
+        read = _names(value for value in node.inputs if not value.is_constant)
+        if read and read <= fixed and isinstance(node.op, _AT_LOAD + _NO_GAIN) and not node.op.free_dims():
             fixed.update(_names(node.outputs))
-            if not isinstance(node.op, ops.Identity | ops.Reshape | ops.Flatten | ops.Cast) and any(
-                not value.is_constant for value in node.inputs
-            ):
-                found.update(_names(node.outputs))
+            found.update(_names(node.outputs) if isinstance(node.op, _AT_LOAD) else ())
     return found
 
 

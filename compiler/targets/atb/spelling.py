@@ -74,6 +74,7 @@ TABLES: dict[str, str | Callable[[Mapping[str, Any]], str]] = {
     "causal_tile": "torch.ones({size}, {size}).triu(1).to({dtype})",
     "zeros_then": "torch.tensor([0.0] * {count} + {values}, dtype={dtype}).expand({shape})",
     "positions_repeated": "torch.arange({count}, dtype={dtype}).repeat({times})",
+    "sink_columns": "{0}.float().clamp(min={lowest}).to({dtype})[:, None].expand({shape})",
     "band_limits": "band_limits({operands}, window={window}, sink={sink})",
     "sink_tokens": "sink_tokens({operands})",
     "token_contexts": "token_contexts({operands})",

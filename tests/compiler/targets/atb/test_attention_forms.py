@@ -8,6 +8,7 @@ from support import assert_verified, case, spec
 
 import graphc
 from graphc.compiler.targets import Options, get_target
+from graphc.compiler.targets.atb import partition
 from graphc.runtimes.atb_sim.bindings import GraphOperation
 
 ATB = get_target("atb")
@@ -135,7 +136,8 @@ def test_real_models_get_the_fused_kernel(form, phase):
 @pytest.mark.parametrize("phase", PHASES)
 @pytest.mark.parametrize("form", ["tiny window", "tiny sinks", "tiny cap"])
 def test_the_layers_share_their_mask_and_its_tables(form, phase):
-    deep, shallow = (source(layers(phase, "float16", depth=depth, **FORMS[form])[0]) for depth in (9, 5))
+    texts = (source(layers(phase, "float16", depth=depth, **FORMS[form])[0]) for depth in (9, 5))
+    deep, shallow = (re.sub(r" *self.tensors\[.*\n", "", text) for text in texts)  # without the work at load
     assert deep == shallow.replace("range(5)", "range(9)").replace("i == 4", "i == 8")
     layer = deep[deep.index("class Layer") :].partition("\n\n\n")[0]
     assert deep.count("ELEWISE_LOGICAL_OR") == ((form, phase) != ("tiny sinks", "decode"))
@@ -169,6 +171,18 @@ def test_a_sink_of_minus_infinity_is_no_sink(more):
         weights = {"layers.0.sinks": torch.full((4,), -torch.inf).half()} if sinks else {}
         results.append(graphc.compile(graph, "atb", weights)(inputs)["y"])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("form", ["tiny sinks", "tiny cap"])
+def test_a_copy_may_get_its_sinks_in_a_later_stage(monkeypatch, form):
+    """A layer that is too large for one graph is cut into stages, and the write is in place."""
+    graph, inputs = layers("decode", "float16", **FORMS[form])
+    weights = {f"layers.{index}.sinks": torch.arange(4).half() for index in range(2)}
+    whole = graphc.compile(graph, "atb", weights)(inputs)["y"]
+    monkeypatch.setattr(partition, "MAX_TENSORS", 8)
+    monkeypatch.setattr(partition, "_KERNELS_IN_A_STAGE", 1)
+    assert "class Layer" not in source(graph)
+    assert torch.equal(graphc.compile(graph, "atb", weights)(inputs)["y"], whole)
 
 
 def test_block_tables_that_the_graph_computes_are_refused():

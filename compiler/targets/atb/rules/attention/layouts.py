@@ -14,7 +14,7 @@ from .....dims import Shape, Size
 from .....dtypes import BF16, F16, F32, I32, DType
 from .....ir import TensorType, Value, literal
 from ...lowering import Lowering
-from ...ops import Param
+from ...ops import Param, Params
 
 COPIED_BLOCK_SIZE = 16
 _ADDED = {F16: -65504.0, BF16: -1e30}
@@ -88,7 +88,7 @@ def copied_blocks(
 ) -> Layout:
     def shapes() -> dict[str, Shape]:
         (batch,), width = sequences.context_lens.shape, b.measured("table_width")
-        tables = {"rows": (b.measured("copied_blocks"), COPIED_BLOCK_SIZE), "tables": (batch, width)}
+        tables: dict[str, Shape] = {"rows": (b.measured("copied_blocks"), COPIED_BLOCK_SIZE), "tables": (batch, width)}
         return {**tables, "lengths": (batch,), "slots": (batch,), **_limits(tokens, width * COPIED_BLOCK_SIZE)}
 
     return _layout(b, "copied_blocks", sequences, shapes, block_size=block_size, window=window or 0, sink=sink)
@@ -115,7 +115,7 @@ def mask(b: Lowering, layout: Layout, dtype: DType, *, added: bool = True) -> Va
     def make() -> Value:
         blocked = b(ops.LogicalOr(), b(ops.Less(), upper, first), b(ops.Greater(), lower, last))
         zeros = b(ops.Expand(shape=blocked.shape), b.full(lower.shape, 0, half, "open"))
-        params = {"withMask": True, "value": [literal(_ADDED[half] if added else 1, half).data]}
+        params: Params = {"withMask": True, "value": [literal(_ADDED[half] if added else 1, half).data]}
         return b.cast(b.kernel("Fill", params, [zeros, blocked], zeros.type, label="mask"), dtype)
 
     return b.once(("mask", first.name, dtype, added), make)

@@ -71,6 +71,9 @@ def with_sink_rows(b: Lowering, k: Value, v: Value, slots: Value, scale: float |
 
 def with_sink_columns(b: Lowering, q: Value, sinks: Value, size: Size) -> Value:
     tokens, heads, own = q.shape
-    column = b.reshape(b(ops.Maximum(), sinks, _LOWEST_SINK), 1, heads, 1)
-    row = b(ops.Expand(shape=(1, heads, size - own)), column)
+    type = q.type.with_shape(1, heads, size - own)
+    if b.is_stored(sinks):
+        row = b.host("sink_columns", "sink_columns", type, sinks, lowest=_LOWEST_SINK)
+    else:
+        row = b(ops.Expand(shape=type.shape), b.reshape(b(ops.Maximum(), sinks, _LOWEST_SINK), 1, heads, 1))
     return b(ops.Concat(axis=2), q, b(ops.Expand(shape=(tokens, heads, size - own)), row))
