@@ -13,11 +13,12 @@ from typing import Any
 
 from ...errors import GraphcError, TargetError, UnsupportedError, listing
 from ..base import Imported, Request
+from ..common.pretrained import release
 from . import llama
 from .config import DTYPES, FAMILIES, BeyondTheSpecsError, is_harmless, read_settings
 from .config import read_config as read_config
 from .library import Library
-from .loading import library_config, release
+from .loading import library_config
 
 _OLDEST_TO_TRACE = (5, 0)
 

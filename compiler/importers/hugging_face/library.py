@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ import numpy as np
 
 from ...errors import GraphcError, TargetError, listing
 from ..base import Imported, Original, Request
+from ..common.pretrained import from_pretrained, release
 from .config import read_settings
-from .loading import from_pretrained, library_config, release
+from .loading import library_config
 
 STEPS = ("prefill", "extend", "decode")
 _OLDEST, _WITH_ROPE_PARAMETERS = (4, 51, 1), (5, 0)
@@ -57,7 +59,7 @@ class Library:
             run = functools.partial(self._run, starts)
             original = Original("transformers", run, inputs, False, "float32", prompts, memory)
             each[step] = Imported(spec, weights, original, notes, in_place=in_place)
-        return Imported(**vars(each.pop("prefill")) | {"companions": each})
+        return replace(each.pop("prefill"), companions=each)
 
     def _inputs(self, spec: Any, tables: Any, size: int, starts: list[int], stops: list[int]) -> dict[str, Any]:
         runs = [(index, np.arange(*ends)) for index, ends in enumerate(zip(starts, stops, strict=True))]
@@ -103,11 +105,12 @@ class Library:
             needed, found = ".".join(map(str, oldest)), transformers.__version__
             raise TargetError(f"checking this model needs transformers {needed} or later, and this is {found}")
         config, weights = library_config(self._folder), self._request.weights or {}
-        if self._request.own_weights:
-            model, report = from_pretrained(self._folder, config, torch.float32)
-        else:
-            state = {key: torch.as_tensor(weights[key]).float() for key in weights}
-            model, report = from_pretrained(None, config, torch.float32, state_dict=state)
+        kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        config = config if kind.config_class is type(config) else config.get_text_config()
+        options: dict[str, Any] = {"attn_implementation": "eager"}  # the faster ones leave out a soft cap
+        if not (own := self._request.own_weights):
+            options["state_dict"] = {key: torch.as_tensor(weights[key]).float() for key in weights}
+        model, report = from_pretrained(kind, self._folder if own else None, config, torch.float32, **options)
         if missing := sorted(report["missing_keys"]):
             raise TargetError(f"the spec is not checked: the transformers library does not find {listing(missing)}")
         return model

@@ -1,32 +1,17 @@
-"""Lets the transformers library read a configuration and load a model, without its progress bars and tables."""
+"""Lets the transformers library read a decoder's configuration."""
 
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ...errors import GraphcError, UnsupportedError
+from ..common.pretrained import silent_library
 from .config import RUN_OPTIONS, read_settings
 
-
-@contextlib.contextmanager
-def silent_library() -> Iterator[Any]:
-    import transformers
-
-    library: Any = transformers
-    logging = library.logging
-    shows_bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
-    try:
-        yield library
-    finally:
-        logging.set_verbosity(verbosity)
-        if shows_bars:
-            logging.enable_progress_bar()
+_OTHER_WAYS = "import it through PyTorch or ONNX"
+_OTHER_HEAD = re.compile(r"For(MaskedLM|PreTraining|QuestionAnswering|MultipleChoice|\w+Classification)$")
 
 
 def library_config(folder: Path) -> Any:
@@ -53,33 +38,9 @@ def library_config(folder: Path) -> Any:
             raise GraphcError(f"the transformers library refuses {path}: {' '.join(str(error).split())}") from None
 
 
-_OTHER_WAYS = "import it through PyTorch or ONNX"
-_OTHER_HEAD = re.compile(r"For(MaskedLM|PreTraining|QuestionAnswering|MultipleChoice|\w+Classification)$")
-
-
 def _with_floats(value: Any) -> Any:
     """The library writes an infinity as `{"__float__": "Infinity"}`."""
     if isinstance(value, dict):
         is_float = value.keys() == {"__float__"}
         return float(value["__float__"]) if is_float else {key: _with_floats(item) for key, item in value.items()}
     return list(map(_with_floats, value)) if isinstance(value, list) else value
-
-
-def from_pretrained(folder: Path | None, config: Any, dtype: Any, **options: Any) -> tuple[Any, Any]:
-    """The model, and the library's report of the keys that are missing, unexpected or of another shape.
-
-    Its attention is the plain one, because the library's faster ones leave out a soft cap.
-    """
-    options |= {"dtype" if release() >= (4, 56) else "torch_dtype": dtype, "attn_implementation": "eager"}
-    with silent_library() as library:
-        options["generation_config"] = library.GenerationConfig()  # the folder's own has no bearing on the logits
-        kind = library.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        own = config if kind.config_class is type(config) else config.get_text_config()
-        model, report = kind.from_pretrained(folder, config=own, output_loading_info=True, **options)
-    return model.eval(), report
-
-
-def release() -> tuple[int, ...]:
-    import transformers
-
-    return tuple(map(int, re.findall(r"\d+", transformers.__version__)[:3]))

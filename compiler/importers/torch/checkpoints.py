@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ...errors import GraphcError, listing, suggest
-from ..hugging_face.loading import from_pretrained
+from ..common.pretrained import from_pretrained
 
 _WRAPPERS = ("module", "_orig_mod")
 """What DataParallel and torch.compile put before every key."""

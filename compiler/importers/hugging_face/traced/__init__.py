@@ -12,12 +12,12 @@ from typing import Any
 
 from ....dtypes import F32
 from ....errors import UnsupportedError
+from ...common.pretrained import silent_library
 from ...recognise import recognised
 from ...to_spec.constants import spelled_out
 from ...to_spec.precision import with_wide_tensors
 from ...translate.casts import follow_casts
 from ..keys import places as find_places
-from ..loading import silent_library
 from . import empty
 from .latent import with_latent_caches
 from .patterns import PATTERNS
@@ -55,7 +55,7 @@ def _decoder(config: Any, shapes: Mapping[str, tuple[int, ...]] | None, name: st
     try:
         traced = trace(model)
         follow_casts(traced.builder)
-        g = in_rows(recognised(traced.builder, PATTERNS), limit and limit.positions)
+        g = in_rows(recognised(traced.builder, PATTERNS), limit.positions if limit else None)
         g.wide_outputs = set()
         g = with_routes(with_ropes(recognised(g, PATTERNS)))
         weights = described(g, shard_axes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ....ops.contract.op import Op
-from ....ops.transformer.attention import Attending
+from ....ops.transformer.attending import Attending
 from ....values import TensorType
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .... import ops
+from .... import dims, ops
 from ....ir import Node, Value
 from ...translate.builder import GraphBuilder
 from .across import Attend, AttendAndKeepLatent, AttendLatent
@@ -35,7 +35,7 @@ def _parts(g: GraphBuilder, k: Value, v: Value) -> tuple[Value, Value, Value] | 
 
 
 def _rewritten(g: GraphBuilder, node: Node, latent: Value, weight: Value, shared: Value, reads_cache: bool) -> Value:
-    (q, k, v), scale, rank = node.inputs, dict(node.op)["scale"], latent.shape[1]
+    (q, k, v), scale, rank = node.inputs, dict(node.op)["scale"], dims.concrete(latent.shape[1:], {})[0]
     row = g(ops.Concat(axis=2), g.unsqueeze(latent, 1), shared)
     if not reads_cache:
         return g(AttendAndKeepLatent(scale=scale), q, k, v, row)

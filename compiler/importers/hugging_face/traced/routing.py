@@ -18,7 +18,7 @@ _WITH_A_THRESHOLD = (ops.Clip, ops.Maximum, ops.Minimum, ops.Relu)
 
 
 def with_routes(g: GraphBuilder) -> GraphBuilder:
-    data, replaced = depending_on(g, (value.name for value in g.inputs.values())), {}
+    data, replaced = depending_on(g, (value.name for value in g.inputs.values())), dict[str, Value]()
     for total in [node for node in g.live_nodes() if isinstance(node.op, ops.ExpertSum)]:
         if not (product := g.made_by(total.inputs[0], ops.ExpertLinear)):
             continue

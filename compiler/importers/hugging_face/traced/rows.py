@@ -5,6 +5,7 @@ That is right only if no node but attention and the recurrent ops reads two toke
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -95,11 +96,11 @@ class _Rows:
         if not isinstance(node.op, ops.Reshape | ops.Flatten):
             return found.pop()
         x, y = node.inputs[0], node.outputs[0]
-        before = found.pop() * dims.product(_row(x)[: _axis(x)])
-        outer, rest = divmod(before, dims.product(_row(y)[: _axis(y)]))  # type: ignore[type-var]
+        before = found.pop() * math.prod(_row(x)[: _axis(x)])
+        outer, rest = divmod(before, math.prod(_row(y)[: _axis(y)]))
         if rest or _row(y)[_axis(y) or 0] % outer:
             _refuse(node)
-        return int(outer)
+        return outer
 
     def _rewritten(self, node: Node) -> Value | Sequence[Value]:
         g, op, y = self.g, node.op, node.outputs[0]
