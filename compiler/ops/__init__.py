@@ -25,6 +25,11 @@ from .movement import Concat, Expand, Flatten, Identity, Reshape, Slice, Split, 
 from .norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
 from .padding import Pad
 from .products import Linear, Matmul
+from .quantized.attention import Int8Attention
+from .quantized.experts import ExpertDynamicLinear, ExpertWeightOnlyLinear
+from .quantized.linears import DynamicLinear, StaticLinear
+from .quantized.quantizers import Dequantize, Quantize, QuantizePerToken
+from .quantized.weight_only import WeightOnlyLinear
 from .reductions import Argmax, Argmin, Cumsum, LogSoftmax, Max, Mean, Min, Softmax, Sum
 from .selection import TopK
 from .spatial.convolutions import Conv1d, ConvTranspose2d
@@ -63,14 +68,18 @@ __all__ = [
     "ConvTranspose2d",
     "Cos",
     "Cumsum",
+    "Dequantize",
     "Div",
+    "DynamicLinear",
     "Elu",
     "Equal",
     "Erf",
     "Exp",
     "Expand",
+    "ExpertDynamicLinear",
     "ExpertLinear",
     "ExpertSum",
+    "ExpertWeightOnlyLinear",
     "ExtendAttention",
     "Flatten",
     "Floor",
@@ -83,6 +92,7 @@ __all__ = [
     "Hardsigmoid",
     "Hardswish",
     "Identity",
+    "Int8Attention",
     "LatentAttention",
     "LatentWrite",
     "LayerNorm",
@@ -111,6 +121,8 @@ __all__ = [
     "Pad",
     "PagedAttention",
     "Pow",
+    "Quantize",
+    "QuantizePerToken",
     "Relu",
     "Reshape",
     "Resize",
@@ -129,12 +141,14 @@ __all__ = [
     "Softplus",
     "Split",
     "Sqrt",
+    "StaticLinear",
     "Sub",
     "Sum",
     "TakeAlong",
     "Tanh",
     "TopK",
     "Transpose",
+    "WeightOnlyLinear",
     "Where",
 ]  # fmt: skip
 
