@@ -136,9 +136,9 @@ def _stored(
     state = declared_alike((graph, graph.state) for graph in graphs.values())
     data = {s: Data(g, None, pages.inputs(g, [0], 0), settings.seed, random_state=True) for s, g in graphs.items()}
     with tempfile.TemporaryDirectory(prefix="graphc-", ignore_cleanup_errors=True) as name:
-        folder, start = Path(name), merged(*(each.state for each in reversed(data.values())))
+        folder, sampled = Path(name), merged(*(each.state for each in reversed(data.values())))
         stored = save_declared(folder / "weights.safetensors", weights, declared)
-        start = dict(save_declared(folder / "state.safetensors", start, state))
+        start = dict(save_declared(folder / "state.safetensors", sampled, state))
         for each in data.values():
             each.weights, each.state = stored, start
         yield folder, data, weights

@@ -29,7 +29,7 @@ def test_a_checkpoint_is_imported_checked_and_run_on_simulated_atb(tmp_path, com
     if pickled:
         (tmp_path / "llm/model.safetensors").unlink()
         torch.save(model.state_dict(), tmp_path / "llm/pytorch_model.bin")
-    assert command("import", "llm", "-o", "m.yaml").count("matches the original in transformers") == 2
+    assert command("import", "llm", "-o", "m.yaml").count("matches the original in transformers") == 3
     on_atb = graphc.compile(graphc.load(tmp_path / "m.yaml", dtype="float16"), "atb", tmp_path / "llm")
     logits = on_atb(input_ids=[3, 1, 4], position_ids=range(3), seq_len=[3], slots=range(3))["logits"]
     expected = model(torch.tensor([[3, 1, 4]])).logits[0]
