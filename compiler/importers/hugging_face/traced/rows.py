@@ -47,13 +47,13 @@ def _row(value: Value, rank: int = 0) -> tuple[int, ...]:
 
 
 class _Rows:
-    """The new form of a tensor holds, for each token, the elements that the old one would have with that token alone."""
+    """A token's row in a new tensor holds what the old tensor would hold for a sequence of one token."""
 
     def __init__(self, old: GraphBuilder, most_positions: int | None) -> None:
         self.g = g = old.emptied()
         self._new: dict[str, Value] = {}
         self._outer: dict[str, int] = {}
-        """Where an axis holds the tokens merged with other axes: the size of those outside them. 1 if it is not here."""
+        """Where the tokens are merged with other axes: the size of those outside them. The default is 1."""
         g.inputs = {}
         for name, value in old.inputs.items():
             self._new[value.name] = g.input(name, value.dtype, (_T, *(size for size in _row(value) if size != 1)))
@@ -130,9 +130,9 @@ class _Rows:
             return self._on_first_operand(node)
         if isinstance(op, Elementwise | ops.Expand):
             return self._aligned(node, [])
-        if isinstance(op, (*_ALONG_ONE_AXIS, Reduction)):
-            return self._aligned(node, list(op.reduced) if isinstance(op, Reduction) else [dict(op)["axis"]])
-        _refuse(node)
+        if not isinstance(op, (*_ALONG_ONE_AXIS, Reduction)):
+            _refuse(node)
+        return self._aligned(node, list(op.reduced) if isinstance(op, Reduction) else [dict(op)["axis"]])
 
     def _looked_up(self, table: Value, axis: int, indices: Value) -> Value:
         found = self.g(ops.Gather(axis=axis), table, indices)

@@ -48,7 +48,7 @@ class _Logits(nn.Module):
         self.decoder = decoder
 
     def forward(self, input_ids: Tensor, position_ids: Tensor) -> Any:
-        """The model counts the positions itself, since not every one starts at 0. `in_rows` puts ours in their place."""
+        """The model counts the positions itself, as not every one starts at 0. `in_rows` puts ours in their place."""
         return self.decoder(input_ids=input_ids[None], use_cache=False).logits
 
 

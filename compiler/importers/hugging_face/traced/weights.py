@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -71,7 +70,7 @@ def _joined(g: GraphBuilder, parts: Sequence[Value], kind: str, weights: dict[st
 def _joined_path(paths: Sequence[str]) -> str:
     """`mlp.gate_up_proj` for `mlp.gate_proj` and `mlp.up_proj`."""
     parent, words = paths[0].rpartition(".")[0], [path.rpartition(".")[2].split("_") for path in paths]
-    ending = list(os.path.commonprefix([each[::-1] for each in words]))[::-1]
+    ending = words[0][-1:] if all(each[-1] == words[0][-1] for each in words) else []
     own = ["_".join(each[: len(each) - len(ending)]) for each in words]
     stem = "".join(own) if all(len(word) == 1 for word in own) else "_".join(filter(None, own))
     return f"{parent}.{'_'.join([stem, *ending])}".lstrip(".")
