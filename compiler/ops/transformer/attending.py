@@ -239,7 +239,10 @@ class Windowed(Attending):
 
     def is_plain(self, *operands: object) -> bool:
         """Whether a node with these operands has no window, no soft cap and no sinks."""
-        return self.window is None and self.softcap is None and len(operands) < len(self.operands)
+        return self.window is None and self.softcap is None and not self._has_sinks(len(operands))
+
+    def _has_sinks(self, operands: int) -> bool:
+        return "sinks?" in self.operands[:operands]
 
     def _check_sinks(self, q: TensorType, sinks: TensorType | None) -> None:
         expect_float(q=q, sinks=sinks)
@@ -257,7 +260,7 @@ class Windowed(Attending):
             if self.factor:
                 cap = self.softcap * abs(self.factor)
                 yield self.with_attributes("soft cap", "the soft cap applied before the scale", softcap=cap)
-        if len(types) == len(self.operands):
+        if self._has_sinks(len(types)):
             yield self.with_operands("sinks", "the sinks ignored", lambda *given: given[:-1])
             says = "the sinks multiplied by the scale"
             yield self.with_operands("sinks", says, lambda *given: (*given[:-1], given[-1] * self.factor))

@@ -6,10 +6,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...dims import Size
-from ...dtypes import I64
+from ...dtypes import I8, I64
 from ...values import Guard, TensorType, Value
 from ..contract.cases import Case, Rejects
-from ..contract.checks import at_least, expect, expect_float, expect_index, expect_layout, expect_shape
+from ..contract.checks import (
+    at_least,
+    expect,
+    expect_float,
+    expect_index,
+    expect_layout,
+    expect_one_dtype,
+    expect_shape,
+)
 from ..contract.division import Division, by_heads
 from ..contract.mistakes import Mistake
 from ..contract.op import Builder, Op
@@ -23,7 +31,7 @@ from ..reductions import Cumsum, Sum
 from .attending import SINKS, Attending, Problem, Windowed, checked_lengths
 
 
-def _check_caches(k_cache: TensorType, v_cache: TensorType) -> None:
+def check_caches(k_cache: TensorType, v_cache: TensorType) -> None:
     expect_layout("k_cache", k_cache, "blocks", "block_size", "Hk", "D")
     expect_shape("v_cache", v_cache, (*k_cache.shape[:3], *v_cache.shape[-1:]), "k_cache")
 
@@ -58,7 +66,7 @@ class RowWrite(Op):
 class CacheWrite(RowWrite):
     """Both caches `[blocks, block_size, Hk, D]`, with token t of `k` and `v` in row `slots[t]`.
 
-    A negative slot is skipped.
+    A negative slot is skipped. The four tensors have one float dtype, or are int8 for `int8_attention`.
     """
 
     name, operands = "cache_write", ("k", "v", "k_cache", "v_cache", "slots")
@@ -67,15 +75,17 @@ class CacheWrite(RowWrite):
         Case("[n, 2, 16]", "[n, 2, 16]", "state [3, 16, 2, 16]", "state [3, 16, 2, 16]", "int32[n]", outputs=0),
         Case("[n, 1, 3]", "[n, 1, 5]", "state [5, 4, 1, 3]", "state [5, 4, 1, 5]", "int64[n]", outputs=0),
         Case("[n, 1, 16]", "[n, 1, 16]", "[2, 16, 1, 16]", "[2, 16, 1, 16]", "int32[n]", outputs=2),
+        Case(*["int8[n, 2, 32]"] * 2, *["state int8[3, 16, 2, 32]"] * 2, "int32[n]", outputs=0),
         Rejects("[n, 2, 8]", "[n, 2, 8]", "[3, 4, 1, 8]", "[3, 4, 1, 8]", "int32[n]", outputs=2, error="[n, 1, 8]"),
     )
 
     def infer(
         self, k: TensorType, v: TensorType, k_cache: TensorType, v_cache: TensorType, slots: TensorType
     ) -> tuple[TensorType, ...]:
-        expect_float(k=k, v=v, k_cache=k_cache, v_cache=v_cache)
+        expect(k.dtype.is_float or k.dtype is I8, "k", f"k must be a float or int8 tensor, and is {k}; add a cast")
+        expect_one_dtype(k=k, v=v, k_cache=k_cache, v_cache=v_cache)
         expect_index(slots=slots)
-        _check_caches(k_cache, v_cache)
+        check_caches(k_cache, v_cache)
         (tokens,) = expect_layout("slots", slots, "T")
         expect_shape("k", k, (tokens, *k_cache.shape[2:]), "slots and k_cache")
         expect_shape("v", v, (tokens, *v_cache.shape[2:]), "slots and v_cache")
@@ -92,7 +102,7 @@ class CacheWrite(RowWrite):
 
 
 class Paged(Attending):
-    """Attention over caches. The operands are q, the caches, block_tables, context_lens, and maybe seq_len."""
+    """Attention over caches. The operands are q, the caches, block_tables, context_lens, and then others."""
 
     gradient_cancels = False
 
@@ -129,15 +139,21 @@ class Paged(Attending):
             rows = (cache.read(used * block_size + positions % block_size).to(q.dtype) for cache in caches)
             yield [x.transpose(0, 1) for x in (queries, *rows)]
 
+    @property
+    def _seq_len_at(self) -> int:
+        """The position of seq_len, which is past the operands if the op has none."""
+        return [*(name.rstrip("?") for name in self.operands), "seq_len"].index("seq_len")
+
     def _is_chunked(self, operands: int) -> bool:
         """Whether a node with that many operands has seq_len."""
-        return any(name.startswith("seq_len") for name in self.operands[:operands])
+        return self._seq_len_at < operands
 
     def roles(self, *types: TensorType) -> Mapping[int, Role]:
         q, at, (blocks, block_size) = types[0], self.caches[-1] + 1, types[1].shape[:2]
         tables = (BlockTable(blocks, block_size), ContextLengths(types[at].shape[1] * block_size))
-        rest = (Lengths(q.shape[0]), SINKS) if self._is_chunked(len(types)) else (SINKS,)
-        return {0: self._level(q), 1: self._level(q), **dict(enumerate((*tables, *rest), at))}
+        named = {"seq_len": Lengths(q.shape[0]), "sinks": SINKS}
+        rest = {place: role for place, name in enumerate(self.operands) if (role := named.get(name.rstrip("?")))}
+        return {0: self._level(q), 1: self._level(q), **dict(enumerate(tables, at)), **rest}
 
     def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
         at, chunked = self.caches[-1] + 1, self._is_chunked(len(types))
@@ -145,7 +161,7 @@ class Paged(Attending):
         def with_lengths(says: str, change: Callable[[Tensor, Tensor, int], Tensor]) -> Mistake:
             def operands(*given: Tensor) -> tuple[Tensor, ...]:
                 lengths, block_size = given[at + 1], given[1].shape[1]
-                new = given[at + 2] if chunked else lengths * 0 + 1
+                new = given[self._seq_len_at] if chunked else lengths * 0 + 1
                 changed = change(lengths, new, block_size).maximum(new).clamp(max=given[at].shape[1] * block_size)
                 return *given[: at + 1], changed, *given[at + 2 :]
 
@@ -181,7 +197,7 @@ class _TwoCaches(Paged, Windowed):
         named = dict(zip(self.operands[3:], rest, strict=False))
         expect_float(q=q, k_cache=k_cache, v_cache=v_cache)
         self._check_tables(q, rest[0], rest[1], named.get("seq_len"))
-        _check_caches(k_cache, v_cache)
+        check_caches(k_cache, v_cache)
         self._check_heads(q, k_cache, "k_cache", 2)
         self._check_sinks(q, named.get("sinks?"))
         return q.with_axis(2, v_cache.shape[3])

@@ -50,7 +50,7 @@ def _beyond_its_rule(node: Node) -> bool:
     match node.op:
         case ops.Sign() | ops.NotEqual() | ops.AdaptiveAvgPool2d() | ops.AdaptiveMaxPool2d():
             return True  # their parts depend on the dtype
-        case ops.LatentAttention():
+        case ops.LatentAttention() | ops.Int8Attention():
             return True
         case ops.Rope() as op:
             return op.is_partial(*node.inputs)
