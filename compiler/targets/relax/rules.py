@@ -128,6 +128,20 @@ def lower_attention(c: Context, op: Windowed, *operands: str) -> str:
     return kernel(op.name, *operands[:required], **options, sinks=next(iter(operands[required:]), None))
 
 
+def lower_int8_attention(c: Context, op: ops.Int8Attention, *operands: str) -> str:
+    return kernel("int8_attention", *operands, scale=op.factor, window=op.window, softcap=op.softcap)
+
+
+def lower_quantized_linear(c: Context, op: ops.Op, *operands: str) -> str:
+    """The experts' form of a layer is its kernel with `ids`."""
+    named = {name.removesuffix("?"): operand for name, operand in zip(op.operands, operands, strict=False)}
+    ids = named.pop("ids", None)
+    if isinstance(op, ops.WeightOnlyLinear | ops.ExpertWeightOnlyLinear):
+        return kernel("weight_only_linear", *named.values(), bits=op.bits, ids=ids)
+    dtype = quote(c.node.outputs[0].dtype.value)
+    return kernel(op.name.removeprefix("expert_"), *named.values(), dtype=dtype, ids=ids)
+
+
 def lower_latent_attention(c: Context, op: ops.LatentAttention, *operands: str) -> str:
     return kernel("latent_attention", *operands, scale=op.factor, value_size=op.value_size)
 
@@ -186,10 +200,21 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Rope: lower_rope,
     **dict.fromkeys((ops.Attention, ops.PagedAttention, ops.ExtendAttention), lower_attention),
     ops.LatentAttention: lower_latent_attention,
+    ops.Int8Attention: lower_int8_attention,
     ops.Sdpa: lower_sdpa,
     ops.CacheWrite: lower_cache_write,
     ops.LatentWrite: lambda c, op, *operands: kernel("write_cache", *operands, op=quote(op.name)),
     **dict.fromkeys((ops.ExpertLinear, ops.ExpertSum), lambda c, op, *operands: kernel(op.name, *operands)),
+    **dict.fromkeys(
+        (
+            ops.StaticLinear,
+            ops.DynamicLinear,
+            ops.WeightOnlyLinear,
+            ops.ExpertDynamicLinear,
+            ops.ExpertWeightOnlyLinear,
+        ),
+        lower_quantized_linear,
+    ),
     Copy: lambda c, op, x: call("m.copy", x),
     Assign: lambda c, op, state, x: call("m.assign", state, x),
 }

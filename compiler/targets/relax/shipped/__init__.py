@@ -1,6 +1,6 @@
 """Kernels for TVM Relax, and a builder that strings them into a module. It needs only tvm and numpy.
 
-Each package imports only those before it: formulas, codegen, building, ops, products, and convolution or attention.
+Each package imports only those before it: formulas, codegen, building, ops, products, and then any one of the rest.
 """
 
 # ruff: noqa: F401 (every import is for `model.py` to use)
@@ -8,6 +8,7 @@ Each package imports only those before it: formulas, codegen, building, ops, pro
 from .attention.contiguous import attention, sdpa
 from .attention.decoding import paged_attention
 from .attention.extending import extend_attention, latent_attention
+from .attention.int8 import int8_attention
 from .attention.paging import write_cache
 from .building.library import export, load
 from .building.lowering import compile_module
@@ -25,3 +26,4 @@ from .ops.rope import rope
 from .ops.topk import topk
 from .products.experts import expert_linear, expert_sum
 from .products.linear import Head, gated_linear, linear, matmul
+from .quantized.layers import dynamic_linear, static_linear, weight_only_linear

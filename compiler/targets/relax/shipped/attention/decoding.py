@@ -17,7 +17,7 @@ from ..formulas.dtypes import spread
 from ..formulas.shapes import Expr, ceil_div, equals, is_known, larger, product, ravel, smaller
 from ..ops.elementwise import widened
 from ..ops.softmax import room_for_scores, soften
-from .paging import Paged
+from .paging import KEYS, VALUES, Paged
 from .scoring import Scoring
 
 
@@ -32,14 +32,18 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    module, scoring = q.module, Scoring(scale, window, softcap, sinks)
-    problem = Paged("paged_attention", q, keys, values, values.shape[3], tables, lengths, scoring)
+    scoring = Scoring(scale, window, softcap, sinks)
+    return attend_one_query(Paged("paged_attention", q, keys, values, values.shape[3], tables, lengths, scoring))
+
+
+def attend_one_query(problem: Paged) -> Tensor:
+    module, q = problem.q.module, problem.q
     if not problem.is_tiled:
         return problem.by_formulas()
     problem = replace(problem, q=widened(q))
 
     def body(program: Program, out: Array) -> None:
-        heads = _heads_per_task(q, keys)
+        heads = _heads_per_task(q, problem.keys)
         with program.tasks(product(q.shape[:2]) // heads) as task:
             _Heads(program, problem, program.let(task * heads), heads).attend(out)
 
@@ -121,23 +125,26 @@ class _Heads:
             with self._tokens(values, head, *page) as (position, row):
                 weight = program.let(scores.load(head * stride + position))
                 for (start, width), part in zip(pieces, sums, strict=True):
-                    value = program.arrays[values].load(row + start, width)
+                    value = self._cached(VALUES, row, start, width)
                     part.value = multiply_add(spread(weight, width), value, part.value)
             for (start, width), part in zip(pieces, sums, strict=True):
                 results.store(head * size + start, results.load(head * size + start, width) + part.value)
         with program.loop(self.count, "head") as head, program.loop(size) as at:
             out.store((self.first + head) * size + at, results.load(head * size + at) / totals.load(head))
 
+    def _cached(self, side: int, row: Expr, at: int, lanes: int = 1) -> Expr:
+        stored = self.program.arrays[self.problem.cache(side)].load(row + at, lanes)
+        return self.problem.restored(self.program, stored, side, self.kv_head, at)
+
     def _dot(self, head: Expr, row: Expr) -> Expr:
         program, lanes, size = self.program, self.program.lanes, self.problem.q.shape[2]
-        query, keys = program.arrays[self.problem.q], program.arrays[self.problem.keys]
-        start = (self.first + head) * size
+        query, start = program.arrays[self.problem.q], (self.first + head) * size
         # Wider vectors split the one long chain of sums into several.
         lanes *= next(factor for factor in (4, 2, 1) if size % (factor * lanes) == 0 or factor == 1)
         partial = program.constant(0, lanes)
         for at in range(0, size - lanes + 1, lanes):
-            partial = multiply_add(query.load(start + at, lanes), keys.load(row + at, lanes), partial)
+            partial = multiply_add(query.load(start + at, lanes), self._cached(KEYS, row, at, lanes), partial)
         total = program.fold_lanes(partial, add)
         for at in range(size // lanes * lanes, size):
-            total = multiply_add(query.load(start + at), keys.load(row + at), total)
+            total = multiply_add(query.load(start + at), self._cached(KEYS, row, at), total)
         return total

@@ -15,7 +15,7 @@ from ..codegen.arrays import Array
 from ..codegen.program import Program
 from ..formulas.shapes import Expr, as_index, ceil_div, larger, ravel, smaller
 from . import flash
-from .paging import Paged
+from .paging import KEYS, VALUES, Paged
 from .scoring import Scoring
 from .sequences import sequence_ends
 
@@ -35,7 +35,7 @@ def extend_attention(
     """Causal. The new tokens are in the caches already, and `lengths` counts them."""
     op, scoring = "extend_attention", Scoring(scale, window, softcap, sinks)
     ends = sequence_ends(op, new_tokens, q.shape[0])
-    return _attend(Paged(op, q, keys, values, values.shape[3], tables, lengths, scoring, ends))
+    return attend_several_queries(Paged(op, q, keys, values, values.shape[3], tables, lengths, scoring, ends))
 
 
 def latent_attention(
@@ -51,10 +51,10 @@ def latent_attention(
     """A row of the cache is a key, and its first columns are the value. By default each sequence has one query."""
     op = "latent_attention"
     ends = new_tokens and sequence_ends(op, new_tokens, q.shape[0])
-    return _attend(Paged(op, q, cache, cache, value_size, tables, lengths, Scoring(scale), ends))
+    return attend_several_queries(Paged(op, q, cache, cache, value_size, tables, lengths, Scoring(scale), ends))
 
 
-def _attend(problem: Paged) -> Tensor:
+def attend_several_queries(problem: Paged) -> Tensor:
     if not problem.is_tiled:
         return problem.by_formulas()
     module, group, kv_heads, sequences = problem.q.module, problem.group, problem.keys.shape[2], problem.tables.shape[0]
@@ -96,18 +96,20 @@ class _Sequence(flash.Source):
         start = self.program.let(ravel([*index, 0], tensor.shape))
         return lambda at: self.program.arrays[tensor].load(start + at)
 
-    def _cached(self, cache: Tensor, position: Expr) -> flash.Row:
+    def _cached(self, side: int, position: Expr) -> flash.Row:
+        cache = self.problem.cache(side)
         block = self.problem.block(self.program, self.sequence, position // cache.shape[1])
-        return self._row(cache, [block, position % cache.shape[1], self.kv_head])
+        row = self._row(cache, [block, position % cache.shape[1], self.kv_head])
+        return lambda at: self.problem.restored(self.program, row(at), side, self.kv_head, at)
 
     def query(self, query: Expr) -> flash.Row:
         return self._row(self.problem.q, [query // self.problem.group, self.head(query)])
 
     def key(self, key: Expr) -> flash.Row:
-        return self._cached(self.problem.keys, key)
+        return self._cached(KEYS, key)
 
     def value(self, key: Expr) -> flash.Row:
-        return self._cached(self.problem.values, key)
+        return self._cached(VALUES, key)
 
     def visible(self, query: Expr) -> tuple[Expr, Expr]:
         stop = self.program.let(query // self.problem.group + self.shift + 1)
@@ -120,4 +122,4 @@ class _Sequence(flash.Source):
         return ravel([query // self.problem.group, self.head(query), 0], self.problem.shape)
 
     def values_lie_in_keys(self) -> bool:
-        return self.problem.values is self.problem.keys
+        return self.problem.values is self.problem.keys and not self.problem.steps

@@ -10,12 +10,14 @@ from tvm import tirx
 from ..building.module import Tensor
 from ..codegen.arrays import Array
 from ..codegen.program import Program
-from ..formulas.dtypes import scalar
+from ..formulas.dtypes import compute_type, convert, lanes_of, scalar
 from ..formulas.formula import Scope
-from ..formulas.shapes import Expr, Index, as_index, clamped, is_known, product
+from ..formulas.shapes import Expr, Index, as_index, clamped, is_known, product, ravel
 from .scoring import Scoring
 from .sequences import by_head, sequence_numbers
 from .stored_scores import Attention, attend_by_formulas
+
+KEYS, VALUES = 0, 1
 
 
 def write_cache(rows: Tensor, cache: Tensor, slots: Tensor, op: str = "cache_write") -> Tensor:
@@ -40,6 +42,23 @@ def write_cache(rows: Tensor, cache: Tensor, slots: Tensor, op: str = "cache_wri
 
 
 @dataclass(frozen=True)
+class Steps:
+    """A `c` in an int8 cache stands for `(c - zero) * scale`. Both are floats, and `[KEYS or VALUES, heads, size]`."""
+
+    scales: Tensor
+    zeros: Tensor
+
+    def restored(self, scope: Scope, stored: Expr, index: Index) -> Expr:
+        """On a CPU, `stored` may be a vector, which starts at `index`."""
+        if isinstance(scope, Program):
+            offset = ravel(index, self.scales.shape)
+            scale, zero = (scope.arrays[each].load(offset, lanes_of(stored)) for each in (self.scales, self.zeros))
+        else:
+            scale, zero = (scope.read(each, index) for each in (self.scales, self.zeros))
+        return (convert(stored, self.scales.dtype) - zero) * scale
+
+
+@dataclass(frozen=True)
 class Paged:
     """Queries `[tokens, heads, size]` over caches. A value is the first `value_size` columns of a row of `values`.
 
@@ -56,6 +75,7 @@ class Paged:
     lengths: Tensor
     scoring: Scoring
     ends: Tensor | None = None
+    steps: Steps | None = None
 
     @property
     def is_tiled(self) -> bool:
@@ -66,8 +86,12 @@ class Paged:
         return [self.tables, self.lengths, *filter(None, [self.ends])]
 
     @property
+    def _steps(self) -> list[Tensor]:
+        return [self.steps.scales, self.steps.zeros] if self.steps else []
+
+    @property
     def operands(self) -> list[Tensor]:
-        return [self.q, self.keys, self.values, *self._sequences, *self.scoring.operands]
+        return [self.q, self.keys, self.values, *self._sequences, *self.scoring.operands, *self._steps]
 
     @property
     def settings(self) -> Hashable:
@@ -85,6 +109,13 @@ class Paged:
     @property
     def longest(self) -> Expr:
         return self.tables.shape[1] * self.keys.shape[1]
+
+    def cache(self, side: int) -> Tensor:
+        return (self.keys, self.values)[side]
+
+    def restored(self, scope: Scope, stored: Expr, side: int, head: Expr, at: Expr) -> Expr:
+        """The floats that what was read from a cache stands for."""
+        return self.steps.restored(scope, stored, [side, head, at]) if self.steps else stored
 
     def tokens(self, scope: Scope, sequence: Expr) -> tuple[Expr, Expr]:
         """Where a sequence's queries start and stop."""
@@ -121,13 +152,15 @@ class Paged:
 
         operands, settings = [numbers, *self._sequences], (self.settings, str(self.longest))
         stops = module.store(module.compute("context_stops", operands, (tokens,), "int64", stop, settings))
-        keys, values = self._gathered(self.keys, self.q.shape[2]), self._gathered(self.values, self.value_size)
+        keys, values = self._gathered(KEYS, self.q.shape[2]), self._gathered(VALUES, self.value_size)
         problem = Attention(by_head(self.q), keys, values, self.scoring, stops=stops, kv_batches=numbers)
         return module.view(attend_by_formulas(problem), self.shape)
 
-    def _gathered(self, cache: Tensor, size: Expr) -> Tensor:
+    def _gathered(self, side: int, size: Expr) -> Tensor:
         """`[sequences, heads, positions, size]`, with zeros where no query looks."""
+        cache = self.cache(side)
         module, (_, block_size, heads, _) = cache.module, cache.shape
+        dtype = compute_type(self.q.dtype) if self.steps else cache.dtype
 
         def definition(scope: Scope, index: Index) -> Expr:
             sequence, head, position, at = index
@@ -136,10 +169,11 @@ class Paged:
 
             def read() -> Expr:
                 block = self.block(scope, sequence, position // block_size)
-                return scope.read(cache, [block, position % block_size, head, at])
+                return self.restored(scope, scope.read(cache, [block, position % block_size, head, at]), side, head, at)
 
             is_seen = tirx.all(stop > start, as_index(position) >= first, as_index(position) < length)
-            return scope.choose(is_seen, read, lambda: scalar(0, cache.dtype))
+            return scope.choose(is_seen, read, lambda: scalar(0, dtype))
 
-        shape, operands = (self.tables.shape[0], heads, self.longest, size), [cache, *self._sequences]
-        return module.store(module.compute("pages", operands, shape, cache.dtype, definition, self.settings))
+        shape, operands = (self.tables.shape[0], heads, self.longest, size), [cache, *self._sequences, *self._steps]
+        settings = (self.settings, side if self.steps else None)
+        return module.store(module.compute("pages", operands, shape, dtype, definition, settings))

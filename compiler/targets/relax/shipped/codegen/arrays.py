@@ -13,7 +13,8 @@ from ..formulas.shapes import Expr, as_index, is_known
 
 RAW_TYPES = {"bfloat16": "uint16", "bool": "int8"}
 STACK_ELEMENTS = 4096
-ITEM_BYTES = {"bool": 1, "int8": 1, "float16": 2, "bfloat16": 2, "int32": 4, "float32": 4, "int64": 8, "float64": 8}
+ITEM_BYTES = {"bool": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8}
+ITEM_BYTES |= {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 
 def _flat_buffer(name: str, dtype: str, size: Expr, alignment: int, scope: str = "global") -> Any:

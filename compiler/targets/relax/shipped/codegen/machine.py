@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import tvm
 
 from ..formulas.shapes import ceil_div, round_up
+from .integer_dots import IntegerDot, best_integer_dot
 
 CACHE_LINE = 16
 """In float32 elements."""
@@ -35,6 +36,7 @@ class Machine:
     lanes: int
     registers: int
     threads: int
+    integer_dot: IntegerDot
 
     @classmethod
     def cpu(cls, name: str | None = None, triple: str | None = None) -> Machine:
@@ -49,11 +51,11 @@ class Machine:
                 lanes, target = 16, tvm.target.Target({**options, "mattr": ["-prefer-256-bit"]})
             else:
                 lanes, registers = (8 if tvm.target.codegen.target_has_features("avx", target) else 4), 16
-        return cls(target, lanes, registers, usable_cores())
+        return cls(target, lanes, registers, usable_cores(), best_integer_dot(target, triple, lanes))
 
     @classmethod
     def cuda(cls, architecture: str = "sm_80") -> Machine:
-        return cls(tvm.target.Target({"kind": "cuda", "arch": architecture}, host="llvm"), 1, 0, 1)
+        return cls(tvm.target.Target({"kind": "cuda", "arch": architecture}, host="llvm"), 1, 0, 1, IntegerDot())
 
     @classmethod
     def of(cls, device: str) -> Machine:

@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..formulas.dtypes import lanes_of, spread, type_of
+from ..formulas.dtypes import lanes_of, pick, spread, type_of
 from ..formulas.formula import Operand, Reduction
 from ..formulas.shapes import Expr, Index, Shape, as_index, equals, is_known, is_multiple, ravel, unravel
 from . import maths
@@ -155,7 +155,7 @@ class Program(Memory):
         """Combine the halves of a vector, again and again, until that many lanes are left."""
         while (lanes := lanes_of(vector)) > until:
             vector = self.let(vector)
-            vector = combine(_pick(range(lanes // 2), vector), _pick(range(lanes // 2, lanes), vector))
+            vector = combine(pick(range(lanes // 2), vector), pick(range(lanes // 2, lanes), vector))
         return self.let(vector)
 
     def transposed(self, rows: Sequence[Expr]) -> list[Expr]:
@@ -167,16 +167,12 @@ class Program(Memory):
             high = [lane + distance for lane in low]
             for first in (row for row in range(size) if not row & distance):
                 pair = rows[first], rows[first + distance]
-                rows[first], rows[first + distance] = self.let(_pick(low, *pair)), self.let(_pick(high, *pair))
+                rows[first], rows[first + distance] = self.let(pick(low, *pair)), self.let(pick(high, *pair))
         return rows
 
 
 def joined(*vectors: Expr) -> Expr:
-    return _pick(range(sum(map(lanes_of, vectors))), *vectors)
-
-
-def _pick(lanes: Sequence[int], *vectors: Expr) -> Expr:
-    return tirx.Shuffle(vectors, [tirx.const(lane, "int32") for lane in lanes])
+    return pick(range(sum(map(lanes_of, vectors))), *vectors)
 
 
 def _over_gpu_threads(task: Expr, count: Expr, body: Any, block_size: int = 256) -> Any:

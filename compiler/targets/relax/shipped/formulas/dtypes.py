@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy
 from tvm import tirx
 
@@ -34,6 +36,15 @@ def vector_type(dtype: str, lanes: int) -> str:
 
 def spread(value: Expr, lanes: int) -> Expr:
     return value if lanes == 1 else tirx.Broadcast(value, lanes)
+
+
+def pick(lanes: Sequence[int], *vectors: Expr) -> Expr:
+    """These lanes of the vectors, which are counted through from the first."""
+    return tirx.Shuffle(vectors, [tirx.const(lane, "int32") for lane in lanes])
+
+
+def even_and_odd_lanes(vector: Expr) -> list[Expr]:
+    return [pick(range(first, lanes_of(vector), 2), vector) for first in (0, 1)]
 
 
 def number_like(number: float, value: Expr) -> Expr:

@@ -6,6 +6,8 @@ shares them. So a register tile here holds dot products, with its vectors along 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
@@ -39,7 +41,7 @@ def expert_linear(x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None = 
         return _dot_products(x, weight, ids, bias)
     is_streamed = module.typical(ids.shape[0]) <= FEW_ROWS and columns * depth >= STREAMED_WEIGHTS
     lost_bits = find_lost_bits([weight]) if is_streamed and weight.is_constant and x.dtype == "float32" else None
-    compact, groups = lost_bits and _compact(weight, lost_bits), _groups(ids, experts)
+    compact, groups = lost_bits and _compact(weight, lost_bits), sorted_choices("expert_linear", ids, experts)
 
     def body(program: Program, out: Array) -> None:
         layer = _Layer(program, x, ids, groups, bias, out, *weight.shape)
@@ -64,16 +66,22 @@ def expert_sum(y: Tensor, weights: Tensor) -> Tensor:
     return y.module.compute("expert_sum", [y, weights], (y.shape[0], y.shape[2]), y.dtype, reduction)
 
 
-def _expert(scope: Scope, ids: Tensor, index: Index, experts: Expr) -> Expr:
+def _expert(scope: Scope, op: str, ids: Tensor, index: Index, experts: Expr) -> Expr:
     expert = scope.let(scope.read(ids, index).astype("int64"))
-    scope.require(tirx.And(expert >= 0, expert < experts), "expert_linear: an id is not the number of an expert")
+    scope.require(tirx.And(expert >= 0, expert < experts), f"{op}: an id is not the number of an expert")
     return scope.let(clamped(expert, experts))
+
+
+def checked_ids(op: str, ids: Tensor, experts: Expr) -> Tensor:
+    def definition(scope: Scope, index: Index) -> Expr:
+        return _expert(scope, op, ids, index, experts)
+
+    return ids.module.store(ids.module.compute("experts", [ids], ids.shape, "int64", definition, (op, str(experts))))
 
 
 def _dot_products(x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None) -> Tensor:
     module, (experts, columns, depth) = x.module, weight.shape
-    checked = module.compute("experts", [ids], ids.shape, "int64", lambda s, at: _expert(s, ids, at, experts), experts)
-    module.store(checked)
+    checked = checked_ids("expert_linear", ids, experts)
 
     def term(scope: Scope, index: Index, steps: Index) -> Expr:
         row = [scope.read(checked, index[:2]), index[2]]
@@ -98,13 +106,13 @@ def _compact(weight: Tensor, lost_bits: Tensor) -> Tensor:
     return module.launch("compact", [weight, lost_bits], module.tensor(weight.shape, "bfloat16"), body)
 
 
-def _groups(ids: Tensor, experts: Expr) -> Tensor:
+def sorted_choices(op: str, ids: Tensor, experts: Expr) -> Tensor:
     """A counting sort of the choices. The result holds where each expert's group ends, and then the groups."""
     module, choices = ids.module, product(ids.shape)
 
     def body(program: Program, out: Array) -> None:
         def advance(choice: Expr) -> Expr:
-            expert = _expert(program, ids, unravel(choice, ids.shape), experts)
+            expert = _expert(program, op, ids, unravel(choice, ids.shape), experts)
             place = program.let(out.load(expert))
             out.store(expert, place + 1)
             return place
@@ -121,7 +129,17 @@ def _groups(ids: Tensor, experts: Expr) -> Tensor:
         with program.loop(choices, "choice") as choice:
             out.store(advance(choice), as_index(choice))
 
-    return module.launch("expert_groups", [ids], module.tensor((experts + choices,), "int64"), body)
+    return module.launch("expert_groups", [ids], module.tensor((experts + choices,), "int64"), body, op)
+
+
+@contextmanager
+def each_group(program: Program, groups: Tensor, experts: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Loop over what `sorted_choices` made, giving each expert, and where its group starts and ends."""
+    start = program.variable(as_index(experts))
+    with program.loop(experts, "expert") as expert:
+        end = program.read(groups, [expert])
+        yield expert, start.value, end
+        start.value = end
 
 
 @dataclass
@@ -139,7 +157,7 @@ class _Layer:
     depth: int
 
     def multiply(self, weights: Array) -> None:
-        program, machine, groups = self.program, self.program.machine, self.program.arrays[self.groups]
+        program, machine = self.program, self.program.machine
         self.weights, self.stride = weights, row_stride(self.depth)
         # Each row of a tile needs one register for its inputs, beside those of its sums.
         self.heights = (3, 2, 1) if machine.registers <= 16 else (6, 3, 1)
@@ -149,18 +167,17 @@ class _Layer:
         with program.tasks(shares, product(self.ids.shape) * (self.columns * self.depth // program.lanes)) as share:
             self.rows = program.scratch("rows", capacity * self.stride)
             first_tile, end_tile = (program.let(number * tiles // shares) for number in (share, share + 1))
-            start = program.variable(as_index(self.experts))
-            with program.loop(self.experts, "expert") as expert:
-                end = program.let(groups.load(expert))
-                with program.loop(ceil_div(end - start.value, capacity), "block") as block:
-                    first = program.let(start.value + block * capacity)
-                    count = program.let(smaller(capacity, end - first))
-                    self._copy_rows(first, count)
-                    with program.loop(end_tile - first_tile, "column") as step:
-                        # A ragged last tile overlaps the one before.
-                        column = program.let(smaller((first_tile + step) * TILE_COLUMNS, self.columns - TILE_COLUMNS))
-                        self._sweep(program.let(expert * self.columns + column), column, first, count)
-                start.value = end
+            with (
+                each_group(program, self.groups, self.experts) as (expert, start, end),
+                program.loop(ceil_div(end - start, capacity), "block") as block,
+            ):
+                first = program.let(start + block * capacity)
+                count = program.let(smaller(capacity, end - first))
+                self._copy_rows(first, count)
+                with program.loop(end_tile - first_tile, "column") as step:
+                    # A ragged last tile overlaps the one before.
+                    column = program.let(smaller((first_tile + step) * TILE_COLUMNS, self.columns - TILE_COLUMNS))
+                    self._sweep(program.let(expert * self.columns + column), column, first, count)
 
     def _choice(self, place: Expr) -> Expr:
         return self.program.read(self.groups, [place])
