@@ -17,6 +17,10 @@ USUAL = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin
 """The names that the library looks for, in order."""
 _OTHERS = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "*model.bin", "*model-*-of-*.bin")
 """What a folder that the library cannot load is searched for, in order."""
+MODELSLIM_DESCRIPTIONS = "quant_model_description*.json"
+MODELSLIM_WEIGHTS = "quant_model_weight*.safetensors"
+QUANTIZER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+"""Where some tools describe a quantised checkpoint, if they do not in config.json."""
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _WHOLE_MODELS = ("model*.safetensors", "pytorch_model*.bin", "consolidated*.safetensors", "consolidated*.pth")
 
@@ -44,10 +48,11 @@ def has_checkpoint(folder: Path) -> bool:
 
 def checkpoint_files(folder: Path) -> list[Path]:
     """Tensor files, or indexes of them. A warning names the weights in the folder that they leave out."""
-    if (names := library_names(folder)) != USUAL and not library_file(folder):
+    names, quantized = library_names(folder), _modelslim_patterns(folder)
+    if names != USUAL and not quantized and not library_file(folder):
         raise GraphcError(f"{folder / CONFIG} puts the weights in {names[0]}, which is not there")
     adapters = [name for name in _ADAPTERS if (folder / name).is_file()]
-    for pattern in (*map(glob.escape, names), *_OTHERS, *_ADAPTERS):
+    for pattern in (*quantized, *map(glob.escape, names), *_OTHERS, *_ADAPTERS):
         if paths := [path for path in _visible(folder, pattern) if path.name == pattern or path.name not in adapters]:
             break
     else:
@@ -62,6 +67,19 @@ def checkpoint_files(folder: Path) -> list[Path]:
         found = listing(adapters or [ADAPTER_CONFIG])
         _log.warning("%s also holds an adapter (%s), which graphc does not apply; %s", folder, found, advice)
     return paths
+
+
+def modelslim_description(folder: Path) -> Path | None:
+    """The file in which msModelSlim gives the type of each tensor."""
+    if len(found := list(_visible(folder, MODELSLIM_DESCRIPTIONS))) > 1:
+        names = listing(path.name for path in found)
+        raise GraphcError(f"{folder} holds several msModelSlim checkpoints ({names}); give each a folder of its own")
+    return found[0] if found else None
+
+
+def _modelslim_patterns(folder: Path) -> tuple[str, ...]:
+    """These come first, since msModelSlim's files are often put beside the float model's."""
+    return (f"{MODELSLIM_WEIGHTS}.index.json", MODELSLIM_WEIGHTS) if modelslim_description(folder) else ()
 
 
 def shards_of(path: Path) -> set[str]:

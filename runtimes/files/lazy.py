@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+Headers = Mapping[str, tuple[str, tuple[int, ...]]]
+"""The name of the dtype and the shape, for the tensors where they are known without reading."""
+
 
 class Lazy(Mapping[str, Any]):
     """Tensors that are made or read each time that they are asked for."""
 
-    def __init__(self, readers: Mapping[str, Callable[[], Any]]) -> None:
-        self.readers = readers
+    def __init__(self, readers: Mapping[str, Callable[[], Any]], headers: Headers | None = None) -> None:
+        self.readers, self.headers = readers, headers or {}
 
     def __getitem__(self, name: str) -> Any:
         return self.readers[name]()
@@ -28,7 +31,13 @@ class Lazy(Mapping[str, Any]):
 
 def merged(*sources: Mapping[str, Any]) -> Lazy:
     """One lazy mapping of them all. A later source wins."""
-    return Lazy({name: partial(source.__getitem__, name) for source in sources for name in source})
+    owners = {name: source for source in sources for name in source}
+    headers = {name: header for name, source in owners.items() if (header := _header(source, name))}
+    return Lazy({name: partial(source.__getitem__, name) for name, source in owners.items()}, headers)
+
+
+def _header(source: Mapping[str, Any], name: str) -> tuple[str, tuple[int, ...]] | None:
+    return source.headers.get(name) if isinstance(source, Lazy) else None
 
 
 def copied(source: Mapping[str, Any]) -> Lazy:

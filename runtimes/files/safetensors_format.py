@@ -67,6 +67,10 @@ class Reader:
                 raise ValueError(f"it ends within '{name}'")
             return tensor
 
+    def headers(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The name of each tensor's dtype, and its shape."""
+        return {name: (_NAMES.get(each.code, each.code), tuple(each.shape)) for name, each in self.entries.items()}
+
     def _read_header(self, file: BinaryIO) -> None:
         version, length = _version(file), int.from_bytes(file.read(8), "little")
         if length > _LONGEST_HEADER:

@@ -11,7 +11,7 @@ from support import SMOLLM2, assert_verified
 import graphc
 from graphc.compiler.importers import hugging_face
 from graphc.compiler.importers.base import Request
-from graphc.runtimes.files import tensor_files
+from graphc.runtimes.files import readers
 from graphc.runtimes.files.tensor_files import read_tensors
 
 SIZES = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -272,7 +272,7 @@ def test_the_check_sees_that_the_wrong_files_were_read(tmp_path, command, monkey
     stored_as(tmp_path / "model", "pytorch_model.bin", model)
     chosen = command("import", "model", "--weights", "model/pytorch_model.bin", "-o", "m.yaml")
     assert chosen.count("matches the original in") == 3
-    monkeypatch.setattr(tensor_files, "checkpoint_files", lambda folder: [folder / "pytorch_model.bin"])
+    monkeypatch.setattr(readers, "checkpoint_files", lambda folder: [folder / "pytorch_model.bin"])
     assert "m.yaml does not match" in command("import", "model", "-o", "m.yaml", status=1)
 
 

@@ -24,7 +24,7 @@ from support.shipped import import_shipped
 import graphc
 from graphc import GraphcError
 from graphc.runtimes.backends.torch import TorchRuntime
-from graphc.runtimes.files import tensor_files
+from graphc.runtimes.files import readers
 from graphc.runtimes.files.lazy import Lazy
 from graphc.runtimes.files.tensor_files import read_tensors, write_tensors
 from graphc.runtimes.process.worker import Worker
@@ -316,7 +316,7 @@ def test_a_file_cut_anywhere_is_refused_by_name(tmp_path, name):
 
 
 def test_damage_within_a_large_archive_is_found_when_the_array_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(tensor_files, "_NPZ_READ_AT_ONCE", 0)
+    monkeypatch.setattr(readers, "_NPZ_READ_AT_ONCE", 0)
     write_tensors(path := tmp_path / "w.npz", WEIGHTS)
     path.write_bytes(path.read_bytes().replace(WEIGHTS["bias"].numpy().tobytes(), bytes(8)))
     tensors = read_tensors(path)

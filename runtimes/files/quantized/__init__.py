@@ -1,0 +1,70 @@
+"""Reads quantised checkpoints of several formats under one set of keys. docs/quantization.md lists both."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ....compiler.errors import GraphcError, UnsupportedError
+from ..folders import has_checkpoint
+from ..hub import located
+from ..readers import read_folder
+from . import compressed_tensors, float8
+from .conversion import Conversion
+from .description import Description, Linear
+from .settings import Settings, find
+
+__all__ = ["Description", "Linear", "converted", "dequantized", "describe"]
+
+_READERS: dict[str, Callable[[Conversion, Settings], None]] = {
+    "compressed-tensors": compressed_tensors.read,
+    "fp8": float8.read,
+}
+
+_log = logging.getLogger("graphc")
+
+
+def describe(folder: str | os.PathLike[str]) -> Description | None:
+    """What a quantised folder holds, or None for a float one. No weight is read."""
+    path = located(folder)
+    if (found := find(path)) is None:
+        return None
+    method, settings = found
+    if method in _READERS and not has_checkpoint(path):
+        if method == "fp8" or (method == "compressed-tensors" and compressed_tensors.is_only_float8(settings)):
+            return Description(method, [float8.NOTE])
+        raise GraphcError(
+            f"{path} has no tensor files, and only they show which layers of a {method} model are quantised"
+        )
+    return _convert(path, method, settings).description
+
+
+def converted(folder: Path) -> Mapping[str, Any]:
+    """The folder's tensors, with the quantised ones in the ops' layout. Each is made when it is asked for."""
+    if (found := find(folder)) and found[0] in _READERS:
+        return _convert(folder, *found).tensors()
+    if found:  # a spec that is written for the stored tensors can still use them
+        _log.warning("%s; its tensors are taken as they are stored", _unknown(*found))
+    return read_folder(folder)
+
+
+def dequantized(folder: str | os.PathLike[str]) -> Mapping[str, Any]:
+    """The float model's state dict, with the weights that the quantised ones stand for, and any smoothing biases."""
+    path = located(folder)
+    return _convert(path, *found).dequantized() if (found := find(path)) else read_folder(path)
+
+
+def _convert(folder: Path, method: str, settings: Settings) -> Conversion:
+    if method not in _READERS:
+        raise UnsupportedError(f"{_unknown(method, settings)}; it reads {', '.join(_READERS)}")
+    conversion = Conversion(method, folder, read_folder(folder))
+    _READERS[method](conversion, settings)
+    conversion.finish()
+    return conversion
+
+
+def _unknown(method: str, settings: Settings) -> str:
+    return f"{settings.path} gives the quantisation method {method}, which graphc does not read"
