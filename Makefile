@@ -52,6 +52,7 @@ test-oldest:
 bench: .venv/.dev .venv-relay
 	$(BIN)/python benchmarks/compile_and_verify.py
 	$(BIN)/python benchmarks/bounded_memory.py
+	$(BIN)/python benchmarks/quantized_memory.py
 	$(BIN)/python benchmarks/tensor_parallel.py
 	$(BIN)/python benchmarks/large_decoders.py
 	$(BIN)/python benchmarks/training.py
