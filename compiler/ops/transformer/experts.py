@@ -69,14 +69,11 @@ class ExpertLinear(Op):
 
         That is about twice the needed work, and it copies at most twice as many matrices as there are experts.
         """
-        (tokens, k), (experts, rows, columns) = ids.shape, weight.shape
-        owners, choices, places = _tiles(b, b.cast(ids, I32), experts)
-        if x.rank == 2:
-            choices = b(Div(rounding="floor"), choices, _number(b, k))
-        tiles = b(Gather(), b.reshape(x, tokens * k, columns) if x.rank == 3 else x, choices)
-        # The matrices come first, so that no target transposes them.
-        products = b(Matmul(), b.widen(b(Gather(), weight, owners)), b.transpose(b.widen(tiles), 0, 2, 1))
-        y = b(Gather(), b.reshape(b.transpose(products, 0, 2, 1), choices.type.numel, rows), places)
+
+        def product(tiles: Value, owners: Value) -> Value:
+            return times_matrices(b, tiles, b.widen(b(Gather(), weight, owners)))
+
+        y = in_tiles(b, x, ids, weight.shape[0], product)
         return b.cast(y if bias is None else b(Add(), y, b.widen(b(Gather(), bias, ids))), x.dtype)
 
     def as_product(self, x: TensorType, *_: TensorType) -> Product:
@@ -106,6 +103,20 @@ class ExpertLinear(Op):
         count = 1 + len(others)
         yield Division((None, 1, None, 1)[:count], (2,))
         yield Division((x.rank - 1, 2, None, None)[:count], (None,), summed=True)
+
+
+def in_tiles(b: Builder, x: Value, ids: Value, experts: Size, product: Callable[[Value, Value], Value]) -> Value:
+    """`[T, k, N]`. From tiles `[count, length, K]` and each tile's expert, `product` gives `[count, length, N]`."""
+    (tokens, k), (owners, choices, places) = ids.shape, _tiles(b, b.cast(ids, I32), experts)
+    if x.rank == 2:
+        choices = b(Div(rounding="floor"), choices, _number(b, k))
+    products = product(b(Gather(), b.reshape(x, tokens * k, x.shape[2]) if x.rank == 3 else x, choices), owners)
+    return b(Gather(), b.reshape(products, choices.type.numel, products.shape[2]), places)
+
+
+def times_matrices(b: Builder, tiles: Value, matrices: Value) -> Value:
+    """Each tile by its own matrix `[N, K]`. The matrices come first, so that no target transposes them."""
+    return b.transpose(b(Matmul(), matrices, b.transpose(b.widen(tiles), 0, 2, 1)), 0, 2, 1)
 
 
 def _each_expert(
