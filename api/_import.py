@@ -24,6 +24,7 @@ from .compiler.spec.callees import SPEC_SUFFIXES
 from .runtimes.files.folders import CONFIG, USUAL, has_checkpoint, library_file
 from .runtimes.files.hub import download
 from .runtimes.files.lazy import Lazy
+from .runtimes.files.quantized import dequantized, describe
 from .runtimes.files.safetensors_format import METADATA, Reader, write
 from .runtimes.files.tensor_files import TensorSource, read_tensors
 from .runtimes.tensors import as_tensor
@@ -65,14 +66,16 @@ def translated(
     from_tensors: Sequence[str],
     to_tensors: Sequence[str],
     dynamic_shapes: Any = None,
+    *,
+    traced: bool = False,
 ) -> Imported:
-    """A spec that loads, and its weights as torch tensors."""
+    """A spec that loads, and its weights as torch tensors. `traced` is as in `Request`."""
     if isinstance(source, str) and source.startswith("hf:"):
         name, source = source[3:].partition("@")[0].rpartition("/")[2], download(source[3:])
     else:
         name = ""
-    own_weights = False
-    if weights is None and isinstance(source, str | os.PathLike) and Path(source, CONFIG).is_file():
+    own_weights, is_folder = False, isinstance(source, str | os.PathLike) and Path(source, CONFIG).is_file()
+    if weights is None and is_folder:
         weights, own_weights = source if has_checkpoint(Path(source)) else None, library_file(Path(source)) is not None
     if isinstance(example_inputs, str | os.PathLike):
         example_inputs = {key: as_tensor(value, f"'{key}'") for key, value in read_tensors(example_inputs).items()}
@@ -81,8 +84,12 @@ def translated(
     sizes: dict[str, int] = {}
     forms = {input: _form(input, shape, sizes) for input, shape in shapes.items()}
     start, end = ([names] if isinstance(names, str) else names for names in (from_tensors, to_tensors))
+    holder = source if weights is None else weights
+    described = describe(holder) if is_folder and isinstance(holder, str | os.PathLike) else None
     found = None if weights is None else read_tensors(weights)
     request = Request(example_inputs, forms, sizes, dynamic_shapes, found, start, end, name, own_weights)
+    floats = dequantized(holder) if described and found is not None else None
+    request = replace(request, quantization=described, float_weights=floats, traced=traced)
     imported = importers.read(source, request)
     try:
         graph = loader.load(imported.spec)

@@ -44,6 +44,7 @@ class Pretrained:
             bare = _is_on_the_hub(source) and not with_weights
             if bare:  # apart from the Hub's cache, which may hold some shards of the model
                 shutil.copyfile(hub.download_config(str(source)[3:]), Path(scratch, CONFIG))
+                bare = b"quantization_config" not in Path(scratch, CONFIG).read_bytes()  # its tensors decide the spec
             imported = translated(scratch if bare else source, None, {}, None, (), ())
         each = {"prefill": imported, **imported.companions}
         self.specs = {step: each[step].spec for step in STEPS if step in each}

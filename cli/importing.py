@@ -63,6 +63,9 @@ def import_model(
     if imported.in_place and not imported.weights:
         print(f"The spec was not checked against the original, because {source} holds no weights.")
         return
+    if imported.original.unfit:
+        print(f"The spec was not checked against the original, because {imported.original.unfit}.")
+        return
     if (room := memory()) and imported.original.memory > room.size:
         sizes = f"it needs {size_text(imported.original.memory)}, and {size_text(room.size)} is left {room.bound}"
         print(f"The spec was not checked against the original, because {sizes}.")

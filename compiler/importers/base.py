@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..dtypes import DType
 from ..errors import GraphcError, listing
@@ -16,6 +16,11 @@ class InputForm:
 
     shape: tuple[int | str, ...]
     dtype: DType | None = None
+
+
+Scheme: TypeAlias = Any
+Quantization: TypeAlias = Any
+"""A `Linear` and a `Description` of `runtimes/files/quantized/description.py`, which the compiler may not import."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,11 @@ class Request:
     """The model's name, where the source's path does not show it."""
     own_weights: bool = False
     """Whether `weights` were read from the source's folder, in which its own framework finds a checkpoint too."""
+    quantization: Quantization | None = None
+    float_weights: Mapping[str, Any] | None = None
+    """For a quantised checkpoint: its weights as the float model would hold them."""
+    traced: bool = False
+    """Trace a decoder even if the Llama specs can follow it, so that its names are those of its quantised form."""
 
     def examples_by_name(self, names: Sequence[str]) -> dict[str, Any] | None:
         """`names` are those of the model's inputs, for examples that come in order."""
@@ -82,6 +92,8 @@ class Original:
     """For a companion spec: inputs of the main spec, which runs first and leaves the state that this one reads."""
     memory: int = 0
     """The bytes that loading it takes, if it is not loaded yet."""
+    unfit: str = ""
+    """Why it cannot check the spec, if so."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ The Llama family fills in the params of the shipped specs. Any other model is tr
 from __future__ import annotations
 
 import importlib.util
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 
 from ...errors import GraphcError, TargetError, UnsupportedError, listing
 from ..base import Imported, Request
-from ..common.pretrained import release
+from ..common.pretrained import release, silent_library
 from . import llama
 from .config import DTYPES, FAMILIES, BeyondTheSpecsError, is_harmless, read_settings
 from .config import read_config as read_config
@@ -21,6 +22,8 @@ from .library import Library
 from .loading import library_config
 
 _OLDEST_TO_TRACE = (5, 0)
+_QUANTIZED = "quantization_config"
+_READ_HERE = ("auto_map", _QUANTIZED, "compression_config")
 
 
 def read(folder: Path, request: Request) -> Imported:
@@ -32,7 +35,7 @@ def read(folder: Path, request: Request) -> Imported:
     if not isinstance(model_type, str):
         raise GraphcError(f"{path} is not a model's configuration: it has no model_type")
     can_trace = importlib.util.find_spec("transformers") is not None
-    if model_type in FAMILIES:
+    if model_type in FAMILIES and not (request.traced or request.quantization):
         try:
             return llama.read(folder, request)
         except BeyondTheSpecsError as error:
@@ -40,7 +43,7 @@ def read(folder: Path, request: Request) -> Imported:
             if not (can_trace and release() >= _OLDEST_TO_TRACE and error.keys <= _known_keys(model_type)):
                 raise
     if not can_trace or release() < _OLDEST_TO_TRACE:
-        raise TargetError(f"a {model_type} model is traced from its library: pip install 'transformers>=5'")
+        raise TargetError(f"this {model_type} model is traced from its library: pip install 'transformers>=5'")
     return _traced(folder, settings, request)
 
 
@@ -57,15 +60,22 @@ def _traced(folder: Path, settings: Mapping[str, Any], request: Request) -> Impo
     path, checkpoint = folder / "config.json", request.weights
     config = library_config(folder)
     text = config.get_text_config(decoder=True)
-    if scheme := getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
+    quantization = request.quantization
+    if not quantization and (scheme := getattr(config, _QUANTIZED, None) or getattr(text, _QUANTIZED, None)):
         method = scheme.get("quant_method", "an unnamed method") if isinstance(scheme, Mapping) else scheme
-        raise UnsupportedError(f"{path} has a quantization_config, of {method}; import the model's float checkpoint")
-    shapes = None if checkpoint is None else {key: tuple(tensor.shape) for key, tensor in checkpoint.items()}
+        raise UnsupportedError(
+            f"{path} has a quantization_config, of {method}, but the weights are not in such a folder"
+        )
+    if checkpoint is None:
+        shapes = None
+    else:
+        shapes = quantization.shapes if quantization else {key: tuple(x.shape) for key, x in checkpoint.items()}
     dtype = str(config.dtype or text.dtype or _usual_dtype(checkpoint or {}, shapes or {})).removeprefix("torch.")
     if dtype not in DTYPES:
         raise UnsupportedError(f"{path} has the dtype {dtype}, which is none of {', '.join(DTYPES)}")
     try:
-        found = decoder(config, shapes, request.name or config.model_type, dtype)
+        with silent_library():
+            found = decoder(config, shapes, quantization, request.name or config.model_type, dtype)
     except GraphcError as error:
         raise type(error)(f"{folder}: {error.message}") from None
     for key, copy in found.copies:
@@ -73,20 +83,23 @@ def _traced(folder: Path, settings: Mapping[str, Any], request: Request) -> Impo
         if not (checkpoint[key] == checkpoint[copy]).all():
             raise GraphcError(f"{folder} has tie_word_embeddings, but its {copy} differs from its {key}")
 
-    notes = []
+    notes = list(quantization.notes if quantization else ())
     if found.limit:
         notes.append(f"A position from {found.limit.positions:,} on is an error, because {found.limit.why} there.")
     if "auto_map" in settings:
         notes.append("This is the transformers library's model. The code that auto_map names is never run.")
     unread = [key for key, value in settings.items() if value is not None and not is_harmless(key)]
-    if unread := [key for key in unread if not re.search(rf"\b{re.escape(key)}\b", found.code) and key != "auto_map"]:
+    if unread := [
+        key for key in unread if not re.search(rf"\b{re.escape(key)}\b", found.code) and key not in _READ_HERE
+    ]:
         notes.append(f"The transformers library does not read these keys of config.json: {listing(unread, 12)}.")
     most = found.limit.positions if found.limit else getattr(text, "max_position_embeddings", None)
-    return Library(folder, request, found.vocabulary, most).imported(
+    weights = sum(map(math.prod, (shapes or {}).values()))
+    return Library(folder, request, found.vocabulary, most, weights).imported(
         found.specs, checkpoint or {}, notes, in_place=True
     )
 
 
 def _usual_dtype(checkpoint: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Any:
-    matrices = (checkpoint[key] for key, shape in shapes.items() if len(shape) == 2)
+    matrices = (checkpoint[key] for key, shape in shapes.items() if len(shape) == 2 and key in checkpoint)
     return next((matrix.dtype for matrix in matrices if matrix.is_floating_point()), "float32")

@@ -33,9 +33,13 @@ class Library:
     """
 
     def __init__(
-        self, folder: Path, request: Request, vocabulary: int, positions: Any, *, spread: bool = False
+        self, folder: Path, request: Request, vocabulary: int, positions: Any, weights: int = 0, *, spread: bool = False
     ) -> None:
-        """With `spread`, one sequence has its positions far apart, since a rope shows only in the distances."""
+        """With `spread`, one sequence has its positions far apart, since a rope shows only in the distances.
+
+        `weights` is their number, where the model may be too large to load.
+        """
+        self._memory = _BYTES_FOR_A_WEIGHT * weights
         self._folder, self._request, random = folder, request, np.random.default_rng(0)
         farthest = min(positions, _FARTHEST) if isinstance(positions, int) and positions > 0 else _FARTHEST
         lengths = [min(length, farthest) for length in _LENGTHS]
@@ -50,14 +54,19 @@ class Library:
         blocks, size = (specs["prefill"]["params"][name] for name in ("blocks", "block_size"))
         notes = [f"The caches hold {blocks * size} tokens in all; the param `blocks` makes them larger.", *notes]
         tables = np.random.default_rng(0).choice(blocks, (len(_LENGTHS), -(-max(_LENGTHS) // size)), replace=False)
-        memory = _BYTES_FOR_A_WEIGHT * sum(tensor.numel() for tensor in weights.values()) if in_place else 0
+        found = self._request.quantization
+        rounds = found and (found.caches or any(each.activations != "float" for each in found.linears.values()))
+        unfit = (
+            "quantised activations or caches" if rounds else "smoothing biases" if found and found.norm_biases else ""
+        )
+        unfit = unfit and f"the float model in transformers has no {unfit}"
         lengths, each = [len(ids) for ids in self._ids], {}
         for step, spec in specs.items():
             starts = [max(whole - new, 0) for whole, new in zip(lengths, _NEW_TOKENS.get(step, lengths), strict=True)]
             inputs = self._inputs(spec, tables, size, starts, lengths)
             prompts = self._inputs(specs["prefill"], tables, size, [0] * len(starts), starts) if any(starts) else None
             run = functools.partial(self._run, starts)
-            original = Original("transformers", run, inputs, False, "float32", prompts, memory)
+            original = Original("transformers", run, inputs, False, "float32", prompts, self._memory, unfit)
             each[step] = Imported(spec, weights, original, notes, in_place=in_place)
         return replace(each.pop("prefill"), companions=each)
 
@@ -104,11 +113,12 @@ class Library:
         if release() < (oldest := _WITH_ROPE_PARAMETERS if "rope_parameters" in settings else _OLDEST):
             needed, found = ".".join(map(str, oldest)), transformers.__version__
             raise TargetError(f"checking this model needs transformers {needed} or later, and this is {found}")
-        config, weights = library_config(self._folder), self._request.weights or {}
+        config, weights = library_config(self._folder), self._request.float_weights or self._request.weights or {}
+        vars(config).pop("quantization_config", None)
         kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         config = config if kind.config_class is type(config) else config.get_text_config()
         options: dict[str, Any] = {"attn_implementation": "eager"}  # the faster ones leave out a soft cap
-        if not (own := self._request.own_weights):
+        if not (own := self._request.own_weights and not self._request.quantization):
             options["state_dict"] = {key: torch.as_tensor(weights[key]).float() for key in weights}
         model, report = from_pretrained(kind, self._folder if own else None, config, torch.float32, **options)
         if missing := sorted(report["missing_keys"]):

@@ -12,15 +12,18 @@ from typing import Any
 
 from ....dtypes import F32
 from ....errors import UnsupportedError
-from ...common.pretrained import silent_library
+from ....ir import Value
+from ...base import Quantization
 from ...recognise import recognised
 from ...to_spec.constants import spelled_out
 from ...to_spec.precision import with_wide_tensors
 from ...translate.casts import follow_casts
+from ..keys import Shapes
 from ..keys import places as find_places
 from . import empty
 from .latent import with_latent_caches
 from .patterns import PATTERNS
+from .quantized import Schemes, with_quantized_ops
 from .rope import with_ropes
 from .routing import with_routes
 from .rows import in_rows
@@ -42,28 +45,29 @@ class Decoder:
     """The library's source of the model and its configuration."""
 
 
-def decoder(config: Any, shapes: Mapping[str, tuple[int, ...]] | None, name: str, dtype: str) -> Decoder:
-    """`config` is the library's. `shapes` are those of the checkpoint's tensors, if there is one."""
-    with silent_library():
-        return _decoder(config, shapes, name, dtype)
-
-
-def _decoder(config: Any, shapes: Mapping[str, tuple[int, ...]] | None, name: str, dtype: str) -> Decoder:
+def decoder(config: Any, shapes: Shapes | None, quantization: Quantization | None, name: str, dtype: str) -> Decoder:
+    """`config` is the library's. `shapes` are those of the checkpoint's tensors as floats, if there is one."""
     model = empty.empty_model(config)
     places, limit = find_places(model, shapes), empty.freeze_ropes(model)
     shard_axes, float32 = empty.shard_axes(model), empty.kept_in_float32(model)
     try:
-        traced = trace(model)
+        schemes = Schemes(quantization, places, {key: len(x) for key, x in model.state_dict().items() if x.ndim})
+        traced, places = trace(model, schemes.of_layer), places | schemes.places(places)
         follow_casts(traced.builder)
         g = in_rows(recognised(traced.builder, PATTERNS), limit.positions if limit else None)
         g.wide_outputs = set()
         g = with_routes(with_ropes(recognised(g, PATTERNS)))
         weights = described(g, shard_axes)
-        g, specs = with_fused_projections(recognised(g), weights, places), {}
+        g, specs = with_fused_projections(recognised(g), weights, places, schemes.of_input), {}
+        learned = {name for name in g.weights if float32.isdisjoint(weights[name].members)}
+
+        def is_float(weight: Value) -> bool:
+            return weight.name in weights and weights[weight.name].members[0] not in schemes.linears
+
         for step in (PREFILL, EXTEND, DECODE):
-            own = recognised(with_latent_caches(g, reads_cache=step.reads_cache))
-            learned = {name for name in own.weights if float32.isdisjoint(weights[name].members)}
+            own = recognised(with_latent_caches(g, is_float, reads_cache=step.reads_cache))
             own = with_wide_tensors(spelled_out(own, F32, may_store=False), F32, learned)
+            own = with_quantized_ops(own, schemes, weights, places)
             specs[step.name] = Writer(own, traced, step, weights, places).spec(name, dtype)
     except UnsupportedError as error:
         raise UnsupportedError(f"a spec cannot express this {config.model_type} model: {error.message}") from None

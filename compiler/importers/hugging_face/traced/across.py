@@ -24,6 +24,12 @@ class AttendAndKeepLatent(Attend):
     operands = ("q", "k", "v", "row")
 
 
+class AttendInt8(Attend):
+    """The same within a prompt, but the caches hold `k8` and `v8`."""
+
+    operands = ("q", "k", "v", "k8", "v8", "scales", "zeros")
+
+
 class AttendLatent(Attending):
     """Attention over each token's `row`, which is cached. A row is the key, and its first columns are the value."""
 

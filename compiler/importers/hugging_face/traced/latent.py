@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from .... import dims, ops
 from ....ir import Node, Value
 from ...translate.builder import GraphBuilder
@@ -9,12 +11,15 @@ from .across import Attend, AttendAndKeepLatent, AttendLatent
 from .editing import substituted
 
 
-def with_latent_caches(old: GraphBuilder, *, reads_cache: bool) -> GraphBuilder:
-    """Only that row is cached. Over the cache, the projection that widens it is applied to q and to the result."""
+def with_latent_caches(old: GraphBuilder, is_float: Callable[[Value], bool], *, reads_cache: bool) -> GraphBuilder:
+    """Only that row is cached. Over the cache, the projection that widens it is applied to q and to the result.
+
+    That needs a projection which `is_float`.
+    """
     g, replaced = substituted(old, {}), {}
     for node in g.live_nodes():
         plain = isinstance(node.op, Attend) and len(node.inputs) == 3 and not (node.op.window or node.op.softcap)
-        if plain and (parts := _parts(g, *node.inputs[1:])):
+        if plain and (parts := _parts(g, *node.inputs[1:])) and is_float(parts[1]):
             g.path = node.name
             replaced[node.outputs[0].name] = _rewritten(g, node, *parts, reads_cache)
     return substituted(g, replaced)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....ir import Node
-from .across import Attend, AttendAndKeepLatent, AttendLatent, Convolve, DeltaRule
+from .across import Attend, AttendAndKeepLatent, AttendInt8, AttendLatent, Convolve, DeltaRule
 
 PARAMS = {"blocks": 128, "block_size": 16, "last_logits": False}
 _ROWS = ["blocks", "block_size"]
@@ -51,10 +51,17 @@ class Step:
             caches, kind = [cache], "latent_attention"
         else:
             assert isinstance(op, Attend)
-            mark = {"shard": 2} if sharded else {}
+            is_int8 = isinstance(op, AttendInt8)
+            mark = ({"dtype": "int8"} if is_int8 else {}) | ({"shard": 2} if sharded else {})
             caches = [declare(f"{x}_cache", {"shape": [*_ROWS, *shapes[at]], **mark}) for at, x in enumerate("kv", 1)]
-            write = {"op": "cache_write", "in": [*operands[1:3], *caches, "slots"], "out": caches}
+            write = {
+                "op": "cache_write",
+                "in": [*(operands[3:5] if is_int8 else operands[1:3]), *caches, "slots"],
+                "out": caches,
+            }
             kind = "extend_attention" if lengths else "paged_attention"
+            if is_int8:
+                kind, past, operands = "int8_attention", [*past, *operands[5:]], operands[:3]
         if not self.reads_cache:
             reads = [*operands[:3], *lengths, *operands[3:]]
             return [write, {"op": "attention", "in": reads, "out": out, "causal": True, **settings}]

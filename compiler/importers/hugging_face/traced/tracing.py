@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,8 +52,8 @@ class _Logits(nn.Module):
         return self.decoder(input_ids=input_ids[None], use_cache=False).logits
 
 
-def trace(model: nn.Module) -> Trace:
-    """The model is changed, and cannot run afterwards."""
+def trace(model: nn.Module, form: Callable[[str], Hashable]) -> Trace:
+    """The layers of a kind also have the same `form`, by their paths. The model is changed, and cannot run again."""
     give_placeholders(model)
     (stack, layers), whole = layer_stack(model), _Logits(model)
     examples = {name: torch.arange(_SAMPLE_TOKENS) for name in ("input_ids", "position_ids")}
@@ -66,7 +66,7 @@ def trace(model: nn.Module) -> Trace:
             inputs = {name: fake.from_tensor(each) for name, each in examples.items()}
             with torch.no_grad(), survey:
                 whole(**inputs)
-        kinds = survey.kinds(len(layers))
+        kinds = survey.kinds([form(f"{stack}.{index}") for index in range(len(layers))])
         for index in itertools.chain(*(kind[1:] for kind in kinds)):
             layers[index].forward = functools.partial(_skipped, survey.results[index + 1])
         traced = exported(whole, Request(examples, {name: InputForm((TOKENS,)) for name in examples}))
@@ -146,12 +146,12 @@ class _Survey(TorchFunctionMode):
             raise UnsupportedError(f"layer {made_in - 1} hands on another tensor besides its result")
         return made_in == part, call, place, form
 
-    def kinds(self, depth: int) -> list[list[int]]:
-        if len(self._calls) != depth + 2:
+    def kinds(self, forms: Sequence[Hashable]) -> list[list[int]]:
+        if len(self._calls) != (depth := len(forms)) + 2:
             raise UnsupportedError(f"it runs {max(len(self._calls) - 2, 0)} of the {depth} layers in {self._stack}")
         found: dict[Hashable, list[int]] = {}
         for index, calls in enumerate(self._calls[1:-1]):
-            found.setdefault(tuple(calls), []).append(index)
+            found.setdefault((forms[index], *calls), []).append(index)
         return list(found.values())
 
 

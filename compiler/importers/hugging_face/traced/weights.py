@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,8 +30,13 @@ def described(g: GraphBuilder, shard_axes: Mapping[str, int]) -> dict[str, Weigh
     return {name: Weight([key], name in g.transposed, shard_axes.get(key)) for name, key in labels.items()}
 
 
-def with_fused_projections(g: GraphBuilder, weights: dict[str, Weight], places: Mapping[str, Place]) -> GraphBuilder:
-    """Sibling `linear`s of one input become one and a split, as q, k and v do. `weights` gains the joined ones."""
+def with_fused_projections(
+    g: GraphBuilder, weights: dict[str, Weight], places: Mapping[str, Place], form: Callable[[str], Hashable]
+) -> GraphBuilder:
+    """Sibling `linear`s of one input become one and a split, as q, k and v do. `weights` gains the joined ones.
+
+    `form` must be the same for their weights.
+    """
 
     def can_join(value: Value) -> bool:
         if (weight := weights.get(value.name)) is None or weight.transpose:
@@ -44,7 +49,9 @@ def with_fused_projections(g: GraphBuilder, weights: dict[str, Weight], places: 
             x, *own = node.inputs
             alike = tuple(weights[value.name].shard for value in own), node.outputs[0].name in g.wide
             if own[0].shape[0] != 1 and alike[0][0] in (0, None):
-                groups.setdefault((x.name, node.name.rpartition(".")[0], alike), []).append(node)
+                groups.setdefault(
+                    (x.name, node.name.rpartition(".")[0], alike, form(weights[own[0].name].members[0])), []
+                ).append(node)
     replaced = {}
     for nodes in (nodes for nodes in groups.values() if len(nodes) > 1):
         start, g.path = len(g.nodes), _joined_path([node.name for node in nodes])
