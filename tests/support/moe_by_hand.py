@@ -13,8 +13,13 @@ from .judging import node
 ROUTERS = {
     "mixtral": {"k": 2, "renormalize": True},
     "deepseek": {
-        **{"k": 4, "score": "sigmoid", "groups": 4, "kept_groups": 2, "group_top": 2},
-        **{"renormalize": True, "scale": 2.5},
+        "k": 4,
+        "score": "sigmoid",
+        "groups": 4,
+        "kept_groups": 2,
+        "group_top": 2,
+        "renormalize": True,
+        "scale": 2.5,
     },
 }
 TOKENS, HIDDEN, INNER, EXPERTS, DEPTH = 48, 64, 32, 16, 3
@@ -24,7 +29,9 @@ def moe_spec(router, depth=DEPTH):
     """Each layer has attention, so that a token's routing reaches the others. deepseek's router is in float32."""
     wide = router == "deepseek"
     weights = {
-        **{"gain": [HIDDEN], "qkv_w": [3 * HIDDEN, HIDDEN], "mlp_gain": [HIDDEN]},
+        "gain": [HIDDEN],
+        "qkv_w": [3 * HIDDEN, HIDDEN],
+        "mlp_gain": [HIDDEN],
         "router_w": {"shape": [EXPERTS, HIDDEN], "dtype": "float32" if wide else "default"},
         "gate_up_w": {"shape": [EXPERTS, 2 * INNER, HIDDEN], "shard": 1},
         "down_w": {"shape": [EXPERTS, HIDDEN, INNER], "shard": 2},

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...compiler.ir import Graph, Node, Value
 from ...compiler.ops.contract.op import Op
-from ...compiler.ops.contract.tensors import Leeway, Noise, Torch, as_argument, per_output
+from ...compiler.ops.contract.tensors import Leeway, Noise, Torch, as_argument
 from ...golden.interpreter import Held
 from ...runtimes.tensors import as_tensor
 
@@ -48,6 +48,12 @@ def in_their_order(graph: Graph, known: Container[str] = ()) -> dict[str, str]:
         if source and source.name not in known:
             sources |= {y.name: source for y in node.outputs if y.shape[: source.rank] == source.shape}
     return {name: source.name for name, source in sources.items()}
+
+
+def best(op: Op, operands: Sequence[Any]) -> Tensor:
+    """The choices that the op makes by itself."""
+    results = op.compute(torch, *operands)
+    return results[op.choices or 0] if isinstance(results, tuple) else results
 
 
 def order_like(own: Tensor, other: Tensor) -> Tensor:
@@ -82,9 +88,9 @@ class Decision:
     own: Tensor
     """The golden's choices."""
     taken: Tensor
-    """Those of the truth: the candidate's in the rows that are `followed`, and else the golden's."""
-    followed: Tensor
-    rival: Tensor
+    """Those of the truth."""
+    rival: Tensor | None
+    """Those of a contrary draw. None if the candidate's choices are known, for every draw then follows the truth."""
 
     @classmethod
     def of(
@@ -98,22 +104,17 @@ class Decision:
         is_judged: bool,
     ) -> Decision:
         """Wrong choices are followed only if they are judged themselves. Else the later tensors must show them."""
-        assert op.choices is not None
-        count, noise = len(node.outputs), Noise.of(node.inputs[0].dtype)
-        own = per_output(op.compute(torch, *operands), count)[op.choices]
+        count, noise, own = len(node.outputs), Noise.of(node.inputs[0].dtype), best(op, operands)
         leeway = op.leeway(torch, noise, margins, *operands)
-        rival = op.leeway(torch, noise, [margin * _LIKELY for margin in margins], *operands).rival
-        followed, taken = torch.zeros((*own.shape[:-1], 1), dtype=torch.bool), own
         if given is not None and given.shape == own.shape:
-            followed = (leeway.allows(given) | is_judged)[..., None]
-            taken = given.where(followed, own)
-        rival = rival.gather(-1, order_like(rival, taken))
-        return cls(op, count, leeway, own, taken, followed, taken.where(followed, rival))
+            return cls(op, count, leeway, own, given.where((leeway.allows(given) | is_judged)[..., None], own), None)
+        rival = op.leeway(torch, noise, [margin * _LIKELY for margin in margins], *operands).rival
+        return cls(op, count, leeway, own, own, rival.gather(-1, order_like(rival, own)))
 
     @property
     def is_open(self) -> bool:
         """Some row may go another way."""
-        return not torch.equal(self.rival, self.taken)
+        return self.rival is not None and not torch.equal(self.rival, self.taken)
 
     @property
     def truth(self) -> Callable[..., Any]:
@@ -123,10 +124,10 @@ class Decision:
         """A `compute` for one draw. If `contrary`, a row that would agree with the truth takes the rival set."""
 
         def compute(torch: Torch, *operands: Any) -> Any:
-            made = per_output(self.op.compute(torch, *operands), self.count)[self.op.choices or 0]
-            made = self.taken.where(self.followed, made.gather(-1, order_like(made, self.taken)))
-            if contrary:
+            made = best(self.op, operands)
+            made = made.gather(-1, order_like(made, self.taken))
+            if contrary and self.rival is not None:
                 made = self.rival.where((made == self.taken).all(-1, keepdim=True), made)
             return following(self.op, made, self.count)(torch, *operands)
 
-        return compute
+        return self.truth if self.rival is None else compute

@@ -80,8 +80,8 @@ class ErrorModel:
     ) -> None:
         """With `tf32`, a float32 product may shorten its factors to TF32. `chosen` holds a candidate's choices."""
         self.chosen = dict(chosen or {})
-        self.met_a_near_tie = False
-        """A set of choices could have been another."""
+        self.open_choices: dict[str, str] = {}
+        """For each node so far whose choices could have been others, and were not given: their name."""
         self.graph, self.tensors, self.sizes, self.tf32 = graph, tensors, sizes, tf32
         self.live = Live[Track](graph.nodes)
         self.peaks: dict[str, float] = {}
@@ -164,7 +164,8 @@ class ErrorModel:
         margins = [_margin(track, value.dtype) for track, value in zip(tracks, node.inputs, strict=True)]
         op, given = node.op.at(self.sizes), self.chosen.get(node.outputs[position].name)
         decision = choices.Decision.of(node, op, operands, margins, given, is_judged=judged[position])
-        self.met_a_near_tie |= decision.is_open
+        if decision.is_open:
+            self.open_choices[node.name] = node.outputs[position].name
         return decision
 
     def _noise(self, node: Node, tracks: Sequence[Track]) -> list[Noise]:

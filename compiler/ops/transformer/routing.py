@@ -53,8 +53,14 @@ class Route(Op):
         Case("[n, 16]", k=3, score="softmax", groups=4, kept_groups=2, scale=4, outputs=2),
         Case(
             *("[n, 32]", "weight [32]"),
-            **{"k": 4, "score": "sigmoid", "groups": 4, "kept_groups": 2, "group_top": 2},
-            **{"renormalize": True, "scale": 2.5, "outputs": 2},
+            k=4,
+            score="sigmoid",
+            groups=4,
+            kept_groups=2,
+            group_top=2,
+            renormalize=True,
+            scale=2.5,
+            outputs=2,
         ),
         Rejects("[n, 4]", k=5, outputs=2, error="only 4 experts"),
         Rejects("[n, 8]", k=2, groups=3, outputs=2, error="3 equal groups"),
@@ -92,13 +98,14 @@ class Route(Op):
         return self._weights(scores, ids), ids
 
     def following(self, torch: Torch, y: Outputs, logits: Tensor, *bias: Tensor) -> Outputs:
-        return self._weights(self._scores(logits), y[1]), y[1]
+        ids = y[1].long().clamp(0, logits.shape[1] - 1)
+        return self._weights(self._scores(logits), ids), ids
 
     def _scores(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1) if self.score == "softmax" else logits.sigmoid()
 
     def _weights(self, scores: Tensor, ids: Tensor) -> Tensor:
-        weights = scores.gather(-1, ids.long().clamp(0, scores.shape[1] - 1))
+        weights = scores.gather(-1, ids)
         return self.scale * (weights / (weights.sum(-1, keepdim=True) + TINY_TOTAL) if self.renormalize else weights)
 
     def _grouped(self, x: Tensor) -> Tensor:
@@ -203,7 +210,8 @@ class Route(Op):
 
         def weighing(kind: str, says: str, weigh: Callable[..., Tensor]) -> Mistake:
             def following(torch: Torch, y: Outputs, *given: Tensor) -> Outputs:
-                return weigh(y[1], *given), y[1]
+                ids = self.following(torch, y, *given)[1]
+                return weigh(ids, *given), ids
 
             def compute(torch: Torch, *given: Tensor) -> Outputs:
                 return following(torch, self.compute(torch, *given), *given)
