@@ -25,7 +25,7 @@ _SIZES = {
     ("mamba_n_heads", "mamba_num_heads", "n_mamba_heads"): 8,
     ("mamba_d_head", "mamba_head_dim", "mamba_headdim", "mamba_d_state", "ssm_state_size", "state_size"): 16,
     ("mamba_d_ssm",): 128,
-    ("first_k_dense_replace",): 1,
+    ("first_k_dense_replace", "n_shared_experts", "n_groups", "mamba_n_groups"): 1,
     ("sliding_window", "sliding_window_size"): 8,
     ("vocab_size", "vocab_size_per_layer_input"): 96,
     ("max_position_embeddings", "n_positions"): 256,
@@ -33,21 +33,24 @@ _SIZES = {
     ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"): 1,
 }
 SIZES = {key: size for keys, size in _SIZES.items() for key in keys}
-_DERIVED = ("qk_head_dim", "model_type", "transformers_version")
+_NEEDED = ("num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_shared_experts")
+_DERIVED = ("qk_head_dim", "model_type", "transformers_version", "per_layer_config")
 
 
 def _shrunk(settings):
     depth = next((settings[key] for key in ("num_hidden_layers", "n_layer", "num_layers") if key in settings), None)
     found = {key: value for key, value in settings.items() if key not in _DERIVED}
     for key, value in found.items():
-        if key in SIZES and (type(value) in (int, float) or key in ("num_key_value_heads", "num_experts_per_tok")):
+        if key in SIZES and (type(value) in (int, float) or key in _NEEDED):
             found[key] = SIZES[key]
-        elif isinstance(value, list) and len(value) == depth and all(type(each) in (str, int) for each in value):
+        elif isinstance(value, list) and len(value) == depth and all(type(each) in (str, int, float) for each in value):
             kinds = list(dict.fromkeys(value))  # one entry for each layer, so each kind gets a turn
             found[key] = [kinds[index % len(kinds)] for index in range(SIZES["num_hidden_layers"])]
         elif isinstance(value, dict) and "model_type" in value:
             found[key] = _shrunk(value) | {"model_type": value["model_type"]}
-    if "kv_lora_rank" in found:
+    if found.get("num_kv_shared_layers"):
+        found["num_kv_shared_layers"] = 2
+    if found.get("kv_lora_rank"):
         found |= {"num_key_value_heads": found["num_attention_heads"], "head_dim": found["qk_rope_head_dim"]}
     return found | ({"is_decoder": True} if "is_decoder" in found else {})
 

@@ -17,6 +17,7 @@ from ....ir import Node, Value
 from ....ops.elementwise.arithmetic import Elementwise
 from ....ops.norms import TrailingNorm
 from ....ops.reductions import AlongAxis, Reduction
+from ...recognise.indices import uniform
 from ...translate.builder import GraphBuilder
 from .across import ACROSS_TOKENS
 from .tracing import TOKENS
@@ -50,6 +51,7 @@ class _Rows:
     """A token's row in a new tensor holds what the old tensor would hold for a sequence of one token."""
 
     def __init__(self, old: GraphBuilder, most_positions: int | None) -> None:
+        self._old = old
         self.g = g = old.emptied()
         self._new: dict[str, Value] = {}
         self._outer: dict[str, int] = {}
@@ -105,17 +107,17 @@ class _Rows:
     def _rewritten(self, node: Node) -> Value | Sequence[Value]:
         g, op, y = self.g, node.op, node.outputs[0]
         if isinstance(op, ops.Arange):
-            if not isinstance(op.start, int) or op.step != 1 or y.shape != (_T,):
-                _refuse(node)
-            return g.cast(g(ops.Add(), self._positions, op.start) if op.start else self._positions, y.dtype)
+            return g.cast(self._counted(node, op.start, op.step), y.dtype)
         x = node.inputs[0]
+        if isinstance(op, ops.Cumsum) and op == ops.Cumsum(axis=_axis(x) or 0) and uniform(self._old, x) == 1:
+            return g.cast(self._counted(node, 1, 1), y.dtype)
         if isinstance(op, ops.Reshape | ops.Flatten | ops.Identity):
             return self._new[x.name]
         if isinstance(op, ops.Transpose):
             kept = [axis for axis, size in enumerate(_row(x)) if size != 1]
             return g.transpose(self.plain(x), 0, *(1 + kept.index(axis) for axis in op.perm if axis in kept))
-        if isinstance(op, ops.Slice) and x.name not in self._new and op.span == (0, _T) and op.step == 1:
-            return self._looked_up(x, op.axis, self._positions)
+        if isinstance(op, ops.Slice) and x.name not in self._new and y.shape[op.axis] == _T:
+            return self._looked_up(x, op.axis, self._counted(node, op.start, op.step))
         if isinstance(op, ops.Gather) and x.name not in self._new:
             return self._looked_up(x, op.axis, self.plain(node.inputs[1]))
         if isinstance(op, _IN_ROWS_ALREADY):
@@ -133,6 +135,13 @@ class _Rows:
         if not isinstance(op, (*_ALONG_ONE_AXIS, Reduction)):
             _refuse(node)
         return self._aligned(node, list(op.reduced) if isinstance(op, Reduction) else [dict(op)["axis"]])
+
+    def _counted(self, node: Node, start: object, step: object) -> Value:
+        """What the node counts along the sequence is each token's position."""
+        is_plain = isinstance(node.op, ops.Slice) or node.outputs[0].type.numel == _T
+        if not isinstance(start, int) or step != 1 or not is_plain:
+            _refuse(node)
+        return self.g(ops.Add(), self._positions, start) if start else self._positions
 
     def _looked_up(self, table: Value, axis: int, indices: Value) -> Value:
         found = self.g(ops.Gather(axis=axis), table, indices)

@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from ....errors import UnsupportedError
+from ....errors import GraphcError, UnsupportedError
 from ...base import InputForm, Request
 from ...torch.exporting import exported, quietly
 from ...torch.modules import blamed
@@ -42,7 +42,7 @@ class Trace:
         return sum(map(len, self.kinds))
 
 
-class _Logits(nn.Module):
+class Decoder(nn.Module):
     def __init__(self, decoder: nn.Module) -> None:
         super().__init__()
         self.decoder = decoder
@@ -55,7 +55,7 @@ class _Logits(nn.Module):
 def trace(model: nn.Module) -> Trace:
     """The model is changed, and cannot run afterwards."""
     give_placeholders(model)
-    (stack, layers), whole = layer_stack(model), _Logits(model)
+    (stack, layers), whole = layer_stack(model), Decoder(model)
     examples = {name: torch.arange(_SAMPLE_TOKENS) for name in ("input_ids", "position_ids")}
     survey = _Survey(model, stack)
     layers[0].register_forward_pre_hook(_enter_first, with_kwargs=True)
@@ -69,7 +69,12 @@ def trace(model: nn.Module) -> Trace:
         kinds = survey.kinds(len(layers))
         for index in itertools.chain(*(kind[1:] for kind in kinds)):
             layers[index].forward = functools.partial(_skipped, survey.results[index + 1])
-        traced = exported(whole, Request(examples, {name: InputForm((TOKENS,)) for name in examples}))
+        try:
+            traced = exported(whole, Request(examples, {name: InputForm((TOKENS,)) for name in examples}))
+        except GraphcError as error:
+            if "specialized it" in error.message:
+                raise UnsupportedError("its code depends on the number of tokens, as a loop over them does") from None
+            raise
     tensors = model.state_dict(keep_vars=True)
     saved, first = {_WRAPPED + key for key in tensors}, {id(tensor): key for key, tensor in reversed(tensors.items())}
     builder = built(replace(traced, name=type(model).__name__, outputs=["logits"]), hooks.CONVERTERS, saved)
