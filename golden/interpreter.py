@@ -46,7 +46,7 @@ def prepare(node: Node, operands: Sequence[Held], precision: torch.dtype) -> lis
         if position in node.op.caches:
             operand = operand if isinstance(operand, Cache) else Cache(operand)
         elif isinstance(operand, Cache):
-            operand = operand.dense(precision)
+            operand = operand.dense(precision if operand.base.is_floating_point() else operand.base.dtype)
         elif not picks and not blocks.is_left_as_stored(node, position) and operand.is_floating_point():
             operand = operand.to(precision)
         prepared.append(operand)

@@ -8,18 +8,20 @@ from typing import Any
 from ...dtypes import F32, I8, I64
 from ...values import TensorType, Value
 from ..contract.cases import Case, Rejects
-from ..contract.checks import expect, expect_float, expect_shape, fixed
+from ..contract.checks import expect_float, expect_shape, fixed
 from ..contract.division import Division, by_heads
 from ..contract.mistakes import Mistake
 from ..contract.op import Builder
 from ..contract.roles import Between, Role
 from ..contract.tensors import Tensor, Torch
 from ..creation import Arange
-from ..elementwise.arithmetic import Mul, Sub, Where
+from ..elementwise.arithmetic import Mul, Where
 from ..elementwise.logic import Less
 from ..indexing import Gather
 from ..transformer.attending import Problem, Windowed
 from ..transformer.paged import ExtendAttention, Paged, PagedAttention, check_caches
+from .operands import expect_dtype
+from .quantizers import Dequantize
 
 _CACHES = ("int8[9, 16, 2, 16]",) * 2
 _TABLES = ("int32[b, 3]", "int32[b]")
@@ -46,9 +48,8 @@ class Int8Attention(Paged, Windowed):
     def infer(self, q: TensorType, k_cache: TensorType, v_cache: TensorType, *rest: TensorType) -> TensorType:
         tables, lengths, scales, zeros, *seq_len = rest
         expect_float(q=q)
-        wanted = {"k_cache": (k_cache, I8), "v_cache": (v_cache, I8), "scales": (scales, F32), "zeros": (zeros, I8)}
-        for name, (type, dtype) in wanted.items():
-            expect(type.dtype is dtype, name, f"{name} must be {dtype}, and is {type.dtype}")
+        expect_dtype(I8, k_cache=k_cache, v_cache=v_cache, zeros=zeros)
+        expect_dtype(F32, scales=scales)
         self._check_tables(q, tables, lengths, seq_len[0] if seq_len else None)
         check_caches(k_cache, v_cache)
         _block_size(k_cache)
@@ -78,8 +79,8 @@ class Int8Attention(Paged, Windowed):
         blocks = b.reshape(b(Where(), is_read, tables, 0), batch * width)
         caches = []
         for index, cache in enumerate((k_cache, v_cache)):
-            scale, zero = (b.cast(b.narrow(x, 0, index, 1), wide.dtype) for x in (scales, zeros))
-            caches.append(b(Mul(), b(Sub(), b.cast(b(Gather(), cache, blocks), wide.dtype), zero), scale))
+            scale, zero = (b.reshape(b.narrow(x, 0, index, 1), *x.shape[1:]) for x in (scales, zeros))
+            caches.append(b(Dequantize(dtype=wide.dtype), b(Gather(), cache, blocks), scale, zero))
         in_order = b.reshape(b(Arange(stop=batch * width, dtype=tables.dtype)), batch, width)
         return b.cast(b(self.over_floats(3 + len(rest)), wide, *caches, in_order, lengths, *seq_len), q.dtype)
 
