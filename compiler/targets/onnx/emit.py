@@ -1,4 +1,4 @@
-"""Lays out the artifact: `model.py` holds the graph, and the two files beside it are the same for every model."""
+"""Lays out the artifact: `model.py` holds the graph, and the files beside it are the same for every model."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from ...ir import Graph
 from ..base import Options
 from ..codegen.files import Files, constants_file, render, shipped_files
 from ..codegen.tracing import trace
+from .quantized import SHIPPED_OPS
 from .rules import RULES
 
 _GLOBALS = ("op", "literal", "shape", "scalar", "TensorProto", "Path", "HERE", "OPSET", "END", "builder", "session")
@@ -15,9 +16,12 @@ _GLOBALS = ("op", "literal", "shape", "scalar", "TensorProto", "Path", "HERE", "
 
 def emit(graph: Graph, options: Options) -> Files:
     opset = options.settings["opset"]
-    traced = trace(graph, RULES, (*_GLOBALS, "export", "load"), opset=opset)
+    traced = trace(graph, RULES, (*_GLOBALS, "quantized", "export", "load"), opset=opset)
     model = render("onnx", "model.py.j2", name=graph.name, opset=opset, **traced)
-    return {"model.py": model, **shipped_files("onnx"), **constants_file(graph)}
+    shipped = shipped_files("onnx")
+    if not any(isinstance(node.op, SHIPPED_OPS) for node in graph.nodes):
+        del shipped["quantized.py"]
+    return {"model.py": model, **shipped, **constants_file(graph)}
 
 
 def exported(folder: Path) -> str:

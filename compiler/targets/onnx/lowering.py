@@ -17,7 +17,7 @@ from ...ops.transformer.paged import RowWrite
 from ...passes import Pass, compute_in, decompose_for, decompose_where, named, node_pass, write_state_in_place
 from ..base import Options
 from ..codegen.tracing import count_from_the_end
-from . import attention, integers
+from . import attention, integers, quantized
 from .rules import FUSED_OPSET, GELU_OPSET, NEWEST_OPSET, OLDEST_OPSET, RULES
 
 _ANY_DTYPE = (
@@ -37,6 +37,7 @@ def lowering(options: Options) -> list[Pass]:
     return [
         round_what_is_shown,
         decompose_where(_beyond_its_rule),
+        quantized.expand_quantized_ops,
         widen_to_kernel_dtypes,
         named("expand_for_opset", lambda graph: rewrite(graph, expand)),
         decompose_for("onnx", RULES),

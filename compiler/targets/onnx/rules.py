@@ -13,10 +13,12 @@ from ..codegen.context import Context, Rule, direct
 from ..codegen.python import call, listed, nested, quote
 from ..codegen.tracing import literal, trailing_padding
 from .attention import FusedAttention, RotaryEmbedding, ScatterRows
+from .quantized import DequantizedWeight, DequantizeLinear, IntegerProduct, QuantizeLinear
 
 OLDEST_OPSET = 17
 AXES_AS_INPUT_OPSET = 18
 GELU_OPSET = 20
+BLOCKS_OPSET = 21
 FUSED_OPSET = NEWEST_OPSET = 23
 
 _DTYPES = {F32: "FLOAT", F64: "DOUBLE"}
@@ -144,6 +146,18 @@ def lower_pad(c: Context, op: ops.Pad, x: str) -> str:
     return call("op.Pad", x, pads, literal(c, op.value))
 
 
+def shipped(c: Context, op: ops.Op, *operands: str, **options: object) -> str:
+    """A call of the function in `quantized.py` that has the op's name."""
+    c.helpers.add("quantized")
+    return call(f"quantized.{op.name}", *operands, **options)
+
+
+def lower_dequantized_weight(c: Context, op: DequantizedWeight, *operands: str) -> str:
+    columns, groups = c.node.outputs[0].shape[1], c.node.inputs[1].shape[1]
+    blocks = c.settings["opset"] >= BLOCKS_OPSET
+    return shipped(c, op, *operands, bits=op.bits, columns=columns, groups=groups, blocks=blocks or None)
+
+
 RULES: dict[type[ops.Op], Rule] = {
     **{
         op: direct(f"op.{op.__name__}")
@@ -199,6 +213,8 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Gather: lambda c, op, table, indices: call("op.Gather", table, indices, axis=op.axis),
     ops.TakeAlong: lambda c, op, x, indices: call("op.GatherElements", x, indices, axis=op.axis),
     ops.Pad: lower_pad,
+    **dict.fromkeys((QuantizeLinear, DequantizeLinear, IntegerProduct), shipped),
+    DequantizedWeight: lower_dequantized_weight,
     ScatterRows: direct("op.ScatterND"),
     FusedAttention: lambda c, op, *operands: call(
         "op.Attention", *operands, scale=float(op.factor), is_causal=1 if op.causal else None

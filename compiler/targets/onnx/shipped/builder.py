@@ -8,12 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes  # noqa: F401 (gives numpy its bfloat16)
+import ml_dtypes  # noqa: F401 (gives numpy its bfloat16 and int4)
 import numpy as np
 import onnx
 from manifest import Entry, Manifest
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
+from onnx import helper
 from safetensors.numpy import load_file
 
 END = 2**63 - 1
@@ -30,10 +30,15 @@ _serial = itertools.count()
 
 
 class Tensor:
-    """The result of a `node`, a stored `array`, or with neither a graph input."""
+    """The result of a `node`, a stored `array`, or with neither a graph input.
 
-    def __init__(self, name: str = "", node: Node | None = None, array: NDArray[Any] | None = None) -> None:
-        self.name, self.node, self.array = name, node, array
+    With `packed`, the array holds only the bytes of a tensor of that dtype and shape.
+    """
+
+    def __init__(
+        self, name: str = "", node: Node | None = None, array: NDArray[Any] | None = None, packed: Entry | None = None
+    ) -> None:
+        self.name, self.node, self.array, self.packed = name, node, array, packed
 
 
 class Node:
@@ -204,8 +209,8 @@ def _declare(name: str, entry: Entry) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, kind, entry["shape"])
 
 
-def _lay_out(results: Sequence[Tensor], names: _Names) -> tuple[list[onnx.NodeProto], Arrays]:
-    """The nodes that the results depend on, in the order in which they were made, and the arrays that those read."""
+def _lay_out(results: Sequence[Tensor], names: _Names) -> tuple[list[onnx.NodeProto], dict[str, Tensor]]:
+    """The nodes that the results depend on, in the order in which they were made, and the tensors that those read."""
     needed: set[Node] = set()
     pending = [tensor.node for tensor in results]
     while pending:
@@ -226,22 +231,24 @@ def _lay_out(results: Sequence[Tensor], names: _Names) -> tuple[list[onnx.NodePr
         for position in node.omitted:
             inputs.insert(position, "")
         protos.append(helper.make_node(node.op_type, inputs, outputs, outputs[0], **node.attributes))
-    return protos, {names[x]: x.array for node in nodes for x in node.inputs if x.array is not None}
+    return protos, {names[x]: x for node in nodes for x in node.inputs}
 
 
-def _save(model: onnx.ModelProto, arrays: Arrays, path: Path) -> None:
+def _save(model: onnx.ModelProto, tensors: Mapping[str, Tensor], path: Path) -> None:
     """Large arrays are added after the shapes are inferred, and external ones never pass through protobuf."""
     ports = len(model.graph.input)
+    arrays = {name: tensor.array for name, tensor in tensors.items() if tensor.array is not None}
+    initializers = {}
     for name, array in arrays.items():
+        entry = tensors[name].packed or {"dtype": array.dtype, "shape": array.shape}
+        port = _declare(name, entry)
+        initializers[name] = {"name": name, "dims": entry["shape"], "data_type": port.type.tensor_type.elem_type}
         if array.nbytes <= SMALL_BYTES:
-            model.graph.initializer.append(numpy_helper.from_array(array, name))
+            model.graph.initializer.add(**initializers[name], raw_data=array.tobytes())
         else:  # an input for now, since inference would look for the values of an initializer of integers
-            model.graph.input.append(_declare(name, {"dtype": array.dtype, "shape": array.shape}))
+            model.graph.input.append(port)
     model = onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
-    large = []
-    for port in model.graph.input[ports:]:
-        array, kind = arrays[port.name], port.type.tensor_type.elem_type
-        large.append((model.graph.initializer.add(name=port.name, dims=array.shape, data_type=kind), array))
+    large = [(model.graph.initializer.add(**initializers[p.name]), arrays[p.name]) for p in model.graph.input[ports:]]
     del model.graph.input[ports:]
     if sum(array.nbytes for _, array in large) <= EMBEDDED_BYTES:
         for tensor, array in large:
