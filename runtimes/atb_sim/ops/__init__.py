@@ -11,11 +11,14 @@ from .attention.self_attention import SelfAttention
 from .base import Op
 from .collectives import AllGather, AllReduce, LinearParallel
 from .elewise import make_elewise
-from .experts import GroupedMatmul, MoeInitRouting, MoeTokenUnpermute
+from .experts import MoeInitRouting, MoeTokenUnpermute
+from .grouped_matmul import GroupedMatmul
 from .linear import Linear
 from .movement import AsStrided, Concat, Repeat, Slice, Split, Transpose
-from .norm import RmsNorm, make_layer_norm
+from .norm import make_layer_norm, make_rms_norm
 from .params import Params
+from .quantized.matmuls import W8A8MatMul, WeightOnlyMatMul
+from .quantized.quantizers import DynamicQuant
 from .reduction import Reduce, Softmax
 from .routing import GroupTopk, MoeTopkSoftmax
 from .selection import Gather, Pad, Sort, Where, make_fill
@@ -28,6 +31,7 @@ SIMULATED: dict[str, Callable[[Params], Op]] = {
     "AllReduce": AllReduce,
     "AsStrided": AsStrided,
     "Concat": Concat,
+    "DynamicQuant": lambda _: DynamicQuant(),
     "Elewise": make_elewise,
     "Fill": make_fill,
     "Gather": Gather,
@@ -44,7 +48,7 @@ SIMULATED: dict[str, Callable[[Params], Op]] = {
     "Reduce": Reduce,
     "Repeat": Repeat,
     "ReshapeAndCache": ReshapeAndCache,
-    "RmsNorm": RmsNorm,
+    "RmsNorm": make_rms_norm,
     "Rope": Rope,
     "SelfAttention": SelfAttention,
     "Slice": Slice,
@@ -52,17 +56,20 @@ SIMULATED: dict[str, Callable[[Params], Op]] = {
     "Sort": Sort,
     "Split": Split,
     "Transpose": Transpose,
+    "W4A16MatMul": lambda params: WeightOnlyMatMul(params, packed=True),
+    "W8A16MatMul": lambda params: WeightOnlyMatMul(params, packed=False),
+    "W8A8MatMul": W8A8MatMul,
     "Where": lambda _: Where(),
 }
 
 NOT_SIMULATED = frozenset(
     """
     AclrtCmoAsync AddRmsNorm AddRmsNormDynamicQuant AddRmsNormQuant AllToAll AllToAllV Argsort
-    BlockCopy Broadcast Cast Cumsum DequantBias DequantRopeQuantKvcache DequantSwigluQuant DynamicNTK DynamicQuant
+    BlockCopy Broadcast Cast Cumsum DequantBias DequantRopeQuantKvcache DequantSwigluQuant DynamicNTK
     Gating IndexAdd IndexSelect Indexput InplaceNanToNum KvCache LinearSparse
     Matmul MoeComputeExpertTokens MultiLatentAttention Multinomial
     Nonzero Onehot PromptFlashAttention Recv ReduceScatter Scatter Send SetValue Sigmoid Std TopkToppSampling
-    Transdata Unpad VectorNorm W16A16SCMatMul W4A16MatMul W4A8MatMul W8A16MatMul W8A8MatMul
+    Transdata Unpad VectorNorm W16A16SCMatMul W4A8MatMul
     """.split()  # noqa: SIM905
 )
 

@@ -9,6 +9,7 @@ from ..descriptors import BF16, F16, F32, FLOATS, HALVES, I8, I32, I64, Descript
 from ..errors import AtbRefusalError, NotSimulatedError, require
 from .base import Descriptors, Op, Tensors, broadcast, require_dtype, require_one_dtype
 from .params import DTYPES, UNDEFINED_DTYPE, Params
+from .quantized.quantizers import DequantPerChannel, ElewiseDynamicQuant, QuantPerChannel
 
 
 @dataclass
@@ -52,12 +53,17 @@ _POINTWISE = {
         Pointwise("ELEWISE_LOGICAL_NOT", torch.logical_not, (I8,)),
     )
 }
-_QUANTISING = ("ELEWISE_QUANT", "ELEWISE_QUANT_PER_CHANNEL", "ELEWISE_DEQUANT_PER_CHANNEL", "ELEWISE_DYNAMIC_QUANT")
+_QUANTISING: dict[str, Op] = {
+    "ELEWISE_QUANT_PER_CHANNEL": QuantPerChannel(),
+    "ELEWISE_DEQUANT_PER_CHANNEL": DequantPerChannel(),
+    "ELEWISE_DYNAMIC_QUANT": ElewiseDynamicQuant(),
+}
 _CASTS = ({F16, F32}, {BF16, F32}, {I32, I64})
 
 
 def make_elewise(params: Params) -> Op:
-    name = params.required_choice("elewiseType", (*_POINTWISE, "ELEWISE_MULS", "ELEWISE_CAST", *_QUANTISING))
+    names = (*_POINTWISE, "ELEWISE_MULS", "ELEWISE_CAST", "ELEWISE_QUANT", *_QUANTISING)
+    name = params.required_choice("elewiseType", names)
     factor = params.block("mulsParam").number("varAttr", 0.0)
     target = params.dtype("outTensorType")
     quantisation = params.block("quantParam")
@@ -65,8 +71,10 @@ def make_elewise(params: Params) -> Op:
     quantisation.integer("inputOffset", 0)
     is_asymmetric = quantisation.flag("asymmetric", False)
     require(not (is_asymmetric and name == "ELEWISE_DYNAMIC_QUANT"), f"{name} has no asymmetric form")
+    if name == "ELEWISE_QUANT":
+        raise NotSimulatedError(f"{name}, whose rounding is not known")
     if name in _QUANTISING:
-        raise NotSimulatedError(f"the quantised form {name}")
+        return _QUANTISING[name]
     if name == "ELEWISE_MULS":
         return Pointwise(name, lambda x: x * factor, FLOATS)
     return Cast(target) if name == "ELEWISE_CAST" else _POINTWISE[name]

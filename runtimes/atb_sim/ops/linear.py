@@ -1,11 +1,12 @@
-"""Linear: a product accumulated in float32."""
+"""Linear: a product of floats, accumulated in float32, or an exact product of int8 that is then scaled."""
 
 import torch
 
-from ..descriptors import F32, FLOATS, HALVES, Descriptor
+from ..descriptors import F16, F32, FLOATS, HALVES, I8, I32, I64, Descriptor
 from ..errors import NotSimulatedError, require
 from .base import Descriptors, Op, Tensors, require_dtype, require_one_dtype, require_rank
-from .params import UNDEFINED_DTYPE, Params
+from .params import DTYPES, UNDEFINED_DTYPE, Params
+from .quantized.integers import integer_product, scale_values
 
 # The weight is widened one panel of output columns at a time, so no float32 copy of it ever exists.
 _PANEL_ELEMENTS = 1 << 20
@@ -20,14 +21,21 @@ class Linear(Op):
         self.accumulates = params.flag("enAccum", False)
         require(not (self.accumulates and self.has_bias), "enAccum needs hasBias false, and hasBias is true by default")
         out_dtype = params.dtype("outDataType")
-        if out_dtype in ("ACL_FLOAT16", "ACL_BF16"):
-            raise NotSimulatedError("the int8 dequantising form, which outDataType selects (it is not an output cast)")
-        require(out_dtype == UNDEFINED_DTYPE, f"outDataType must be unset, ACL_FLOAT16 or ACL_BF16, not {out_dtype}")
-        self.input_count = 3 if self.has_bias or self.accumulates else 2
+        require(
+            out_dtype in (UNDEFINED_DTYPE, "ACL_FLOAT16", "ACL_BF16"),
+            f"outDataType must be unset, ACL_FLOAT16 or ACL_BF16, not {out_dtype}",
+        )
+        self.dequantises_to = DTYPES.get(out_dtype)
+        if self.accumulates and self.dequantises_to:
+            raise NotSimulatedError("enAccum with outDataType")
+        self.input_count = 2 + (self.has_bias or self.accumulates) + bool(self.dequantises_to)
 
     def infer(self, inputs: Descriptors) -> Descriptors:
         x, weight = inputs[:2]
-        require_dtype(x, HALVES if self.accumulates else FLOATS, "x")
+        if self.dequantises_to:
+            require_dtype(x, (I8,), "outDataType selects the int8 form and is no output cast, so x")
+        else:
+            require_dtype(x, HALVES if self.accumulates else FLOATS, "without outDataType, x" if x.dtype == I8 else "x")
         require_one_dtype([x, weight], "x and weight")
         require_rank(x, (2, 3), "x")
         require_rank(weight, (2, 3), "weight")
@@ -49,11 +57,20 @@ class Linear(Op):
         layout = "[n, k], as transposeB is true" if self.transpose_weight else "[k, n], as transposeB is false"
         require(depth == weight_depth, f"x and weight must agree on k, where weight is {layout}; {operands}")
 
-        result = Descriptor((*x.shape[:-2], rows, columns), F32 if self.accumulates else x.dtype)
+        result = Descriptor((*x.shape[:-2], rows, columns), F32 if self.accumulates else self.dequantises_to or x.dtype)
+        shapes = [[weight.shape[0], columns]] if weight.rank == 3 else [[columns], [1, columns]]
+        if self.dequantises_to:
+            scale = inputs[-1]
+            if self.dequantises_to == F16:
+                require_dtype(scale, (I64,), "for ACL_FLOAT16, deqScale holds the bits of a float32, and")
+            else:
+                require_dtype(scale, (F32,), "for ACL_BF16, deqScale")
+            require(
+                list(scale.shape) in shapes, f"deqScale must have shape {' or '.join(map(str, shapes))}; got {scale}"
+            )
         if self.has_bias:
             bias = inputs[2]
-            require_dtype(bias, (x.dtype, F32), "bias")
-            shapes = [[weight.shape[0], columns]] if weight.rank == 3 else [[columns], [1, columns]]
+            require_dtype(bias, (I32,) if self.dequantises_to else (x.dtype, F32), "bias")
             require(list(bias.shape) in shapes, f"bias must have shape {' or '.join(map(str, shapes))}; got {bias}")
         if self.accumulates:
             total = inputs[2]
@@ -65,9 +82,14 @@ class Linear(Op):
         return [result]
 
     def launch(self, inputs: Tensors, outputs: Tensors) -> None:
-        x = (inputs[0].mT if self.transpose_x else inputs[0]).float()
+        x = inputs[0].mT if self.transpose_x else inputs[0]
         weight = inputs[1].mT if self.transpose_weight else inputs[1]
         (output,) = outputs
+        if self.dequantises_to:
+            *bias, scale = (each.unsqueeze(1) if weight.dim() == 3 else each for each in inputs[2:])
+            output.copy_(sum(bias, integer_product(x, weight)).float() * scale_values(scale))
+            return
+        x = x.float()
         addend: torch.Tensor | None = None
         if self.accumulates:
             addend = inputs[2].view(output.shape)

@@ -1,14 +1,17 @@
-"""RmsNorm and LayerNorm, with and without a fused residual sum."""
+"""RmsNorm and LayerNorm, with and without a fused residual sum, and the RmsNorm that gives int8."""
 
 import torch
 
-from ..descriptors import F16, F32, FLOATS, HALVES, Descriptor
-from ..errors import require
+from ..descriptors import F16, F32, FLOATS, HALVES, I8, Descriptor
+from ..errors import NotSimulatedError, require
 from .base import Descriptors, Op, Tensors, require_dtype, require_one_dtype
 from .params import Params
+from .quantized.integers import saturated
+from .quantized.quantizers import quantise_rows, row_scales
 
 _BLOCKS = {"NORM": "normParam", "PRENORM": "preNormParam", "POSTNORM": "postNormParam"}
 _SMALLEST_EPSILON = 2e-38
+_LONGEST_DYNAMIC_ROW = 12288
 
 
 def _read_form(params: Params, prefix: str) -> tuple[str, Params]:
@@ -23,10 +26,12 @@ def _read_epsilon(block: Params, name: str, key: str = "epsilon") -> float:
     return epsilon
 
 
-def _expect_unquantised(params: Params, block: Params) -> None:
+def _read_quantisation(params: Params, block: Params, has_int8: bool = False) -> str:
+    """Refuse the quantised forms that are not simulated, and return the dynamicQuantType."""
     quantised = ("QUANT_INT4", "QUANT_INT8", "QUANT_INT16", "QUANT_FLOAT8", "QUANT_FLOAT16")
-    block.expect_off("quantType", ("QUANT_UNDEFINED", "QUANT_UNQUANT"), quantised)
-    params.block("normParam").choice(
+    if not (has_int8 and block.raw("quantType", None) == "QUANT_INT8"):
+        block.expect_off("quantType", ("QUANT_UNDEFINED", "QUANT_UNQUANT"), quantised)
+    return params.block("normParam").choice(
         "dynamicQuantType", ("DYNAMIC_QUANT_UNDEFINED", "DYNAMIC_QUANT_SYMMETRIC", "DYNAMIC_QUANT_ASYMMETRIC")
     )
 
@@ -66,7 +71,7 @@ class RmsNorm(Op):
         self.scales_in_half, self.is_gemma, self.returns_rstd = (mode and not self.has_residual for mode in modes)
         biases = {form: params.block(_BLOCKS[form]).flag("hasBias", False) for form in ("PRENORM", "POSTNORM")}
         self.has_bias = biases.get(self.form, False)
-        _expect_unquantised(params, block)
+        self.dynamic_type = _read_quantisation(params, block, has_int8=not self.has_residual)
         self.input_count = 2 + self.has_residual + self.has_bias
         self.output_count = 2 if self.form == "PRENORM" or self.returns_rstd else 1
 
@@ -105,11 +110,58 @@ class RmsNorm(Op):
             outputs[1].copy_(rstd if self.returns_rstd else total)
 
 
+def make_rms_norm(params: Params) -> Op:
+    norm = RmsNorm(params)
+    if norm.has_residual or params.block("normParam").raw("quantType", None) != "QUANT_INT8":
+        return norm
+    require(
+        not (norm.is_gemma or norm.scales_in_half), "QUANT_INT8 takes neither GEMMA_MODEL nor HIGH_PERFORMANCE_MODE"
+    )
+    if norm.returns_rstd or norm.dynamic_type == "DYNAMIC_QUANT_ASYMMETRIC":
+        raise NotSimulatedError("QUANT_INT8 with rstd or with DYNAMIC_QUANT_ASYMMETRIC")
+    return QuantisingRmsNorm(norm.epsilon, is_dynamic=norm.dynamic_type == "DYNAMIC_QUANT_SYMMETRIC")
+
+
+class QuantisingRmsNorm(Op):
+    """x, gamma and beta, and then a scale and an offset, unless it finds a scale for each row itself."""
+
+    def __init__(self, epsilon: float, is_dynamic: bool) -> None:
+        self.epsilon, self.is_dynamic = epsilon, is_dynamic
+        self.input_count, self.output_count = (3, 2) if is_dynamic else (5, 1)
+
+    def infer(self, inputs: Descriptors) -> Descriptors:
+        x, gamma, beta = inputs[:3]
+        require_dtype(x, (F16,) if self.is_dynamic else HALVES, "with dynamicQuantType, x" if self.is_dynamic else "x")
+        require_one_dtype(inputs[:4], "x, gamma, beta and any scale")
+        _require_aligned(x)
+        _require_row(gamma, x, "gamma")
+        _require_row(beta, x, "beta")
+        if self.is_dynamic:
+            require(
+                x.shape[-1] <= _LONGEST_DYNAMIC_ROW,
+                f"with dynamicQuantType, the last axis is at most {_LONGEST_DYNAMIC_ROW}; got {x}",
+            )
+            return [Descriptor(x.shape, I8), row_scales(x)]
+        scale, offset = inputs[3:]
+        require_dtype(offset, (I8,), "the offset")
+        require(scale.shape == offset.shape == (1,), f"the scale and the offset must be [1]; got {scale} and {offset}")
+        return [Descriptor(x.shape, I8)]
+
+    def launch(self, inputs: Tensors, outputs: Tensors) -> None:
+        x, (gamma, beta, *static) = inputs[0].float(), (each.view(-1).float() for each in inputs[1:])
+        normalised = x * (x.square().mean(-1, keepdim=True) + self.epsilon).rsqrt() * gamma + beta
+        if self.is_dynamic:
+            quantise_rows(normalised, outputs)
+        else:
+            scale, offset = static
+            outputs[0].copy_(saturated((normalised * (1 / scale) + offset).half()))
+
+
 def make_layer_norm(params: Params) -> Op:
     form, block = _read_form(params, "LAYER_NORM_")
     _read_epsilon(params.block("normParam"), "normParam")
     epsilon = _read_epsilon(block, _BLOCKS[form])
-    _expect_unquantised(params, block)
+    _read_quantisation(params, block)
     if form == "NORM":
         block.integer("beginParamsAxis", 0)
         return LayerNorm(epsilon, block.integer("beginNormAxis", 0))

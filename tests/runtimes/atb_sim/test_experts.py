@@ -105,6 +105,6 @@ def test_refused(run_case, op_type, params, signature, rule):
         run_case(op_type, params, signature)
 
 
-def test_quantised_experts_are_not_simulated(make_op):
-    with pytest.raises(NotSimulatedError, match="W8A8_TOKEN"):
-        make_op("GroupedMatmul", quantType="W8A8_TOKEN")
+def test_experts_that_read_counts_are_not_simulated(make_op):
+    with pytest.raises(NotSimulatedError, match="W4A8_GROUP"):
+        make_op("GroupedMatmul", quantType="W4A8_GROUP")

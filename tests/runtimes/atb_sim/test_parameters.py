@@ -59,8 +59,8 @@ REFUSED = [
 NOT_COVERED = [
     ("AllToAll", {}),
     ("Matmul", {}),
-    ("Linear", {"outDataType": "ACL_FLOAT16"}),
-    ("RmsNorm", {**RMS, "normParam": {"quantType": "QUANT_INT8"}}),
+    ("W4A8MatMul", {}),
+    ("RmsNorm", {"layerType": "RMS_NORM_PRENORM", "preNormParam": {"quantType": "QUANT_INT8"}}),
     ("Elewise", {"elewiseType": "ELEWISE_QUANT"}),
     ("SelfAttention", {"headNum": 2}),
     ("SelfAttention", {**PREFILL, "inputLayout": "TYPE_BNSD"}),

@@ -59,13 +59,14 @@ class Heads:
             output[rows] = torch.bmm(weights, values).view(self.query, -1, v.shape[2]).transpose(0, 1)
 
 
-def expect_plain_attention(params: Params) -> None:
+def expect_plain_attention(params: Params, dequantises: bool = False) -> None:
     """Read the keys of the variants that are not simulated."""
-    params.expect_off(
-        "quantType",
-        ("TYPE_QUANT_UNDEFINED", "TYPE_QUANT_UNQUANT"),
-        ("TYPE_DEQUANT_FUSION", "TYPE_QUANT_QKV_OFFLINE", "TYPE_QUANT_QKV_ONLINE"),
-    )
+    if not dequantises:
+        params.expect_off(
+            "quantType",
+            ("TYPE_QUANT_UNDEFINED", "TYPE_QUANT_UNQUANT"),
+            ("TYPE_DEQUANT_FUSION", "TYPE_QUANT_QKV_OFFLINE", "TYPE_QUANT_QKV_ONLINE"),
+        )
     params.expect_off("scaleType", ("SCALE_TYPE_TOR",), ("SCALE_TYPE_LOGN",))
     params.expect_off("inputLayout", ("TYPE_BSND",), ("TYPE_BNSD",))
     for key, is_set in (

@@ -16,6 +16,7 @@ from ..base import (
 )
 from ..params import Params
 from .checks import BLOCKED, Bias, Heads, expect_plain_attention
+from .int8_cache import Int8Cache
 
 
 class PagedAttention(Op):
@@ -31,9 +32,9 @@ class PagedAttention(Op):
             not self.has_query_lengths or self.mask_type in ("NORM", "SPEC"),
             "CALC_TYPE_SPEC needs MASK_TYPE_NORM or MASK_TYPE_SPEC",
         )
-        params.flag("hasQuantOffset", False)
+        self.int8_cache = Int8Cache.read(params)
         params.expect_off("compressType", ("COMPRESS_TYPE_UNDEFINED",), ("COMPRESS_TYPE_KVHEAD",))
-        expect_plain_attention(params)
+        expect_plain_attention(params, dequantises=bool(self.int8_cache))
         # With a latent size there is one cache, and a row's value is the first columns of its key.
         self.latent_size = params.integer("mlaVHeadSize", 0)
         require(0 <= self.latent_size <= 576, f"mlaVHeadSize must be from 0 to 576; got {self.latent_size}")
@@ -42,6 +43,12 @@ class PagedAttention(Op):
             require(self.mask_type != "ALIBI", "mlaVHeadSize does not go with MASK_TYPE_ALIBI")
         contexts = 3 if self.latent_size else 4
         self.input_count = contexts + 1 + self.has_mask + self.has_query_lengths
+        if self.int8_cache:
+            require(
+                not (self.has_query_lengths or self.latent_size),
+                "TYPE_DEQUANT_FUSION goes with neither CALC_TYPE_SPEC nor mlaVHeadSize",
+            )
+            self.input_count += self.int8_cache.input_count
         self.host_inputs = (contexts, contexts + 2) if self.has_query_lengths else (contexts,)
 
     def infer(self, inputs: Descriptors) -> Descriptors:
@@ -51,8 +58,14 @@ class PagedAttention(Op):
             inputs = [*inputs[:2], Descriptor((*cache.shape[:-1], self.latent_size), cache.dtype), *inputs[2:]]
         q, key_cache, value_cache, tables, contexts = inputs[:5]
         require_dtype(q, HALVES, "q")
-        require_one_dtype([q, key_cache, value_cache, *inputs[5 : 5 + self.has_mask]], "q, the caches and any mask")
+        masks = inputs[5 : 5 + self.has_mask]
+        if self.int8_cache:
+            require_one_dtype([q, *masks], "q and the mask")
+        else:
+            require_one_dtype([q, key_cache, value_cache, *masks], "q, the caches and any mask")
         self._check_heads(q, key_cache, value_cache)
+        if self.int8_cache:
+            self.int8_cache.check(q, key_cache, value_cache, inputs[5 + self.has_mask :])
         _check_block_size(key_cache.shape[1], key_cache.shape[3], value_cache.shape[3])
         require_dtype(tables, (I32,), "blockTables")
         require_rank(tables, (2,), "blockTables")
@@ -137,6 +150,8 @@ class PagedAttention(Op):
                 f"block ids must lie in 0 to {block_count - 1}; sequence {sequence} uses {blocks.tolist()}",
             )
             k, v = (cache.index_select(0, blocks).flatten(0, 1)[:length] for cache in (key_cache, value_cache))
+            if self.int8_cache:
+                k, v = self.int8_cache.dequantised(k, v, inputs[5 + self.has_mask :])
             bias = self._bias(inputs[5], sequence, queries, length) if self.has_mask else None
             self.heads.attend(q[queries], k, v, bias, outputs[0][queries], F32)
 

@@ -1,0 +1,1 @@
+"""The operations that make or multiply integers."""
