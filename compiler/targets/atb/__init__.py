@@ -11,13 +11,14 @@ from .host import make_tables_on_host
 from .passes import lower_to_kernels, merge_alike, name_shared_tables
 from .rules import RULES
 from .rules.collectives import fuse_linear_all_reduce
+from .rules.quantized.quantizers import fuse_norm_quantize
 from .rules.routing import find_float32_routers
 from .sorted_rows import keep_rows_sorted
 
 TARGET = Target(
     name="atb",
     rules=RULES,
-    fusions=(fuse_matmul_add, fuse_swiglu, fuse_linear_all_reduce, keep_rows_sorted),
+    fusions=(fuse_matmul_add, fuse_swiglu, fuse_norm_quantize, fuse_linear_all_reduce, keep_rows_sorted),
     lowering=lambda _: (
         write_state_in_place,
         find_float32_routers,

@@ -13,6 +13,7 @@ from ...dtypes import BF16, F16, F32, F64, I32, DType, Scalar
 from ...errors import UnsupportedError
 from ...ir import Graph, Node, TensorType, Value
 from ...ops import Cast, Flatten, Identity, Op, Reshape
+from ...parallel.ops import OwnSlice
 from .ops import MAX_RANK, Host, Kernel, Param, Params
 
 HALF = (F16, BF16)
@@ -62,7 +63,7 @@ class Lowering(Builder):
     def refuse(self, cause: str, way_out: str = "compute it outside this graph, or use another target") -> NoReturn:
         raise UnsupportedError(f"{self.node}: {cause}; {way_out}", self.node.span)
 
-    def need(self, what: str, x: Value, dtypes: Collection[DType]) -> None:
+    def need(self, what: str, x: Value | TensorType, dtypes: Collection[DType]) -> None:
         if x.dtype in dtypes:
             return
         cause = f"ATB has no {x.dtype} {what}, only {' and '.join(dtypes)}"
@@ -136,6 +137,40 @@ class Lowering(Builder):
 
     def is_stored(self, x: Value) -> bool:
         return x.is_constant or x.name in self.graph.weights
+
+    def at_load(self, x: Value) -> Value | None:
+        """A tensor that the host holds once the weights are loaded, with the elements of `x` in any shape."""
+        if self.is_stored(x):
+            return x
+        writer = self.writers.get(x.name) or next((node for node in self.nodes if x in node.outputs), None)
+        match writer and writer.op:
+            case Host(each_call=False):
+                return x
+            case Identity() | Reshape() | Flatten() | OwnSlice() as op if writer:
+                source = self.at_load(writer.inputs[0])
+                return x if source and isinstance(op, OwnSlice) else source
+        return None
+
+    def on_host_as(self, source: Value, shape: Shape) -> Value:
+        """What `at_load` gave, as a host tensor of that shape."""
+        return source if source.shape == shape else self._at_load(self.typed_node(Reshape(shape=shape), source))
+
+    def prepared(self, op: Op, *operands: Value | Scalar) -> Value:
+        """The result of a simple op. It is made once, at load, if its operands are known by then."""
+        node = self.typed_node(op, *operands)
+        sources = [source for x in node.inputs if (source := self.at_load(x))]
+        if len(sources) < len(node.inputs):
+            return self.add(node)[0]
+        inputs = (self.on_host_as(source, x.shape) for source, x in zip(sources, node.inputs, strict=True))
+        return self._at_load(replace(node, inputs=tuple(inputs)))
+
+    def _at_load(self, node: Node) -> Value:
+        host = Host(kind="op", params={"op": node.op}, results=(node.outputs[0].type,), label=node.op.hint)
+        return self.add(replace(node, op=host))[0]
+
+    def converted(self, x: Value, dtype: DType) -> Value:
+        """A cast that is `prepared`."""
+        return x if x.dtype is dtype else self.prepared(Cast(to=dtype), x)
 
     def lengths(self, x: Value) -> Value:
         """Sequence lengths as an int32 input of the whole graph, which alone can be given a copy on the host."""

@@ -21,7 +21,7 @@ from .wiring import views_in
 MAX_TENSORS = 256
 MAX_NODES = 1024
 _KERNELS_IN_A_STAGE = 40
-"""No kernel has more than six inputs, so a stage is within every limit."""
+"""A stage of kernels with more than six inputs has fewer, to stay within every limit."""
 
 
 def partition(graph: Graph) -> tuple[Graph, list[Function], bool]:
@@ -81,10 +81,11 @@ def _staged(graph: Graph) -> Iterator[Node]:
             yield from group
             continue
         kernels = [node for node in group if isinstance(node.op, Kernel)]
-        for start in range(0, len(kernels), _KERNELS_IN_A_STAGE):
+        count = min([_KERNELS_IN_A_STAGE, *(MAX_TENSORS // len(node.inputs) for node in kernels if node.inputs)])
+        for start in range(0, len(kernels), count):
             nodes: list[Node] = []
             local: dict[str, Value] = {}
-            for kernel in kernels[start : start + _KERNELS_IN_A_STAGE]:
+            for kernel in kernels[start : start + count]:
                 for value in kernel.inputs:
                     if value.name in views and value.name not in local:  # a hook cannot cross from another stage
                         name = Builder(kernel, used).fresh_name("view") if value.name in placed else value.name

@@ -50,8 +50,9 @@ def lower_all_gather(b: Lowering, op: AllGather, x: Value) -> Value:
 
 def lower_own_slice(b: Lowering, op: OwnSlice, x: Value) -> Value:
     result = op.infer(x.type)
-    if b.is_stored(x):
-        return b.host("own", "own_slice", result, x, axis=op.axis, parts=op.parts, copies=op.copies)
+    if source := b.at_load(x):
+        whole = b.on_host_as(source, x.shape)
+        return b.host("own", "own_slice", result, whole, axis=op.axis, parts=op.parts, copies=op.copies)
     table = TensorType(I32, (result.shape[op.axis],))
     own = b.host("own", "own_positions", table, size=x.shape[op.axis], parts=op.parts, copies=op.copies)
     return take(b, x, own, op.axis, "slice for a rank")

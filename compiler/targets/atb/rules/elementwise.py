@@ -7,16 +7,17 @@ from collections.abc import Collection
 from typing import Any
 
 from .... import ops
-from ....dtypes import BF16, BOOL, F16, F32, I32, I64, DType
+from ....dtypes import BF16, BOOL, F16, F32, I8, I32, I64, DType
 from ....ir import TensorType, Value, literal
 from ....ops.contract.checks import broadcast
 from ....ops.internal import Swiglu
 from ..lowering import FLOAT, HALF, Lowering, Rule, only
 from ..ops import Host
 from .float32 import moved_in_parts
+from .int8 import from_int8
 
 _MOVES = (ops.Identity, ops.Reshape, ops.Flatten, ops.Expand, ops.Transpose, ops.Slice)
-_ACL_NAMES = {F16: "ACL_FLOAT16", BF16: "ACL_BF16", F32: "ACL_FLOAT", I32: "ACL_INT32", I64: "ACL_INT64"}
+ACL_NAMES = {F16: "ACL_FLOAT16", BF16: "ACL_BF16", F32: "ACL_FLOAT", I32: "ACL_INT32", I64: "ACL_INT64"}
 
 
 def elewise(b: Lowering, kind: str, *operands: Value, dtype: DType | None = None, **params: Any) -> Value:
@@ -162,7 +163,7 @@ def extreme(wins: ops.Op) -> Rule:
 
 
 def _cast_at_its_source(b: Lowering, x: Value, dtype: DType) -> Value | None:
-    """ATB makes no float of an integer. One that was only moved, as a mask is, is converted as it is handed over."""
+    """CAST makes no float of an integer. One that was only moved, as a mask is, is converted as it is handed over."""
     is_input, writer = x.name in b.graph.inputs, b.writers.get(x.name)
     if is_input or b.is_stored(x):
         return b.host("floats", "cast", TensorType(dtype, x.shape), x, each_call=is_input)
@@ -184,16 +185,18 @@ def lower_cast(b: Lowering, op: ops.Cast, x: Value) -> Value:
     if x.is_literal and pair == {I32, I64} and abs(x.data) < 1 << 31:
         return literal(x.data, op.to)
     if pair in ({F16, F32}, {BF16, F32}, {I32, I64}):
-        return elewise(b, "CAST", x, dtype=op.to, outTensorType=_ACL_NAMES[op.to])
+        return elewise(b, "CAST", x, dtype=op.to, outTensorType=ACL_NAMES[op.to])
     if pair == {F16, BF16}:
         return b.cast(b.widen(x), op.to)
     if op.to is BOOL:
         return negation(b, b(ops.Equal(), x, 0))
-    if x.dtype is BOOL and op.to in _ACL_NAMES:
+    if x.dtype is BOOL and op.to in ACL_NAMES:
         first = {F32: F16, I64: I32}.get(op.to, op.to)
         return b.cast(b(ops.Where(), x, literal(1, first), literal(0, first)), op.to)
     if x.dtype.is_integer and op.to in FLOAT and (converted := _cast_at_its_source(b, x, op.to)):
         return converted
+    if x.dtype is I8 and op.to in FLOAT:
+        return from_int8(b, x, op.to)
     return b.refuse(f"ATB has no cast from {x.dtype} to {op.to}", f"pass the tensor in as {op.to}")
 
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from .... import dims, ops
-from ....dtypes import BF16, I32, I64
+from ....dtypes import BF16, I32, I64, DType
 from ....ir import TensorType, Value
 from ..lowering import HALF, Lowering, Rule, only
-from ..sorted_rows import RestoreRows, SortedLinear, SortedSum, SortRows, is_grouped, sorted_for
+from ..ops import Param
+from ..sorted_rows import RestoreRows, SortedLinear, SortedSum, SortRows, is_grouped, on_its_own_sorting
 from .movement import take
 from .products import linear
 from .routing import widened_once
 
 
-def _flat(b: Lowering, rows: Value) -> Value:
+def flat(b: Lowering, rows: Value) -> Value:
     """With one axis for all the choices."""
     return b.reshape(rows, dims.product(rows.shape[:2]), dims.product(rows.shape[2:]))
 
@@ -21,30 +24,42 @@ def lower_sort_rows(b: Lowering, op: SortRows, x: Value, ids: Value) -> tuple[Va
     """An `x` with a row for each choice is taken as so many tokens of one choice."""
     count, ids = ids.type.numel, b.cast(ids, I32)
     if x.rank == 3:
-        x, ids = _flat(b, x), b.reshape(ids, count, 1)
+        x, ids = flat(b, x), b.reshape(ids, count, 1)
     results = [x.type.with_axis(0, count), TensorType(I32, (count,)), TensorType(I32, (op.experts,))]
     params = {"topkNum": ids.shape[1], "expertNum": op.experts}
     rows, places, totals = b.kernels("MoeInitRouting", params, [x, ids], results)
     return rows, places, b.cast(totals, I64)
 
 
-def lower_sorted_linear(b: Lowering, op: SortedLinear, x: Value, weight: Value, totals: Value, *bias: Value) -> Value:
-    rows, params = _flat(b, x), {"transposeB": True, "hasBias": bool(bias)}
-    more = {"outDataType": "ACL_BF16"} if x.dtype is BF16 else {}
-    operands = [rows, weight, *(widened_once(b, each) if x.dtype is BF16 else each for each in bias), totals]
-    return b.kernel("GroupedMatmul", {**params, **more}, operands, rows.type.with_axis(1, weight.shape[1]))
+def grouped_matmul(
+    b: Lowering,
+    x: Value,
+    weight: Value,
+    totals: Value,
+    *bias: Value,
+    dtype: DType | None = None,
+    kind: str | None = None,
+    factors: Sequence[Value] = (),
+) -> Value:
+    """A matrix with a row for each choice. A quantised `kind` has two `factors`, and int8 rows need a `dtype`."""
+    rows, dtype = flat(b, x), dtype or x.dtype
+    params: dict[str, Param] = {"transposeB": True, "hasBias": bool(bias), **({"quantType": kind} if kind else {})}
+    if dtype is BF16:
+        params["outDataType"] = "ACL_BF16"
+        bias = tuple(widened_once(b, each) for each in bias)
+    result = TensorType(dtype, (rows.shape[0], weight.shape[1]))
+    return b.kernel("GroupedMatmul", params, [rows, weight, *bias, *factors, totals], result)
 
 
 def lower_sorted_sum(b: Lowering, op: SortedSum, rows: Value, places: Value, weights: Value) -> Value:
     result = op.infer(rows.type, places.type, weights.type)
-    return b.kernel("MoeTokenUnpermute", {}, [_flat(b, rows), places, weights], result)
+    return b.kernel("MoeTokenUnpermute", {}, [flat(b, rows), places, weights], result)
 
 
 def lower_expert_linear(b: Lowering, op: ops.ExpertLinear, x: Value, weight: Value, ids: Value, *bias: Value) -> Value:
     """Beyond GroupedMatmul's limits, each choice gets a copy of its matrix, for a batched Linear."""
-    if is_grouped(x, weight, ids):
-        rows, order = sorted_for(b, x, weight, ids)
-        return b(RestoreRows(), b(SortedLinear(), rows, weight, order.totals, *bias), order.places)
+    if is_grouped(op, operands := (x, weight, ids, *bias)):
+        return on_its_own_sorting(b, op, operands)
     batch, depth = dims.product(x.shape[:-1]), x.shape[-1]
     columns = weight.shape[1] * (ids.shape[1] if x.rank == 2 else 1)
     matrices = b.reshape(take(b, weight, ids, 0), batch, columns, depth)
@@ -61,7 +76,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.ExpertLinear: only(HALF, lower_expert_linear, "matrix product"),
     ops.ExpertSum: only(HALF, lower_expert_sum),
     SortRows: lower_sort_rows,
-    SortedLinear: lower_sorted_linear,
+    SortedLinear: lambda b, op, *operands: grouped_matmul(b, *operands),
     SortedSum: lower_sorted_sum,
-    RestoreRows: lambda b, op, rows, places: take(b, _flat(b, rows), places, 0),
+    RestoreRows: lambda b, op, rows, places: take(b, flat(b, rows), places, 0),
 }

@@ -13,6 +13,7 @@ from ..lowering import FLOAT, HALF, Lowering, Rule, only
 from ..ops import Params, copy_of, passed_shape
 from .elementwise import elewise
 from .float32 import moved_in_parts
+from .int8 import from_int8, to_int8
 
 _SLICED = (*FLOAT, I8, BOOL, I32)
 
@@ -21,6 +22,8 @@ def take(b: Lowering, x: Value, indices: Value, axis: int, what: str = "gather",
     """Gather, with indices that are known to be in range and not negative."""
     if x.dtype is BOOL:
         return b.cast(take(b, b.cast(x, F16), indices, axis, what, **more), BOOL)
+    if x.dtype is I8:
+        return to_int8(b, take(b, from_int8(b, x, F16), indices, axis, what, **more))
     b.need(what, x, (*FLOAT, I32, I64))
     flat = b.tensor(indices)
     taken = b.kernel("Gather", {"axis": axis}, [x, flat], ops.Gather(axis=axis).infer(x.type, flat.type), **more)

@@ -8,7 +8,6 @@ from .... import ops
 from ....dims import Size
 from ....dtypes import F32, I32
 from ....ir import TensorType, Value
-from ....ops.norms import Norm
 from ..lowering import FLOAT, HALF, Lowering, Rule, only
 from ..ops import Params
 from .movement import take
@@ -16,10 +15,10 @@ from .movement import take
 _SMALLEST_EPSILON = 2e-38
 
 
-def _epsilon(b: Lowering, op: Norm) -> float:
-    if not _SMALLEST_EPSILON < op.eps < 1e38:
-        b.refuse(f"ATB refuses an eps of {op.eps:g}", "use one above 2e-38")
-    return op.eps
+def epsilon(b: Lowering, eps: float) -> float:
+    if not _SMALLEST_EPSILON < eps < 1e38:
+        b.refuse(f"ATB refuses an eps of {eps:g}", "use one above 2e-38")
+    return eps
 
 
 def lower_rms_norm(b: Lowering, op: ops.RmsNorm, x: Value, weight: Value) -> Value:
@@ -32,7 +31,7 @@ def lower_rms_norm(b: Lowering, op: ops.RmsNorm, x: Value, weight: Value) -> Val
         places = _repeated(b, "repeated", width, 16 // math.gcd(width, 16) if isinstance(width, int) else 16)
         longer = b(op, take(b, rows, places, rows.rank - 1), take(b, weight, places, 0))
         return b.narrow(longer, rows.rank - 1, 0, width)
-    norm: Params = {"epsilon": _epsilon(b, op), **({"modelType": "GEMMA_MODEL"} if op.plus_one else {})}
+    norm: Params = {"epsilon": epsilon(b, op.eps), **({"modelType": "GEMMA_MODEL"} if op.plus_one else {})}
     return b.kernel("RmsNorm", {"layerType": "RMS_NORM_NORM", "normParam": norm}, [rows, weight], rows.type)
 
 
@@ -56,7 +55,7 @@ def _wide_rms_norm(b: Lowering, op: ops.RmsNorm, rows: Value, weight: Value) -> 
 def lower_layer_norm(b: Lowering, op: ops.LayerNorm, x: Value, weight: Value, bias: Value | None = None) -> Value:
     rows = x if x.rank > weight.rank else b.reshape(x, 1, *x.shape)
     axis = rows.rank - weight.rank
-    norm = {"epsilon": _epsilon(b, op), "beginNormAxis": axis, "beginParamsAxis": axis}
+    norm = {"epsilon": epsilon(b, op.eps), "beginNormAxis": axis, "beginParamsAxis": axis}
     operands = [rows, weight, bias or b.full(weight.shape, 0, x.dtype, "bias")]
     return b.kernel("LayerNorm", {"layerType": "LAYER_NORM_NORM", "normParam": norm}, operands, rows.type)
 

@@ -75,6 +75,12 @@ def token_contexts(b: Lowering, tokens: Size, sequences: Sequences) -> Layout:
     return _layout(b, "token_contexts", sequences[:2], lambda: {"owners": (tokens,), "lengths": (tokens,)})
 
 
+def for_each_token(b: Lowering, table: Value, owners: Value) -> Value:
+    """A host table with an entry for each sequence, as one with an entry for each token."""
+    key = "for_each_token", table.name, owners.name
+    return b.once(key, lambda: b.host("lengths", "taken", owners.type, table, owners, each_call=True))
+
+
 def seen_blocks(b: Lowering, tokens: Size, sequences: Sequences, block_size: int, window: int | None) -> Layout:
     def shapes() -> dict[str, Shape]:
         (batch,), width = sequences.context_lens.shape, b.measured("table_width")
