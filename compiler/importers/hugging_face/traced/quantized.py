@@ -16,6 +16,7 @@ from ....errors import UnsupportedError, listing
 from ....ir import Node, Value
 from ....manifest import ENTRY
 from ...base import Quantization, Scheme
+from ...to_spec.naming import output_names
 from ...to_spec.precision import WideType
 from ...translate.builder import GraphBuilder
 from ..keys import Place
@@ -86,8 +87,11 @@ def _form(scheme: Scheme | None) -> Hashable:
 def with_quantized_ops(old: GraphBuilder, schemes: Schemes, weights: dict[str, Weight], places: Any) -> GraphBuilder:
     """Call it once the wide tensors are settled. `weights` gains the new ones."""
     rewriter, left = _Rewriter(old, schemes, weights), dict(schemes.caches)
-    for node in old.live_nodes():
+    nodes = old.live_nodes()
+    for node, name in zip(nodes, output_names(nodes, [node.name for node in nodes], {}), strict=True):
         rewriter.add(node)
+        if rewriter.g.nodes[-1] is not node:  # its result keeps the name that it has in the float model
+            old.labels.setdefault(node.outputs[0].name, name)
     g = rewriter.g
     g.outputs = old.outputs
     for node in g.live_nodes():
@@ -195,10 +199,12 @@ class _Rewriter:
             scale = self._part(weight, ".quant.input_scale", F32, [1], None)
             offset = self._part(weight, ".quant.input_offset", I8, [1], None)
             q, add = g(ops.Quantize(), x, scale, offset), self._wide if is_wide else g
+            g.labels[q.name] = f"{g.path}.input"
             return [add(ops.Dequantize(dtype=F32), q, scale, offset) if scheme.weight_only else q]
         if scheme.activations != "dynamic":
             return [x]
         q, scales = g.apply(ops.QuantizePerToken(levels=scheme.levels), x)
+        g.labels |= {q.name: f"{g.path}.input", scales.name: f"{g.path}.token_scale"}
         if not scheme.weight_only:
             return q, scales
         column = self._wide(ops.Reshape(shape=(*scales.shape, 1)), scales)

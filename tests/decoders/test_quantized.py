@@ -1,0 +1,131 @@
+"""Checkpoints that the compressed-tensors library wrote, against what transformers computes from them."""
+
+import functools
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import SMOLLM2, assert_verified, case, decoders, quantizing
+
+import graphc
+from graphc import _import
+from graphc.runtimes.files.hub import download, download_settings
+from graphc.runtimes.files.tensor_files import read_tensors
+
+WEIGHT_ONLY = {
+    "w8a16": ("W8A16", {}),
+    "w8a16_asymmetric": ("W8A16", {"symmetric": False, "group_size": 32}),
+    "w4a16": ("W4A16", {"group_size": 32}),
+    "w4a16_asymmetric": ("W4A16", {"group_size": 32, "symmetric": False}),
+    "w4a16_mixed": ("W4A16", {"ignore": ["model.layers.0.self_attn.k_proj", "model.layers.1.mlp.down_proj"]}),
+}
+W8A8 = {
+    "dynamic": ("W8A8", {}),
+    "static": ("W8A8-static", {}),
+    "static_asymmetric": ("W8A8-static", {"symmetric_input": False}),
+    "w4a8": ("W4A8", {"group_size": 32}),
+    "int8_cache": ("W8A8-static", {"kv_cache": {"num_bits": 8, "type": "int", "strategy": "tensor"}}),
+}
+TARGETS = {"torch": "float32", "atb": "float16", "relax": "float32", "onnx": "float32"}
+MODELS = {"llama": {"attention_bias": True}, "qwen3_moe": {}}
+
+
+@pytest.fixture(scope="session")
+def quantized(tmp_path_factory):
+    @functools.cache
+    def made(name, model_type="llama"):
+        root, (scheme, options) = tmp_path_factory.mktemp(name), (WEIGHT_ONLY | W8A8)[name]
+        config = decoders.tiny_config(model_type, num_hidden_layers=2, **MODELS[model_type])
+        original = decoders.tiny_model(config, root / "float")
+        folder = quantizing.compressed(root / "float", root / "model", scheme, **options)
+        specs = decoders.specs_of(_import.translated(folder, None, {}, None, (), ()))
+        return SimpleNamespace(folder=folder, original=original, model=quantizing.library_model(folder), specs=specs)
+
+    return made
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [case(name, target, slow=(name, target) != ("w4a16_mixed", "torch")) for name in WEIGHT_ONLY for target in TARGETS],
+)
+def test_weight_only_logits_match(quantized, name, target):
+    tiny = quantized(name)
+    found = decoders.errors(tiny.model, tiny.specs, tiny.folder, target, TARGETS[target])
+    assert max(found) < (5e-3 if target == "atb" else 2e-4)
+
+
+def recorded(model, graph, ids):
+    """What the library's modules give, under the names that the spec has for it."""
+    found, names = {}, graph.tensor_names()
+    hooks = [
+        module.register_forward_hook(lambda _, __, y, name=name: found.update({name: y[0]}))
+        for path, module in model.named_modules()
+        if (name := path.removeprefix("model.")) in names and not name.endswith(("_attn", "mlp"))
+    ]
+    found["logits"] = model(ids[None], use_cache=False).logits[0]
+    for hook in hooks:
+        hook.remove()
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in W8A8 if name != "int8_cache"])
+def test_the_librarys_w8a8_tensors_pass_node_by_node(quantized, name):
+    """A rounding at a tie may go either way, and changes all later tensors. So each is judged from those before it."""
+    tiny, ids = quantized(name), torch.arange(2, 42)
+    graph, places = graphc.load(tiny.specs["prefill"]), torch.arange(40)
+    inputs = {"input_ids": ids, "position_ids": places, "slots": places, "seq_len": [40]}
+    dump = recorded(tiny.model, graph, ids)
+    assert {"layers.1.self_attn.o_proj", "layers.1.mlp.down_proj", "layers.0.self_attn.k_proj"} <= dump.keys()
+    assert graphc.verify(graph, weights=tiny.folder, inputs=inputs, against=dump).passed
+    unquantized = recorded(tiny.original, graph, ids)
+    assert not graphc.verify(graph, weights=tiny.folder, inputs=inputs, against=unquantized).passed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", W8A8)
+def test_w8a8_verifies_and_is_nearer_to_the_library_than_the_float_model_is(quantized, verify_on, name, target):
+    tiny, dtype = quantized(name), TARGETS[target]
+    for spec in tiny.specs.values():
+        assert_verified(verify_on(target, graphc.load(spec, {"blocks": 24}, dtype), weights=read_tensors(tiny.folder)))
+    ours, floats = (decoders.errors(m, tiny.specs, tiny.folder, target, dtype) for m in (tiny.model, tiny.original))
+    print(name, target, ours, floats)
+    assert sum(ours) < sum(floats)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [None, 2])
+@pytest.mark.parametrize("name", ["dynamic", "w8a16"])
+def test_quantized_experts_verify_on_atb(quantized, name, ranks):
+    tiny = quantized(name, "qwen3_moe")
+    assert any(
+        node["op"].startswith("expert_") and "packed" in str(node)
+        for node in tiny.specs["decode"]["graphs"]["layer"]["nodes"]
+    )
+    for spec in tiny.specs.values():
+        graph = graphc.load(spec, {"blocks": 24}, "float16")
+        assert_verified(graphc.verify(graph, "atb", weights=tiny.folder, tensor_parallel=ranks).results[0])
+
+
+@pytest.mark.slow
+def test_the_import_is_checked_where_the_float_model_can(quantized, command):
+    assert command("import", quantized("w4a16").folder, "-o", "m.yaml").count("matches the original in") == 3
+    assert "has no quantised activations" in command("import", quantized("dynamic").folder, "-o", "m.yaml")
+
+
+@pytest.fixture(scope="module", params=[("W8A8", {}), ("W4A16", {"group_size": 32})], ids=["W8A8", "W4A16"])
+def smollm2(request, tmp_path_factory):
+    download_settings(SMOLLM2, with_tokenizer=True)
+    scheme, options = request.param
+    return quantizing.compressed(
+        download(SMOLLM2), tmp_path_factory.mktemp(scheme), scheme, dtype=torch.bfloat16, **options
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["atb", "relax"])
+def test_smollm2_verifies_and_generates(smollm2, command, target):
+    prompt = ("--target", target, "--dtype", "float16", "--prompt", "The capital of France is", "--raw")
+    assert "Paris" in command("generate", smollm2, *prompt, "--max-new-tokens", 8)
+    command("verify", smollm2, *prompt, "--generate", 1)
