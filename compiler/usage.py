@@ -9,7 +9,20 @@ from typing import NamedTuple
 
 from . import dims
 from .ir import Graph, Node, Value
-from .ops.contract.roles import Angles, Around, Between, Factor, Index, Level, Mask, Repeats, Role
+from .ops.contract.roles import (
+    Angles,
+    Around,
+    Between,
+    Codes,
+    Factor,
+    Index,
+    Level,
+    Mask,
+    Repeats,
+    Role,
+    Step,
+    WeightStep,
+)
 from .ops.contract.tensors import PerOutput, per_output
 
 _MAX_ORIGINS = 16
@@ -36,6 +49,10 @@ class Usage:
 
     def has(self, kind: type[Role]) -> bool:
         return any(isinstance(use.role, kind) for use in self.uses)
+
+    def centre(self, step: float) -> None:
+        """For scales, which stay positive: two deviations either way are the most that is drawn."""
+        self.mean, self.deviation = step, step / 6
 
 
 def analyse(graph: Graph) -> dict[str, Usage]:
@@ -69,12 +86,15 @@ class _Analysis:
         roles = node.op.roles(*node.input_types)
         products: list[_Origin] = []
         for position, value in enumerate(node.inputs):
-            if (role := roles.get(position)) is not None and not isinstance(role, Factor):
+            if (role := roles.get(position)) is not None and not isinstance(role, Factor | WeightStep):
                 self._expect(node, value, role)
+        steps = {position: role for position, role in roles.items() if isinstance(role, WeightStep)}
         if isinstance(factor := roles.get(0), Factor):
             terms = math.sqrt(dims.substitute(factor.terms, self.graph.dims))
             products = self._scale_factor(node, factor, terms)
             magnitudes: PerOutput[float] = self._size(node.inputs[0]) * self._size(node.inputs[1]) * terms
+        elif steps:
+            products, magnitudes = self._scale_steps(node, *steps.popitem())
         else:
             magnitudes = node.op.magnitude(*map(self._size, node.inputs))
         for position, magnitude in enumerate(per_output(magnitudes, len(node.outputs))):
@@ -103,10 +123,12 @@ class _Analysis:
             if not origin.product:
                 if not usage.uses:
                     usage.mean, usage.deviation = _distribution(role)
+                    if isinstance(role, Step):
+                        usage.centre((1.0 if role.of is None else self._size(node.inputs[role.of])) / role.count)
                 usage.uses.append(Use(role, node, origin.whole))
             elif isinstance(role, Level) and not usage.has(Level):
                 gain = role.rms / self.rms[value.name]
-                usage.deviation *= gain
+                usage.mean, usage.deviation = usage.mean * gain, usage.deviation * gain
                 usage.uses.append(Use(role, node, False))
                 for other in node.inputs:  # v is often cut from the same product
                     if origin in self.origins.get(other.name, ()):
@@ -124,6 +146,17 @@ class _Analysis:
                 usage.mean, usage.deviation = 0.0, deviation
                 usage.uses.append(Use(role, node, False))
         return [_Origin(origin.name, False, True) for origin in self._declared(scaled)]
+
+    def _scale_steps(self, node: Node, position: int, role: WeightStep) -> tuple[list[_Origin], float]:
+        """Set the scale of a quantised weight so that the product is near 1. Gives the product's origins and RMS."""
+        size = role.codes * math.sqrt(dims.substitute(role.terms, self.graph.dims))
+        size *= math.prod(self._size(node.inputs[factor]) or 1.0 for factor in role.factors)
+        origins = self._declared(node.inputs[position])
+        for usage in (self.usage[origin.name] for origin in origins):
+            if not usage.has(WeightStep):
+                usage.centre(1 / size)
+                usage.uses.append(Use(role, node, False))
+        return [_Origin(origin.name, False, True) for origin in origins], size * self._size(node.inputs[position])
 
     def _carried(self, node: Node, output: int) -> Iterator[_Origin]:
         keeps = node.op.view and node.op.picks_along is None and node.inputs[0].dtype.is_integer
@@ -158,6 +191,8 @@ def _distribution(role: Role) -> tuple[float, float]:
             return mean, deviation
         case Between(low, high):
             return (low + high) / 2, (high - low) / 12
+        case Codes():
+            return 0.0, role.rms
         case Level(rms):
             return 0.0, rms
         case Angles():

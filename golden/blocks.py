@@ -54,9 +54,18 @@ def elements(value: Value) -> int:
 
 def is_blocked(node: Node, position: int) -> bool:
     """Whether the operand is a large matrix, each block of which gives its own columns of the result."""
-    return (
-        position == 1 and len(node.inputs) > 1 and elements(node.inputs[1]) > LARGE and _column_axis(node) is not None
-    )
+    is_large = 0 < position < len(node.inputs) and elements(node.inputs[position]) > LARGE
+    return is_large and position == matrix_operand(node) and _column_axis(node) is not None
+
+
+def matrix_operand(node: Node) -> int:
+    """The position of a product's second factor."""
+    product = node.op.as_product(*node.input_types)
+    return product.second_operand if product else 1
+
+
+def blocked_operand(node: Node) -> int | None:
+    return next((position for position in range(len(node.inputs)) if is_blocked(node, position)), None)
 
 
 def is_left_as_stored(node: Node, position: int) -> bool:
@@ -78,17 +87,20 @@ def streamable(graph: Graph) -> set[str]:
     """The weights that a Streamed may stand in for."""
     names = {name for name, w in graph.weights.items() if w.type.rank == 2 and elements(w.value) > HUGE}
     for node in graph.nodes if names else ():
-        by_rows = 1 if _column_axis(node) == 0 else 0 if node.op.picks_along == 0 and is_lookup(node) else None
+        by_rows = 0 if node.op.picks_along == 0 and is_lookup(node) else None
+        by_rows = matrix_operand(node) if _column_axis(node) == 0 else by_rows
         names -= {value.name for position, value in enumerate(node.inputs) if position != by_rows}
     return names - {value.name for value in graph.outputs.values()}
 
 
 def pieces(node: Node, operands: Sequence[Any]) -> Iterator[tuple[slice | None, list[Any]]]:
     """The prepared operands for each range of the result's columns. For most nodes, all of them and None."""
-    if not is_blocked(node, 1) or (isinstance(operands[1], Tensor) and operands[1].dtype == operands[0].dtype):
+    place = blocked_operand(node)
+    is_float = place is not None and node.inputs[place].dtype.is_float
+    if place is None or (is_float and getattr(operands[place], "dtype", None) == operands[0].dtype):
         yield None, list(operands)
         return
-    x, matrix, *bias = operands
+    rows, matrix, by_column = operands[:place], operands[place], operands[place + 1 :]
     axis, start = _column_axis(node) or 0, 0
     if isinstance(matrix, Streamed):
         blocks = matrix.blocks()
@@ -96,7 +108,8 @@ def pieces(node: Node, operands: Sequence[Any]) -> Iterator[tuple[slice | None, 
         blocks = matrix.split(rows_at_once(matrix.transpose(0, axis).shape), axis)
     for block in blocks:
         columns = slice(start, start := start + block.shape[axis])
-        yield columns, [x, block.to(x.dtype), *(each[columns] for each in bias)]
+        block = block.to(rows[0].dtype) if is_float else block  # an op widens whole numbers itself
+        yield columns, [*rows, block, *(each[columns] for each in by_column)]
 
 
 def apply(node: Node, operands: Sequence[Any], function: Callable[..., Any], *like_result: Any) -> Any:

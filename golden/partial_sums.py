@@ -17,7 +17,7 @@ from ..compiler.ir import DividedWork, Node
 from ..compiler.manifest import slices_of
 from ..compiler.ops.contract.checks import expect
 from ..compiler.ops.contract.mistakes import Mistake
-from ..compiler.ops.contract.op import Op
+from ..compiler.ops.contract.op import Op, Product
 from ..compiler.ops.contract.tensors import Noise, Torch
 
 
@@ -25,14 +25,18 @@ from ..compiler.ops.contract.tensors import Noise, Torch
 class DividedProduct:
     op: Op
     work: DividedWork
-    bias: int
-    """The position of the bias among the operands."""
+    product: Product
 
     @classmethod
     def of(cls, node: Node, op: Op) -> DividedProduct:
         product = op.as_product(*node.input_types)
         assert product is not None and node.divided is not None
-        return cls(op, node.divided, product.bias_operand)
+        return cls(op, node.divided, product)
+
+    @property
+    def bias(self) -> int:
+        """The position of the bias among the operands."""
+        return self.product.bias_operand
 
     def kernel_error(self, _: Torch, noise: Noise, y: Tensor, *operands: Tensor) -> Tensor:
         """Each partial sum is rounded, and so is the running total after each but the last of the additions.
@@ -43,12 +47,16 @@ class DividedProduct:
         n = self.work.ranks
         if not self.work.summed:
             return own
-        shares = [bias / n for bias in operands[self.bias :] if self.bias > 2]  # as `parallel.rewrite` adds it
+        shares = [
+            bias / n for bias in operands[self.bias :] if self.product.bias_by_row
+        ]  # as `parallel.rewrite` adds it
         total = squares = y.new_zeros(())
         for rank in range(n):
             part = self._alone(rank, torch, *operands[: self.bias], *shares)
             total, squares = total + part, squares + part.square()
         rounded = sum(((n - k) * squares + (k - 1) * total**2) * (k / (n * (n - 1))) for k in range(2, n)) + squares
+        if self.product.bias_scale is not None and len(operands) > self.bias:  # no longer added to exact sums
+            rounded = rounded + total**2 + (y - total) ** 2
         return (own.square() + rounded * noise.store**2).sqrt()
 
     def mistakes(self) -> Iterator[Mistake]:
@@ -60,7 +68,7 @@ class DividedProduct:
             if len(shardings) > self.bias:
                 says = f"the bias added on each of the {ranks} ranks, before the all-reduce"
                 yield self.op.with_operands("bias", says, lambda *given: (*given[:-1], ranks * given[-1]))
-        if (weight := shardings[1]) and len(weight.parts) > 1 and not weight.copies:
+        if (weight := shardings[self.product.second_operand]) and len(weight.parts) > 1 and not weight.copies:
             parts = ", ".join(map(str, weight.parts))
             says = f"the weight cut into {ranks} runs, where each of its parts ({parts}) should be cut"
             yield self.op.with_operands("shard", says, lambda a, *rest: (a, *map(self._cut_evenly, count(1), rest)))
@@ -73,8 +81,9 @@ class DividedProduct:
         pieces = [x.narrow(axis, run.start, len(run)) for run in runs]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
 
-    def _alone(self, rank: int, _: Torch, a: Tensor, b: Tensor, *rest: Tensor) -> Tensor:
-        result = self.op.compute(torch, self._slice(0, a, rank), self._slice(1, b, rank), *rest)
+    def _alone(self, rank: int, _: Torch, *operands: Tensor) -> Tensor:
+        own = (self._slice(place, x, rank) if self.work.operands[place] else x for place, x in enumerate(operands))
+        result = self.op.compute(torch, *own)
         assert isinstance(result, Tensor)
         return result
 

@@ -26,7 +26,7 @@ def mistakes_of(node: Node, sizes: Mapping[str, int]) -> list[Mistake]:
 
 def needs_whole_matrix(node: Node, mistake: Mistake) -> bool:
     """A wrong layout mixes the blocks in which a large matrix is otherwise taken."""
-    return mistake.kind == "layout" and blocks.is_blocked(node, 1)
+    return (mistake.kind == "layout" or mistake.mixes_columns) and blocks.blocked_operand(node) is not None
 
 
 def apply(
@@ -40,8 +40,13 @@ def apply(
     """The node's results. With `exact` they are computed in float64 and left unrounded."""
     precision = torch.float64 if exact else precision_of(node)
     if mistake and needs_whole_matrix(node, mistake):
-        operands = [operands[0], blocks.whole(operands[1]).to(precision), *operands[2:]]
-    results = evaluate(node, prepare(node, operands, precision), sizes, precision, mistake.compute if mistake else None)
+        given = prepare(node, operands, precision)
+        matrix = blocks.whole(given[place := blocks.matrix_operand(node)])
+        given[place] = matrix.to(precision) if matrix.is_floating_point() else matrix
+        results = [mistake.compute(torch, *given).to(precision)]
+    else:
+        instead = mistake.compute if mistake else None
+        results = evaluate(node, prepare(node, operands, precision), sizes, precision, instead)
     return results if exact else rounded(node, results)
 
 

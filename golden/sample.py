@@ -18,6 +18,7 @@ from ..compiler.ops.contract.roles import (
     Between,
     BlockTable,
     Choices,
+    Codes,
     ContextLengths,
     Index,
     Lengths,
@@ -25,6 +26,8 @@ from ..compiler.ops.contract.roles import (
     Repeats,
     Role,
     Slots,
+    Step,
+    WeightStep,
 )
 from ..compiler.usage import Usage, analyse
 from . import blocks
@@ -67,12 +70,16 @@ class Sampler(Mapping[str, Tensor]):
             return
         for start in range(0, shape[0], step):
             draw.shape = (min(step, shape[0] - start), *shape[1:])
-            yield draw.floats_for(self._usage[weight.value.name]).to(torch_dtype(weight.type.dtype))
+            usage, dtype = self._usage[weight.value.name], weight.type.dtype
+            made = draw.floats_for(usage) if dtype.is_float else draw.integers_for(usage, int(dtype.largest))
+            yield made.to(torch_dtype(dtype))
 
     def _is_plain(self, weight: Declaration) -> bool:
         """Whether its elements are drawn one after another, whatever their places."""
         usage = self._usage[weight.value.name]
-        return weight.init is None and weight.type.dtype.is_float and not (usage.has(Mask) or usage.has(Angles))
+        if not weight.type.dtype.is_float:
+            return weight.init is None and bool(usage.uses) and isinstance(usage.uses[0].role, Codes)
+        return weight.init is None and not (usage.has(Mask) or usage.has(Angles))
 
     def inputs(self, sizes: Mapping[str, int], *, negative: bool = False, ragged: bool = False) -> dict[str, Tensor]:
         """With `negative`, one index counts from the end and one slot is skipped. `ragged` makes lengths extreme."""
@@ -261,6 +268,8 @@ class _Draw:
             match use.role:
                 case Between(low, high):
                     return self.uniform(low, high)
+                case Step() | WeightStep():
+                    return self.uniform(usage.mean - 2 * usage.deviation, usage.mean + 2 * usage.deviation)
                 case Repeats():
                     return (self.normal(0, 2).round() / 2).clamp(-2, 2)
                 case Mask() if self.shape:
@@ -276,6 +285,8 @@ class _Draw:
     def integers_for(self, usage: Usage, largest: int) -> Tensor:
         for use in usage.uses:
             match use.role:
+                case Codes(low, high):
+                    return self.integers(max(low, -largest - 1), min(high, largest) + 1)
                 case Lengths(total):
                     return self.lengths(self.size(total))
                 case Slots(blocks, block_size):

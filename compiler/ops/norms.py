@@ -121,6 +121,7 @@ class RmsNorm(TrailingNorm):
     """
 
     name, operands, centres = "rms_norm", ("x", "weight"), False
+    added_weight = "smoothing bias"
     plus_one: Flag = False
     cases = (
         Case("[n, 64]", "weight [64]"),

@@ -40,7 +40,7 @@ def product_error(
     return torch.hypot(error, typical * (0.7 * noise.operand)) if noise.operand else error
 
 
-def _norm_of_terms(a: Tensor, b: Tensor) -> Tensor:
+def norm_of_terms(a: Tensor, b: Tensor) -> Tensor:
     """The L2 norm of the products that each element of `a @ b` sums.
 
     That takes a second product. For a large matrix it is estimated, unless `a` has outliers or many zeros.
@@ -134,7 +134,7 @@ class Matmul(Op):
         return a @ b
 
     def kernel_error(self, torch: Torch, noise: Noise, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return product_error(torch, noise, y, _norm_of_terms(a, b), a.shape[-1])
+        return product_error(torch, noise, y, norm_of_terms(a, b), a.shape[-1])
 
     def fold(self, np: Numpy, a: Array, b: Array) -> Array:
         return a @ b
@@ -187,7 +187,7 @@ class Linear(Op):
     def kernel_error(
         self, torch: Torch, noise: Noise, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        return product_error(torch, noise, y, _norm_of_terms(x, weight.T), x.shape[-1], bias)
+        return product_error(torch, noise, y, norm_of_terms(x, weight.T), x.shape[-1], bias)
 
     def decompose(self, b: Builder, x: Value, weight: Value, bias: Value | None = None) -> Value:
         y = b(Matmul(), x, b.transpose(weight, 1, 0))

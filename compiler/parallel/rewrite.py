@@ -126,11 +126,14 @@ class _Writer:
             places = b(ops.Gather(), b(Places(parts=sharding.parts, ranks=self.ranks)), indices)
             elsewhere = b.reshape(b(ops.Less(), places, 0), *places.shape, *[1] * (table.rank - sharding.axis - 1))
             return b(AllReduce(), b(ops.Where(), elsewhere, 0, b(op, table, places)))
-        if product.bias_operand > 2:  # each row has its own bias, so every rank adds its share inside the product
+        if product.bias_by_row:  # every rank adds its share of the bias inside the product
             shares = (b(ops.Div(), bias, self.ranks) for bias in operands[product.bias_operand :])
             return b(AllReduce(), b(op, *operands[: product.bias_operand], *shares))
-        total = b(AllReduce(), b(op, *operands[:2]))
-        for bias in operands[2:]:
+        total = b(AllReduce(), b(op, *operands[: product.bias_operand]))
+        for bias in operands[product.bias_operand :]:
+            if product.bias_scale is not None:
+                wide = total.dtype.wide
+                bias = b.cast(b(ops.Mul(), b.cast(bias, wide), b.cast(operands[product.bias_scale], wide)), total.dtype)
             trailing = total.rank - 1 - product.bias_axis % total.rank
             total = b(ops.Add(), total, b.reshape(bias, *bias.shape, *[1] * trailing))
         return total

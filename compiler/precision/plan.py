@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ..dtypes import DType
+from ..dtypes import F32, DType
 from ..errors import GraphcError
 from ..ir import Graph, Node, Value
 from ..passes.node_patterns import matching_nodes
@@ -12,7 +12,13 @@ from ..passes.node_patterns import matching_nodes
 
 def dtype_of(node: Node) -> DType | None:
     """The dtype of its float results, else of its float operands. None for a node that has no float."""
-    return next((value.dtype for value in (*node.outputs, *node.inputs) if value.dtype.is_float), None)
+    values = (value for value in (*node.outputs, *node.inputs) if not _is_scale(node, value))
+    return next((value.dtype for value in values if value.dtype.is_float), None)
+
+
+def _is_scale(node: Node, value: Value) -> bool:
+    among = ((node.inputs, node.op.wide_operands), (node.outputs, node.op.wide_outputs))
+    return any(values[position] is value for values, positions in among for position in positions)
 
 
 class Plan:
@@ -36,11 +42,14 @@ class Plan:
         dtype = self.chosen.get(node)
         if dtype is None or not value.dtype.is_float:
             return value.dtype
+        if _is_scale(node, value):
+            return value.dtype if dtype is dtype_of(node) else F32
         return dtype if value.dtype is dtype_of(node) or dtype.holds(value.dtype) else value.dtype
 
     def given(self, node: Node, value: Value) -> DType:
         """The dtype in which the node gives a result."""
-        return self.chosen.get(node, value.dtype) if value.dtype.is_float else value.dtype
+        follows = value.dtype.is_float and not _is_scale(node, value)
+        return self.chosen.get(node, value.dtype) if follows else value.dtype
 
     def held(self, value: Value) -> DType:
         return self._held.get(self._storage(value), value.dtype)

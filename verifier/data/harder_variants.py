@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...compiler.errors import GraphcError, suggest
 from ...compiler.ir import Graph
-from ...compiler.ops.contract.roles import GAIN, Angles, Between, Factor, Level, Mask, Variance
+from ...compiler.ops.contract.roles import GAIN, Angles, Between, Factor, Level, Mask, Step, Variance, WeightStep
 from ...compiler.usage import analyse
 from ...golden.blocks import is_lookup
 from ...golden.interpreter import walk
@@ -157,7 +157,7 @@ def _factors(graph: Graph, factor: float) -> dict[str, float]:
         is_matrix = name in graph.weights and usage.has(Factor) and name not in tables
         if usage.has(Variance):
             factors[name] = min(factor, _LARGEST_GAIN) ** 2
-        elif is_matrix or any(map(usage.has, (Angles, Mask, Between))):
+        elif is_matrix or any(map(usage.has, (Angles, Mask, Between, Step, WeightStep))):
             continue
         elif usage.has(Level) or any(use.role == GAIN for use in usage.uses):  # these enter products of two
             factors[name] = min(factor, _LARGEST_GAIN)

@@ -50,7 +50,7 @@ def judging(graph: Graph, sizes: Mapping[str, int], *, yardstick: bool = True) -
     for node in graph.nodes:
         written = [value for value in node.outputs if value not in node.in_place]
         work = sum(count(value) * _result_bytes(node, draws, value.name in outputs) for value in written)
-        work += blocks.AT_ONCE * _BLOCK_BYTES if blocks.is_blocked(node, 1) else 0
+        work += blocks.AT_ONCE * _BLOCK_BYTES if blocks.blocked_operand(node) is not None else 0
         waiting, mapped = sum(live.values()), 0
         for position, value in enumerate(node.inputs):
             if value.name not in live and position not in node.op.caches:
@@ -141,7 +141,9 @@ def _result_bytes(node: Node, draws: int, is_output: bool) -> int:
 def _widened_bytes(node: Node, position: int) -> int:
     """For each element of an operand that is read as it is stored."""
     whole = node.op.picks_along is None and not blocks.is_left_as_stored(node, position)
-    return 8 if whole and node.inputs[position].dtype.is_float else 0
+    product = node.op.as_product(*node.input_types)
+    is_matrix = product is not None and product.column_axis is not None and position == product.second_operand
+    return 8 if whole and (node.inputs[position].dtype.is_float or is_matrix) else 0
 
 
 def _bytes_of(graph: Graph, kind: str, sizes: Mapping[str, int]) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...compiler.dtypes import DType
 from ...compiler.errors import GraphcError
-from ...compiler.ir import Node
+from ...compiler.ir import Graph, Node
 from ...compiler.ops.contract.mistakes import Mistake
 from ...compiler.ops.contract.tensors import ROUNDING
 from ...golden import blocks, replay
@@ -49,6 +49,7 @@ def explain(
     sizes: Mapping[str, int],
     tolerance: Tolerance | None,
     chosen: Mapping[str, Tensor],
+    graph: Graph,
 ) -> Finding:
     """The finding with its cause, if one fits.
 
@@ -74,7 +75,7 @@ def explain(
     fittable = [node for node in span if node.op.fittable_attribute]
     if found := experiment.best(exact) or (tried and experiment.best([experiment.fitted(node) for node in fittable])):
         node, mistake = found
-        cause = f"it equals {mistake.says}" + _ACCEPT_TF32 * mistake.of_device
+        cause = f"it equals {mistake.says}" + _ACCEPT_TF32 * mistake.of_device + _dropped_weight(graph, node, mistake)
         return replace(finding, cause=cause, cause_kind=mistake.kind, cause_node=node.name)
     if (finding.relative_error or 1) < _LARGEST_OF_A_DEVICE and (planted := experiment.most_alike(settings)):
         (node, mistake), *others = planted.items()
@@ -89,6 +90,15 @@ def explain(
             says = f"its errors are of the size and kind that {mistake.says} makes"
             return replace(finding, cause=says, cause_kind=mistake.kind, cause_node=node.name)
     return finding
+
+
+def _dropped_weight(graph: Graph, node: Node, mistake: Mistake) -> str:
+    """More words for a mistake that leaves out a weight, if the node before has a name for such a weight."""
+    if mistake.drops is None or (dropped := node.inputs[mistake.drops].name) not in graph.weights:
+        return ""
+    read = {value.name for value in node.inputs}
+    before = (other for other in graph.nodes if other.op.added_weight and other.outputs[0].name in read)
+    return next((f": the {other.op.added_weight} '{dropped}' after '{other.name}' is dropped" for other in before), "")
 
 
 def _weights(expected: Expectation, shares: Tensor | None) -> Tensor:
@@ -111,7 +121,8 @@ def _of_the_device(tried: Sequence[tuple[Node, Mistake]]) -> list[Planted]:
 def _fits(node: Node, mistake: Mistake) -> bool:
     """Naming a cause is not worth losing the verdict to a lack of memory."""
     limits = (system_limits.memory(), system_limits.address_space()) if replay.needs_whole_matrix(node, mistake) else ()
-    return all(left.size > _BYTES_OF_A_WHOLE_MATRIX * blocks.elements(node.inputs[1]) for left in limits if left)
+    matrix = node.inputs[blocks.blocked_operand(node) or 0] if limits else node.outputs[0]
+    return all(left.size > _BYTES_OF_A_WHOLE_MATRIX * blocks.elements(matrix) for left in limits if left)
 
 
 def _as_writes(truth: Cache, actual: Tensor) -> Cache:
@@ -191,6 +202,8 @@ class _Experiment:
         candidate = candidates[distances.index(nearest)]
         result = self.run(dict([candidate]))
         assert result is not None
+        if nearest and self.expected.error is None and self._differs_by_near_ties(result):
+            return candidate
         if nearest == 0 or self.expected.error is None:
             return candidate if nearest == 0 or self.expected.leeway else None  # the mistake has its own near ties
         size = self.size(replay.plain_pair(result, result)[0])
@@ -201,6 +214,15 @@ class _Experiment:
             if nearest <= RMS_LIMIT * math.hypot(honest, sensitivity if sensitivity < math.inf else 0)
             else None
         )
+
+    def _differs_by_near_ties(self, result: Held) -> bool:
+        """A mistaken quantiser flips about as many roundings. A flip that wraps around counts as a small one."""
+        track, node = self.expected.track, self.expected.node
+        if node is None or not node.op.rounds:
+            return False
+        a, b = replay.plain_pair(result, self.actual)
+        flips = max((self.distance(draw, track.truth) for draw in track.draws), default=0.0)
+        return norm((a - b).clamp_(-2, 2)) <= flips + RMS_LIMIT
 
     def most_alike(self, settings: Sequence[Planted]) -> Planted | None:
         """The setting whose errors have the size of the actual ones, and point the same way.

@@ -141,6 +141,8 @@ def _judge_whole_numbers(finding: Finding, expected: Expectation, truth: Tensor,
     finding = replace(finding, left_out=int(undecided.sum()))
     if (wrong := wrong & ~undecided).any():
         how = "are other choices, and not at a near tie" if expected.leeway else "differ, where it must be exact"
+        if expected.node and expected.node.op.rounds:
+            how = "differ, and not by the rounding of a near tie"
         if given.is_floating_point() and torch.equal(truth[wrong].to(given.dtype), given[wrong]):
             how += f"; {str(given.dtype).removeprefix('torch.')} cannot hold them, so store the tensor as integers"
         return _mismatch(finding, wrong, truth, actual, how)

@@ -40,6 +40,9 @@ def differentiated(graph: Graph) -> Graph:
             if value.state in graph.updates:
                 message = f"{node}: no gradient passes through '{value.state}', which is state that the graph writes"
                 raise UnsupportedError(message, node.span)
+        if not node.op.has_gradient:
+            message = f"{node}: no gradient passes through {node.op.name}; train or check the float model instead"
+            raise UnsupportedError(message, node.span)
         if node.op.overwritten:
             raise UnsupportedError(f"{node}: no gradient passes through a write to a cache", node.span)
     if not _varying(part) & {value.name for value in outputs.values()}:

@@ -283,7 +283,8 @@ class NodeByNode:
         if not (found := self._span(expected, live, tensors)):
             return finding
         self._explained += 1
-        return explain(finding, expected, actual, *found, self.variant.sizes, self._tolerance, self._errors.chosen)
+        sizes, chosen = self.variant.sizes, self._errors.chosen
+        return explain(finding, expected, actual, *found, sizes, self._tolerance, chosen, self._graph)
 
     def _know(self, value: Value, actual: Held) -> None:
         self._lost.discard(value.name)

@@ -24,7 +24,7 @@ from ...golden import blocks
 from ...golden.cache import Cache
 from ...golden.interpreter import Held, Live, dense, evaluate, literal_tensor, precision_of, prepare, torch_dtype
 from ...golden.partial_sums import DividedProduct
-from . import choices, spread
+from . import choices, roundings, spread
 from .spread import Track, measured_error
 
 MARGIN = 6
@@ -261,6 +261,9 @@ class ErrorModel:
             for t, x in zip(tracks, operands, strict=True)
         ]
         margins = [_margin(track, value.dtype) for track, value in zip(tracks, node.inputs, strict=True)]
+        if node.op.rounds:
+            op = node.op.at(self.sizes)
+            return roundings.flip_near_ties(node, op, operands, margins, truths, draws, self._generator)
         draws[-1] = list(per_output(node.op.close_call(torch, as_argument(truths), margins, *operands), len(truths)))
         return margins
 

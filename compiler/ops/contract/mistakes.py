@@ -24,6 +24,10 @@ class Mistake:
     """It adds roundings to this dtype, which two kernels would not make alike."""
     of_device: bool = False
     """It is a setting of a device, such as TF32, so every node that can make it does."""
+    mixes_columns: bool = False
+    """A column of the result reads the operands of other columns, so a large matrix cannot be taken in blocks."""
+    drops: int | None = None
+    """The position of an operand that should have been added, and is left out."""
     following: Callable[..., Any] | None = None
     """In place of the `following` of an op with `choices`, if the mistake changes the other outputs."""
 

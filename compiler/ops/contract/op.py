@@ -20,7 +20,7 @@ from .tensors import Accepted, Array, Candidate, Leeway, Noise, Numpy, Outputs, 
 
 
 class Product(NamedTuple):
-    """Each element of the result is a sum of products of the first two operands, and perhaps a bias."""
+    """Each element of the result is a sum of products of the first operand and a second factor, and perhaps a bias."""
 
     terms: Size
     summed_axes: tuple[int, int] | None = None
@@ -30,7 +30,13 @@ class Product(NamedTuple):
     bias_axis: int = -1
     """The axis of the result that the bias runs along."""
     bias_operand: int = 2
-    """The position of the bias, which is last. An operand between it and the factors says which rows are multiplied."""
+    """The position of the bias, which is last."""
+    bias_by_row: bool = False
+    """Each row of the result takes its own bias, so the bias cannot be added afterwards."""
+    bias_scale: int | None = None
+    """The position of the operand that the bias is multiplied by, if the bias holds whole numbers."""
+    second_operand: int = 1
+    """The position of the second factor. With `column_axis`, the operands after it have a row for each column."""
 
 
 class Builder(Protocol):
@@ -82,6 +88,7 @@ if TYPE_CHECKING:
         close_call: ClassVar[Method[Torch, _Results, Sequence[Tensor], Tensor, PerOutput[Tensor]]]
         breaking_ties: ClassVar[Method[Torch, Tensor, Tensor, PerOutput[Tensor]]]
         accepts: ClassVar[Method[Torch, Candidate, Tensor, Accepted | None]]
+        drift: ClassVar[Method[Torch, DType, Tensor, Tensor]]
         leeway: ClassVar[Method[Torch, Noise, Sequence[Tensor], Tensor, Leeway]]
         following: ClassVar[Method[Torch, _Results, Tensor, PerOutput[Tensor]]]
         mistakes: ClassVar[Method[TensorType, Iterable[Mistake]]]
@@ -115,6 +122,9 @@ class Op(_Signatures):
     """A number may stand for an operand."""
     internal: ClassVar[tuple[str, ...]] = ()
     """The fields that a spec may not set."""
+    wide_operands: ClassVar[tuple[int, ...]] = ()
+    wide_outputs: ClassVar[tuple[int, ...]] = ()
+    """Scales, which `--precision` keeps in float32 whatever dtype it gives the node."""
 
     @property
     def hint(self) -> str:
@@ -194,6 +204,10 @@ class Op(_Signatures):
     """The work for one element of the result, where an elementwise op has 1. A product's follows from its terms."""
     open_ties: ClassVar[bool] = False
     """Kernels break ties in different ways, so even integer operands can be a close call."""
+    rounds: ClassVar[bool] = False
+    """For an op that `decides`: its first output holds many floats, rounded to whole numbers. It defines `drift`."""
+    added_weight: ClassVar[str] = ""
+    """What a weight is called that a later node adds to the result. A cause says so if a port drops that weight."""
     choices: ClassVar[int | None] = None
     """For an op that `decides`: the output whose rows are sets of choices, each in any order.
 
@@ -226,6 +240,10 @@ class Op(_Signatures):
 
     def close_call(self, torch: Torch, y: Any, margins: Sequence[Tensor], /, *tensors: Any, **_: Any) -> Any:
         """For an op that `decides`: another result, wherever operands that are off by their margins could give one."""
+        raise NotImplementedError
+
+    def drift(self, torch: Torch, dtype: DType, /, *tensors: Any, **_: Any) -> Tensor:
+        """For an op that `rounds`: how far an honest kernel's own arithmetic may move operand 0, of that dtype."""
         raise NotImplementedError
 
     def breaking_ties(self, torch: Torch, chance: Tensor, /, *tensors: Any, **_: Any) -> PerOutput[Tensor]:
@@ -261,6 +279,8 @@ class Op(_Signatures):
 
     # Its gradient
 
+    has_gradient: ClassVar[bool] = True
+    """If not, a graph with this op is refused wherever gradients are asked for."""
     piecewise_gradient: ClassVar[bool] = False
     """The gradient jumps where an operand crosses a boundary, as a ReLU's does."""
     repeats_elements: ClassVar[bool] = False

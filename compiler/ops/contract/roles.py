@@ -45,6 +45,38 @@ class Factor(Role):
 
 
 @dataclass(frozen=True)
+class Codes(Role):
+    """The whole numbers that a quantised tensor stores, from `low` to `high` and with both."""
+
+    low: int
+    high: int
+
+    @property
+    def rms(self) -> float:
+        return float(((self.high - self.low + 1) ** 2 / 12 + (self.low + self.high) ** 2 / 4) ** 0.5)
+
+
+@dataclass(frozen=True)
+class Step(Role):
+    """The positive scale of a quantised activation: its RMS over `count`."""
+
+    count: float
+    of: int | None = 0
+    """The operand that is the activation. With None its RMS is 1."""
+
+
+@dataclass(frozen=True)
+class WeightStep(Role):
+    """The positive scale of a quantised weight, which keeps a sum of `terms` products near 1."""
+
+    terms: Size
+    codes: float
+    """The RMS of the weight's whole numbers."""
+    factors: tuple[int, ...] = (0,)
+    """The other operands in each product."""
+
+
+@dataclass(frozen=True)
 class Level(Role):
     """An activation that should have this RMS. The weight that makes it is scaled to suit."""
 

@@ -66,8 +66,15 @@ class Binary(Elementwise):
         return max(a, b)
 
     def mistakes(self, a: TensorType, b: TensorType) -> Iterator[Mistake]:
-        yield Mistake("operands", "the second operand left out", lambda torch, a, b: torch.broadcast_tensors(a, b)[0])
-        yield Mistake("operands", "the first operand left out", lambda torch, a, b: torch.broadcast_tensors(a, b)[1])
+        def without(position: int, word: str) -> Mistake:
+            return Mistake(
+                "operands",
+                f"the {word} operand left out",
+                lambda torch, a, b: torch.broadcast_tensors(a, b)[1 - position],
+                drops=position if isinstance(self, Add) else None,
+            )
+
+        yield from (without(1, "second"), without(0, "first"))
         if isinstance(self, Sub | Div | Pow) and a.dtype.is_float:
             yield self.with_operands("operands", "the operands swapped", lambda a, b: (b, a))
 

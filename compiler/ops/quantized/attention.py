@@ -12,7 +12,7 @@ from ..contract.checks import expect_float, expect_shape, fixed
 from ..contract.division import Division, by_heads
 from ..contract.mistakes import Mistake
 from ..contract.op import Builder
-from ..contract.roles import Between, Role
+from ..contract.roles import Role, Step
 from ..contract.tensors import Tensor, Torch
 from ..creation import Arange
 from ..elementwise.arithmetic import Mul, Where
@@ -20,6 +20,7 @@ from ..elementwise.logic import Less
 from ..indexing import Gather
 from ..transformer.attending import Problem, Windowed
 from ..transformer.paged import ExtendAttention, Paged, PagedAttention, check_caches
+from .conventions import BYTES, OFFSETS
 from .operands import expect_dtype
 from .quantizers import Dequantize
 
@@ -37,7 +38,7 @@ class Int8Attention(Paged, Windowed):
 
     name = "int8_attention"
     operands = ("q", "k_cache", "v_cache", "block_tables", "context_lens", "scales", "zeros", "seq_len?")
-    caches, not_learnt = (1, 2), (5,)
+    caches, wide_operands, has_gradient = (1, 2), (5,), False
     cases = (
         Case("[b, 4, 16]", *["state int8[9, 16, 2, 16]"] * 2, *_TABLES, *_STEPS),
         Case("[n, 4, 16]", *_CACHES, *_TABLES, *_STEPS, "int32[b]", scale=0.3, window=20, softcap=3),
@@ -85,14 +86,11 @@ class Int8Attention(Paged, Windowed):
         return b.cast(b(self.over_floats(3 + len(rest)), wide, *caches, in_order, lengths, *seq_len), q.dtype)
 
     def roles(self, *types: TensorType) -> Mapping[int, Role]:
-        roles = dict(super().roles(*types))
-        step = self._level(types[0]).rms / 64
-        return roles | {
-            1: Between(-128, 127),
-            2: Between(-128, 127),
-            5: Between(step / 2, step * 1.5),
-            6: Between(-20, 20),
-        }
+        step = Step(BYTES.rms / self._level(types[0]).rms, of=None)
+        return {**super().roles(*types), 1: BYTES, 2: BYTES, 5: step, 6: OFFSETS}
+
+    def magnitude(self, q: float, k: float, v: float, *rest: float) -> float:
+        return v * rest[2]
 
     def divisions(self, *types: TensorType) -> Iterator[Division]:
         axes = (1, 2, 2, None, None, 1, 1, None)[: len(types)]
@@ -103,10 +101,18 @@ class Int8Attention(Paged, Windowed):
             return self.with_operands(kind, says, lambda *given: (*given[:5], *change(*given[5:7]), *given[7:]))
 
         yield from super().mistakes(*types)
-        yield changed("offset", "the cache's zero point added, where it is subtracted", lambda s, z: (s, -z.int()))
+        says = "the cache's offset with the wrong sign: the zero point added, where it is subtracted"
+        yield changed("offset", says, lambda s, z: (s, -z.int()))
         yield changed("offset", "the cache's zero point left out", lambda s, z: (s, z * 0))
+        yield changed("offset", "the zero points of the keys and the values swapped", lambda s, z: (s, z.flip(0)))
         yield changed("cache scale", "the scales of the keys and the values swapped", lambda s, z: (s.flip(0), z))
+        says = "the scales and the zero points of the keys and the values swapped"
+        yield changed("cache scale", says, lambda s, z: (s.flip(0), z.flip(0)))
+        yield changed("cache scale", "the keys' scale for the values too", lambda s, z: (s[[0, 0]], z))
         yield changed("cache scale", "the cache's scales left out", lambda s, z: (s * 0 + 1, z))
+        if types[1].shape[2] != 1:
+            yield changed("scale axis", "the first head's scales for all", lambda s, z: (s[:, :1].expand_as(s), z))
+            yield changed("scale axis", "the scales read as [D, Hk]", lambda s, z: (s.reshape(s.mT.shape).mT, z))
 
 
 def _block_size(cache: TensorType) -> int:

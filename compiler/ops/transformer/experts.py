@@ -77,27 +77,15 @@ class ExpertLinear(Op):
         return b.cast(y if bias is None else b(Add(), y, b.widen(b(Gather(), bias, ids))), x.dtype)
 
     def as_product(self, x: TensorType, *_: TensorType) -> Product:
-        return Product(x.shape[-1], (-1, -1), bias_operand=3)
+        return Product(x.shape[-1], (-1, -1), bias_operand=3, bias_by_row=True)
 
     def roles(self, *types: TensorType) -> Mapping[int, Role]:
         return {**super().roles(*types), 2: Choices(types[1].shape[0])}
 
     def mistakes(self, x: TensorType, weight: TensorType, ids: TensorType, *bias: TensorType) -> Iterator[Mistake]:
-        def by_other_ids(says: str, change: Callable[[Tensor], Tensor]) -> Mistake:
-            return self.with_operands("expert", says, lambda x, w, ids, *bias: (x, w, change(ids) % len(w), *bias))
-
         for mistake in Linear().mistakes(x, *(each.with_shape(*each.shape[1:]) for each in (weight, *bias))):
             yield replace(mistake, compute=partial(_each_expert, mistake.compute))
-        yield by_other_ids("the wrong expert: each id one too high", lambda ids: ids + 1)
-        yield by_other_ids("the wrong expert: each id one too low", lambda ids: ids - 1)
-        yield by_other_ids("expert 0 for every token", lambda ids: ids * 0)
-        if ids.shape[1] != 1:
-            yield by_other_ids("a token's first expert for all its choices", lambda ids: ids[:, :1].expand_as(ids))
-            yield by_other_ids("a token's experts in ascending order, not that of ids", lambda ids: ids.sort().values)
-            yield by_other_ids("the ids read as [k, T]", lambda ids: ids.reshape(ids.shape[::-1]).T)
-        if bias:
-            says = "the bias of expert 0 for every expert"
-            yield self.with_operands("bias", says, lambda x, w, ids, bias: (x, w, ids, bias[:1].expand_as(bias)))
+        yield from expert_mistakes(self, x, weight, ids, *bias)
 
     def divisions(self, x: TensorType, *others: TensorType) -> Iterator[Division]:
         count = 1 + len(others)
@@ -117,6 +105,27 @@ def in_tiles(b: Builder, x: Value, ids: Value, experts: Size, product: Callable[
 def times_matrices(b: Builder, tiles: Value, matrices: Value) -> Value:
     """Each tile by its own matrix `[N, K]`. The matrices come first, so that no target transposes them."""
     return b.transpose(b(Matmul(), matrices, b.transpose(b.widen(tiles), 0, 2, 1)), 0, 2, 1)
+
+
+def expert_mistakes(op: Op, *types: TensorType) -> Iterator[Mistake]:
+    """Those of choosing the experts. The ids are the operand before the bias, and the one before them is stacked."""
+    place = op.operands.index("ids")
+
+    def by_other_ids(says: str, change: Callable[[Tensor], Tensor]) -> Mistake:
+        return op.with_operands(
+            "expert", says, lambda *x: (*x[:place], change(x[place]) % len(x[place - 1]), *x[place + 1 :])
+        )
+
+    yield by_other_ids("the wrong expert: each id one too high", lambda ids: ids + 1)
+    yield by_other_ids("the wrong expert: each id one too low", lambda ids: ids - 1)
+    yield by_other_ids("expert 0 for every token", lambda ids: ids * 0)
+    if types[place].shape[1] != 1:
+        yield by_other_ids("a token's first expert for all its choices", lambda ids: ids[:, :1].expand_as(ids))
+        yield by_other_ids("a token's experts in ascending order, not that of ids", lambda ids: ids.sort().values)
+        yield by_other_ids("the ids read as [k, T]", lambda ids: ids.reshape(ids.shape[::-1]).T)
+    if len(types) > place + 1:
+        says = "the bias of expert 0 for every expert"
+        yield op.with_operands("bias", says, lambda *x: (*x[:-1], x[-1][:1].expand_as(x[-1])))
 
 
 def _each_expert(

@@ -21,7 +21,9 @@ _GLOBALS = (
     *("torch", "nn", "F", "Path", "Model", "load", "load_file", "parameter", "constant", "widened", "rms_norm"),
     *("batch_norm", "rope", "attend", "packed_attention", "paged_attention", "cache_write", "float", "min", "max"),
     *("read_states", "write_states", "causal_conv", "delta_rule_chunk", "gated_delta_rule"),
-    "fine_log_softmax",
+    *("fine_log_softmax", "route", "by_expert", "expert_linear", "expert_sum"),
+    *("quantize", "dequantize", "quantize_per_token", "row_blocks", "integer_product", "static_linear"),
+    *("dynamic_linear", "weight_only_linear", "expert_dynamic_linear", "expert_weight_only_linear"),
 )
 _MODULE_ATTRIBUTES = """
     add_module anchor apply bfloat16 buffers call_super_init children compile cpu cuda double dump_patches eval

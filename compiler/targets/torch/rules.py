@@ -271,6 +271,16 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Route: lower_route,
     ops.ExpertLinear: lambda c, op, *operands: c.helper("expert_linear", *operands),
     ops.ExpertSum: lambda c, op, *operands: c.helper("expert_sum", *operands),
+    ops.Quantize: lambda c, op, *operands: c.helper("quantize", *operands),
+    ops.QuantizePerToken: lambda c, op, x: c.helper("quantize_per_token", x, levels=op.levels),
+    **{
+        op: lambda c, op, *operands: c.helper(op.name, *operands, dtype=dtype(op.dtype))
+        for op in (ops.Dequantize, ops.StaticLinear, ops.DynamicLinear, ops.ExpertDynamicLinear)
+    },
+    **{
+        op: lambda c, op, *operands: c.helper(op.name, *operands, bits=op.bits)
+        for op in (ops.WeightOnlyLinear, ops.ExpertWeightOnlyLinear)
+    },
     Copy: lambda c, op, x: f"{x}.clone(memory_format=torch.contiguous_format)",
     Assign: lambda c, op, state, x: f"{state}.copy_({x}.detach())",
     # The ops of a rank's graph. They call torch.distributed.

@@ -318,23 +318,94 @@ def route(
     return (weights * scale).to(logits.dtype), ids
 
 
-def expert_linear(x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
+def by_expert(product: Callable[..., Tensor], rows: Sequence[Tensor], stacked: Sequence[Any], ids: Tensor) -> Tensor:
     """One product for each expert that was chosen, on the rows that chose it."""
     experts, order = ids.flatten().sort()
     used, counts = experts.unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
-    rows = x[order // ids.shape[1]] if x.ndim == 2 else x.flatten(0, 1)[order]
+    picked = [x[order // ids.shape[1]] if rows[0].ndim == 2 else x.flatten(0, 1)[order] for x in rows]
     results = []
-    for expert, part in zip(used.tolist(), rows.split(counts.tolist())):  # type: ignore[no-untyped-call]
-        if not 0 <= expert < len(weight):
-            raise IndexError(f"expert {expert} is outside 0 to {len(weight) - 1}")
-        own = [weight[expert]] if bias is None else [weight[expert], bias[expert]]
-        results.append(widened(F.linear, part, *own) if x.itemsize == 2 else F.linear(part, *own))
+    for expert, *parts in zip(used.tolist(), *(x.split(counts.tolist()) for x in picked)):  # type: ignore[no-untyped-call]
+        if not 0 <= expert < len(stacked[0]):
+            raise IndexError(f"expert {expert} is outside 0 to {len(stacked[0]) - 1}")
+        results.append(product(*parts, *(each[expert] for each in stacked if each is not None)))
     return torch.cat(results)[order.argsort()].reshape(*ids.shape, -1)
+
+
+def expert_linear(x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = (lambda *own: widened(F.linear, *own)) if x.itemsize == 2 else F.linear
+    return by_expert(product, [x], [weight, bias], ids)
 
 
 def expert_sum(y: Tensor, weights: Tensor) -> Tensor:
     wide = torch.promote_types(y.dtype, torch.float32)
     return (y.to(wide) * weights.to(wide)[..., None]).sum(1).to(y.dtype)
+
+
+def quantize(x: Tensor, scale: Tensor, offset: Tensor | int = 0) -> Tensor:
+    steps = x.to(torch.promote_types(x.dtype, torch.float32)) / scale + offset
+    return steps.round().clamp(-128, 127).to(torch.int8)
+
+
+def dequantize(q: Tensor, scale: Tensor, offset: Tensor | int = 0, *, dtype: torch.dtype) -> Tensor:
+    return ((q.to(torch.promote_types(dtype, torch.float32)) - offset) * scale).to(dtype)
+
+
+def quantize_per_token(x: Tensor, levels: float) -> tuple[Tensor, Tensor]:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    peak = wide.abs().amax(-1, keepdim=True)
+    steps = wide / peak.masked_fill(peak == 0, 1) * levels
+    return steps.round().clamp(-128, 127).to(torch.int8), (peak[..., 0] / levels).float()
+
+
+def row_blocks(weight: Tensor) -> list[slice]:
+    """A weight stays packed. It is widened a million bytes at a time, while it is multiplied."""
+    count = max(1, 2**20 // weight.shape[1])
+    return [slice(start, start + count) for start in range(0, len(weight), count)]
+
+
+def integer_product(q: Tensor, weight: Tensor) -> Tensor:
+    """Exact `q @ weight.T`. float32 holds a sum of 1,024 products of int8 exactly, and is fast on every device."""
+    parts, blocks = q.float().split(1024, -1), []  # type: ignore[no-untyped-call]
+    for rows in row_blocks(weight):
+        columns = weight[rows].split(1024, -1)  # type: ignore[no-untyped-call]
+        blocks.append(torch.stack([F.linear(a, b.float()).int() for a, b in zip(parts, columns)]).sum(0))
+    return torch.cat(blocks, -1)
+
+
+def static_linear(q: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | int = 0, *, dtype: torch.dtype) -> Tensor:
+    return ((integer_product(q, weight) + bias).to(torch.promote_types(dtype, torch.float32)) * scale).to(dtype)
+
+
+def dynamic_linear(
+    q: Tensor, token_scale: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | int = 0, *, dtype: torch.dtype
+) -> Tensor:
+    sums = integer_product(q, weight).to(torch.promote_types(dtype, torch.float32))
+    return (sums * scale * token_scale[..., None] + bias).to(dtype)
+
+
+def weight_only_linear(
+    x: Tensor, weight: Tensor, scale: Tensor, zero: Tensor, bias: Tensor | int = 0, *, bits: int
+) -> Tensor:
+    wide, blocks = x.to(torch.promote_types(x.dtype, torch.float32)), []
+    for rows in row_blocks(weight):
+        values = weight[rows]
+        if bits == 4:
+            values = torch.stack([((values & 15) ^ 8) - 8, values >> 4], -1)
+        values = values.reshape(len(values), scale.shape[1], -1).to(wide.dtype)
+        blocks.append(F.linear(wide, ((values - zero[rows, :, None]) * scale[rows, :, None]).flatten(1)))
+    return (torch.cat(blocks, -1) + bias).to(x.dtype)
+
+
+def expert_dynamic_linear(
+    q: Tensor, token_scale: Tensor, weight: Tensor, scale: Tensor, ids: Tensor, *bias: Tensor, dtype: torch.dtype
+) -> Tensor:
+    return by_expert(lambda *own: dynamic_linear(*own, dtype=dtype), [q, token_scale], [weight, scale, *bias], ids)
+
+
+def expert_weight_only_linear(
+    x: Tensor, weight: Tensor, scale: Tensor, zero: Tensor, ids: Tensor, *bias: Tensor, bits: int
+) -> Tensor:
+    return by_expert(lambda *own: weight_only_linear(*own, bits=bits), [x], [weight, scale, zero, *bias], ids)
 
 
 def all_reduce(x: Tensor) -> Tensor:
