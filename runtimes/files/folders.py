@@ -19,8 +19,12 @@ _OTHERS = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "*mo
 """What a folder that the library cannot load is searched for, in order."""
 MODELSLIM_DESCRIPTIONS = "quant_model_description*.json"
 MODELSLIM_WEIGHTS = "quant_model_weight*.safetensors"
-QUANTIZER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
-"""Where some tools describe a quantised checkpoint, if they do not in config.json."""
+QUANTIZER_CONFIGS = {
+    "quantize_config.json": ("gptq", "bits"),
+    "quant_config.json": ("awq", "w_bit"),
+    "hf_quant_config.json": ("modelopt", "quantization"),
+}
+"""Where some tools describe a quantised checkpoint, if not in config.json: the method, and a key that shows it."""
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _WHOLE_MODELS = ("model*.safetensors", "pytorch_model*.bin", "consolidated*.safetensors", "consolidated*.pth")
 

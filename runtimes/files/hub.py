@@ -8,7 +8,17 @@ import os
 from pathlib import Path
 
 from ...compiler.errors import GraphcError
-from .folders import ADAPTER_CONFIG, CONFIG, USUAL, library_names, shards_of
+from .folders import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    MODELSLIM_DESCRIPTIONS,
+    MODELSLIM_WEIGHTS,
+    QUANTIZER_CONFIGS,
+    USUAL,
+    library_names,
+    modelslim_description,
+    shards_of,
+)
 
 GENERATION_CONFIG = "generation_config.json"
 VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
@@ -28,11 +38,17 @@ def download(model: str) -> Path:
     Files that are in the local cache are not fetched again.
     """
     fetch = functools.cache(functools.partial(_fetch, model))
-    for name in library_names(fetch(USUAL[0])):
+    if modelslim_description(folder := fetch(USUAL[0])):
+        return fetch(f"{MODELSLIM_WEIGHTS}*")
+    for name in library_names(folder):
         if (path := fetch(glob.escape(name)) / name).is_file():
             return fetch(*map(glob.escape, (name, *sorted(shards_of(path)))))
     if any((folder := fetch("model*.safetensors*")).glob("model*.safetensors")):
         return folder
+    if any((folder / name).is_file() for name in QUANTIZER_CONFIGS) and any(
+        fetch("*.safetensors").glob("*.safetensors")
+    ):
+        return folder  # early GPTQ and AWQ tools put their settings into the file's name
     if (folder / ADAPTER_CONFIG).is_file():
         raise GraphcError(f"hf:{model} holds only an adapter; merge it into its base model with peft, and save that")
     raise GraphcError(f"hf:{model} holds no checkpoint: it has none of {', '.join(library_names(folder))}")
@@ -60,7 +76,7 @@ def _fetch(model: str, *patterns: str) -> Path:
     if at and not revision:
         raise GraphcError(f"hf:{model} has no branch, tag or commit after its @")
     try:
-        wanted = [CONFIG, ADAPTER_CONFIG, *patterns]
+        wanted = [CONFIG, ADAPTER_CONFIG, MODELSLIM_DESCRIPTIONS, *QUANTIZER_CONFIGS, *patterns]
         return Path(snapshot_download(repo, revision=revision or None, allow_patterns=wanted))
     except GatedRepoError:
         reason = f"the model is gated; ask for access on its page on the Hub, and then {_LOG_IN}"

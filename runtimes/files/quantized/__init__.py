@@ -12,15 +12,18 @@ from ....compiler.errors import GraphcError, UnsupportedError
 from ..folders import has_checkpoint
 from ..hub import located
 from ..readers import read_folder
-from . import compressed_tensors, float8
+from . import awq, compressed_tensors, float8, gptq, modelslim
 from .conversion import Conversion
 from .description import Description, Linear
-from .settings import Settings, find
+from .settings import MODELSLIM, Settings, find
 
 __all__ = ["Description", "Linear", "converted", "dequantized", "describe"]
 
 _READERS: dict[str, Callable[[Conversion, Settings], None]] = {
+    MODELSLIM: modelslim.read,
     "compressed-tensors": compressed_tensors.read,
+    "gptq": gptq.read,
+    "awq": awq.read,
     "fp8": float8.read,
 }
 

@@ -9,17 +9,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ....compiler.errors import UnsupportedError
+from ....compiler.errors import GraphcError, UnsupportedError
 from . import float8
 from .conversion import Conversion
 from .description import Activations
 from .packing import from_words, packed, values_of_words, words_for
 from .settings import Settings, model_settings
-from .stored import FLOAT8, Read, Stored, one_value
+from .stored import FLOAT8, ONE_VALUE, Read, Stored
 from .weights import Input, Weight, column_order
 
 _FORMATS = ("int-quantized", "pack-quantized", "float-quantized", "naive-quantized")
 _LEVELS = 127.5
+_SYMMETRIC = "the scheme is symmetric"
 _EMBEDDING = re.compile(r"(embed_tokens|embeddings?|embed_in|wte|wpe)$")
 
 
@@ -136,10 +137,10 @@ def _weight(stored: Stored, prefix: str, scheme: _Scheme, widths: dict[tuple[str
         values = stored.take(key, ("int8",), (n, k)) if bits == 8 else partial(_pack, stored.zero(key, (n, k), bits=4))
     group_size = scheme.group_size or k
     groups = -(-k // group_size)
-    shapes = one_value()[::-1] if scheme.strategy == "tensor" else ((n, groups), *([(n,)] if groups == 1 else []))
+    shapes = ONE_VALUE[::-1] if scheme.strategy == "tensor" else ((n, groups), *([(n,)] if groups == 1 else []))
     scales, zeros, order = stored.scale(f"{prefix}.weight_scale", *shapes), None, None
     if scheme.symmetric:
-        scales = _with_no_zero(stored, zero_key, scales)
+        scales = stored.without_zeros(zero_key, scales, _SYMMETRIC)
     elif (
         scheme.packed and scheme.strategy != "tensor" and not (zero_key in stored and stored.dtype(zero_key) == "int8")
     ):
@@ -179,26 +180,13 @@ def _zeros_of_words(words: Read, bits: int, n: int) -> Tensor:
     return values_of_words(words().T, bits)[:, :n].T
 
 
-def _with_no_zero(stored: Stored, key: str, scales: Read) -> Read:
-    """Early versions of the library save the zero points of a symmetric scheme."""
-    if key not in stored:
-        return scales
-    zeros = stored.zero(key, stored.shape(key))
-
-    def checked() -> Tensor:
-        stored.require(key, found := zeros(), found == 0, "the scheme is symmetric")
-        return scales()
-
-    return checked
-
-
 def _input(stored: Stored, prefix: str, scheme: _Scheme) -> Input:
     if scheme.activations != "static":
         return Input(scheme.activations, _LEVELS)
-    scale, zero_key = stored.scale(f"{prefix}.input_scale", *one_value(), divides=True), f"{prefix}.input_zero_point"
+    scale, zero_key = stored.scale(f"{prefix}.input_scale", *ONE_VALUE, divides=True), f"{prefix}.input_zero_point"
     if scheme.symmetric_input:
-        return Input("static", _LEVELS, _with_no_zero(stored, zero_key, scale))
-    return Input("static", _LEVELS, scale, stored.zero(zero_key, *one_value()))
+        return Input("static", _LEVELS, stored.without_zeros(zero_key, scale, _SYMMETRIC))
+    return Input("static", _LEVELS, scale, stored.zero(zero_key, *ONE_VALUE))
 
 
 def _is_int8(cache: Settings) -> bool:
@@ -220,12 +208,12 @@ def _read_caches(conversion: Conversion, cache: Settings) -> None:
         config = model_settings(stored.folder)
         heads = config.size("num_key_value_heads" if config.get("num_key_value_heads") else "num_attention_heads")
         width = config.get("head_dim") or config.size("hidden_size") // config.size("num_attention_heads")
-    shapes = ((heads, 1, 1), (heads,), *(one_value() if heads == 1 else ()))
-    for projection in conversion.description.linears.keys() | stored.prefixes(".weight"):
-        if projection.endswith(".k_proj") and ".self_attn." in projection and "vis" not in projection:
-            attentions[projection.removesuffix(".k_proj")] = None
+    shapes = ((heads, 1, 1), (heads,), *(ONE_VALUE if heads == 1 else ()))
+    kinds = {re.sub(r"\d+", "0", attention) for attention in attentions}
+    owners = {key.rsplit(".", 2)[0] for key in stored.tensors if ".k_proj." in key}
+    attentions |= dict.fromkeys(owner for owner in owners if re.sub(r"\d+", "0", owner) in kinds)  # may lack both
     if not attentions:
-        cache.refuse("type", "the checkpoint has no k_scale and v_scale")
+        raise GraphcError(f"{cache.path} asks for an int8 cache, and the checkpoint has no k_scale and no v_scale")
     for attention in sorted(attentions):
         parts: dict[str, Read] = {}
         for side in "kv":
@@ -235,7 +223,7 @@ def _read_caches(conversion: Conversion, cache: Settings) -> None:
             )
             zero: Read = partial(torch.zeros, heads, dtype=torch.int8)
             if cache.get("symmetric", True):
-                scale = _with_no_zero(stored, key, scale)
+                scale = stored.without_zeros(key, scale, _SYMMETRIC)
             else:
                 zero = stored.zero(key, *shapes)
             parts |= {

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .conversion import Conversion
 from .settings import Settings
-from .stored import FLOAT8, one_value
+from .stored import FLOAT8, ONE_VALUE
 
 NOTE = (
     "The checkpoint's FP8 weights are widened to floats, and the activations and caches are not quantised. "
@@ -36,7 +36,7 @@ def widen(conversion: Conversion, key: str, scale_key: str, block: tuple[int, in
     *experts, n, k = shape
     rows, columns = block or (1, k)
     grid = (*experts, -(-n // rows), -(-k // columns))
-    others = () if block else ((*experts, n), (*experts, 1, 1), *one_value())
+    others = () if block else ((*experts, n), (*experts, 1, 1), *ONE_VALUE)
     values, scales = stored.take(key, FLOAT8, shape), stored.scale(scale_key, grid, *others)
 
     def widened() -> Tensor:

@@ -81,9 +81,8 @@ def find(folder: Path) -> tuple[str, Settings] | None:
                 return MODELSLIM, settings
             guess = "bitsandbytes" if settings.get("load_in_8bit") or settings.get("load_in_4bit") else "unnamed"
             return str(settings.get("quant_method", guess)).lower(), settings
-    for name, method in QUANTIZER_CONFIGS.items():
-        if (folder / name).is_file():
-            settings = _read(folder / name)
+    for name, (method, mark) in QUANTIZER_CONFIGS.items():
+        if (folder / name).is_file() and (settings := _read(folder / name)).get(mark):
             return str(settings.get("quant_method", method)).lower(), settings
     return None
 

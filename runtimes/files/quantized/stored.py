@@ -20,10 +20,7 @@ FLOATS = ("float32", "float16", "bfloat16", "float64")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 _NUMBERS = ("int8", "int16", "int32", "int64", *FLOATS)
 _SCALES = (*FLOATS, "float8_e8m0fnu")
-
-
-def one_value() -> tuple[Shape, ...]:
-    return (1,), (), (1, 1)
+ONE_VALUE: tuple[Shape, ...] = ((1,), (), (1, 1))
 
 
 class Stored:
@@ -68,6 +65,18 @@ class Stored:
     def zero(self, key: str, *shapes: Shape, bits: int = 8, rounded: bool = False) -> Read:
         """As int8, from integers or floats."""
         return partial(self._whole, key, self.take(key, _NUMBERS, *shapes), bits, rounded)
+
+    def without_zeros(self, key: str, scales: Read, reason: str) -> Read:
+        """The scales of a symmetric scheme. Some writers save its zero points too, and those must be 0."""
+        if key not in self:
+            return scales
+        zeros = self.take(key, _NUMBERS, self.shape(key))
+
+        def checked() -> Tensor:
+            self.require(key, found := zeros(), found == 0, reason)
+            return scales()
+
+        return checked
 
     def finite(self, key: str, scale: Tensor, divides: bool = False) -> Tensor:
         self.require(key, scale, scale.isfinite(), "a scale must be finite")

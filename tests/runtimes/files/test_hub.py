@@ -22,7 +22,13 @@ SHARDS = sharded("model.safetensors.index.json", "part1.safetensors")
 NAMED = {"config.json": '{"transformers_weights": "tuned.safetensors"}', "tuned.safetensors": "tuned"}
 SINGLE, OLDER = {"model.safetensors": "new"}, {"model.safetensors": "old"}
 PICKLED, UNWANTED = {"pytorch_model.bin": "bin"}, {"training_args.bin": "no", "model.fp16.safetensors": "no"}
+MODELSLIM = {"quant_model_description.json": "{}"} | sharded(
+    "quant_model_weights.safetensors.index.json", "quant_model_weights-00001-of-00001.safetensors"
+)
+GPTQ = {"quantize_config.json": '{"bits": 4}', "gptq_model-4bit-128g.safetensors": "packed"}
 REPOS = {
+    "modelslim": {"main": CONFIG | MODELSLIM | PICKLED | UNWANTED},
+    "gptq": {"main": CONFIG | GPTQ},
     "all": {"main": CONFIG | SINGLE | SHARDS | PICKLED | UNWANTED, "v1": CONFIG | OLDER, "refs/pr/2": CONFIG | BINS},
     "shards": {"main": CONFIG | SHARDS | PICKLED | UNWANTED},
     "bin": {"main": CONFIG | PICKLED | BINS | UNWANTED},
@@ -45,6 +51,8 @@ FETCHED = {
     "shards": CONFIG | SHARDS,
     "bin": CONFIG | PICKLED,
     "named": NAMED,
+    "modelslim": CONFIG | MODELSLIM,
+    "gptq": CONFIG | GPTQ,
 }
 REFUSED = {
     "gated": "is gated; ask for access on its page on the Hub, and then log in with `hf auth login`, or set HF_TOKEN",
