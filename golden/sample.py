@@ -142,11 +142,12 @@ class Sampler(Mapping[str, Tensor]):
                 made = draw.from_init(Init("padding_mask", None))
             elif value.dtype is BOOL:
                 made = draw.uniform(0, 1) < (0.75 if usage.has(Mask) else 0.5)
+            elif value.state and draw.count > _STATE_PERIOD and (value.dtype.is_float or usage.has(Codes)):
+                once = _Draw((_STATE_PERIOD,), sizes, self._seed, value.name)
+                period = once.floats_for(usage) if value.dtype.is_float else once.integers_for(usage, 127)
+                return period.to(dtype).repeat(draw.count // _STATE_PERIOD + 1)[: draw.count].view(draw.shape)
             elif value.dtype.is_integer:
                 made = draw.integers_for(usage, int(value.dtype.largest))
-            elif value.state and draw.count > _STATE_PERIOD:
-                period = _Draw((_STATE_PERIOD,), sizes, self._seed, value.name).floats_for(usage).to(dtype)
-                return period.repeat(draw.count // _STATE_PERIOD + 1)[: draw.count].view(draw.shape)
             else:
                 made = draw.floats_for(usage)
             return made.to(dtype)

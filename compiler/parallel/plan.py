@@ -111,8 +111,8 @@ class _Planner:
             message = f"'{value.name}' shares the storage of '{first}', so the two must have the same `shard`"
             raise GraphcError(message, declaration.span)
         if axis is not None:
-            if value.state and self.few.get(value.name) == value.shape[axis] == 1:
-                return  # the cache of a single key head
+            if self.few.get(value.name) == value.shape[axis] == 1:
+                return  # the cache of a single key head, or its scales
             self.stored.add(value.name)
         known = self.graph.shardings.get(value.name)
         if (axis := known.axis if known else axis) is not None:

@@ -218,7 +218,7 @@ class _Experiment:
     def _differs_by_near_ties(self, result: Held) -> bool:
         """A mistaken quantiser flips about as many roundings. A flip that wraps around counts as a small one."""
         track, node = self.expected.track, self.expected.node
-        if node is None or not node.op.rounds:
+        if not track.bounds and (node is None or not node.op.rounds):
             return False
         a, b = replay.plain_pair(result, self.actual)
         flips = max((self.distance(draw, track.truth) for draw in track.draws), default=0.0)

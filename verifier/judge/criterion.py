@@ -17,6 +17,7 @@ from ...golden.cache import Cache
 from ...golden.interpreter import Held, dense, torch_dtype
 from ..report.verification import Finding
 from .rms import RMS_LIMIT, rms_error
+from .spread import Track
 from .yardstick import Expectation, at_lowest, underflow
 
 WORST_LIMIT = 10.0
@@ -25,6 +26,7 @@ PEAK = 2.0
 _ELEMENTS_AT_ONCE = 1 << 22
 _LARGEST_RATIO = 1e30
 _SHORTEST_ROW = 16
+_WHOLE_BYTE = 255
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,25 @@ def _judge_cache(
         finding = replace(finding, left_out=len(truth.raced) * truth.shape[2:].numel())
     if not len(slots):
         return finding
-    finding = _judge_floats(finding, expected, lambda held: held.read(slots), actual, error, tolerance)
+    if expected.value.dtype.is_float:
+        finding = _judge_floats(finding, expected, lambda held: held.read(slots), actual, error, tolerance)
+    else:
+        rows = replace(expected, track=_in_rows(expected.track, slots))
+        finding = _judge_whole_numbers(finding, rows, truth.read(slots).long(), actual.read(slots))
     if finding.at is None:
         return finding
     return replace(finding, at=(*divmod(int(slots[finding.at[0]]), truth.shape[1]), *finding.at[1:]))
+
+
+def _in_rows(track: Track, slots: Tensor) -> Track:
+    """What is known of these rows of a cache of whole numbers."""
+
+    def rows(held: Held) -> Tensor:
+        assert isinstance(held, Cache)
+        return held.read(slots).long()
+
+    bounds = track.bounds and (rows(track.bounds[0]), rows(track.bounds[1]))
+    return Track(rows(track.truth), [*map(rows, track.draws)], track.bridged, bounds=bounds)
 
 
 def _first_stray_row(truth: Cache, actual: Tensor, dtype: torch.dtype) -> int | None:
@@ -111,6 +128,9 @@ def _differ(a: Tensor, b: Tensor) -> Tensor:
 def _accepted(expected: Expectation, actual: Tensor) -> Accepted | None:
     if expected.leeway:
         return Accepted(expected.leeway.allows(actual)[..., None], expected.leeway.anything)
+    if expected.track.bounds and not expected.margins:
+        low, high = (dense(side, expected.value.dtype) for side in expected.track.bounds)
+        return Accepted((low <= actual) & (actual <= high), bool((high.int() - low == _WHOLE_BYTE).all()))
     if not (node := expected.node) or not expected.margins or expected.value.dtype.is_float:
         return None
     candidate = Candidate(node.outputs.index(expected.value), actual, list(expected.margins))
@@ -138,10 +158,10 @@ def _judge_whole_numbers(finding: Finding, expected: Expectation, truth: Tensor,
         hopeless = bool(undecided.all())
     else:
         undecided, hopeless = wrong & accepted.where, accepted.anything
-    finding = replace(finding, left_out=int(undecided.sum()))
+    finding = replace(finding, left_out=finding.left_out + int(undecided.sum()))
     if (wrong := wrong & ~undecided).any():
         how = "are other choices, and not at a near tie" if expected.leeway else "differ, where it must be exact"
-        if expected.node and expected.node.op.rounds:
+        if expected.track.bounds or (expected.node and expected.node.op.rounds):
             how = "differ, and not by the rounding of a near tie"
         if given.is_floating_point() and torch.equal(truth[wrong].to(given.dtype), given[wrong]):
             how += f"; {str(given.dtype).removeprefix('torch.')} cannot hold them, so store the tensor as integers"
@@ -271,7 +291,7 @@ def share_of_limit(expected: Expectation, actual: Tensor, tolerance: Tolerance |
     assert isinstance(truth, Tensor)
     if not dtype.is_float:
         actual, wrong = _as_whole_numbers(actual)
-        has_ties = expected.leeway or (expected.node and expected.node.op.open_ties)
+        has_ties = expected.leeway or expected.track.bounds or (expected.node and expected.node.op.open_ties)
         accepted = _accepted(expected, actual) if has_ties else None
         return torch.where(wrong | (truth != actual) & (~accepted.where if accepted else True), math.inf, 0.0)
     if expected.error is None and tolerance is None:

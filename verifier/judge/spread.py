@@ -43,6 +43,8 @@ class Track:
     """The RMS error of each element as the ops carry it, without the luck of the draws. For a cache, of its rows."""
     leaky: Held | None = None
     """The value after honest kernels that let a masked NaN through, if there was one to leak."""
+    bounds: tuple[Held, Held] | None = None
+    """The least and the most of each element, if they are whole numbers that a quantiser made."""
 
     def elements(self, held: Held) -> Tensor:
         """The elements of the truth or of a draw that are measured. Those of a cache are the written rows."""

@@ -24,7 +24,7 @@ from ...golden import blocks
 from ...golden.cache import Cache
 from ...golden.interpreter import Held, Live, dense, evaluate, literal_tensor, precision_of, prepare, torch_dtype
 from ...golden.partial_sums import DividedProduct
-from . import choices, roundings, spread
+from . import bounds, choices, roundings, spread
 from .spread import Track, measured_error
 
 MARGIN = 6
@@ -88,6 +88,7 @@ class ErrorModel:
         """The largest finite magnitude of each tensor so far that a node rounds, apart from masks."""
         self.draw_count = draw_count or _draw_count(graph, sizes)
         self._with_spread: set[str] = set()
+        self._with_bounds = bounds.moved_by(graph.nodes)
         self._generator = torch.Generator().manual_seed(0)
 
     def will_judge(self, names: Collection[str]) -> None:
@@ -124,6 +125,10 @@ class ErrorModel:
         followed = any(value.name in self._with_spread for value in node.outputs)
         carried = self._carried(node, tracks, operands, truths, draws) if uncertain and followed else None
         leaky = self._leaky(node, tracks, operands)
+        if node.op.rounds and node.outputs[0].name in self._with_bounds:
+            limits = bounds.of_rounding(node, operands, margins)
+        else:
+            limits = bounds.passed_on(node, tracks, self.sizes)
 
         for position, (value, truth, of_kernel) in enumerate(zip(node.outputs, truths, kernel_errors, strict=True)):
             own = [draw[position] for draw in draws] if uncertain or not node.op.exact else []
@@ -142,7 +147,7 @@ class ErrorModel:
             elif not uncertain:  # only a close call makes a whole number uncertain
                 is_open = margins and not value.dtype.is_float and _differ(draws[-1][position], truth)
                 own = [draw[position] for draw in draws] if is_open else []
-            track = Track(truth, own, bridged, smooth, leaky[position] if leaky else None)
+            track = Track(truth, own, bridged, smooth, leaky[position] if leaky else None, limits[position])
             self.live.keep(value.name, _flushing(track) if value.dtype is F16 and not node.op.exact else track)
             if judged[position]:
                 if uncertain and value.dtype.is_float:

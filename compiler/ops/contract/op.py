@@ -89,6 +89,7 @@ if TYPE_CHECKING:
         breaking_ties: ClassVar[Method[Torch, Tensor, Tensor, PerOutput[Tensor]]]
         accepts: ClassVar[Method[Torch, Candidate, Tensor, Accepted | None]]
         drift: ClassVar[Method[Torch, DType, Tensor, Tensor]]
+        extremes: ClassVar[Method[Torch, Sequence[Tensor], Tensor, tuple[Tensor, Tensor]]]
         leeway: ClassVar[Method[Torch, Noise, Sequence[Tensor], Tensor, Leeway]]
         following: ClassVar[Method[Torch, _Results, Tensor, PerOutput[Tensor]]]
         mistakes: ClassVar[Method[TensorType, Iterable[Mistake]]]
@@ -205,7 +206,7 @@ class Op(_Signatures):
     open_ties: ClassVar[bool] = False
     """Kernels break ties in different ways, so even integer operands can be a close call."""
     rounds: ClassVar[bool] = False
-    """For an op that `decides`: its first output holds many floats, rounded to whole numbers. It defines `drift`."""
+    """For an op that `decides`: its first output holds many floats, rounded to whole numbers. See `drift`, `extremes`."""
     added_weight: ClassVar[str] = ""
     """What a weight is called that a later node adds to the result. A cause says so if a port drops that weight."""
     choices: ClassVar[int | None] = None
@@ -244,6 +245,10 @@ class Op(_Signatures):
 
     def drift(self, torch: Torch, dtype: DType, /, *tensors: Any, **_: Any) -> Tensor:
         """For an op that `rounds`: how far an honest kernel's own arithmetic may move operand 0, of that dtype."""
+        raise NotImplementedError
+
+    def extremes(self, torch: Torch, margins: Sequence[Tensor], /, *tensors: Any, **_: Any) -> tuple[Tensor, Tensor]:
+        """For an op that `rounds`: the least and the most of each number, if the operands are off by their margins."""
         raise NotImplementedError
 
     def breaking_ties(self, torch: Torch, chance: Tensor, /, *tensors: Any, **_: Any) -> PerOutput[Tensor]:

@@ -91,12 +91,16 @@ class _Quantizer(Op):
         other = _to_int8(torch, nearest + is_near * torch.where(steps < nearest, -1, 1))
         return (other, *y[1:]) if isinstance(y, tuple) else other
 
-    def accepts(self, torch: Torch, candidate: Candidate, *tensors: Tensor) -> Accepted:
+    def extremes(self, torch: Torch, margins: Sequence[Tensor], *tensors: Tensor) -> tuple[Tensor, Tensor]:
         """NaN has no int8, so any value stands for it. The zeros of a row that has no scale are not NaN."""
-        steps, reach = self._steps(*tensors), self._reach(candidate.margins, *tensors).nan_to_num(0, 256)
+        steps, reach = self._steps(*tensors), self._reach(margins, *tensors).nan_to_num(0, 256)
         low, high = (_to_int8(torch, steps + sign * reach) for sign in (-1, 1))
-        anything = steps.isnan() | ((low == -128) & (high == 127))
-        return Accepted(steps.isnan() | ((low <= candidate.values) & (candidate.values <= high)), bool(anything.all()))
+        return low.masked_fill_(steps.isnan(), -128), high.masked_fill_(steps.isnan(), 127)
+
+    def accepts(self, torch: Torch, candidate: Candidate, *tensors: Tensor) -> Accepted:
+        low, high = self.extremes(torch, candidate.margins, *tensors)
+        anything = (low == -128) & (high == 127)
+        return Accepted((low <= candidate.values) & (candidate.values <= high), bool(anything.all()))
 
     def _rounding_mistakes(self) -> Iterator[Mistake]:
         def rounding(kind: str, says: str, change: Callable[[Tensor], Tensor]) -> Mistake:

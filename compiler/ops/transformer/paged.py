@@ -21,7 +21,7 @@ from ..contract.checks import (
 from ..contract.division import Division, by_heads
 from ..contract.mistakes import Mistake
 from ..contract.op import Builder, Op
-from ..contract.roles import BlockTable, ContextLengths, Lengths, Role, Slots
+from ..contract.roles import BlockTable, Codes, ContextLengths, Lengths, Role, Slots
 from ..contract.tensors import Tensor, Torch, as_argument
 from ..creation import Arange
 from ..elementwise.arithmetic import Add, Sub
@@ -90,6 +90,9 @@ class CacheWrite(RowWrite):
         expect_shape("k", k, (tokens, *k_cache.shape[2:]), "slots and k_cache")
         expect_shape("v", v, (tokens, *v_cache.shape[2:]), "slots and v_cache")
         return k_cache, v_cache
+
+    def roles(self, *types: TensorType) -> Mapping[int, Role]:
+        return {**super().roles(*types), **dict.fromkeys(range(4) if types[0].dtype is I8 else (), Codes(-128, 127))}
 
     def mistakes(self, *types: TensorType) -> Iterator[Mistake]:
         yield from super().mistakes(*types)

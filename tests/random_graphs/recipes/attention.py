@@ -3,7 +3,7 @@
 from random_graphs.operands import FLOATS, any_size, fixed_size, index_dtype, is_fixed, like, special, subject
 from random_graphs.recipes.layers import divisor
 
-from graphc.compiler.dtypes import BOOL, F32
+from graphc.compiler.dtypes import BOOL, F32, I8
 from graphc.compiler.ir import TensorType
 
 SCALES = (1, 0.3, -0.5)
@@ -131,12 +131,25 @@ def latent_attention(d, op):
     d.node(op, q, cache, *context(d, q, cache, d.dice.chance(50)), value_size=size, **d.dice.maybe(30, scale=SCALES))
 
 
+def int8_attention(d, op):
+    """Half of the time, new keys and values are quantised and written first."""
+    q = heads(d)
+    row = divisor(d, q.shape[1]), q.shape[2]
+    pair = caches(d, I8, row[0], row[1:] * 2)
+    scales, zeros = (special(d, dtype, 2, *row) for dtype in (F32, I8))
+    if d.dice.chance(50):
+        new = [d.node("quantize", like(d, q.dtype, q.shape[0], *row), special(d, F32, *row)) for _ in range(2)]
+        pair = d.node("cache_write", *new, *pair, special(d, index_dtype(d), q.shape[0]), into=pair * pair[0].is_state)
+    tables, lengths, *seq_len = context(d, q, pair[0], d.dice.chance(40))
+    d.node(op, q, *pair, tables, lengths, scales, zeros, *seq_len, **d.dice.maybe(30, scale=SCALES), **limits(d))
+
+
 def decoding_step(d):
     k, pair = cache_write(d)
     q = like(d, k.dtype, k.shape[0], k.shape[1] * d.dice.between(1, 2), k.shape[2])
     paged_attention(d, d.dice.pick(("paged_attention", "extend_attention")), q, pair)
 
 
-RECIPES = {recipe.__name__: recipe for recipe in (attention, sdpa, rope, cache_write, paged_attention)}
+RECIPES = {recipe.__name__: recipe for recipe in (attention, sdpa, rope, cache_write, paged_attention, int8_attention)}
 RECIPES |= {"extend_attention": paged_attention, "latent_write": latent_write, "latent_attention": latent_attention}
 IDIOMS = [decoding_step]
