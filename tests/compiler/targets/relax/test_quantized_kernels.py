@@ -63,6 +63,23 @@ def test_weight_only_layer_serves_any_row_count(bits, groups, columns, depth):
         assert_accurate(run(x), x.double() @ matrix.T + bias)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("lanes", [4, 16])
+def test_layers_with_the_tiles_of_other_cpus(lanes):
+    """LLVM splits or joins the vectors to fit the host."""
+    machine = replace(kernels.Machine.cpu(), lanes=lanes, registers=32, threads=3, integer_dot=IntegerDot())
+    (weights, matrix), levels = weight_only(4, 23, 67, 23 * 96), integers(67, 4501)
+    problems = [
+        (partial(kernels.weight_only_linear, bits=4), random, weights, matrix),
+        (partial(kernels.static_linear, dtype="float32"), integers, [levels, torch.ones(67)], levels.double()),
+    ]
+    for layer, sample, operands, expected in problems:
+        run = runner(build(machine, layer, [sample(1, expected.shape[1])], operands), operands)
+        for rows in ROWS:
+            x = sample(rows, expected.shape[1])
+            assert_accurate(run(x), x.double() @ expected.T)
+
+
 @dataclass(frozen=True)
 class UnsignedBytes(IntegerDot):
     """What x86's vpdpbusd computes, for a host that lacks it."""

@@ -16,12 +16,14 @@ from ..codegen.arrays import ITEM_BYTES
 from ..codegen.integer_dots import IntegerDot
 from ..codegen.maths import multiply_add
 from ..codegen.program import Program
-from ..formulas.dtypes import compute_type, convert, even_and_odd_lanes, number_like, spread
+from ..formulas.dtypes import compute_type, convert, even_and_odd_lanes, number_like, reinterpret, spread
 from ..formulas.formula import Scope
 from ..formulas.shapes import Expr, as_index
 
 Unpack = Callable[[Expr], list[Expr]]
 """The vectors that hold one step of a row of weights, from the offset of its first byte."""
+TWO_TO_THE_23 = 0x4B000000
+"""The bits of the float32 whose last place counts ones."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,10 @@ class Arithmetic(ABC):
     @abstractmethod
     def add_products(self, total: Expr, weights: Expr, inputs: Expr) -> Expr: ...
 
+    def scaled(self, program: Program, output: Expr, first: Expr) -> Callable[[Expr], Expr]:
+        """Applies that group's scale to unpacked weights or to their sums, unless that is left to `finish`."""
+        return lambda vector: vector
+
     def first_sum(self, program: Program, row: Expr, length: int) -> Expr:
         """What `add_products` must start from, to give the sum over the first `length` columns."""
         return tirx.const(0, self.sum_type)
@@ -118,8 +124,8 @@ class WeightOnly(Arithmetic):
     def term(self, scope: Scope, row: Expr, output: Expr, at: Expr) -> Expr:
         level = scope.let(scope.read(self.weight, [output, at // (8 // self.bits)]).astype("int32"))
         if self.bits == 4:
-            level = tirx.Select(as_index(at) % 2 > 0, *_nibbles(level)[::-1])
-        group = [output, at // (self.depth // self.groups)]
+            level = (level << (28 - 4 * (as_index(at) % 2)).astype("int32")) >> number_like(28, level)
+        group = self._group(output, at)
         level = (level - scope.read(self.zero, group).astype("int32")).astype(self.sum_type)
         return scope.read(self.x, [row, at]) * (level * scope.read(self.scale, group).astype(self.sum_type))
 
@@ -136,28 +142,37 @@ class WeightOnly(Arithmetic):
 
     def inputs(self, program: Program, row: Expr, at: Expr) -> list[Expr]:
         values = program.let(program.arrays[self.x].load(row * self.depth + at, self.step))
-        return even_and_odd_lanes(values) if self.bits == 4 else [values]
+        if self.bits == 8:
+            return [values]
+        even, odd = even_and_odd_lanes(values)
+        return [even, odd * number_like(1 / 16, odd)]
 
     def unpacker(self, program: Program, output: Expr, first: Expr) -> Unpack:
-        group = [output, first // (self.depth // self.groups)]
-        scale = program.read(self.scale, group)
-        shift = program.read(self.zero, group).astype("float32") * -scale
-        scale, shift = (program.let(spread(each, self.lanes)) for each in (scale, shift))
+        """A nibble is masked where it lies, in the last bits of a float. So the high one comes out 16 times too big."""
+        weights = program.arrays[self.weight]
+        zero = program.let(spread(program.read(self.zero, self._group(output, first)).astype("float32"), self.lanes))
+        if self.bits == 8:
+            return lambda offset: [convert(weights.load(offset, self.lanes), "float32") - zero]
+        # With its sign bit flipped, a nibble is unsigned, and 8 too high.
+        low, high = (program.let(zero * number_like(n, zero) + number_like(2**23 + 8 * n, zero)) for n in (1, 16))
 
         def unpack(offset: Expr) -> list[Expr]:
-            levels = program.let(convert(program.arrays[self.weight].load(offset, self.lanes), "int32"))
-            parts = _nibbles(levels) if self.bits == 4 else [levels]
-            return [multiply_add(convert(part, "float32"), scale, shift) for part in parts]
+            byte = convert(reinterpret(weights.load(offset, self.lanes), "uint8"), "int32")
+            bits = program.let(byte ^ number_like(TWO_TO_THE_23 | 0x88, byte))
+            pairs = ((~0xF0, low), (~0x0F, high))
+            return [reinterpret(bits & number_like(mask, bits), "float32") - middle for mask, middle in pairs]
 
         return unpack
 
+    def scaled(self, program: Program, output: Expr, first: Expr) -> Callable[[Expr], Expr]:
+        scale = program.let(spread(program.read(self.scale, self._group(output, first)), self.lanes))
+        return lambda vector: vector * scale
+
+    def _group(self, output: Expr, at: Expr) -> list[Expr]:
+        return [output, at // (self.depth // self.groups)]
+
     def add_products(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
         return multiply_add(weights, inputs, total)
-
-
-def _nibbles(byte: Expr) -> list[Expr]:
-    """The low and the high half, with their signs, of a byte that was widened to int32."""
-    return [(byte << number_like(28, byte)) >> number_like(28, byte), byte >> number_like(4, byte)]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from ..building.module import Tensor
 from ..codegen.arrays import ITEM_BYTES, Array
 from ..codegen.program import Program
 from ..formulas.dtypes import spread
-from ..formulas.shapes import Expr, ceil_div, is_known, round_up, smaller
+from ..formulas.shapes import Expr, as_index, ceil_div, is_known, round_up, smaller
 from ..products.experts import BLOCK_ROWS, TASK_COLUMNS, TILE_COLUMNS, each_group
 from ..products.tile import row_stride
 from .arithmetic import Arithmetic
@@ -28,6 +28,7 @@ BLOCK_BYTES = 1 << 18
 """The size of the rows of x that are copied together, which stay in the second-level cache."""
 
 Sums = list[list[Array]]
+Reader = Callable[[Expr], list[Expr]]
 
 
 def fits_tiles(layer: Arithmetic, columns: Expr) -> bool:
@@ -50,6 +51,8 @@ class Kernel:
         self.program, self.layer, self.columns = program, layer, columns
         self.results, self.fan_out, self.choices = results, fan_out, choices
         item = ITEM_BYTES[layer.factor_type]
+        self.in_byte = layer.depth // layer.weight.shape[1]
+        self.step_bytes = layer.step // self.in_byte
         self.depth = layer.depth // layer.step * layer.step
         """The columns of x that fill whole steps."""
         self.group = self.depth // layer.groups
@@ -107,44 +110,36 @@ class Kernel:
     def _source(self, row: Expr) -> Expr:
         return self.program.let(self._result(row) // self.fan_out)
 
-    def _output(self, tile: Expr, column: Expr) -> Expr:
-        """Columns past the last repeat it."""
-        own = smaller(self.first_column + tile * TILE_COLUMNS + column, self.columns - 1)
-        return self.program.let(self.first_output + own)
-
-    def _store(self, array: Array, start: Expr, vectors: Sequence[Expr]) -> None:
-        for number, vector in enumerate(vectors):
-            array.store(start + number * self.layer.lanes, vector)
+    def _outputs(self, tile: Expr) -> list[Expr]:
+        """A tile's rows of weights. Those past the last repeat it."""
+        columns = (self.first_column + tile * TILE_COLUMNS + column for column in range(TILE_COLUMNS))
+        return [self.program.let(self.first_output + smaller(column, self.columns - 1)) for column in columns]
 
     def _copy_row(self, row: Expr, first: Expr, length: Expr) -> None:
-        source, step = self._source(row), self.layer.step
-        with self.program.loop(length // step, "step") as number:
-            vectors = self.layer.inputs(self.program, source, first + number * step)
-            self._store(self.rows, row * self.stride + number * step, vectors)
+        source, layer = self._source(row), self.layer
+        with self.program.loop(length // layer.step, "step") as step:
+            for number, vector in enumerate(layer.inputs(self.program, source, first + step * layer.step)):
+                self.rows.store(row * self.stride + step * layer.step + number * layer.lanes, vector)
 
-    def _unpack(
-        self, outputs: Sequence[Expr], first: Expr, length: Expr, visit: Callable[[int, Expr, list[Expr]], None]
-    ) -> None:
-        """Call `visit(column, position after first, vectors)` for each step, while the next tile's rows are fetched."""
-        program, layer = self.program, self.layer
-        weights, row_bytes = program.arrays[layer.weight], layer.weight.shape[1]
-        in_byte = layer.depth // row_bytes
-        with program.loop(length // self.run, "run") as run:
-            at = program.let(first + run * self.run)
-            unpackers = [layer.unpacker(program, output, at) for output in outputs]
-            starts = [program.let(output * row_bytes + at // in_byte) for output in outputs]
-            with program.loop(self.run // layer.step, "step") as step:
-                for column, (unpack, start) in enumerate(zip(unpackers, starts, strict=True)):
-                    offset = program.let(start + step * (layer.step // in_byte))
-                    weights.prefetch(offset + TILE_COLUMNS * row_bytes, 2)
-                    visit(column, run * self.run + step * layer.step, unpack(offset))
+    def _readers(self, outputs: Sequence[Expr], first: Expr) -> list[Reader]:
+        """For each row of weights, the vectors of a step, by its number in the run that starts at `first`."""
+
+        def reader(output: Expr) -> Reader:
+            unpack = self.layer.unpacker(self.program, output, first)
+            start = self.program.let(output * self.layer.weight.shape[1] + first // self.in_byte)
+            return lambda step: unpack(start + step * self.step_bytes)
+
+        return [reader(output) for output in outputs]
+
+    def _zeros(self) -> list[Array]:
+        zero = spread(tirx.const(0, self.layer.sum_type), self.program.lanes)
+        return [self.program.variable(zero) for _ in range(TILE_COLUMNS)]
 
     @contextmanager
     def _tile(self, height: int, top: Expr, tile: Expr) -> Iterator[Sums]:
         """Registers that start at zero, and are added to the task's sums in the end."""
         program = self.program
-        zero = spread(tirx.const(0, self.layer.sum_type), program.lanes)
-        sums = [[program.variable(zero) for _ in range(TILE_COLUMNS)] for _ in range(height)]
+        sums = [self._zeros() for _ in range(height)]
         yield sums
         for number, row in enumerate(sums):
             square = program.transposed([program.fold_lanes(total.value, add, TILE_COLUMNS) for total in row])
@@ -152,33 +147,50 @@ class Kernel:
             self.sums.store(place, self.sums.load(place, TILE_COLUMNS) + reduce(add, square))
 
     def _one_row(self) -> None:
+        """The next tile's rows of weights lie together, and are fetched as one stream."""
         program, layer = self.program, self.layer
         self._copy_row(0, 0, self.depth)
-        with program.loop(self.tiles, "tile") as tile, self._tile(1, 0, tile) as (sums,):
+        with program.loop(self.tiles, "tile") as tile, self._tile(1, 0, tile) as (totals,):
+            outputs = self._outputs(tile)
+            ahead = program.variable(as_index((outputs[0] + TILE_COLUMNS) * layer.weight.shape[1]))
+            with program.loop(self.depth // self.run, "run") as run:
+                first = program.let(run * self.run)
+                readers, sums = self._readers(outputs, first), self._zeros()
+                with program.loop(self.run // layer.step, "step") as step:
+                    for line in range(0, TILE_COLUMNS * self.step_bytes, 64):
+                        program.arrays[layer.weight].prefetch(ahead.value + line, 2)
+                    ahead.value = ahead.value + TILE_COLUMNS * self.step_bytes
+                    for read, part in zip(readers, sums, strict=True):
+                        for number, vector in enumerate(read(step)):
+                            inputs = self.rows.load(first + step * layer.step + number * layer.lanes, layer.lanes)
+                            part.value = layer.add_products(part.value, vector, inputs)
+                for output, total, part in zip(outputs, totals, sums, strict=True):
+                    total.value = total.value + layer.scaled(program, output, first)(part.value)
 
-            def multiply(column: int, at: Expr, vectors: list[Expr]) -> None:
-                for number, vector in enumerate(vectors):
-                    inputs = self.rows.load(at + number * layer.lanes, layer.lanes)
-                    sums[column].value = layer.add_products(sums[column].value, vector, inputs)
-
-            self._unpack([self._output(tile, column) for column in range(TILE_COLUMNS)], 0, self.depth, multiply)
+    def _unpack(self, unpacked: Array, tile: Expr, start: Expr, length: Expr) -> None:
+        """The vectors are laid out in the order in which a tile reads them, while the next tile's are fetched."""
+        program, layer, outputs = self.program, self.layer, self._outputs(tile)
+        with program.loop(length // self.run, "run") as run:
+            first = program.let(start + run * self.run)
+            readers, scalers = self._readers(outputs, first), [layer.scaled(program, each, first) for each in outputs]
+            with program.loop(self.run // layer.step, "step") as step:
+                place = program.let((run * self.run + step * layer.step) * TILE_COLUMNS)
+                for column, (output, read, scaled) in enumerate(zip(outputs, readers, scalers, strict=True)):
+                    ahead = (output + TILE_COLUMNS) * layer.weight.shape[1] + first // self.in_byte
+                    program.arrays[layer.weight].prefetch(ahead + step * self.step_bytes, 2)
+                    for number, vector in enumerate(read(step)):
+                        unpacked.store(place + (number * TILE_COLUMNS + column) * layer.lanes, scaled(vector))
 
     def _several_rows(self) -> None:
         program, tall, short = self.program, self.height, ceil_div(self.height, 2)
         unpacked = program.scratch("unpacked", self.piece * TILE_COLUMNS, self.layer.factor_type)
-
-        def keep(column: int, at: Expr, vectors: list[Expr]) -> None:
-            """The vectors are laid out in the order in which a tile reads them."""
-            for number, vector in enumerate(vectors):
-                unpacked.store(at * TILE_COLUMNS + (number * TILE_COLUMNS + column) * self.layer.lanes, vector)
-
         with program.loop(ceil_div(self.depth, self.piece), "piece") as piece:
             first = program.let(piece * self.piece)
             length = program.let(smaller(self.piece, self.depth - first))
             with program.loop(self.count, "row") as row:
                 self._copy_row(row, first, length)
             with program.loop(self.tiles, "tile") as tile:
-                self._unpack([self._output(tile, column) for column in range(TILE_COLUMNS)], first, length, keep)
+                self._unpack(unpacked, tile, first, length)
                 with program.loop(ceil_div(self.count, tall), "rows") as number:
                     top = program.let(number * tall)
                     multiply = partial(self._multiply, unpacked, length, top, tile)
