@@ -34,7 +34,7 @@ def _is_on_the_hub(source: object) -> bool:
 class Pretrained:
     """It is imported once, here. Without `with_weights`, only the configuration is fetched from the Hub."""
 
-    def __init__(self, source: str | os.PathLike[str], *, with_weights: bool) -> None:
+    def __init__(self, source: str | os.PathLike[str], *, with_weights: bool, traced: bool = False) -> None:
         import_torch()
         from ._import import translated
 
@@ -45,7 +45,7 @@ class Pretrained:
             if bare:  # apart from the Hub's cache, which may hold some shards of the model
                 shutil.copyfile(hub.download_config(str(source)[3:]), Path(scratch, CONFIG))
                 bare = b"quantization_config" not in Path(scratch, CONFIG).read_bytes()  # its tensors decide the spec
-            imported = translated(scratch if bare else source, None, {}, None, (), ())
+            imported = translated(scratch if bare else source, None, {}, None, (), (), traced=traced)
         each = {"prefill": imported, **imported.companions}
         self.specs = {step: each[step].spec for step in STEPS if step in each}
         self.name: str = imported.spec["name"].removesuffix("_prefill")
@@ -70,9 +70,12 @@ class Pretrained:
             self._folder = hub.download_settings(str(self.source)[3:], with_tokenizer=with_tokenizer)
         return self._folder
 
+    def config(self) -> dict[str, Any]:
+        return self._settings(CONFIG)
+
     def positions(self) -> tuple[str, int] | None:
         """The key of the configuration that says how long a sequence may be, and its value."""
-        config = self._settings(CONFIG)
+        config = self.config()
         return next(((key, config[key]) for key in _POSITIONS if type(config.get(key)) is int), None)
 
     def end_tokens(self) -> set[int]:

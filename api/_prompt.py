@@ -18,15 +18,17 @@ _INCOMPLETE = "\ufffd"
 
 
 class Prompt:
-    def __init__(self, graph: Graph, prompt: str | Sequence[int], *, raw: bool) -> None:
-        """`graph` stands for a checkpoint. Token ids need no tokenizer."""
+    def __init__(
+        self, graph: Graph, prompt: str | Sequence[int], *, raw: bool, tokenizer_of: Pretrained | None = None
+    ) -> None:
+        """`graph` stands for a checkpoint, whose tokenizer is the default. Token ids need no tokenizer."""
         origin = origin_of(graph)
         if origin is None:
             raise GraphcError(f"a prompt goes with a checkpoint folder or hf:OWNER/MODEL, and {graph.name} is a spec")
         if origin.step is not None:
             raise GraphcError("a prompt runs through all the specs of a checkpoint, so leave out --step")
         self.pretrained, self._graph, self._params = origin.pretrained, graph, origin.params
-        self._tokenizer = _tokenizer(self.pretrained) if isinstance(prompt, str) else None
+        self._tokenizer = _tokenizer(tokenizer_of or self.pretrained) if isinstance(prompt, str) else None
         self.is_chat = bool(self._tokenizer is not None and self._tokenizer.chat_template) and not raw
         self.tokens = self._encoded(prompt) if isinstance(prompt, str) else _whole_numbers(prompt)
         if not self.tokens:
@@ -109,10 +111,15 @@ def _whole_numbers(prompt: Any) -> list[int]:
         raise GraphcError("a prompt is text, or a list of token ids") from None
 
 
+def has_tokenizer(pretrained: Pretrained) -> bool:
+    folder = pretrained.folder(with_tokenizer=True)
+    return any(path for pattern in VOCABULARIES for path in folder.glob(pattern))
+
+
 def _tokenizer(pretrained: Pretrained) -> Any:
     """The library would make an empty tokenizer for a folder that has none."""
     folder, way_out = pretrained.folder(with_tokenizer=True), "--prompt-ids gives the prompt as token ids"
-    if not any(path for pattern in VOCABULARIES for path in folder.glob(pattern)):
+    if not has_tokenizer(pretrained):
         raise GraphcError(f"{pretrained.source} has no tokenizer, such as a tokenizer.json; {way_out}")
     try:
         import transformers

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ._baseline import Baseline
 from ._load import as_graph, is_whole_model, origin_of, specs_of, weights_for
 from ._prompt import Prompt
 from .compiler.errors import GraphcError
@@ -47,6 +49,7 @@ def verify(
     prompt: str | Sequence[int] | None = None,
     generate: int | None = None,
     raw: bool = False,
+    baseline: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Compare each target, or the tensors in `against`, with the golden: end to end, and node by node.
 
@@ -61,6 +64,9 @@ def verify(
 
     A checkpoint is verified on a `prompt`, if there is one: whole, in two chunks, and over `generate` steps of decode,
     which are 3 by default. `prompt` and `raw` are as in `graphc.generate`.
+
+    `baseline` is the float checkpoint that a quantised one was made from. The report then also says what quantising
+    cost, on the prompt or on a built-in passage. That is no part of the verdict.
     """
     graph = as_graph(graph, tensor_parallel, precision, with_weights=weights is None)
     kinds = [data] if isinstance(data, str) else data
@@ -81,7 +87,8 @@ def verify(
         nodes=[nodes] if isinstance(nodes, str) else nodes,
     )
     names = [targets] if isinstance(targets, str) else targets
-    return verified(graph, names, against, settings, [*(rename or {}).items()], prompt, generate, raw=raw)
+    renames = [*(rename or {}).items()]
+    return verified(graph, names, against, settings, renames, prompt, generate, raw=raw, baseline=baseline)
 
 
 def verified(
@@ -94,8 +101,13 @@ def verified(
     steps: int | None,
     *,
     raw: bool,
+    baseline: str | os.PathLike[str] | None = None,
 ) -> Report:
     """A graph that stands for a whole checkpoint is verified in all its specs, unless an option is about one."""
+    if baseline is not None:
+        compared = Baseline(graph, baseline, settings.weights, prompt, raw=raw)
+        report = verified(graph, targets, against, settings, rename, prompt, steps, raw=raw)
+        return compared.add_cost(report, settings.progress)
     given = {"--against": against is not None, "--inputs": settings.inputs is not None, "--rename": rename}
     given |= {"--allow-tf32": settings.allow_tf32, "--nodes": settings.nodes, "--grad": settings.grad}
     of_one_spec = [option for option in given if given[option]]

@@ -12,11 +12,13 @@ from rich.text import Text
 
 from ..compiler.errors import Span, listing
 from ..compiler.ir import Node
+from ..verifier.report.cost import Cost
 from ..verifier.report.verification import Advice, Finding, Report, Result, short_place
 
 _COLOURS = {"passed": "green", "failed": "bold red", "inconclusive": "yellow", "crashed": "bold red"}
 _FINDINGS_SHOWN = 3
 _ADVICE_SHOWN = 10
+_COSTS_SHOWN = 8
 
 
 def show(report: Report, *, all_advice: bool = False) -> None:
@@ -58,6 +60,23 @@ def show(report: Report, *, all_advice: bool = False) -> None:
     lines += [line for result in report.results for line in _details(result)]
     lines += _precision(report, all_advice=all_advice)
     console.print("\n".join(lines), soft_wrap=True)
+    if report.cost:
+        _show_cost(console, report.cost)
+
+
+def _show_cost(console: Console, cost: Cost) -> None:
+    console.print(f"\nWhat did quantising cost?\n{cost}\n", soft_wrap=True)
+    for headings, rows in cost.listings():
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for heading in headings:
+            table.add_column(heading, overflow="fold")
+        for row in rows[:_COSTS_SHOWN]:
+            table.add_row(*row)
+        console.print(table)
+        if rest := rows[_COSTS_SHOWN:]:
+            console.print(f"and {len(rest)} more, which --json and --html list")
+        console.line()
+    console.print("\n".join(cost.remarks()), soft_wrap=True)
 
 
 def _first_bad(result: Result) -> str:

@@ -87,6 +87,10 @@ def verify(
     generate: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="The steps of decode after the prompt. 3 by default.")
     ] = None,
+    baseline: Annotated[
+        str | None,
+        typer.Option(metavar="FLOAT", help="The float checkpoint of a quantised one. Shows what quantising cost."),
+    ] = None,
 ) -> None:
     """Compare targets with the golden, end to end and node by node. By default, every installed target."""
     given = prompt_in(prompt, prompt_ids, raw)
@@ -107,7 +111,7 @@ def verify(
             rtol=rtol, atol=atol, data=words_in(data), seeds=trials, grad=grad, allow_tf32=allow_tf32,
             error_maps=html is not None, nodes=nodes or (), progress=progress,
         )  # fmt: skip
-        report = verified(graph, targets, against, settings, renames, given, generate, raw=raw)
+        report = verified(graph, targets, against, settings, renames, given, generate, raw=raw, baseline=baseline)
     show(report, all_advice=advice)
     if json_file is not None:
         write_json(json_file, report.to_dict())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,6 +12,7 @@ from ... import specs
 from ...compiler.errors import Span
 from ...compiler.ir import Graph, Node, Value
 from ...compiler.version import VERSION
+from .cost import Cost
 from .headline import MOST_DRIFT, NOTABLE_LEFT_OUT, Error, Headline
 
 if TYPE_CHECKING:
@@ -364,6 +365,8 @@ class Report(Heading):
     """None if the whole model was checked."""
     drawn: Graph | None = None
     """What the page shows, if the results are about several specs."""
+    cost: Cost | None = None
+    """What quantising cost, if a baseline was given. It is no part of the verdict."""
 
     @property
     def subject(self) -> str:
@@ -388,11 +391,12 @@ class Report(Heading):
             "remedy": self.remedy and _entries(self.remedy),
             "left_out": [{"target": target, "reason": reason} for target, reason in self.left_out.items()],
             "results": [result.to_dict() for result in self.results],
+            "cost": self.cost and {"summary": str(self.cost), **_entries(self.cost)},
         }
 
     def __str__(self) -> str:
         lines = [self.title, *(f"{result.label}: {result.summary}" for result in self.results)]
-        return "\n".join([*lines, str(self.remedy)] if self.remedy else lines)
+        return "\n".join([*lines, *(str(each) for each in (self.remedy, self.cost) if each)])
 
     def __repr__(self) -> str:
         verdicts = (
@@ -405,7 +409,7 @@ class Report(Heading):
         return f"<graphc.Report {self.subject}: {', '.join(verdicts)}>"
 
 
-def _entries(record: Finding | Advice | Remedy | Extent) -> dict[str, Any]:
+def _entries(record: Any) -> dict[str, Any]:
     return {entry.name: plain(getattr(record, entry.name)) for entry in fields(record)}
 
 
@@ -413,4 +417,6 @@ def plain(value: Any) -> Any:
     """JSON has no NaN and no infinity, so they go as text."""
     if isinstance(value, Span) or (isinstance(value, float) and not math.isfinite(value)):
         return str(value)
-    return list(value) if isinstance(value, tuple) else value
+    if isinstance(value, tuple):
+        return [_entries(item) if is_dataclass(item) else item for item in value]
+    return value

@@ -88,6 +88,7 @@ if TYPE_CHECKING:
         close_call: ClassVar[Method[Torch, _Results, Sequence[Tensor], Tensor, PerOutput[Tensor]]]
         breaking_ties: ClassVar[Method[Torch, Tensor, Tensor, PerOutput[Tensor]]]
         accepts: ClassVar[Method[Torch, Candidate, Tensor, Accepted | None]]
+        unclipped: ClassVar[Method[Torch, Tensor, Tensor | None]]
         drift: ClassVar[Method[Torch, DType, Tensor, Tensor]]
         extremes: ClassVar[Method[Torch, Sequence[Tensor], Tensor, tuple[Tensor, Tensor]]]
         leeway: ClassVar[Method[Torch, Noise, Sequence[Tensor], Tensor, Leeway]]
@@ -250,6 +251,10 @@ class Op(_Signatures):
     def extremes(self, torch: Torch, margins: Sequence[Tensor], /, *tensors: Any, **_: Any) -> tuple[Tensor, Tensor]:
         """For an op that `rounds`: the least and the most of each number, if the operands are off by their margins."""
         raise NotImplementedError
+
+    def unclipped(self, torch: Torch, /, *tensors: Any, **_: Any) -> Tensor | None:
+        """For an op that `rounds`: its first output before rounding and clipping. None if no value is out of range."""
+        return None
 
     def breaking_ties(self, torch: Torch, chance: Tensor, /, *tensors: Any, **_: Any) -> PerOutput[Tensor]:
         """For an op with `open_ties`: `compute`, with ties broken by a random number for each element of operand 0."""

@@ -138,6 +138,9 @@ class Quantize(_Quantizer):
         x, scale, *offset = tensors
         return x / scale + offset[0] if offset else x / scale
 
+    def unclipped(self, torch: Torch, *tensors: Tensor) -> Tensor:
+        return self._steps(*tensors)
+
     def _reach(self, margins: Sequence[Tensor], *tensors: Tensor) -> Tensor:
         x, scale = (each.abs() for each in tensors[:2])
         reach = (margins[0] + (margins[1] * x / scale if margins[1].any() else 0)) / scale

@@ -66,6 +66,8 @@ def _report(report: Report) -> dict[str, Any]:
         "remedy": report.remedy and {"message": report.remedy.message, "option": report.remedy.option},
         "advice": [{"nodes": advice.nodes, "message": advice.message} for advice in report.advice],
         "results": [_result(result) for result in report.results],
+        "cost": report.cost
+        and {"lead": str(report.cost), "listings": list(report.cost.listings()), "remarks": report.cost.remarks()},
     }
 
 

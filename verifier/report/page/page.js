@@ -126,6 +126,17 @@ function drawTargets() {
       html("p", {}, link(names[0]), names.length > 1 && ` and ${names.length - 1} more of its line`, `: ${message}`))));
 }
 
+// Each table shows its worst rows, and folds the rest.
+function drawCost({ lead, listings, remarks: lines }) {
+  const shown = 8, linked = (rows) => rows.map(([first, ...rest]) => [depthOf.has(first) ? link(first) : first, ...rest]);
+  show("cost", html("h2", {}, "What did quantising cost?"), html("p", {}, lead),
+    listings.map(([headings, rows]) => [
+      table(headings, linked(rows.slice(0, shown))),
+      rows.length > shown && html("details", {}, html("summary", {}, `and ${rows.length - shown} more`), table(headings, linked(rows.slice(shown)))),
+    ]),
+    lines.map((line) => html("p", { class: "faint" }, line)));
+}
+
 // Each node's finding that is nearest to its limit, on a logarithmic scale. An exact result has no point.
 function drawDepth() {
   const [width, height, left, bottom] = [1200, 170, 44, 18];
@@ -255,5 +266,6 @@ function draw() {
 }
 
 drawVerdict();
+if (report?.cost) drawCost(report.cost);
 if (view.result?.first_bad) pick(depthOf.get(view.result.first_bad));
 else draw();
