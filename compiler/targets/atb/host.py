@@ -32,11 +32,11 @@ _NO_GAIN = (ops.Identity, ops.Reshape, ops.Flatten, ops.Cast)
 def make_tables_on_host(graph: Graph) -> Graph:
     """Each table that ATB refuses goes to the host, with the tables that it is made from and those made from it.
 
-    So do the angles of a rope, and work on weights alone.
+    So do the angles of a rope, the scales and zero points of an int8 cache, and work on weights alone.
     """
     tables = _tables(graph)
     writers = {value.name: node for node in graph.nodes for value in node.outputs}
-    moved = _rope_angles(graph, tables)
+    moved = _rope_angles(graph, tables) | _cache_scales(graph, tables)
     for node in tables:
         if not moved.isdisjoint(_names(node.inputs)) or _is_refused(node, graph, writers):
             moved.update(_names(node.outputs))
@@ -60,6 +60,12 @@ def _rope_angles(graph: Graph, tables: list[Node]) -> set[str]:
     read = _names(value for node in graph.nodes if isinstance(node.op, ops.Rope) for value in node.inputs[2:])
     products = (n for n in leading_to(tables, read) if isinstance(n.op, ops.Mul) and n.outputs[0].dtype is F32)
     return {node.outputs[0].name for node in products if not any(value.is_literal for value in node.inputs)}
+
+
+def _cache_scales(graph: Graph, tables: list[Node]) -> set[str]:
+    """The kernel wants the zero points as int32, which only the host can make. A checkpoint may have one to repeat."""
+    read = _names(x for node in graph.nodes if isinstance(node.op, ops.Int8Attention) for x in node.inputs[5:7])
+    return read & _names(value for node in tables for value in node.outputs)
 
 
 def _from_weights_alone(graph: Graph, tables: list[Node]) -> set[str]:

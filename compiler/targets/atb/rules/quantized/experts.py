@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..... import ops
-from .....dtypes import BF16, F32
+from .....dtypes import BF16, F16, F32
 from .....ir import Value
 from ...lowering import HALF, Lowering, Rule, only
 from ...sorted_rows import (
@@ -18,6 +18,7 @@ from ...sorted_rows import (
 from ..experts import flat, grouped_matmul
 from ..float32 import joined, parts
 from ..int8 import from_int8, to_int8
+from ..movement import take
 from .linears import GROUP_MULTIPLE, as_offset, need_half_result, widened_weight
 
 
@@ -79,9 +80,11 @@ def lower_expert_dynamic_linear(b: Lowering, op: ops.ExpertDynamicLinear, *opera
     if is_grouped(op, operands):
         return on_its_own_sorting(b, op, operands)
     q, token_scale, weight, scale, ids, *bias = operands
-    rows = b(ops.Mul(), from_int8(b, q, F32), b.reshape(token_scale, *token_scale.shape, 1))
-    matrices = b(ops.Mul(), from_int8(b, weight, F32), b.reshape(scale, *scale.shape, 1))
-    return b(ops.ExpertLinear(), b.cast(rows, op.dtype), b.cast(matrices, op.dtype), ids, *bias)
+    step = b.full((1,), 1 / 128, F16, "step")  # it is exact, and keeps a float16 sum from overflowing
+    sums = b(ops.ExpertLinear(), *(from_int8(b, each, op.dtype, step) for each in (q, weight)), ids)
+    y = b(ops.Mul(), b(ops.Mul(), b.widen(sums), 128**2), take(b, scale, ids, 0))
+    y = b(ops.Mul(), y, b.reshape(token_scale, *(*token_scale.shape, 1, 1)[:3]))
+    return b.cast(b(ops.Add(), y, b.widen(take(b, bias[0], ids, 0))) if bias else y, op.dtype)
 
 
 RULES: dict[type[ops.Op], Rule] = {
