@@ -143,7 +143,7 @@ def gptq(float_folder, out_folder, *, bits=4, group_size=32, desc_act=False, for
         values, scale, zero = _round_weight(linear, bits, index, symmetric=False, dtype=torch.float16)
         del tensors[f"{name}.weight"]
         tensors[f"{name}.qweight"] = words(values + half, bits).T
-        tensors[f"{name}.qzeros"] = words((zero.T + half - (format == "gptq")) % (2 * half), bits)
+        tensors[f"{name}.qzeros"] = words((zero.T + half - int(format == "gptq")) % (2 * half), bits)
         tensors |= {f"{name}.scales": scale.T, f"{name}.g_idx": index.int()}
     settings = {"bits": bits, "group_size": group_size, "desc_act": desc_act, "checkpoint_format": format}
     return Written(_save(float_folder, out_folder, tensors, {"quant_method": "gptq", "sym": False, **settings}), model)

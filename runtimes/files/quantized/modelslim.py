@@ -43,6 +43,7 @@ def read(conversion: Conversion, settings: Settings) -> None:
             raise UnsupportedError(
                 f"'{key}' in {stored.folder} scales or rotates an input as the model runs, which graphc does not read"
             )
+    stored.need(key for key, kind in types.items() if kind != "FLOAT" or key.endswith(".bias"))
     _read_norms(conversion, types)
     is_packed = settings.choice("version", ("0.0.0", "1.0.0"), "0.0.0") != "0.0.0"
     for key, kind in types.items():
@@ -126,7 +127,7 @@ def _four_bits(input: Input, conversion: Conversion, prefix: str, settings: Sett
     else:
         values, n = partial(_from_row_pairs, stored.take(key, ("int8",), shape)), 2 * n
     group_size, scales, zeros = _scales(stored, prefix, "", n, k, settings)
-    if f"{key}_scale_second" in stored or f"{key}_offset_second" in stored or settings.get(f"{key}_scale_second"):
+    if f"{key}_scale_second" in stored or f"{key}_offset_second" in stored:
         first = stored.without_zeros(
             f"{key}_offset", stored.scale(f"{key}_scale", (n, 1), (n,)), "the first stage is symmetric"
         )
@@ -198,14 +199,11 @@ def _read_norms(conversion: Conversion, types: Mapping[str, str]) -> None:
         if found := re.fullmatch(r"(.*?\.\d+)\..*\.(\w+)\.weight", key):
             for name in (name for name, linears in _AFTER_NORMS.items() if found[2] in linears):
                 readers[f"{found[1]}.{name}"].add(kind)
-    wrapped = [
-        key.rsplit(".", 2)[0] for key in (*stored.tensors, *types) if key.endswith((".module.weight", ".module.bias"))
-    ]
+    wrapped = [key.rsplit(".", 2)[0] for key in stored.tensors if key.endswith((".module.weight", ".module.bias"))]
     for norm in dict.fromkeys(wrapped):
         shape = stored.shape(f"{norm}.module.weight")
         weight = stored.take(f"{norm}.module.weight", FLOATS, shape)
-        has_bias = f"{norm}.module.bias" in stored or f"{norm}.module.bias" in types
-        bias = stored.take(f"{norm}.module.bias", FLOATS, shape) if has_bias else None
+        bias = stored.take(f"{norm}.module.bias", FLOATS, shape) if f"{norm}.module.bias" in stored else None
         if "FLOAT" in readers[norm] and _keeps_original(stored, norm, weight):
             if len(readers[norm]) > 1:
                 raise UnsupportedError(
@@ -219,11 +217,7 @@ def _read_norms(conversion: Conversion, types: Mapping[str, str]) -> None:
             conversion.add_norm_bias(norm, bias)
         elif bias:
             conversion.add_float(f"{norm}.bias", shape, bias)
-    biased = [
-        key.removesuffix(".bias")
-        for key in (*stored.tensors, *types)
-        if key.endswith(".bias") and key not in stored.taken
-    ]
+    biased = [key.removesuffix(".bias") for key in stored.tensors if key.endswith(".bias") and key not in stored.taken]
     for norm in dict.fromkeys(biased if has_rms_norms else ()):
         key = f"{norm}.weight"
         if key in stored and len(shape := stored.shape(key)) == 1 and not _TOWERS.search(norm):

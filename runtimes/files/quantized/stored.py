@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -35,6 +35,10 @@ class Stored:
 
     def prefixes(self, suffix: str) -> list[str]:
         return [key[: -len(suffix)] for key in self.tensors if key.endswith(suffix)]
+
+    def need(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._header(key)
 
     def dtype(self, key: str) -> str:
         return self._header(key)[0]
