@@ -71,12 +71,13 @@ def give_placeholders(model: nn.Module) -> None:
                     section[name] = made.setdefault(id(old), new)  # type: ignore[assignment]
 
 
-def layer_stack(model: nn.Module) -> tuple[str, nn.ModuleList]:
-    """The list of modules that holds the most weights, and its path."""
+def layer_stack(model: Any) -> tuple[str, nn.ModuleList]:
+    """The decoder's list of modules that holds the most weights, and its path."""
     stacks = [(path, each) for path, each in model.named_modules() if isinstance(each, nn.ModuleList) and len(each)]
+    own = set(model.get_decoder().modules())
     if not stacks:
         raise UnsupportedError(f"{type(model).__name__} has no list of layers")
-    return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack[1].parameters()))
+    return max(stacks, key=lambda stack: (stack[1] in own, sum(weight.numel() for weight in stack[1].parameters())))
 
 
 def freeze_ropes(model: nn.Module) -> Limit | None:
