@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ._load import as_graph, is_whole_model, origin_of, specs_of, weights_for
-from .compiler.artifact import staged, write_files
+from .compiler.artifact import record_files, staged, write_files
 from .compiler.errors import GraphcError
 from .compiler.ir import Graph
 from .compiler.manifest import FILE_NAME, FORMAT
@@ -88,6 +88,8 @@ def build(
                     from ._datasets import write_datasets
 
                     write_datasets(each, stage / step, datasets, seed, exposed[step])
+            if whole:
+                record_files(stage / step)
     if lowering.exported:
         for step in graphs:
             _log.info("%s", lowering.exported(Path(folder, step)))
@@ -105,7 +107,7 @@ def _side_by_side(artifacts: Mapping[str, Files], target: str) -> Files:
     joined: Files = {_INDEX: json.dumps(index)}
     for step, files in artifacts.items():
         manifest = json.loads(files[FILE_NAME]) | {"weights_file": f"../{_WEIGHTS}"}
-        own = files | {FILE_NAME: json.dumps(manifest, indent=1) + "\n"}
+        own = files | {FILE_NAME: json.dumps(manifest)}
         joined |= {f"{step}/{name}": content for name, content in own.items()}
     return joined
 

@@ -37,7 +37,7 @@ def staged(folder: Path, manifest: str = FILE_NAME) -> Iterator[Path]:
     """
     with writing(f"the artifact to {folder}"), staging_in(folder) as staging:
         yield staging.new
-        digests = _record_files(staging.new, manifest)
+        digests = record_files(staging.new, manifest)
         with locked(folder):
             previous, written = _previous_files(folder, manifest)
             taken = (name for name in digests if os.path.lexists(folder / name) or not is_inside(folder, name))
@@ -56,7 +56,7 @@ def staged(folder: Path, manifest: str = FILE_NAME) -> Iterator[Path]:
             _log.warning("%s %s, so it is kept as %s", folder / name, why, folder / spare)
 
 
-def _record_files(new: Path, manifest: str) -> dict[str, str]:
+def record_files(new: Path, manifest: str = FILE_NAME) -> dict[str, str]:
     """List the files and their digests in the manifest: by them the next build knows its own. It comes last."""
     paths = (path for path in sorted(new.rglob("*")) if path.is_file() and "__pycache__" not in path.parts)
     names = [name for path in paths if (name := path.relative_to(new).as_posix()) != manifest]

@@ -81,6 +81,8 @@ def test_the_options_of_a_build_reach_all_three_and_no_weight_is_made_up(tmp_pat
         assert (manifest["dtype"], manifest["ranks"]) == ("float16", 2)
         assert manifest["weights"]["layers.1.down_w"]["dtype"] == "bfloat16"
         assert manifest["state"]["layers.0.k_cache"]["shape"][0] == 5
+    command("build", model, "-t", "torch", "-o", "out")
+    assert not [*tmp_path.rglob("ranks.py"), *tmp_path.rglob("*.kept*")]
     command("build", model, "-t", "torch", "-o", "one", "--step", "decode")
     assert "block_tables" in json.loads((tmp_path / "one/manifest.json").read_text())["inputs"]
 

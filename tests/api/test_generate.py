@@ -42,7 +42,7 @@ def reciting(model, tokens):
     save_file(weights, model / "model.safetensors")
 
 
-@pytest.mark.parametrize("target", [case(name, slow=name not in ("torch", "atb")) for name in NAMES])
+@pytest.mark.parametrize("target", [case(name, slow=name != "torch") for name in NAMES])
 def test_the_tokens_are_the_librarys_across_a_block(tmp_path, target):
     model = write_checkpoint(tmp_path / "model", model_type="mistral", sliding_window=6, eos_token_id=259)
     loaded = graphc.load(model, dtype="float16" if target == "atb" else None)
