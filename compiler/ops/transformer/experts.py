@@ -121,7 +121,7 @@ def _by_expert(
     x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None
 ) -> Iterator[tuple[tuple[Tensor, ...], list[Tensor]]]:
     """For each expert that was chosen: the places of its choices, and the operands of its `linear`."""
-    for expert in ids.unique().tolist():
+    for expert in sorted(set(ids.flatten().tolist())):
         expect(0 <= expert < len(weight), "ids", f"expert {expert} is outside 0 to {len(weight) - 1}")
         places = (ids == expert).nonzero().unbind(1)
         own = [each[expert].to(x.dtype) for each in (weight, bias) if each is not None]

@@ -243,10 +243,10 @@ class Route(Op):
             yield weighing("bias", says, lambda ids, x, bias: self._weights(self._scores(x) + bias, ids))
         if self.limits_groups:
             yield choosing("groups", "the groups ignored", self.replace(kept_groups=self.groups).compute)
-            for top in sorted({1, 2, logits.shape[1] // self.groups} - {self.group_top}):
-                if top <= logits.shape[1] // self.groups:
-                    says = f"each group ranked by its {top} best instead of its {self.group_top} best"
-                    yield choosing("groups", says, self.replace(group_top=top).compute)
+            size = fixed(logits.shape[1], "logits", "E") // self.groups
+            for top in sorted({1, min(2, size), size} - {self.group_top}):
+                says = f"each group ranked by its {top} best instead of its {self.group_top} best"
+                yield choosing("groups", says, self.replace(group_top=top).compute)
         for dtype in () if logits.dtype.is_half else (F16, BF16):
             yield from self._in_half_precision(dtype)
 
