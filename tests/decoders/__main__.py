@@ -24,7 +24,13 @@ TOLERANCE, MOST_WEIGHTS = 2e-4, 30_000_000
 
 
 def tiny(model_type, folder):
-    config = decoders.tiny_config(model_type)
+    try:
+        return _tiny(decoders.tiny_config(model_type), folder)
+    except Exception:  # some models have no default head size, or need the heads to fill the hidden size
+        return _tiny(decoders.tiny_config(model_type, head_dim=16), folder)
+
+
+def _tiny(config, folder):
     with torch.device("meta"):
         count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     if count > MOST_WEIGHTS:

@@ -17,6 +17,7 @@ _SIZES = {
     ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers"): 4,
     ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads"): 4,
     ("num_key_value_heads", "num_kv_heads", "linear_num_key_heads", "num_experts_per_tok", "moe_k", "moe_topk"): 2,
+    ("num_experts_per_token",): 2,
     ("head_dim", "qk_nope_head_dim", "kv_lora_rank", "q_lora_rank", "swa_head_dim", "global_head_dim"): 32,
     ("qk_rope_head_dim", "v_head_dim", "linear_key_head_dim", "linear_value_head_dim", "rotary_dim"): 16,
     ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"): 8,

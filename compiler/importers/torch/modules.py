@@ -25,7 +25,7 @@ def blamed(what: str) -> Iterator[None]:
     except GraphcError:
         raise
     except (Exception, SystemExit) as error:
-        folders = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+        folders = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
         libraries = (*folders, copy.__file__, contextlib.__file__)
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if not frame.filename.startswith(("<", *libraries))]

@@ -128,7 +128,9 @@ def _mask(*, mask_function: Any, attention_mask: Any = None, local_size: int | N
         places = torch.cat([near + 3, *(near + max(reach * count, 3) for count in (1, 2, 3)), near + _FAR])
         queries, keys, first = places[:, None], places[None], torch.zeros((), dtype=torch.int64)
         wanted = (keys <= queries) & (queries - keys < (local_size or 2 * _FAR))
-        return _Mask(bool((mask_function(first, first, queries, keys) == wanted).all()), local_size, attention_mask)
+        seen = mask_function(first, first, queries, keys)
+        is_causal = type(seen) is Tensor and bool((seen == wanted).all())  # a rule that reads the inputs gives a fake
+        return _Mask(is_causal, local_size, attention_mask)
 
 
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **given: Any) -> Any:
