@@ -207,7 +207,7 @@ class Op(_Signatures):
     open_ties: ClassVar[bool] = False
     """Kernels break ties in different ways, so even integer operands can be a close call."""
     rounds: ClassVar[bool] = False
-    """For an op that `decides`: its first output holds many floats, rounded to whole numbers. See `drift`, `extremes`."""
+    """For an op that `decides`: its first output is many floats, rounded. It defines `drift` and `extremes`."""
     added_weight: ClassVar[str] = ""
     """What a weight is called that a later node adds to the result. A cause says so if a port drops that weight."""
     choices: ClassVar[int | None] = None
