@@ -147,8 +147,9 @@ class Kernel:
             self.sums.store(place, self.sums.load(place, TILE_COLUMNS) + reduce(add, square))
 
     def _one_row(self) -> None:
-        """The next tile's rows of weights lie together, and are fetched as one stream."""
+        """The next tile's weights are fetched row by row, or as one stream if a step reads less than a cache line."""
         program, layer = self.program, self.layer
+        streams = TILE_COLUMNS if TILE_COLUMNS * self.step_bytes >= 64 else 1
         self._copy_row(0, 0, self.depth)
         with program.loop(self.tiles, "tile") as tile, self._tile(1, 0, tile) as (totals,):
             outputs = self._outputs(tile)
@@ -157,9 +158,9 @@ class Kernel:
                 first = program.let(run * self.run)
                 readers, sums = self._readers(outputs, first), self._zeros()
                 with program.loop(self.run // layer.step, "step") as step:
-                    for line in range(0, TILE_COLUMNS * self.step_bytes, 64):
-                        program.arrays[layer.weight].prefetch(ahead.value + line, 2)
-                    ahead.value = ahead.value + TILE_COLUMNS * self.step_bytes
+                    for stream in range(streams):
+                        program.arrays[layer.weight].prefetch(ahead.value + stream * layer.weight.shape[1], 2)
+                    ahead.value = ahead.value + TILE_COLUMNS // streams * self.step_bytes
                     for read, part in zip(readers, sums, strict=True):
                         for number, vector in enumerate(read(step)):
                             inputs = self.rows.load(first + step * layer.step + number * layer.lanes, layer.lanes)
