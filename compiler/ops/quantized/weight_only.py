@@ -32,7 +32,7 @@ def _unpacked(torch: Torch, weight: Tensor, bits: int) -> Tensor:
 
 
 def _scaled(values: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    grouped = values.to(scale.dtype, copy=True).unflatten(1, (scale.shape[1], -1))
+    grouped = values.to(scale.dtype, copy=True).reshape(*scale.shape, -1)
     return grouped.sub_(zero[..., None]).mul_(scale[..., None]).flatten(1)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from conformance.cases import CASES, cases_of
-from support import golden, spec
+from support import assert_verified, case, golden, spec
 from support.judging import node
 from support.lockstep import assert_divides_rightly, sample
 
@@ -112,6 +112,13 @@ def test_two_ranks_give_the_results_of_one(scheme, experts):
     torch.testing.assert_close(sum(wrong), 2 * tensors["y"] - no_bias)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("scheme", "experts"), BLOCKS)
+def test_two_ranks_verify_in_half_precision(scheme, experts):
+    graph = graphc.load(block(scheme, experts, "float16"))
+    assert_verified(graphc.verify(graph, "torch", tensor_parallel=2).results[0])
+
+
 @pytest.mark.parametrize(("scheme", "experts"), BLOCKS)
 def test_sample_data_keeps_activations_near_1(scheme, experts):
     tensors = golden(graphc.load(block(scheme, experts, "float16")))
@@ -122,7 +129,7 @@ def test_sample_data_keeps_activations_near_1(scheme, experts):
         assert 0 < saturated.float().mean() < 0.05
 
 
-@pytest.mark.parametrize("scheme", ["static", "dynamic", "w4"])
+@pytest.mark.parametrize("scheme", [case("static", slow=True), case("dynamic", slow=False), case("w4", slow=False)])
 def test_a_large_weight_is_taken_in_blocks(monkeypatch, scheme):
     graph = graphc.load(block(scheme))
     whole, needed = golden(graph), footprint.judging(graph, {}, yardstick=False).memory

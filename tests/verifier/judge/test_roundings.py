@@ -79,7 +79,7 @@ def verdict(graph, inputs, weights, tensors):
     return graphc.verify(graph, inputs=inputs, weights=weights, against=tensors).results[0]
 
 
-QUICK = (("static", "float16", 0), ("static", "bfloat16", 0), ("dynamic", "float32", 0))
+QUICK = (("static", "float16", 0), ("dynamic", "bfloat16", 0))
 RUNS = itertools.product(("static", "dynamic"), DTYPES, range(6))
 
 
@@ -94,7 +94,7 @@ def test_a_port_with_ascends_arithmetic_passes_and_a_wrong_scale_does_not(scheme
     assert verdict(graph, inputs, weights, {"y": wrong["y"]}).end_to_end[0].status == "failed"
 
 
-@pytest.mark.parametrize("scheme", ["static", "dynamic"])
+@pytest.mark.parametrize("scheme", [case("static", slow=True), case("dynamic", slow=False)])
 def test_one_flip_in_float32_is_allowed_only_at_a_near_tie(scheme):
     graph = model(scheme, "float32", depth=2)
     inputs, weights = sampled(graph)
@@ -135,7 +135,7 @@ def test_a_near_tie_that_was_moved_is_still_only_one_step():
         assert result_of(nodes, inputs, {"y": y}, "float32")["passed"] == passes
 
 
-@pytest.mark.parametrize("scheme", ["static", "dynamic"])
+@pytest.mark.parametrize("scheme", [case("static", slow=False), case("dynamic", slow=True)])
 def test_a_dropped_smoothing_bias_is_named_behind_a_fused_norm(scheme):
     graph = model(scheme, "bfloat16", depth=1)
     inputs, weights = sampled(graph)
