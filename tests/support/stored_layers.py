@@ -9,10 +9,10 @@ IDS = torch.arange(2, 26)[None]
 
 
 def watched(model):
-    """The input and the output of each projection and each layer's norm, on one sequence."""
+    """The input and the output of each projection and each norm, on one sequence."""
     seen, hooks, given = {}, [], {}
     for name, module in model.named_modules():
-        if name.endswith(("_proj", "layernorm")):
+        if name.endswith(("_proj", "norm")):
             before = lambda _, inputs, name=name: given.__setitem__(name, inputs[0].detach().clone())  # noqa: E731
             after = lambda _, __, output, name=name: seen.__setitem__(name, (given[name], output.detach()))  # noqa: E731
             hooks += [module.register_forward_pre_hook(before, prepend=True), module.register_forward_hook(after)]
@@ -63,7 +63,7 @@ def largest_error(folder, seen, eps):
         x = x.float()
         if name in description.linears:
             found = product(tensors, name, description.linears[name], x)
-        elif name.endswith("layernorm"):
+        elif name.endswith("norm"):
             found = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * tensors[f"{name}.weight"]
             found = found + (tensors[f"{name}.bias"] if name in description.norm_biases else 0)
         else:

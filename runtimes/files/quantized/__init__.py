@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -63,10 +64,16 @@ def dequantized(folder: str | os.PathLike[str]) -> Mapping[str, Any]:
 def _convert(folder: Path, method: str, settings: Settings) -> Conversion:
     if method not in _READERS:
         raise UnsupportedError(f"{_unknown(method, settings)}; it reads {', '.join(_READERS)}")
-    conversion = Conversion(method, folder, read_folder(folder))
-    _READERS[method](conversion, settings)
-    conversion.finish()
-    return conversion
+    collecting = gc.isenabled()
+    gc.disable()  # a large model needs millions of small objects, and searching them for cycles would double the time
+    try:
+        conversion = Conversion(method, folder, read_folder(folder))
+        _READERS[method](conversion, settings)
+        conversion.finish()
+        return conversion
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _unknown(method: str, settings: Settings) -> str:

@@ -38,5 +38,5 @@ def test_each_layer_computes_what_the_tool_does(tool, tmp_path):
         assert error < (2**-10 if case in quantizer_tools.IN_FLOAT16 else 5e-5 if "w8a8" in case else 2e-6), case
         found = describe(folder)
         assert len(found.linears) >= 13
-        assert len(found.norm_biases) == (4 if "smoothed" in case else 0), case
+        assert len(found.norm_biases) == (5 if "smoothed" in case else 0), case  # the last norm too
         assert list(found.caches.values()) == ([2 * config.head_dim] * 2 if "c8" in case else []), case
