@@ -63,7 +63,7 @@ def _beyond_its_rule(node: Node) -> bool:
             return node.inputs[0].dtype.is_float == (op.rounding == "floor")
         case ops.Resize() as op if op.picks and not op.factors(node.inputs[0].type):
             return True  # it rounds the coordinates otherwise
-    return isinstance(node.op, _ONLY_TO_FLOAT32) and node.inputs[0].dtype is F64
+    return (isinstance(node.op, _ONLY_TO_FLOAT32) and node.inputs[0].dtype is F64) or quantized.needs_float64(node)
 
 
 def round_what_is_shown(graph: Graph) -> Graph:

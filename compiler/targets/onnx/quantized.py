@@ -22,7 +22,7 @@ class QuantizeLinear(ops.Op):
 class DequantizeLinear(ops.Op):
     """`dequantize` to float32. The scale is a scalar, or runs along the columns of a matrix."""
 
-    name, operands = "dequantize_linear", ("q", "scale", "offset?")
+    name, operands = "dequantize_linear", ("q", "scale", "offset")
 
     def infer(self, q: TensorType, *_: TensorType) -> TensorType:
         return TensorType(F32, q.shape)
@@ -50,9 +50,14 @@ class DequantizedWeight(ops.Op):
 SHIPPED_OPS = (QuantizeLinear, DequantizeLinear, IntegerProduct, DequantizedWeight)
 
 
+def needs_float64(node: Node) -> bool:
+    """QuantizeLinear and DequantizeLinear have none, so such a node is decomposed."""
+    kinds = (ops.Quantize, ops.QuantizePerToken, ops.Dequantize, ops.WeightOnlyLinear, ops.ExpertWeightOnlyLinear)
+    return isinstance(node.op, kinds) and any(value.dtype is F64 for value in (*node.inputs, *node.outputs))
+
+
 @node_pass
 def expand_quantized_ops(b: Builder, node: Node) -> Values | None:
-    """QuantizeLinear and DequantizeLinear have no float64, so such a node is left to decompose."""
     op, inputs, dtype = node.op, node.inputs, node.outputs[0].dtype
     match op:
         case ops.StaticLinear():
@@ -65,8 +70,6 @@ def expand_quantized_ops(b: Builder, node: Node) -> Values | None:
             return _scaled(b, b(IntegerProduct(), q, weight), scales, bias, dtype)
         case ops.ExpertDynamicLinear():
             return _expert_dynamic_linear(b, dtype, *inputs)
-        case _ if any(value.dtype is F64 for value in (*inputs, *node.outputs)):
-            return None
         case ops.Quantize():
             return _quantize(b, *inputs)
         case ops.QuantizePerToken():
@@ -109,11 +112,13 @@ def _quantize_per_token(b: Builder, op: ops.QuantizePerToken, x: Value) -> list[
     return [_rounded(b, b(ops.Mul(), shares, op.levels)), b.reshape(b(ops.Div(), peak, op.levels), *x.shape[:-1])]
 
 
-def _dequantize(b: Builder, q: Value, scale: Value, *offset: Value) -> Value:
+def _dequantize(b: Builder, q: Value, scale: Value, offset: Value | None = None) -> Value:
+    """Without a zero point, onnxruntime gives it the scalar one of a QuantizeLinear before it, and then fails."""
+    offset = offset or b(ops.Expand(shape=scale.shape), literal(0, I8))
     if (width := scale.type.numel) == 1:
-        return b(DequantizeLinear(), q, *(b.reshape(each) for each in (b.widen(scale), *offset)))
+        return b(DequantizeLinear(), q, *(b.reshape(each) for each in (b.widen(scale), offset)))
     rows = b.reshape(q, dims.product(q.shape[: -scale.rank]), width)
-    steps = (b.reshape(each, width) for each in (b.widen(scale), *offset))
+    steps = (b.reshape(each, width) for each in (b.widen(scale), offset))
     return b.reshape(b(DequantizeLinear(), rows, *steps), *q.shape)
 
 

@@ -1,8 +1,8 @@
 """Writes the quantised ops as ONNX's standard ones. It is the same for every model.
 
 A stored weight goes into the file in the form that its operator reads, and is never larger than in the spec. A weight
-that the model computes gets nodes that make that form. Each form gives the op's own result in onnxruntime, with any
-optimisation level and on any CPU.
+that the model computes gets nodes that make that form. Each form gives the op's own result in onnxruntime, also with
+its default optimisations and on a CPU without VNNI.
 """
 
 from __future__ import annotations
@@ -53,13 +53,12 @@ def quantize_linear(x: Tensor, scale: Tensor, offset: Tensor | None = None) -> T
     return result
 
 
-def dequantize_linear(q: Tensor, scale: Tensor, *offset: Tensor) -> Tensor:
+def dequantize_linear(q: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
     """The Sum of one tensor hides the node from its readers.
 
-    onnxruntime would take them for the parts of an int8 model. It would then quantise their float weights, and
-    multiply in kernels that saturate.
+    onnxruntime would take them for the parts of an int8 model, and would quantise their float weights.
     """
-    result: Tensor = op.Sum(op.DequantizeLinear(q, scale, *offset))
+    result: Tensor = op.Sum(op.DequantizeLinear(q, scale, offset))
     return result
 
 
@@ -97,7 +96,7 @@ def _unpacked(weight: Tensor) -> Tensor:
     onnxruntime computes at load whatever depends on weights alone, but for DequantizeLinear. So that comes first.
     """
     every = np.arange(256, dtype="uint8").view("int8")
-    indices = op.Cast(op.DequantizeLinear(weight, literal(1, "float32")), to=TensorProto.INT32)
+    indices = op.Cast(op.DequantizeLinear(weight, literal(1, "float32"), literal(0, "int8")), to=TensorProto.INT32)
     result: Tensor = op.Gather(Tensor("nibbles", array=np.stack([every << 4 >> 4, every >> 4], 1)), indices)
     return result
 
@@ -122,7 +121,7 @@ def dequantized_weight(
     weight: Tensor, scale: Tensor, zero: Tensor, *, bits: int, columns: int, groups: int, blocks: bool = False
 ) -> Tensor:
     """With `blocks`, the opset has INT4 and a scale for each block. Without, each group is a row with its own scale."""
-    zeros = [] if zero.array is not None and not zero.array.any() else [zero]
+    zeros = [] if weight.array is not None and zero.array is not None and not zero.array.any() else [zero]
     fits = zero.array is not None and zero.array.min() >= -8 and zero.array.max() <= 7
     if blocks and bits == 4 and weight.array is not None and fits:
         weight, zeros = _bytes_as_int4(weight), [*map(_values_as_int4, zeros)]

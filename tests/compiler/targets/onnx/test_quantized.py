@@ -104,6 +104,19 @@ def test_the_offset_is_added_before_a_tie_is_rounded(tmp_path, offset, width):
     assert (model.y.min(), model.y.max(), len(model.nodes("QuantizeLinear"))) == (-128, 127, 1)
 
 
+@pytest.mark.parametrize("reader", ["dequantize", "dequantize_by_column", "weight_only_linear"])
+def test_a_reader_does_not_take_the_zero_point_of_the_quantiser(tmp_path, reader):
+    weights = {"s": scales(1), "o": torch.tensor([4 * (reader == "dequantize")], dtype=torch.int8)}
+    nodes = [{"op": "quantize", "in": ["x", "s", "o"], "out": "q"}]
+    if reader == "weight_only_linear":
+        weights |= {"t": scales(N, 1), "z": int8(N, 1) * 0}
+        nodes.append({"op": reader, "in": ["x", "q", "t", "z"], "out": "y"})
+    else:
+        weights["t"] = scales(1 if reader == "dequantize" else K)
+        nodes.append({"op": "dequantize", "in": ["q", "t"], "out": "y"})
+    Exported(tmp_path, nodes, {"x": floats(N, K)}, weights)
+
+
 @pytest.mark.parametrize("quantised_weight", [True, False])
 def test_a_product_between_quantisers_is_not_taken_for_an_int8_one(tmp_path, quantised_weight):
     own = {"w": int8(N, K), "ws": scales(N, 1), "z": int8(N, 1) * 0} if quantised_weight else {"w": floats(N, K)}
