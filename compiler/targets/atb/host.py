@@ -17,6 +17,7 @@ from ...ops.elementwise.arithmetic import Elementwise
 from ...ops.indexing import Lookup
 from ...ops.movement import Movement
 from ...ops.reductions import Reduction
+from ...parallel.ops import OwnSlice
 from ..torch import rules as torch_rules
 from .lowering import Lowering
 from .ops import Host
@@ -27,16 +28,18 @@ _AT_LOAD = (ops.Slice, ops.Split, ops.Transpose, ops.Concat, ops.Add, ops.Sub, o
 """An old torch has these for half precision on a CPU, too."""
 _NO_GAIN = (ops.Identity, ops.Reshape, ops.Flatten, ops.Cast)
 """A view needs no kernel, and a cast may make the stored tensor larger. They go along only if other work follows."""
+_SCALES = {ops.Quantize: slice(1, 3), ops.Dequantize: slice(1, 3), ops.Int8Attention: slice(5, 7)}
+_PARTS = (ops.Identity, ops.Reshape, ops.Flatten, ops.Split, ops.Slice, OwnSlice)
 
 
 def make_tables_on_host(graph: Graph) -> Graph:
     """Each table that ATB refuses goes to the host, with the tables that it is made from and those made from it.
 
-    So do the angles of a rope, the scales and zero points of an int8 cache, and work on weights alone.
+    So do the angles of a rope, the scales of quantisers and of int8 caches, and work on weights alone.
     """
     tables = _tables(graph)
     writers = {value.name: node for node in graph.nodes for value in node.outputs}
-    moved = _rope_angles(graph, tables) | _cache_scales(graph, tables)
+    moved = _rope_angles(graph, tables) | _scales(graph, tables, writers)
     for node in tables:
         if not moved.isdisjoint(_names(node.inputs)) or _is_refused(node, graph, writers):
             moved.update(_names(node.outputs))
@@ -62,10 +65,16 @@ def _rope_angles(graph: Graph, tables: list[Node]) -> set[str]:
     return {node.outputs[0].name for node in products if not any(value.is_literal for value in node.inputs)}
 
 
-def _cache_scales(graph: Graph, tables: list[Node]) -> set[str]:
-    """The kernel wants the zero points as int32, which only the host can make. A checkpoint may have one to repeat."""
-    read = _names(x for node in graph.nodes if isinstance(node.op, ops.Int8Attention) for x in node.inputs[5:7])
-    return read & _names(value for node in tables for value in node.outputs)
+def _scales(graph: Graph, tables: list[Node], writers: dict[str, Node]) -> set[str]:
+    """The tables behind scales and zero points, which the host gives the kernels' form. One may be repeated."""
+    known, found = _names(value for node in tables for value in node.outputs), set[str]()
+    for node in graph.nodes:
+        for x in node.inputs[_SCALES.get(type(node.op), slice(0))]:
+            source = x
+            while source.name not in known and (writer := writers.get(source.name)) and isinstance(writer.op, _PARTS):
+                source = writer.inputs[0]
+            found.add(source.name)
+    return found & known
 
 
 def _from_weights_alone(graph: Graph, tables: list[Node]) -> set[str]:

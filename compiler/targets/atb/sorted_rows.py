@@ -18,7 +18,7 @@ from ...ops.elementwise.arithmetic import Elementwise
 from ...ops.internal import Swiglu
 from .lowering import FLOAT, HALF
 
-_MAX_EXPERTS, MAX_WIDTH = 1024, 65535
+MAX_EXPERTS, MAX_WIDTH = 1024, 65535
 """GroupedMatmul's limits."""
 _MAX_SUMMED = 512
 """MoeTokenUnpermute's limit."""
@@ -65,11 +65,14 @@ class SortedDynamicLinear(ops.Op):
         return TensorType(self.dtype, (*rows.shape[:2], weight.shape[1]))
 
 
-class SortedWeightOnlyLinear(SortedLinear):
+class SortedWeightOnlyLinear(ops.Op):
     """`expert_weight_only_linear` of sorted rows."""
 
     name, operands = "sorted_weight_only_linear", ("rows", "weight", "scale", "zero", "totals", "bias?")
     bits: int
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return SortedLinear().infer(*types)
 
 
 class SortedSum(ops.Op):
@@ -123,7 +126,7 @@ class _Product(NamedTuple):
 
     @property
     def experts(self) -> int:
-        return dims.substitute(self.weights[0].shape[0], {})
+        return dims.concrete(self.weights[0].shape[:1], {})[0]
 
     def sort(self, b: Builder, rows: Sequence[Value]) -> list[Sorted]:
         sorting = SortRows if len(rows) == 1 else SortQuantized
@@ -148,7 +151,7 @@ class _Product(NamedTuple):
 def is_grouped(op: ops.Op, operands: Sequence[Value]) -> bool:
     """GroupedMatmul takes this product of experts."""
     (x, *_), (weight, *_), ids, _ = _Product.of(op, operands)
-    limits = zip((*weight.shape[:2], x.shape[-1]), (_MAX_EXPERTS, MAX_WIDTH, MAX_WIDTH), strict=True)
+    limits = zip((*weight.shape[:2], x.shape[-1]), (MAX_EXPERTS, MAX_WIDTH, MAX_WIDTH), strict=True)
     dtype = op.dtype if isinstance(op, ops.ExpertDynamicLinear) else x.dtype
     return dtype in HALF and isinstance(ids.shape[1], int) and all(_within(*pair) for pair in limits)
 

@@ -30,10 +30,6 @@ def kernels(graph):
     return " ".join(each.op.label for each in graph.nodes if isinstance(each.op, Kernel))
 
 
-def verify(graph, **options):
-    assert_verified(graphc.verify(graph, ["atb"], **options).results[0])
-
-
 def static_layer(width=32, **norm):
     nodes = [
         node("rms_norm", "x gamma", "normed", **norm),
@@ -131,6 +127,8 @@ MORE_FORMS = {
     "experts by channel": block(8, bias=True),
     "experts in groups of 8 bits": block(8, 32),
     "experts in short groups": block(4, 16),
+    "experts in odd groups": block(4, 3, hidden=6, width=6, bias=True),
+    "more groups of experts than one kernel takes": block(4, 2, experts=300, hidden=12, width=10),
     "too many experts": block(4, experts=1025, hidden=8, width=8),
     "too many dynamic experts": block(experts=1025, hidden=8, width=8, bias=True),
     "decode in a window": attention(False, window=20),
@@ -141,15 +139,20 @@ MORE_FORMS = {
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", [case(name, slow=name in MORE_FORMS) for name in FORMS | MORE_FORMS])
-def test_a_form_verifies(name, dtype):
-    verify(load((FORMS | MORE_FORMS)[name], dtype))
+def test_a_form_verifies(verify_on, name, dtype):
+    assert_verified(verify_on("atb", load((FORMS | MORE_FORMS)[name], dtype)))
+
+
+@pytest.mark.slow
+def test_the_zero_points_of_experts_cost_no_precision_beside_outliers(verify_on):
+    assert_verified(verify_on("atb", load(block(4, 32), "bfloat16"), data=("outliers",)))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("settings", [{}, {"levels": 127.5}, {"bits": 4, "group": 32}, {"bits": 8}], ids=str)
 def test_experts_verify_on_two_ranks(settings, dtype):
-    verify(load(block(**settings, bias=True), dtype), tensor_parallel=2)
+    assert_verified(graphc.verify(load(block(**settings, bias=True), dtype), "atb", tensor_parallel=2).results[0])
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -173,3 +176,10 @@ def test_a_scale_that_is_not_known_at_load_needs_no_packing():
     results = graphc.compile(graph, "atb", weights)(inputs)
     exact = (results["q"].double() @ weights["w"].double().T + weights["int_bias"]) * inputs["scale"]
     torch.testing.assert_close(results["y"].double(), exact, rtol=2**-10, atol=2**-24)
+
+
+def test_one_scale_for_a_whole_cache_is_repeated_at_load():
+    sections = attention(False)
+    sections["weights"] = {"scale": typed("float32", 2, 1, 1), "zero": typed("int8", 2, 1, 1)}
+    sections["nodes"][:0] = [node("expand", name, f"{name}s", shape=[2, 2, 16]) for name in sections["weights"]]
+    assert kernels(load(sections)) == "attention"

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from ..... import ops
-from .....dtypes import BF16, F16, F32
-from .....ir import Value
+import functools
+from collections.abc import Sequence
+
+from ..... import dims, ops
+from .....dtypes import BF16, F16, F32, I64
+from .....ir import TensorType, Value
 from ...lowering import HALF, Lowering, Rule, only
 from ...sorted_rows import (
+    MAX_EXPERTS,
     SortedDynamicLinear,
     SortedLinear,
     SortedWeightOnlyLinear,
@@ -19,7 +23,10 @@ from ..experts import flat, grouped_matmul
 from ..float32 import joined, parts
 from ..int8 import from_int8, to_int8
 from ..movement import take
-from .linears import GROUP_MULTIPLE, as_offset, need_half_result, widened_weight
+from ..products import linear
+from .linears import as_offset, need_half_result, widened_weight
+
+_GROUPS_FIRST = ops.Transpose(perm=(2, 0, 1, 3))
 
 
 def lower_sort_quantized(b: Lowering, op: SortQuantized, q: Value, scale: Value, ids: Value) -> tuple[Value, ...]:
@@ -32,39 +39,63 @@ def lower_sort_quantized(b: Lowering, op: SortQuantized, q: Value, scale: Value,
     return to_int8(b, b.narrow(rows, 2, 0, width)), scale, places, totals
 
 
+def _with_bias(b: Lowering, y: Value, totals: Value, bias: Sequence[Value]) -> Value:
+    """Each row's own bias is a float product with a column of ones."""
+    if not bias:
+        return y
+    ones = b.full((y.shape[0], 1, 1), 1, y.dtype, "ones")
+    return b(ops.Add(), y, grouped_matmul(b, ones, b.reshape(bias[0], *bias[0].shape, 1), totals))
+
+
 def lower_sorted_dynamic_linear(
     b: Lowering, op: SortedDynamicLinear, q: Value, token_scale: Value, weight: Value, scale: Value, *rest: Value
 ) -> Value:
-    """The kernel's own bias is an int32. A float bias is a product of its own, with a column of ones."""
+    """The kernel's own bias is an int32, so it is not used."""
     totals, *bias = rest
     factors = b.converted(scale, BF16 if op.dtype is BF16 else F32), b.reshape(token_scale, -1)
     y = grouped_matmul(b, q, weight, totals, dtype=op.dtype, kind="W8A8_TOKEN", factors=factors)
-    if not bias:
-        return y
-    ones = b.full((*q.shape[:2], 1), 1, op.dtype, "ones")
-    return b(ops.Add(), y, grouped_matmul(b, ones, b.reshape(bias[0], *scale.shape, 1), totals))
+    return _with_bias(b, y, totals, bias)
 
 
 def lower_sorted_weight_only_linear(
     b: Lowering, op: SortedWeightOnlyLinear, x: Value, weight: Value, scale: Value, zero: Value, *rest: Value
 ) -> Value:
-    """The kernel has groups only for 4 bits, and only without zero points.
-
-    What the zero points take away is then a small float product, of the sums of each row's groups.
-    """
     totals, *bias = rest
-    (experts, columns, groups), kind = scale.shape, f"W{op.bits}A16_CHANNEL"
-    size = x.shape[-1] // groups
-    if groups != 1 and (op.bits == 8 or size % GROUP_MULTIPLE != 0):
+    groups, kind = scale.shape[2], f"W{op.bits}A16_CHANNEL"
+    if weight.shape[2] % groups != 0:  # a group ends in the middle of a byte
         return b(SortedLinear(), x, widened_weight(b, op.bits, weight, scale, zero, x.dtype), totals, *bias)
-    scale, offset = b.converted(scale, x.dtype), as_offset(b, zero, x.dtype)
-    if groups == 1:
-        factors = [b.reshape(each, experts, columns) for each in (scale, offset)]
-        return grouped_matmul(b, x, weight, totals, *bias, kind=kind, factors=factors)
-    by_group = b.prepared(ops.Transpose(perm=(0, 2, 1)), scale)
-    y = grouped_matmul(b, x, weight, totals, kind=kind, factors=(by_group, b.full(by_group.shape, 0, x.dtype, "zeros")))
-    sums = b.reshape(b(ops.Sum(axes=(2,)), b.reshape(flat(b, x), -1, groups, size)), *x.shape[:2], groups)
-    return b(ops.Add(), y, grouped_matmul(b, sums, b.prepared(ops.Mul(), offset, scale), totals, *bias))
+    factors = b.converted(scale, x.dtype), as_offset(b, zero, x.dtype)
+    if groups != 1:
+        return _with_bias(b, _by_groups(b, kind, flat(b, x), weight, factors, totals), totals, bias)
+    factors_by_channel = [b.reshape(each, *scale.shape[:2]) for each in factors]
+    return grouped_matmul(b, x, weight, totals, *bias, kind=kind, factors=factors_by_channel)
+
+
+def _by_groups(b: Lowering, kind: str, x: Value, weight: Value, factors: Sequence[Value], totals: Value) -> Value:
+    """The kernel has zero points only by channel. So each group of each expert is an expert of its own.
+
+    To subtract the zero points' share from a symmetric product would lose the small results beside a large activation.
+    """
+    experts, columns, groups = dims.concrete(factors[0].shape, {})
+    height = x.shape[0]
+    count = max(n for n in range(1, MAX_EXPERTS // experts + 1) if groups % n == 0)  # the groups in one kernel
+    rows = b.transpose(b.reshape(x, height, groups, x.shape[1] // groups), 1, 0, 2)
+    stacked = [b.prepared(_GROUPS_FIRST, b.reshape(each, experts, columns, groups, -1)) for each in (weight, *factors)]
+    starts = b.host("starts", "integer_range", TensorType(I64, (count,)), start=0, step=height, count=count)
+    totals = b.reshape(b(ops.Add(), b.reshape(starts, count, 1), totals), count * experts)
+    ones, sums = b.full((1, count), 1, x.dtype, "ones"), []
+    for start in range(0, groups, count):
+        own = (
+            stacked
+            if count == groups
+            else [b.prepared(ops.Slice(axis=0, start=start, stop=start + count), w) for w in stacked]
+        )
+        matrices = b.reshape(own[0], count * experts, columns, -1)
+        by_channel = [b.reshape(each, count * experts, columns) for each in own[1:]]
+        y = grouped_matmul(b, b.narrow(rows, 0, start, count), matrices, totals, kind=kind, factors=by_channel)
+        sums.append(linear(b, ones, b.reshape(y, count, height * columns), transposed=False))
+    total = sums[0] if len(sums) == 1 else functools.reduce(functools.partial(b, ops.Add()), map(b.widen, sums))
+    return b.reshape(b.cast(total, x.dtype), height, columns)
 
 
 def lower_expert_weight_only_linear(b: Lowering, op: ops.ExpertWeightOnlyLinear, *operands: Value) -> Value:

@@ -8,12 +8,13 @@ from ..... import dims, ops
 from .....dtypes import BF16, F32, I64, DType
 from .....ir import TensorType, Value
 from ...lowering import HALF, Lowering, Rule, only
+from ...ops import Params
 from ...sorted_rows import MAX_WIDTH
 from ..elementwise import ACL_NAMES
 from ..int8 import from_int8
 from ..products import linear
 
-GROUP_MULTIPLE = 32
+_GROUP_MULTIPLE = 32
 
 
 def _matrix(b: Lowering, x: Value) -> Value:
@@ -57,7 +58,7 @@ def lower_static_linear(
         if not (source := b.at_load(scale)):
             return _scaled_by_token(b, op.dtype, rows, b.full(rows.shape[:1], 1, F32, "ones"), weight, scale, *bias)
         scale = b.host("scale_bits", "float_bits", TensorType(I64, scale.shape), source)
-    params = {"hasBias": bool(bias), "outDataType": ACL_NAMES[op.dtype]}
+    params: Params = {"hasBias": bool(bias), "outDataType": ACL_NAMES[op.dtype]}
     return b.kernel(
         "Linear", params, [rows, weight, *bias, scale], TensorType(op.dtype, (rows.shape[0], weight.shape[0]))
     )
@@ -92,7 +93,7 @@ def lower_weight_only_linear(
     b: Lowering, op: ops.WeightOnlyLinear, x: Value, weight: Value, scale: Value, zero: Value, *bias: Value
 ) -> Value:
     groups = scale.shape[1]
-    if groups != 1 and x.shape[-1] // groups % GROUP_MULTIPLE != 0:
+    if groups != 1 and x.shape[-1] // groups % _GROUP_MULTIPLE != 0:
         return linear(b, x, widened_weight(b, op.bits, weight, scale, zero, x.dtype), *bias)
     factors = b.converted(scale, x.dtype), as_offset(b, zero, x.dtype)
     return _weight_only(b, op.bits, _matrix(b, x), weight, *factors, *bias)

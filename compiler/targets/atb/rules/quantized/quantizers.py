@@ -10,6 +10,7 @@ from .....dtypes import F16, F32, I8
 from .....ir import Graph, Node, TensorType, Value
 from .....passes.fuse import Flow
 from ...lowering import FLOAT, HALF, Lowering, Rule, only
+from ...ops import Params
 from ..int8 import from_int8, to_int8
 from ..norms import epsilon
 
@@ -68,7 +69,7 @@ def lower_rms_norm_quantize(
 ) -> Value:
     offset, *bias = rest if op.has_offset else (b.full((1,), 0, I8, "no_offset"), *rest)
     beta = bias[0] if bias else b.full(weight.shape, 0, x.dtype, "no_bias")
-    norm = {"epsilon": epsilon(b, op.eps), "quantType": "QUANT_INT8"}
+    norm: Params = {"epsilon": epsilon(b, op.eps), "quantType": "QUANT_INT8"}
     operands = [x, weight, beta, b.converted(scale, x.dtype), offset]
     return b.kernel("RmsNorm", {"layerType": "RMS_NORM_NORM", "normParam": norm}, operands, op.infer(x.type))
 
