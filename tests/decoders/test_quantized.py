@@ -114,6 +114,35 @@ def test_the_import_is_checked_where_the_float_model_can(quantized, command):
     assert "has no quantised activations" in command("import", quantized("dynamic").folder, "-o", "m.yaml")
 
 
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("float")
+    config = decoders.tiny_config("llama", num_hidden_layers=2, attention_bias=True)
+    return SimpleNamespace(folder=folder, model=decoders.tiny_model(config, folder))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "write", [functools.partial(quantizing.gptq, desc_act=True), quantizing.awq, quantizing.float8]
+)
+def test_gptq_awq_and_fp8_match_their_widened_weights(plain, tmp_path, command, write):
+    write(plain.folder, tmp_path / "model")
+    assert command("import", "model", "-o", "m.yaml").count("matches the original in") == 3
+
+
+@pytest.mark.slow
+def test_modelslim_with_smoothing_mixed_layers_and_an_int8_cache(plain, tmp_path, verify_on):
+    types = {"down_proj": "FLOAT", "layers.1.self_attn.o_proj": "W8A8_DYNAMIC"}
+    quantizing.modelslim(plain.folder, tmp_path, "W8A8", types=types, smooth=True, kv_cache=True)
+    specs, weights = decoders.specs_of(_import.translated(tmp_path, None, {}, None, (), ())), read_tensors(tmp_path)
+    dropped = {key: tensor * 0 if key.endswith("layernorm.bias") else tensor for key, tensor in weights.items()}
+    right, wrong = (decoders.errors(plain.model, specs, each, "atb", "float16") for each in (weights, dropped))
+    print(right, wrong)
+    assert 3 * max(right) < min(wrong)
+    for spec in specs.values():
+        assert_verified(verify_on("atb", graphc.load(spec, {"blocks": 24}, "float16"), weights=weights))
+
+
 @pytest.fixture(scope="module", params=[("W8A8", {}), ("W4A16", {"group_size": 32})], ids=["W8A8", "W4A16"])
 def smollm2(request, tmp_path_factory):
     download_settings(SMOLLM2, with_tokenizer=True)
