@@ -51,7 +51,9 @@ def old_writer(model, source, out, case):
 
     (settings, layout, smoothing), data = OLD_WRITER[case], [[each] for each in CALIBRATION]
     if smoothing:
-        AntiOutlier(model, calib_data=data, cfg=AntiOutlierConfig(anti_method=smoothing, dev_type="cpu")).process()
+        config = AntiOutlierConfig(anti_method=smoothing, dev_type="cpu")
+        config.ch_align = True  # shifts the channels too; without it the biases are 0
+        AntiOutlier(model, calib_data=data, cfg=config).process()
     calibrator = Calibrator(model, QuantConfig(**{"mm_tensor": False, **settings}), calib_data=data)
     calibrator.run()
     calibrator.save(str(out), save_type=[layout])

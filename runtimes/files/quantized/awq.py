@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from .conversion import Conversion
@@ -39,4 +40,4 @@ def _weight(stored: Stored, prefix: str, group_size: int | None) -> Weight:
 
 
 def _by_row(words: Read) -> Tensor:
-    return values_of_words(words(), 4).unflatten(1, (-1, 8))[..., _NIBBLE_OF_ROW].flatten(1).T
+    return torch.unflatten(values_of_words(words(), 4), 1, (-1, 8))[..., _NIBBLE_OF_ROW].flatten(1).T

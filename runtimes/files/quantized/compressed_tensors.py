@@ -69,7 +69,8 @@ def _schemes(settings: Settings) -> dict[str, _Scheme]:
     settings.part("sparsity_config").choice("format", ("dense",), "dense")
     if settings.get("transform_config"):
         settings.refuse("transform_config", "it asks for rotations while the model runs")
-    groups, found = settings.part("config_groups"), {}
+    groups = settings.part("config_groups")
+    found: dict[str, _Scheme] = {}
     for name in groups.values:
         group = groups.part(name)
         if not isinstance(targets := group.get("targets"), list) or not all(isinstance(each, str) for each in targets):
@@ -138,7 +139,8 @@ def _weight(stored: Stored, prefix: str, scheme: _Scheme, widths: dict[tuple[str
     group_size = scheme.group_size or k
     groups = -(-k // group_size)
     shapes = ONE_VALUE[::-1] if scheme.strategy == "tensor" else ((n, groups), *([(n,)] if groups == 1 else []))
-    scales, zeros, order = stored.scale(f"{prefix}.weight_scale", *shapes), None, None
+    scales, order = stored.scale(f"{prefix}.weight_scale", *shapes), None
+    zeros: Read | None = None
     if scheme.symmetric:
         scales = stored.without_zeros(zero_key, scales, _SYMMETRIC)
     elif (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from .conversion import Conversion
@@ -43,7 +44,7 @@ def widen(conversion: Conversion, key: str, scale_key: str, block: tuple[int, in
         wide, scale = values().float(), scales().expand(grid)
         if rows == 1:
             return wide.mul_(scale if columns >= k else scale.repeat_interleave(columns, -1)[..., :k])
-        for band, factors in zip(wide.split(rows, -2), scale.split(1, -2), strict=True):
+        for band, factors in zip(torch.split(wide, rows, -2), torch.split(scale, 1, -2), strict=True):
             band.mul_(factors.repeat_interleave(min(columns, k), -1)[..., :k])
         return wide
 

@@ -11,6 +11,7 @@ from support.decoders import tiny_config, tiny_model
 from support.stored_layers import largest_error
 
 from graphc.runtimes.files.quantized import describe
+from graphc.runtimes.files.tensor_files import read_tensors
 
 PACKAGES = {
     "msmodelslim": "msmodelslim==26.1.0 accelerate==1.16.0 bracex easydict einops pygtrie scipy wcmatch",
@@ -39,4 +40,5 @@ def test_each_layer_computes_what_the_tool_does(tool, tmp_path):
         found = describe(folder)
         assert len(found.linears) >= 13
         assert len(found.norm_biases) == (5 if "smoothed" in case else 0), case  # the last norm too
+        assert all(read_tensors(folder)[f"{norm}.bias"].any() for norm in found.norm_biases - {"model.norm"}), case
         assert list(found.caches.values()) == ([2 * config.head_dim] * 2 if "c8" in case else []), case
