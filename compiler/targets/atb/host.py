@@ -79,7 +79,7 @@ def _scales(graph: Graph, tables: list[Node], writers: dict[str, Node]) -> set[s
 
 def _from_weights_alone(graph: Graph, tables: list[Node]) -> set[str]:
     """Work that is the same at every call, such as the slices of a weight. It is done once, at load."""
-    known = _names(value for node in tables for value in node.outputs)
+    fixed = set(graph.weights)
     found: set[str] = set()
     for node in tables:
         read = _names(value for value in node.inputs if not value.is_constant)
