@@ -40,7 +40,8 @@ def _rows(q: TensorType, weight: TensorType, scale: TensorType) -> Size:
 
 def _sums(q: Tensor, weight: Tensor, like: Tensor) -> Tensor:
     """In float64 these are exact, since no sum of int8 products comes near 2 ** 53."""
-    return q.to(like.dtype) @ weight.to(like.dtype).T
+    wide = weight if weight.is_floating_point() else weight.to(like.dtype)
+    return q.to(wide.dtype) @ wide.T
 
 
 def _error_of_sums(noise: Noise, sums: Tensor, q: Tensor, weight: Tensor) -> Tensor:
@@ -57,7 +58,7 @@ def _weight_mistakes(op: Op, place: int, rows: Size) -> Iterator[Mistake]:
         return op.with_operands(kind, says, lambda *x: (*x[:place], *change(*x[place : place + 2]), *x[place + 2 :]))
 
     def by_columns(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        return weight * along_the_terms(scale, weight.shape[1]) / scale[:, None], scale
+        return weight.double() * along_the_terms(scale, weight.shape[1]) / scale[:, None], scale
 
     def without_last(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         return weight.index_fill(1, weight.new_tensor([-1]).long(), 0), scale

@@ -167,9 +167,11 @@ def test_each_mistake_fails_and_is_named(name, dtype):
     graph = graphc.load(CASES[name], dtype=dtype)
     tensors, (only,) = golden(graph), graph.nodes
     inputs, missed = {key: tensors[key] for key in graph.inputs}, []
+    operands = interpreter.operands_of(only, tensors)
+    right = replay.apply(only, operands, graph.dims)
     for mistake in replay.mistakes_of(only, graph.dims):
-        wrong = replay.apply(only, interpreter.operands_of(only, tensors), graph.dims, mistake)
-        if mistake.noise or all(torch.equal(y, tensors[key]) for key, y in zip(graph.outputs, wrong, strict=True)):
+        wrong = replay.apply(only, operands, graph.dims, mistake)
+        if mistake.noise or all(map(torch.equal, right, wrong)):
             continue
         (result,) = graphc.verify(graph, inputs=inputs, against=dict(zip(graph.outputs, wrong, strict=True))).results
         if mistake.kind not in {finding.cause_kind for finding in result.nodes}:
