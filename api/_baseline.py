@@ -68,8 +68,9 @@ class Baseline:
         """The verdict stands, even if the cost cannot be measured."""
         try:
             cost = measure(self._model, self._baseline, self._pairs, str(self._source), self._text, progress)
-        except GraphcError as error:
-            return replace(report, notes=[*report.notes, f"The cost of quantising was not measured: {error.message}"])
+        except (GraphcError, MemoryError, RuntimeError) as error:  # torch raises the last when memory runs out
+            why = str(error) or type(error).__name__
+            return replace(report, notes=[*report.notes, f"The cost of quantising was not measured: {why}"])
         return replace(report, cost=cost)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from graphc import _baseline
 from graphc.cli.verdict import show
 from graphc.runtimes.files import hub
 from graphc.runtimes.files.tensor_files import read_tensors
+from graphc.runtimes.process import system_limits
 from graphc.verifier.progress import silent
 from graphc.verifier.report.page import page
 from graphc.verifier.report.verification import Report, Result
@@ -235,7 +237,13 @@ def test_the_verdict_is_about_the_kernels_alone(floats, static, command, sabotag
     assert "and layers.1 makes the most error" in printed and "top-1 agreement" in printed
 
 
-def test_refusals(floats, static, tmp_path):
+def test_too_little_memory_leaves_a_note_and_no_cost(floats, static, monkeypatch):
+    monkeypatch.setattr(system_limits, "memory", lambda: SimpleNamespace(size=1000, bound="in this test"))
+    report = report_of(static.folder, floats)
+    assert report.cost is None and "was not measured: this run needs" in report.notes[0]
+
+
+def test_refusals(floats, static):
     model = loaded(static.folder)
     for graph, baseline, message in (
         ("mlp", floats, "mlp is a spec"),

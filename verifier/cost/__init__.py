@@ -62,7 +62,7 @@ def measure(
 def _divergences(truth: Tensor, logits: Tensor) -> Tensor:
     """KL(baseline, quantised) at each position."""
     found = []
-    for rows in zip(*(each.split(rows_at_once(truth.shape)) for each in (truth, logits)), strict=True):
+    for rows in zip(*(torch.split(each, rows_at_once(truth.shape)) for each in (truth, logits)), strict=True):
         p, q = (each.double().log_softmax(-1) for each in rows)
         found.append((p.exp() * (p - q)).sum(-1).clamp(min=0))
     return torch.cat(found)

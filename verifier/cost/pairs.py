@@ -45,13 +45,7 @@ def pairs_by_layer(model: Decoder, baseline: Decoder) -> list[list[Pair]]:
 
 def _linears(model: Decoder, baseline: Decoder, own: Layer, other: Layer) -> Iterator[Pair]:
     holders = {module: (n, w) for n, w in _products(baseline.graph, other) for module in _modules(w)}
-    readers = {
-        module: node
-        for node in own.nodes
-        for value in node.inputs
-        if value.name in model.graph.weights
-        for module in _modules(model.graph.weights[value.name])
-    }
+    readers = {module: n for n, _, weight in _reads(model.graph, own) for module in _modules(weight)}
     for node, weight in _products(model.graph, own):
         modules, is_quantized = _modules(weight), not weight.type.dtype.is_float
         if modules[0] not in holders and not (own.name == HEAD and holders):
@@ -73,14 +67,19 @@ def _caches(own: Layer, other: Layer) -> Iterator[Pair]:
             yield Pair(node, node.outputs[0], twin)
 
 
-def _products(graph: Graph, layer: Layer) -> Iterator[tuple[Node, Declaration]]:
-    """Each product with its weight, which may have been cast on the way."""
+def _reads(graph: Graph, layer: Layer) -> Iterator[tuple[Node, int, Declaration]]:
+    """Each use of a weight, which may have been cast on the way, with its position among the operands."""
     sources = {node.outputs[0].name: node.inputs[0].name for node in layer.nodes if len(node.inputs) == 1}
     for node in layer.nodes:
-        if product := node.op.as_product(*node.input_types):
-            name = node.inputs[product.second_operand].name
-            if weight := graph.weights.get(sources.get(name, name)):
-                yield node, weight
+        for position, value in enumerate(node.inputs):
+            if weight := graph.weights.get(sources.get(value.name, value.name)):
+                yield node, position, weight
+
+
+def _products(graph: Graph, layer: Layer) -> Iterator[tuple[Node, Declaration]]:
+    for node, position, weight in _reads(graph, layer):
+        if (product := node.op.as_product(*node.input_types)) and position == product.second_operand:
+            yield node, weight
 
 
 def _modules(weight: Declaration) -> list[str]:

@@ -48,7 +48,7 @@ def ranked_layers(
         for (name, divergence, error, parts), share in zip(found, _shares([each[1] for each in found]), strict=True)
         if name != HEAD or share >= _NOTABLE or any(pair.is_quantized for pair in pairs[-1])
     ]
-    return sorted(layers[::-1], key=lambda layer: -layer.share)
+    return sorted(layers, key=lambda layer: -layer.share)
 
 
 def _probes(logits: Tensor) -> list[Tensor]:
