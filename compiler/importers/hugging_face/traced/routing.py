@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .... import dims, ops
@@ -15,6 +16,8 @@ from .editing import Probe, agree, depending_on, narrowings, substituted
 
 _WITH_A_THRESHOLD = (ops.Clip, ops.Maximum, ops.Minimum, ops.Relu)
 """Random logits may never cross it, so a router that has one of these keeps its own nodes."""
+_BIAS_SIZES = (1, 0.1, 0.01)
+"""A large bias makes the choice alone and hides the scores. A small one hides where it is added."""
 
 
 def with_routes(g: GraphBuilder) -> GraphBuilder:
@@ -38,32 +41,42 @@ def _route(
     g: GraphBuilder, logits: Value, nodes: list[Node], data: set[str], weights: Value, ids: Value
 ) -> tuple[Value, ...] | None:
     others = {value.name: value for node in nodes for value in node.inputs if value.name not in data}
-    biases = [g.reshape(value, -1) for value in others.values() if not g.is_fixed(value)]
+    learned = [value for value in others.values() if not g.is_fixed(value)]
+    biases = [g.reshape(value, -1) for value in learned]
     if len(biases) > 1 or any(bias.shape != logits.shape[1:] for bias in biases):
         return None
-    probe = Probe(g)
-    probe.draw(logits, 2)
-    wanted, wanted_ids = _in_order(probe(weights), probe(ids))
+    probes = [Probe(g) for _ in _BIAS_SIZES]
+    for probe, size in zip(probes, _BIAS_SIZES, strict=True):
+        probe.draw(logits, 2)
+        for value in learned:
+            probe.draw(value, size)
+
+    def on_probes(weights: Value, ids: Value) -> tuple[Tensor, Tensor]:
+        chosen, order = torch.cat([probe(ids) for probe in probes]).sort(-1)
+        return torch.cat([probe(weights) for probe in probes]).gather(-1, order), chosen
+
+    wanted, wanted_ids = on_probes(weights, ids)
     for attributes in _candidates(nodes, dims.concrete(ids.shape[1:], {})[0]):
-        found, found_ids = _in_order(*map(probe, g.apply(ops.Route(**attributes), logits, *biases)))
+        found, found_ids = on_probes(*g.apply(ops.Route(**attributes), logits, *biases))
         scale = float(f"{float(wanted.sum() / found.sum()):.12g}")
         if bool((found_ids == wanted_ids).all()) and scale > 0 and agree(found * scale, wanted):
             return g.apply(ops.Route(**attributes, scale=scale), logits, *biases)
     return None
 
 
-def _in_order(weights: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    ids, order = ids.sort(-1)
-    return weights.gather(-1, order), ids
-
-
 def _candidates(nodes: list[Node], k: int) -> Iterator[dict[str, Any]]:
-    """`nodes` are from last to first. The last choice is of experts; one before it is of groups."""
+    """`nodes` are from last to first. The last choice is of experts; one before it is of groups.
+
+    The groups are read from the nodes. Where few of them lose, random logits may never show it.
+    """
     picking = (node for node in nodes if isinstance(node.op, ops.TopK | ops.Argmax))
     choices = [(getattr(node.op, "k", 1), node.inputs[0].shape) for node in picking]
-    groupings: list[dict[str, Any]] = [{}]
-    if len(choices) > 1 and len(choices[1][1]) == 2:
+    grouping: dict[str, Any] = {}
+    if len(choices) > 1:
+        if len(choices) > 3 or len(choices[1][1]) != 2:
+            return
         kept, (_, groups) = choices[1]
-        groupings.append({"groups": groups, "kept_groups": kept, "group_top": choices[2][0] if choices[2:] else 1})
-    for grouping, score, renormalize in itertools.product(groupings, ("softmax", "sigmoid"), (False, True)):
+        if kept != groups:
+            grouping = {"groups": groups, "kept_groups": kept, "group_top": choices[2][0] if choices[2:] else 1}
+    for score, renormalize in itertools.product(("softmax", "sigmoid"), (False, True)):
         yield {"k": k, "score": score, "renormalize": renormalize, **grouping}
