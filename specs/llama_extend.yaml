@@ -29,7 +29,7 @@ params:   # those of HuggingFaceTB/SmolLM2-135M-Instruct
   blocks: 128       # each layer's cache holds blocks * block_size tokens
   block_size: 16
   last_logits: false   # logits only for the last token of each sequence
-dims: {tokens: 24, batch: 3, max_blocks: 4}
+dims: {tokens: 12, batch: 3, max_blocks: 4}
 inputs:
   input_ids: {shape: [tokens], dtype: int64}
   position_ids: {shape: [tokens], dtype: int64}

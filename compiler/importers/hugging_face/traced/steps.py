@@ -83,6 +83,6 @@ def _ones(out: str) -> list[dict[str, Any]]:
 
 
 PREFILL = Step("prefill", "tokens", {"tokens": 48, "batch": 3}, reads_cache=False)
-EXTEND = Step("extend", "tokens", {"tokens": 24, "batch": 3, "max_blocks": 4}, reads_cache=True)
+EXTEND = Step("extend", "tokens", {"tokens": 12, "batch": 3, "max_blocks": 4}, reads_cache=True)
 DECODE = Step("decode", "batch", {"batch": 3, "max_blocks": 4}, reads_cache=True)
 RESERVED = {*PARAMS, *EXTEND.dims, *EXTEND.inputs, "depth", "i", "sequence_ends", "last_tokens", "layers"}
