@@ -53,6 +53,7 @@ class Pretrained:
             self.specs = {step: {**spec, "name": f"{self.name}_{step}"} for step, spec in self.specs.items()}
         self.weights: Mapping[str, Any] | None = imported.weights or None
         self.notes = list(dict.fromkeys(note for one in each.values() for note in one.notes))
+        self.caveats = imported.caveats
 
     def weights_for_ranks(self) -> Path | Mapping[str, Any] | None:
         """The checkpoint's folder if it has each weight under its own key, so that a rank reads only its slices."""

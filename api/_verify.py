@@ -96,6 +96,22 @@ def verified(
     raw: bool,
 ) -> Report:
     """A graph that stands for a whole checkpoint is verified in all its specs, unless an option is about one."""
+    report = _report(graph, targets, against, settings, rename, prompt, steps, raw=raw)
+    report.notes += origin.pretrained.caveats if (origin := origin_of(graph)) else ()
+    return report
+
+
+def _report(
+    graph: Graph,
+    targets: Sequence[str] | None,
+    against: TensorSource | None,
+    settings: Settings,
+    rename: Sequence[tuple[str, str]],
+    prompt: str | Sequence[int] | None,
+    steps: int | None,
+    *,
+    raw: bool,
+) -> Report:
     given = {"--against": against is not None, "--inputs": settings.inputs is not None, "--rename": rename}
     given |= {"--allow-tf32": settings.allow_tf32, "--nodes": settings.nodes, "--grad": settings.grad}
     of_one_spec = [option for option in given if given[option]]

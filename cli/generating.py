@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from .._load import origin_of
 from ..compiler.errors import GraphcError
 from ..compiler.targets import get_target
 from ..runtimes.backends.base import get_runtime
@@ -49,6 +50,8 @@ def generate(
     )  # fmt: skip
     if get_runtime(target).simulated(device):
         print("graphc: ATB is simulated on the CPU. No Ascend device is used.", file=sys.stderr)
+    for caveat in origin.pretrained.caveats if (origin := origin_of(graph)) else ():
+        print(f"graphc: {caveat}", file=sys.stderr)
     count, ended = 0, False
     try:
         for token in tokens:

@@ -96,3 +96,5 @@ class Imported:
     """More specs over the same weights, by the word that their file's name gains, such as `decode`."""
     in_place: bool = False
     """The spec reads the source's own checkpoint, so no weights are written. `weights` is empty if there is none."""
+    caveats: Sequence[str] = ()
+    """Those of the notes that say where the spec may differ from the model that the user has in mind."""

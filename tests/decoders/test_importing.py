@@ -8,6 +8,7 @@ import torch
 from support import decoders
 
 import graphc
+from graphc import _import
 from graphc.compiler.importers import hugging_face
 from graphc.compiler.importers.hugging_face.traced.layers import condition
 
@@ -51,6 +52,7 @@ def configured(folder, model_type, /, **settings):
         ("gemma2", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ("gemma2", {"model_type": "my_model"}, 'model_type "my_model", which transformers .* does not know'),
         ("gemma2", {"architectures": ["Gemma2ForSequenceClassification"]}, "does not generate text"),
+        ("gemma2", {"architectures": 5}, "must be a list"),
         ("gemma2", {"num_attention_heads": "four"}, "library refuses .*num_attention_heads"),
         ("gemma2", {"is_causal": False}, "not causal"),
         ("vit", {}, "not a decoder"),
@@ -97,3 +99,52 @@ def test_a_configuration_alone_is_imported_and_not_checked(tmp_path, command):
 @pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss", "qwen3_next", "gemma3_text"])
 def test_the_check_passes(family, command, name):
     assert command("import", family(name).folder, "-o", "m.yaml").count("matches the original in") == 3
+
+
+@pytest.mark.slow
+def test_a_mistral_follows_its_layer_types(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    settings = {"num_hidden_layers": 2, "head_dim": 16}
+    decoders.tiny_model(decoders.tiny_config("mistral", **settings), tmp_path)
+    settings["layer_types"] = ["full_attention", "sliding_attention"]
+    model = AutoModelForCausalLM.from_pretrained(configured(tmp_path, "mistral", **settings)).requires_grad_(False)
+    imported = _import.translated(
+        configured(tmp_path, "mistral", **settings | {"head_dim": None}), None, {}, None, (), ()
+    )
+    assert max(decoders.errors(model, decoders.specs_of(imported), tmp_path, "torch")) < 2e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("experts", "groups", "kept"), [(32, 8, 7), (2, 1, 1)])
+def test_a_router_is_read_right_where_random_logits_show_little(tmp_path, experts, groups, kept):
+    settings = {"n_routed_experts": experts, "n_group": groups, "topk_group": kept, "num_experts_per_tok": 1}
+    folder = configured(tmp_path, "deepseek_v3", **settings, num_hidden_layers=1, first_k_dense_replace=0)
+    (route,) = (node.op for node in graphc.import_model(folder)[0].nodes if node.op.name == "route")
+    assert (route.score, route.groups, route.kept_groups) == ("sigmoid", groups, kept)
+
+
+@pytest.mark.slow
+def test_generate_and_verify_name_the_keys_that_are_not_read(tmp_path, command):
+    decoders.tiny_model(decoders.tiny_config("gpt2", n_layer=1), tmp_path)
+    folder = configured(tmp_path, "gpt2", n_layer=1, made_up_multiplier=3)
+    shown = command("generate", folder, "-t", "torch", "--prompt-ids", "5", "--max-new-tokens", "1")
+    assert "config.json: made_up_multiplier." in shown
+    notes = " ".join(graphc.verify(folder, "torch", prompt=[5], generate=0).notes)
+    assert "made_up_multiplier" in notes and "caches hold" not in notes
+
+
+@pytest.mark.slow
+def test_a_branch_on_values_is_refused_with_its_place(tmp_path, monkeypatch):
+    from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
+
+    monkeypatch.setattr(GPT2MLP, "forward", lambda self, x: x if x.sum() > 0 else -x)
+    with pytest.raises(graphc.GraphcError, match=r"values in a tensor, at test_importing\.py:\d+"):
+        graphc.import_model(configured(tmp_path, "gpt2", n_layer=1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", ["silu", "gelu"], ids=["shipped", "traced"])
+def test_a_block_may_hold_one_token(tmp_path, activation):
+    decoders.tiny_model(decoders.tiny_config("llama", hidden_act=activation, num_hidden_layers=1), tmp_path)
+    assert graphc.verify(graphc.load(tmp_path, {"block_size": 1}), "torch", prompt=[5, 6, 7], generate=1).passed

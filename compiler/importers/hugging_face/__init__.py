@@ -73,17 +73,17 @@ def _traced(folder: Path, settings: Mapping[str, Any], request: Request) -> Impo
         if not (checkpoint[key] == checkpoint[copy]).all():
             raise GraphcError(f"{folder} has tie_word_embeddings, but its {copy} differs from its {key}")
 
-    notes = []
+    caveats = []
     if found.limit:
-        notes.append(f"A position from {found.limit.positions:,} on is an error, because {found.limit.why} there.")
+        caveats.append(f"A position from {found.limit.positions:,} on is an error, because {found.limit.why} there.")
     if "auto_map" in settings:
-        notes.append("This is the transformers library's model. The code that auto_map names is never run.")
+        caveats.append("This is the transformers library's model. The code that auto_map names is never run.")
     unread = [key for key, value in settings.items() if value is not None and not is_harmless(key)]
     if unread := [key for key in unread if not re.search(rf"\b{re.escape(key)}\b", found.code) and key != "auto_map"]:
-        notes.append(f"The transformers library does not read these keys of config.json: {listing(unread, 12)}.")
+        caveats.append(f"The transformers library does not read these keys of config.json: {listing(unread, 12)}.")
     most = found.limit.positions if found.limit else getattr(text, "max_position_embeddings", None)
     return Library(folder, request, found.vocabulary, most).imported(
-        found.specs, checkpoint or {}, notes, in_place=True
+        found.specs, checkpoint or {}, (), caveats, in_place=True
     )
 
 

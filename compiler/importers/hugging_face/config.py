@@ -88,6 +88,8 @@ class Config:
     model_type: str
     params: dict[str, Any]
     dtype: str | None
+    stop: int | None = None
+    """A window that the specs cannot follow. They are exact for that many positions."""
 
 
 class _Settings:
@@ -161,6 +163,7 @@ def read_config(path: Path, cached_tokens: int) -> Config:
     params = _layer(settings, model_type)
     params |= _rope(settings, params["max_positions"])
     params |= _window(settings, params, cached_tokens)
+    stop = params.pop("stop", None)
     settings.refuse_the_rest()
     if settings.problems:
         count = len(settings.problems)
@@ -168,7 +171,7 @@ def read_config(path: Path, cached_tokens: int) -> Config:
         error = BeyondTheSpecsError("\n  ".join([heading, *settings.problems]))
         error.keys = {problem.partition(":")[0].partition(".")[0] for problem in settings.problems}
         raise error
-    return Config(model_type, params, dtype)
+    return Config(model_type, params, dtype, stop)
 
 
 def _layer(settings: _Settings, model_type: str) -> dict[str, Any]:
@@ -225,7 +228,7 @@ def _rope(settings: _Settings, max_positions: int) -> dict[str, Any]:
 def _window(settings: _Settings, params: dict[str, Any], cached_tokens: int) -> dict[str, Any]:
     """In the specs, the layers from `full_layers` on slide.
 
-    Any other model is exact until a sequence fills its window, so its positions end there.
+    Any other model is exact until a sequence fills its window, so its positions `stop` there.
     """
     first, kinds, depth = settings.take("max_window_layers"), settings.take("layer_types"), params["depth"]
     by_layer = "use_sliding_window" in settings.defaults
@@ -246,4 +249,4 @@ def _window(settings: _Settings, params: dict[str, Any], cached_tokens: int) -> 
     if window < (least := min(params["max_positions"], cached_tokens)):
         why = f"is not implemented for these layers, unless it covers at least {least} positions"
         settings.refuse("sliding_window", window, why)
-    return {"window": "inf", "max_positions": min(params["max_positions"], window)}
+    return {"window": "inf", "stop": window}

@@ -45,7 +45,13 @@ class Library:
             self._positions[0] = np.linspace(0, farthest - 1, lengths[0], dtype=np.int64)
 
     def imported(
-        self, specs: Mapping[str, dict[str, Any]], weights: Mapping[str, Any], notes: Sequence[str], *, in_place: bool
+        self,
+        specs: Mapping[str, dict[str, Any]],
+        weights: Mapping[str, Any],
+        notes: Sequence[str],
+        caveats: Sequence[str],
+        *,
+        in_place: bool,
     ) -> Imported:
         blocks, size = (specs["prefill"]["params"][name] for name in ("blocks", "block_size"))
         notes = [f"The caches hold {blocks * size} tokens in all; the param `blocks` makes them larger.", *notes]
@@ -58,7 +64,7 @@ class Library:
             prompts = self._inputs(specs["prefill"], tables, size, [0] * len(starts), starts) if any(starts) else None
             run = functools.partial(self._run, starts)
             original = Original("transformers", run, inputs, False, "float32", prompts, memory)
-            each[step] = Imported(spec, weights, original, notes, in_place=in_place)
+            each[step] = Imported(spec, weights, original, [*notes, *caveats], in_place=in_place, caveats=caveats)
         return replace(each.pop("prefill"), companions=each)
 
     def _inputs(self, spec: Any, tables: Any, size: int, starts: list[int], stops: list[int]) -> dict[str, Any]:

@@ -22,9 +22,9 @@ _ROPE_BYTES, _MANY_MEGABYTES = 8, 100  # a cosine and a sine in float32
 
 
 def read(folder: Path, request: Request) -> Imported:
-    specs = {step: _shipped(f"llama_{step}") for step in STEPS}
-    defaults = specs["decode"]["params"]
+    defaults = sources.read(shipped_specs()["llama_decode"]).data["params"]
     config = read_config(folder / "config.json", defaults["blocks"] * defaults["block_size"])
+    specs = {step: _shipped(f"llama_{step}", config.stop) for step in STEPS}
     for step, spec in specs.items():
         spec["name"] = f"{request.name or config.model_type}_{step}"
         spec["params"] |= config.params
@@ -33,15 +33,18 @@ def read(folder: Path, request: Request) -> Imported:
     for spec in specs.values():
         spec["dtype"] = config.dtype or stored
 
-    notes, positions = [], config.params["max_positions"]
+    notes, caveats, positions = [], [], config.params["max_positions"]
+    if config.stop and config.stop < positions:
+        positions = config.stop
+        caveats.append(f"These layers do not slide, so a position past the window of {positions} tokens is an error.")
     if (megabytes := positions * config.params["head_dim"] * _ROPE_BYTES // 10**6) >= _MANY_MEGABYTES:
         notes.append(f"The rope's tables take {megabytes:,} MB; the param `max_positions` makes them smaller.")
     library = Library(folder, request, config.params["vocab"], positions, spread=True)
-    return library.imported(specs, weights, notes, in_place=not weights)
+    return library.imported(specs, weights, notes, caveats, in_place=not weights)
 
 
-def _shipped(name: str) -> dict[str, Any]:
-    """The spec, with the files that it calls as its own graphs."""
+def _shipped(name: str, stop: int | None) -> dict[str, Any]:
+    """The spec, with the files that it calls as its own graphs. No param gives it a position from `stop` on."""
     path = shipped_specs()[name]
     spec: dict[str, Any] = sources.read(path).data
     for node in spec["nodes"]:
@@ -49,6 +52,8 @@ def _shipped(name: str) -> dict[str, Any]:
             part = sources.read(path.parent / node["call"]).data
             node["call"] = part.pop("name")
             del part["graphc"]
+            if stop and "max_positions" in node["params"]:
+                node["params"]["max_positions"] = f"min(max_positions, {stop})"
             # A graph sees its file's params, so those that the call only hands on need not be said again.
             for param in [param for param, value in node["params"].items() if param == value]:
                 del node["params"][param], part["params"][param]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -24,23 +26,30 @@ def library_config(folder: Path) -> Any:
                 f'{path} has the model_type "{model_type}", which transformers {library.__version__} does not know'
             )
             raise UnsupportedError(f"{unknown}; graphc never runs a model's own code")
-        if (kind := library.CONFIG_MAPPING[model_type]) not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if library.CONFIG_MAPPING[model_type] not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UnsupportedError(f"{path} is of a {model_type} model, which is not a decoder; {_OTHER_WAYS}")
-        heads = [name for name in settings.get("architectures") or () if _OTHER_HEAD.search(str(name))]
-        if heads:
+        if not isinstance(names := settings.get("architectures") or [], list):
+            raise GraphcError(f"architectures in {path} must be a list of class names, and is {json.dumps(names)}")
+        if heads := [name for name in names if _OTHER_HEAD.search(str(name))]:
             raise UnsupportedError(f"{path} is of a {heads[0]}, which does not generate text; {_OTHER_WAYS}")
         dropped = RUN_OPTIONS - {"is_decoder"} | {"auto_map"}
         if isinstance(vocabulary, int) and isinstance(padding, int) and padding >= vocabulary:
             dropped |= {"pad_token_id"}  # only training reads it, and the library refuses this one
-        try:
-            return kind.from_dict(_with_floats({key: settings[key] for key in settings.keys() - dropped}))
-        except Exception as error:  # each configuration checks its keys in its own way
-            raise GraphcError(f"the transformers library refuses {path}: {' '.join(str(error).split())}") from None
+        kept = {key: value for key, value in settings.items() if key not in dropped}
+        with tempfile.TemporaryDirectory(prefix="graphc-") as scratch:
+            try:
+                # AutoConfig may pick another class than the model_type's, as for a mistral that has layer_types.
+                kept = _for_layer_types(kept, library.MistralConfig) if model_type == "mistral" else kept
+                Path(scratch, path.name).write_text(json.dumps(kept))
+                return library.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+            except Exception as error:  # each configuration checks its keys in its own way
+                cause = " ".join(str(error).split())
+                raise GraphcError(f"the transformers library refuses {path}: {cause}") from None
 
 
-def _with_floats(value: Any) -> Any:
-    """The library writes an infinity as `{"__float__": "Infinity"}`."""
-    if isinstance(value, dict):
-        is_float = value.keys() == {"__float__"}
-        return float(value["__float__"]) if is_float else {key: _with_floats(item) for key, item in value.items()}
-    return list(map(_with_floats, value)) if isinstance(value, list) else value
+def _for_layer_types(settings: dict[str, Any], mistral: Any) -> dict[str, Any]:
+    """The class that the library then picks cannot run without a window, and has no default for the head's size."""
+    plain = {key: value for key, value in settings.items() if key != "layer_types"}
+    if not settings.get("layer_types") or settings.get("sliding_window", True) is None:
+        return plain
+    return settings | {"head_dim": mistral.from_dict(plain).head_dim}

@@ -162,6 +162,27 @@ def test_refusals(tmp_path, settings, message):
         hugging_face.llama.read(tmp_path, Request(weights=read_tensors(tmp_path)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [2048, None])
+def test_a_mistral_with_layer_types_that_the_specs_follow(tmp_path, command, window):
+    make(tmp_path / "model", "linear")
+    settings = {"sliding_window": window, "layer_types": ["full_attention"] * 2, "head_dim": None}
+    edit(tmp_path / "model", ["architectures"], model_type="mistral", **settings)
+    assert command("import", "model", "-o", "m.yaml").count("matches the original in") == 3
+
+
+def test_a_position_past_a_window_that_the_specs_cannot_follow_is_an_error(tmp_path):
+    make(tmp_path, "mistral")
+    kinds = ["sliding_attention", "full_attention"]
+    edit(tmp_path, max_position_embeddings=4096, sliding_window=2048, layer_types=kinds)
+    imported = read(tmp_path)
+    assert "window of 2048" in imported.notes[-1]
+    model = graphc.compile(graphc.load(imported.spec, {"max_positions": 8192}), "torch", imported.weights)
+    model({**prompt([1]), "position_ids": [2047]})
+    with pytest.raises(graphc.GraphcError, match="holds 2048"):
+        model({**prompt([1]), "position_ids": [2048]})
+
+
 def test_a_window_slides(tmp_path):
     make(tmp_path, "mistral")
     edit(tmp_path, sliding_window=16)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
+import traceback
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -121,7 +124,12 @@ class _Survey(TorchFunctionMode):
         """For each result: its part of `_calls`, its call there, its place among the results, and itself."""
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
+        try:
+            result = function(*args, **kwargs or {})
+        except DataDependentOutputException:
+            caller = traceback.extract_stack(limit=2)[0]
+            place = f"{Path(caller.filename).name}:{caller.lineno}"
+            raise UnsupportedError(f"its code goes by the values in a tensor, at {place}") from None
         tensors = [each for each in pytree.tree_leaves(result) if isinstance(each, Tensor)]
         if not tensors and function is not Tensor.__setitem__:
             return result
