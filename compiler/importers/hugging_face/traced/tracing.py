@@ -128,8 +128,8 @@ class _Survey(TorchFunctionMode):
             result = function(*args, **kwargs or {})
         except DataDependentOutputException:
             caller = traceback.extract_stack(limit=2)[0]
-            place = f"{Path(caller.filename).name}:{caller.lineno}"
-            raise UnsupportedError(f"its code goes by the values in a tensor, at {place}") from None
+            line = f"{Path(caller.filename).name}:{caller.lineno}"
+            raise UnsupportedError(f"its code goes by the values in a tensor, at {line}") from None
         tensors = [each for each in pytree.tree_leaves(result) if isinstance(each, Tensor)]
         if not tensors and function is not Tensor.__setitem__:
             return result
