@@ -30,7 +30,7 @@ class Plan:
         """How much one rank holds of each of these weights or state tensors. A tied weight is left out."""
         own = {name: each.type.nbytes({}) for name, each in declared.items() if not each.tied_to}
         for name in own.keys() & self.shardings.keys():
-            (own[name],) = concrete([self.shardings[name].own(own[name], ranks)], {})
+            (own[name],) = concrete((self.shardings[name].own(own[name], ranks),), {})
         return own
 
 

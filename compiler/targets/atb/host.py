@@ -64,7 +64,7 @@ def _rope_angles(graph: Graph, tables: list[Node]) -> set[str]:
 
 def _from_weights_alone(graph: Graph, tables: list[Node]) -> set[str]:
     """Work that is the same at every call, such as the slices of a weight. It is done once, at load."""
-    fixed, found = set(graph.weights), set()
+    fixed, found = set(graph.weights), set[str]()
     for node in tables:
         read = _names(value for value in node.inputs if not value.is_constant)
         if read and read <= fixed and isinstance(node.op, _AT_LOAD + _NO_GAIN) and not node.op.free_dims():
