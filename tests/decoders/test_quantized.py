@@ -1,6 +1,7 @@
 """Checkpoints that the compressed-tensors library wrote, against what transformers computes from them."""
 
 import functools
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -141,6 +142,15 @@ def test_modelslim_with_smoothing_mixed_layers_and_an_int8_cache(plain, tmp_path
     assert 3 * max(right) < min(wrong)
     for spec in specs.values():
         assert_verified(verify_on("atb", graphc.load(spec, {"blocks": 24}, "float16"), weights=weights))
+
+
+@pytest.mark.slow
+def test_a_bias_that_smoothing_gave_a_linear_is_added(plain, tmp_path):
+    _, model = quantizing.modelslim(plain.folder, tmp_path, "W8A16")
+    settings = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"attention_bias": False}))
+    specs = decoders.specs_of(_import.translated(tmp_path, None, {}, None, (), ()))
+    assert max(decoders.errors(model.requires_grad_(False), specs, tmp_path, "torch")) < 2e-4
 
 
 @pytest.fixture(scope="module", params=[("W8A8", {}), ("W4A16", {"group_size": 32})], ids=["W8A8", "W4A16"])

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import GraphcError, TargetError, UnsupportedError, listing
-from ..base import Imported, Request
+from ..base import Imported, Quantization, Request
 from ..common.pretrained import release, silent_library
 from . import llama
 from .config import DTYPES, FAMILIES, BeyondTheSpecsError, is_harmless, read_settings
@@ -95,8 +95,17 @@ def _traced(folder: Path, settings: Mapping[str, Any], request: Request) -> Impo
     most = found.limit.positions if found.limit else getattr(text, "max_position_embeddings", None)
     weights = sum(map(math.prod, (shapes or {}).values()))
     return Library(folder, request, found.vocabulary, most, weights).imported(
-        found.specs, checkpoint or {}, (), caveats, in_place=True
+        found.specs, checkpoint or {}, (), caveats, in_place=True, unfit=_unfit(quantization, found.added_biases)
     )
+
+
+def _unfit(quantization: Quantization | None, added_biases: bool) -> str:
+    """Why the library's float model, given the widened weights, does not compute what the specs do."""
+    if not quantization:
+        return ""
+    if quantization.caches or any(each.activations != "float" for each in quantization.linears.values()):
+        return "the float model in transformers has no quantised activations or caches"
+    return "the model in transformers has no smoothing biases" if quantization.norm_biases or added_biases else ""
 
 
 def _usual_dtype(checkpoint: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Any:

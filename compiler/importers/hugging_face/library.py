@@ -56,16 +56,11 @@ class Library:
         caveats: Sequence[str],
         *,
         in_place: bool,
+        unfit: str = "",
     ) -> Imported:
         blocks, size = (specs["prefill"]["params"][name] for name in ("blocks", "block_size"))
         notes = [f"The caches hold {blocks * size} tokens in all; the param `blocks` makes them larger.", *notes]
         tables = np.random.default_rng(0).choice(blocks, (len(_LENGTHS), -(-max(_LENGTHS) // size)), replace=False)
-        found = self._request.quantization
-        rounds = found and (found.caches or any(each.activations != "float" for each in found.linears.values()))
-        unfit = (
-            "quantised activations or caches" if rounds else "smoothing biases" if found and found.norm_biases else ""
-        )
-        unfit = unfit and f"the float model in transformers has no {unfit}"
         lengths, each = [len(ids) for ids in self._ids], {}
         for step, spec in specs.items():
             starts = [max(whole - new, 0) for whole, new in zip(lengths, _NEW_TOKENS.get(step, lengths), strict=True)]

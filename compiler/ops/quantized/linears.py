@@ -45,10 +45,11 @@ def _sums(q: Tensor, weight: Tensor, like: Tensor) -> Tensor:
 
 
 def _error_of_sums(noise: Noise, sums: Tensor, q: Tensor, weight: Tensor) -> Tensor:
-    """Whole numbers add up without error. A target that adds them in float32 rounds only those that it cannot hold."""
+    """Whole numbers add up without error. But transformers scales both factors first, and multiplies in float32."""
+    typical = norm_of_terms(q.float(), weight.float().T)
     if not noise.store:  # the question is how much of the errors of `q` reaches each sum
-        return norm_of_terms(q.float(), weight.float().T) * (0.7 * noise.operand)
-    return (sums.abs() > _EXACT_IN_FLOAT32 / 2) * sums.abs() * noise.of_sum(q.shape[-1])
+        return typical * (0.7 * noise.operand)
+    return sums.hypot(typical.to(sums.dtype)) * noise.of_sum(q.shape[-1])
 
 
 def _weight_mistakes(op: Op, place: int, rows: Size) -> Iterator[Mistake]:

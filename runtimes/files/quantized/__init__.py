@@ -48,10 +48,11 @@ def describe(folder: str | os.PathLike[str]) -> Description | None:
 
 def converted(folder: Path) -> Mapping[str, Any]:
     """The folder's tensors, with the quantised ones in the ops' layout. Each is made when it is asked for."""
-    if (found := find(folder)) and found[0] in _READERS:
-        return _convert(folder, *found).tensors()
-    if found:  # a spec that is written for the stored tensors can still use them
-        _log.warning("%s; its tensors are taken as they are stored", _unknown(*found))
+    try:
+        if found := find(folder):
+            return _convert(folder, *found).tensors()
+    except UnsupportedError as error:  # a spec that is written for the stored tensors can still use them
+        _log.warning("%s; its tensors are taken as they are stored", error.message)
     return read_folder(folder)
 
 

@@ -38,7 +38,10 @@ class Conversion:
         self._floats: dict[str, Read] = {}
 
     def tensors(self) -> Lazy:
-        return Lazy(self._for_ops)
+        """The stored keys stay too, for a spec that unpacks them itself. A widened weight has used up its scale."""
+        stored = self.stored.tensors
+        kept = (key for key in stored if key.rpartition(".")[0] in self.description.linears)
+        return Lazy({key: partial(stored.__getitem__, key) for key in kept} | self._for_ops)
 
     def dequantized(self) -> Lazy:
         return Lazy(self._floats)

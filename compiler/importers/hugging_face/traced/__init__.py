@@ -43,11 +43,14 @@ class Decoder:
     """Pairs of keys that the checkpoint has for one tied tensor."""
     code: str
     """The library's source of the model and its configuration."""
+    added_biases: bool
+    """Some linears have a bias that the library's model lacks."""
 
 
 def decoder(config: Any, shapes: Shapes | None, quantization: Quantization | None, name: str, dtype: str) -> Decoder:
     """`config` is the library's. `shapes` are those of the checkpoint's tensors as floats, if there is one."""
     model = empty.empty_model(config)
+    added_biases = bool(quantization and shapes) and empty.add_biases(model, shapes or {})
     places, limit = find_places(model, shapes), empty.freeze_ropes(model)
     shard_axes, float32 = empty.shard_axes(model), empty.kept_in_float32(model)
     try:
@@ -74,4 +77,4 @@ def decoder(config: Any, shapes: Shapes | None, quantization: Quantization | Non
     copies = {(place.keys[0], copy) for place in places.values() for copy in place.copies}
     files = {inspect.getmodule(kind) for each in (model, model.config, config) for kind in type(each).__mro__}
     code = "".join(inspect.getsource(file) for file in files if file and file.__name__.startswith("transformers."))
-    return Decoder(specs, limit, len(model.get_input_embeddings().weight), copies, code)
+    return Decoder(specs, limit, len(model.get_input_embeddings().weight), copies, code, added_biases)

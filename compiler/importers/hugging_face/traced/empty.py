@@ -59,6 +59,16 @@ def _unknown(tensor: Tensor) -> float:
     return float("nan") if tensor.is_floating_point() else 0
 
 
+def add_biases(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """Smoothing gives a bias to linears that the configuration has none for. True if there was such a one."""
+    bare = [
+        m for path, m in model.named_modules() if type(m) is nn.Linear and m.bias is None and f"{path}.bias" in shapes
+    ]
+    for module in bare:
+        module.bias = nn.Parameter(torch.empty(module.out_features, device="meta"), requires_grad=False)
+    return bool(bare)
+
+
 def give_placeholders(model: nn.Module) -> None:
     """Each weight becomes one number on the CPU, seen in the weight's shape. Constants made beside it keep values."""
     made: dict[int, Tensor] = {}
