@@ -83,7 +83,7 @@ def _traced(folder: Path, settings: Mapping[str, Any], request: Request) -> Impo
         if not (checkpoint[key] == checkpoint[copy]).all():
             raise GraphcError(f"{folder} has tie_word_embeddings, but its {copy} differs from its {key}")
 
-    caveats = list(quantization.caveats if quantization else ())
+    caveats = list(quantization.notes if quantization else ())
     if found.limit:
         caveats.append(f"A position from {found.limit.positions:,} on is an error, because {found.limit.why} there.")
     if "auto_map" in settings:
