@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 
@@ -20,6 +21,16 @@ class Fault(NamedTuple):
     def dtypes(self) -> tuple[str, ...]:
         """Those in which it is a fault: only float16 is too narrow for the squares."""
         return ("float16",) if self.cause == "overflow" else ("float32", "float16", "bfloat16")
+
+
+class Twin(NamedTuple):
+    """An edit as a Fault's, to another honest kernel. It must pass."""
+
+    name: str
+    model: str
+    node: str
+    old: str
+    new: str
 
 
 def _of(model: str, node: str, old: str, *faults: tuple[str, str, str], convention: bool = True) -> list[Fault]:
@@ -50,6 +61,30 @@ def one_ahead(q, k, v, lengths):
 def unbiased_norm(x, gain, shift):
     return (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt() * gain + shift
 
+def spread(codes, steps):
+    return steps.repeat_interleave(codes.shape[1] // steps.shape[1], 1)
+
+def nibbles(packed):
+    unsigned = packed.view(torch.uint8).int()
+    pairs = torch.stack([unsigned % 16, unsigned // 16], 2).flatten(1)
+    return torch.where(pairs > 7, pairs - 16, pairs)
+
+def from_codes(x, codes, scale, zero):
+    return f32(F.linear, x, (codes - spread(codes, zero)) * spread(codes, scale))
+
+def zeros_last(x, codes, scale, zero):
+    sums = x.float().unflatten(1, (scale.shape[1], -1)).sum(2)
+    return (F.linear(x.float(), codes * spread(codes, scale)) - F.linear(sums, zero * scale)).to(x.dtype)
+
+def exact_sums(q, w):
+    return (q.long() @ w.long().T).float()
+
+def as_int8(steps):
+    return steps.clamp(-128, 127).to(torch.int8)
+
+def by_peak(x, peak):
+    return as_int8((x.float() * (127 / peak.float())).round()), (peak.float() / 127).expand(len(x), 1)[:, 0].clone()
+
 def f32(function, *tensors, **options):
     return function(*(tensor.float() for tensor in tensors), **options).to(tensors[0].dtype)
 """
@@ -57,7 +92,14 @@ _SCALE = f"scale={32**-0.5!r}"
 _ATTENTION = f"packed_attention(q_rotated, k_rotated, v, seq_len, {_SCALE}, causal=True)"
 _PAGED = "paged_attention(q_rotated, k_cache, v_cache, block_tables, context_lens"
 _DOWN = "F.linear(gated, self.down_w)"
-P, D, M = "llama_prefill", "llama_decode", "mixed"
+_QUANTIZE = "quantize(smoothed, self.in_scale, self.in_offset)"
+_STATIC = "static_linear(codes, self.q_w, self.q_scale, self.q_bias,"
+_CACHED = "attended_dequantize, attended_dequantize_2"
+_BY_TOKEN = "quantize_per_token(merged, levels=127.0)"
+_DYNAMIC = "token_codes, token_scale, self.o_w, self.o_scale, self.o_bias"
+_INT4 = "weight_only_linear(mlp_in, self.up_w, self.up_scale, self.up_zero, bits=4)"
+_STEPS = "smoothed.float() / self.in_scale + self.in_offset"
+P, D, M, Q = "llama_prefill", "llama_decode", "mixed", "quantized"
 
 FAULTS = [
     *_of(
@@ -210,4 +252,134 @@ FAULTS = [
     ),
     *_of(M, "summary", "encoded.mean([1])", ("mean: last token dropped", "encoded[:, :-1].mean([1])", "last element")),
     *_of(M, "probabilities", "logits.softmax(1)", ("softmax: wrong axis", "logits.softmax(0)", "along axis 0")),
+    *_of(Q, "layers.2.smoothed", "normed + self.shift", ("add: smoothing bias dropped", "normed", "smoothing bias")),
+    *_of(
+        Q,
+        "layers.2.codes",
+        _QUANTIZE,
+        ("quantize: offset's sign", _QUANTIZE.replace("self.in_offset", "-self.in_offset.int()"), "wrong sign"),
+        ("quantize: truncated", f"as_int8({_STEPS})", "truncation"),
+        ("quantize: times the scale", _QUANTIZE.replace("self.in_scale", "1 / self.in_scale"), "reciprocal"),
+    ),
+    *_of(
+        Q,
+        "layers.2.projected",
+        _STATIC,
+        ("static_linear: bias counted twice", _STATIC.replace("self.q_bias", "2 * self.q_bias"), "counted twice"),
+        ("static_linear: weight as uint8", _STATIC.replace("self.q_w", "self.q_w.view(torch.uint8)"), "unsigned"),
+    ),
+    *_of(
+        Q,
+        "layers.2.attended",
+        _CACHED,
+        (
+            "int8_attention: zero point's sign",
+            "*((cache.float() + zero) * scale for cache, zero, scale in "
+            "zip((attended_gather, attended_gather_2), self.kv_zeros, self.kv_scales))",
+            "wrong sign",
+        ),
+    ),
+    *_of(
+        Q,
+        "layers.2.attended",
+        "self.kv_scales[1:2]",
+        ("int8_attention: the keys' scale for the values", "self.kv_scales[:1]", "keys' scale"),
+    ),
+    *_of(
+        Q,
+        "layers.2.by_token",
+        _BY_TOKEN,
+        ("quantize_per_token: one scale for all", "by_peak(merged, merged.abs().max())", "whole tensor"),
+        ("quantize_per_token: 127.5 levels", _BY_TOKEN.replace("127.0", "127.5"), "127.5 levels"),
+    ),
+    *_of(
+        Q,
+        "layers.2.attention_out",
+        f"dynamic_linear({_DYNAMIC},",
+        (
+            "dynamic_linear: scale on the wrong axis",
+            "torch.as_tensor(F.linear(token_codes * token_scale[:, None], self.o_w * self.o_scale) + self.o_bias,",
+            "wrong axis",
+        ),
+        ("dynamic_linear: bias counted twice", "self.o_bias + $", "counted twice"),
+    ),
+    *_of(
+        Q,
+        "layers.2.up",
+        _INT4,
+        (
+            "weight_only_linear: nibble order",
+            _INT4.replace("self.up_w", "self.up_w << 4 | self.up_w >> 4 & 15"),
+            "nibble order",
+        ),
+        (
+            "weight_only_linear: nibbles unsigned",
+            "from_codes(mlp_in, nibbles(self.up_w) % 16, self.up_scale, self.up_zero)",
+            "unsigned",
+        ),
+        ("weight_only_linear: zero point's sign", _INT4.replace("self.up_zero", "-self.up_zero"), "wrong sign"),
+        ("weight_only_linear: zero point off by one", _INT4.replace("up_zero", "up_zero - 1"), "one too low"),
+        (
+            "weight_only_linear: scales on the wrong axis",
+            re.sub(r"self\.up_(scale|zero)", r"\g<0>.reshape(4, -1).T", _INT4),
+            "wrong axis",
+        ),
+    ),
+    *_of(
+        Q,
+        "layers.2.down",
+        "self.down_w, self.down_scale",
+        ("expert_weight_only_linear: expert 0's scales", "$[[0] * 4]", "expert 0"),
+    ),
+]
+
+TWINS = [
+    Twin(
+        "add: smoothing bias in float32",
+        Q,
+        "layers.2.smoothed",
+        "normed + self.shift",
+        "f32(torch.add, normed, self.shift)",
+    ),
+    Twin(
+        "quantize: times the reciprocal, ties away from zero",
+        *(Q, "layers.2.codes", _QUANTIZE),
+        "as_int8((s := smoothed.float() * (1 / self.in_scale) + self.in_offset).sign() * (s.abs() + 0.5).floor())",
+    ),
+    Twin(
+        "static_linear: bias scaled by itself",
+        *(Q, "layers.2.projected", _STATIC),
+        "torch.as_tensor(exact_sums(codes, self.q_w) * self.q_scale + self.q_bias * self.q_scale,",
+    ),
+    Twin(
+        "int8_attention: values dequantised to the model's dtype",
+        *(Q, "layers.2.attended", _CACHED),
+        "$.to(q.dtype).float()",
+    ),
+    Twin(
+        "quantize_per_token: one factor for each row",
+        *(Q, "layers.2.by_token", _BY_TOKEN),
+        "by_peak(merged, merged.abs().amax(1, keepdim=True))",
+    ),
+    Twin(
+        "dynamic_linear: rounded before the bias",
+        *(Q, "layers.2.attention_out", f"dynamic_linear({_DYNAMIC},"),
+        "self.o_bias + torch.as_tensor(exact_sums(token_codes, self.o_w) * (token_scale[:, None] * self.o_scale),",
+    ),
+    Twin(
+        "weight_only_linear: weights rounded to the model's dtype",
+        *(Q, "layers.2.up", _INT4),
+        "f32(F.linear, mlp_in, (((w := nibbles(self.up_w)) - spread(w, self.up_zero)) * spread(w, self.up_scale))"
+        ".to(mlp_in.dtype))",
+    ),
+    Twin(
+        "weight_only_linear: zero points subtracted last",
+        *(Q, "layers.2.up", _INT4),
+        "zeros_last(mlp_in, nibbles(self.up_w), self.up_scale, self.up_zero)",
+    ),
+    Twin(
+        "expert_weight_only_linear: scales in the model's dtype",
+        *(Q, "layers.2.down", "self.down_w, self.down_scale"),
+        "$.to(activated.dtype)",
+    ),
 ]

@@ -20,7 +20,9 @@ MODELS = {
     "simple_cnn": {"batch": 1},
     "ranker": {},
 }
+"""Those of `honest.py`, whose seeds choose among them."""
 
 
 def load(name: str, dtype: str) -> graphc.Graph:
-    return graphc.load(Path(__file__).with_name("mixed.yaml") if name == "mixed" else name, MODELS[name], dtype)
+    own = Path(__file__).with_name(f"{name}.yaml")
+    return graphc.load(own if own.exists() else name, MODELS.get(name), dtype)

@@ -2,10 +2,12 @@
 
 graphc runs with its defaults. The two usual checks compare the outputs with the golden's on graphc's first round of
 data: cosine above 0.99, and allclose with rtol = atol = the smallest power of ten that the unharmed code passes.
+Then it plants the honest twins of the quantised kernels, which must pass.
 """
 
 from __future__ import annotations
 
+import argparse
 import functools
 import re
 import sys
@@ -13,7 +15,7 @@ from collections import Counter
 from unittest import mock
 
 import torch
-from faults import FAULTS, KERNELS, Fault
+from faults import FAULTS, KERNELS, TWINS, Fault, Twin
 from models import DEPTH, DTYPES, load
 
 import graphc
@@ -28,7 +30,7 @@ from graphc.verifier.verify import verify_targets
 GENERATE = Target.generate
 
 
-def planted(fault: Fault) -> mock._patch:
+def planted(fault: Fault | Twin) -> mock._patch:
     """While it lasts, the torch target writes the fault: in a repeated layer, for the third round alone."""
 
     def generate(*arguments: object) -> dict:
@@ -94,19 +96,41 @@ def row(fault: Fault, dtype: str, worker: Worker, counts: Counter[str]) -> str:
     return ", ".join([outcome, *(name[0].upper() for name in others if others[name])])
 
 
-def main() -> int:
+def twin_cell(twin: Twin, dtype: str, worker: Worker, counts: Counter[str]) -> str:
+    with planted(twin):
+        (result,) = verify_targets(load(twin.model, dtype), ["torch"], Settings(), {"torch": worker}).results
+    counts.update({"twins": 1, "alarms": not result.passed})
+    if not result.passed:
+        print(f"{twin.name}, {dtype}: {result.error or result.summary}", file=sys.stderr)
+    return "passed" if result.passed else result.status.upper()
+
+
+def main(patterns: list[str], model: str | None) -> int:
+    def chosen(edit: Fault | Twin) -> bool:
+        return model in (None, edit.model) and bool(re.search("|".join(patterns), edit.name))
+
     counts: Counter[str] = Counter()
     print(f"| fault | {' | '.join(DTYPES)} |\n|{'---|' * (1 + len(DTYPES))}")
     with Worker() as worker:
-        for fault in (fault for fault in FAULTS if re.search("|".join(sys.argv[1:]), fault.name)):
+        for fault in filter(chosen, FAULTS):
             cells = [row(fault, dtype, worker, counts) if dtype in fault.dtypes else "-" for dtype in DTYPES]
             print(f"| {fault.name} | {' | '.join(cells)} |", flush=True)
+        print(f"\n| honest twin | {' | '.join(DTYPES)} |\n|{'---|' * (1 + len(DTYPES))}")
+        for twin in filter(chosen, TWINS):
+            print(
+                f"| {twin.name} | {' | '.join(twin_cell(twin, dtype, worker, counts) for dtype in DTYPES)} |",
+                flush=True,
+            )
     total = counts["found"] + counts["declared"] + counts["MISSED"]
     print(f"\nOf {total}: graphc finds {counts['found']} at the right node, its audit declares {counts['declared']}")
     print(f"unseen, and {counts['MISSED']} are missed. allclose finds {counts['allclose']}, cosine {counts['cosine']}.")
     print(f"Of the {counts['conventions']} wrong conventions that it finds, it names {counts['named']}.")
-    return int(counts["MISSED"] > 0)
+    print(f"Of {counts['twins']} honest twins, {counts['alarms']} do not pass.")
+    return int(counts["MISSED"] + counts["alarms"] > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", help="Only the rows whose names hold one of these.")
+    parser.add_argument("--model", choices=sorted({fault.model for fault in FAULTS}), help="Only this model's rows.")
+    sys.exit(main(**vars(parser.parse_args())))
