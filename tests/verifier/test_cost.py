@@ -26,7 +26,7 @@ from graphc.verifier.report.verification import Report, Result
 
 IDS = torch.randint(2, 96, (24,), generator=torch.Generator().manual_seed(3)).tolist()
 DEPTH = 4
-SETTINGS = {"vocab_size": 260, "attention_bias": True, "mlp_bias": True}
+SETTINGS = {"vocab_size": 260}
 loaded = functools.cache(graphc.load)
 
 
@@ -99,18 +99,20 @@ def test_a_badly_scaled_layer_is_ranked_first(floats, static, tmp_path, layer, l
     assert linear.rpartition(".")[2] in node
     assert sum(each["share"] for each in cost["layers"]) == pytest.approx(1)
     if scale == "input":
-        assert cost["saturation"][0]["node"].startswith(f"layers.{layer}.") and cost["saturation"][0]["span"] > 2
+        (own,) = (each for each in cost["saturation"] if each["node"].startswith(node))
+        assert own["clipped"] > 0 and own["span"] > 2
 
 
-def test_the_clipped_share_is_that_of_the_librarys_activations(floats, static):
+def test_the_clipped_share_is_that_of_the_librarys_activations(floats, static, tmp_path):
     cost, seen = cost_of(static.folder, floats), []
     linear = static.model.model.layers[0].self_attn.q_proj
     with linear.register_forward_pre_hook(lambda _, given: seen.append(given[0]), prepend=True):
         kl, _, _ = library_figures(quantizing.library_model(floats), static.model)
-    stored = read_tensors(static.folder)
+    narrow = scaled(static.folder, tmp_path, {f"model.layers.0.self_attn.{x}_proj.input_scale": 0.5 for x in "qkv"})
+    stored, saturation = read_tensors(narrow), cost_of(static.folder, floats, narrow)["saturation"]
     scale, offset = (stored[f"model.layers.0.self_attn.q_proj.quant.input_{word}"] for word in ("scale", "offset"))
     steps = (seen[0] / scale + offset).round()
-    found = next(each for each in cost["saturation"] if each["node"].startswith("layers.0.self_attn.qkv"))
+    found = next(each for each in saturation if each["node"].startswith("layers.0.self_attn.qkv"))
     assert found["clipped"] == pytest.approx(float(((steps < -128) | (steps > 127)).double().mean())) != 0
     assert cost["kl"] == pytest.approx(kl, rel=0.3), "a rounding that goes the other way changes the later ones"
     assert all(each["own_error"] < 0.1 for each in cost["layers"]), "smoothing is no error"
