@@ -84,7 +84,7 @@ def translated(
     sizes: dict[str, int] = {}
     forms = {input: _form(input, shape, sizes) for input, shape in shapes.items()}
     start, end = ([names] if isinstance(names, str) else names for names in (from_tensors, to_tensors))
-    holder = source if weights is None else weights
+    holder: Any = source if weights is None else weights
     described = describe(holder) if is_folder and isinstance(holder, str | os.PathLike) else None
     found = None if weights is None else read_tensors(weights)
     request = Request(example_inputs, forms, sizes, dynamic_shapes, found, start, end, name, own_weights)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from ....ops.contract.op import Op
 from ....ops.transformer.attending import Attending
 from ....values import TensorType
@@ -10,7 +12,8 @@ from ....values import TensorType
 class Attend(Attending):
     """Causal attention of `q` `[T, H, D]` over each token's `k` and `v`, which are cached."""
 
-    name, operands = "attention", ("q", "k", "v", "sinks?")
+    name = "attention"
+    operands: ClassVar[tuple[str, ...]] = ("q", "k", "v", "sinks?")
     window: int | None = None
     softcap: float | None = None
 
@@ -21,13 +24,13 @@ class Attend(Attending):
 class AttendAndKeepLatent(Attend):
     """The same within a prompt, but only `row` is cached."""
 
-    operands = ("q", "k", "v", "row")
+    operands: ClassVar[tuple[str, ...]] = ("q", "k", "v", "row")
 
 
 class AttendInt8(Attend):
     """The same within a prompt, but the caches hold `k8` and `v8`."""
 
-    operands = ("q", "k", "v", "k8", "v8", "scales", "zeros")
+    operands: ClassVar[tuple[str, ...]] = ("q", "k", "v", "k8", "v8", "scales", "zeros")
 
 
 class AttendLatent(Attending):
