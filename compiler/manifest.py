@@ -116,6 +116,17 @@ def stacked_keys(keys: Sequence[str], count: int) -> list[str]:
     return [key.replace(ENTRY, str(e)) for e in range(count) for key in keys]
 
 
+def scale_keys(key: str) -> list[str]:
+    """Where quantised checkpoints keep the scale of that weight."""
+    owner = key.removesuffix("weight")
+    return [f"{key}_scale", f"{key}_scale_inv", f"{owner}deq_scale", f"{owner}SCB"]
+
+
+def needs_scale(stored: str, declared: str) -> bool:
+    """Whether a weight of the first dtype that has a scale would be wrong in the second without it."""
+    return "float8" in stored or (stored.rpartition(".")[2] == "int8" and "float" in declared)
+
+
 def slices_of(parts: Sequence[int], size: int, rank: int, ranks: int, copies: Sequence[int] = ()) -> list[range]:
     """The runs of a sharded axis that one rank holds, in order: its even share of each part.
 

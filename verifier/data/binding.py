@@ -12,7 +12,7 @@ from torch import Tensor
 from ...compiler.dims import concrete
 from ...compiler.errors import GraphcError, listing, suggest
 from ...compiler.ir import Declaration, Graph
-from ...compiler.manifest import Manifest, SignatureError
+from ...compiler.manifest import Manifest, SignatureError, needs_scale, scale_keys
 from ...compiler.signature import describe
 from ...golden import blocks
 from ...golden.interpreter import torch_dtype
@@ -124,9 +124,12 @@ class Checkpoint(Mapping[str, Tensor]):
                 return f"'{name}' lacks {len(missing):,} of its {len(keys):,} keys: {listing(map(repr, missing), 3)}"
             looked = "" if missing == [name] else ": there is no " + " and no ".join(f"'{key}'" for key in missing)
             return f"'{name}' is missing{looked}"
-        for key, scale in ((key, key + ending) for key in keys for ending in ("_scale", "_scale_inv")):
-            if scale in self._source and scale not in self._used and "float8" in str(self._stored(key).dtype):
-                return f"'{key}' is quantised, and the spec does not read its scale '{scale}'; dequantise it"
+        for key in keys:
+            scales = [scale for scale in scale_keys(key) if scale in self._source]
+            unread = scales and self._used.isdisjoint(scales)
+            if unread and needs_scale(str(self._stored(key).dtype), self._weights[name].type.dtype.value):
+                advice = "import the quantised folder for a spec that does"
+                return f"'{key}' is quantised, and the spec does not read its scale '{scales[0]}'; {advice}"
         wanted = list(concrete(self._weights[name].type.shape, {}))
         stored = [*wanted[:-2], *wanted[-2:][::-1]] if transposed else wanted
         for group in place.groups(wanted):

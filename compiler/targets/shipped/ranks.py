@@ -14,7 +14,17 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from manifest import Entries, Entry, Manifest, SignatureError, slices_of, stacked_keys, weighted_parts
+from manifest import (
+    Entries,
+    Entry,
+    Manifest,
+    SignatureError,
+    needs_scale,
+    scale_keys,
+    slices_of,
+    stacked_keys,
+    weighted_parts,
+)
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed import PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
@@ -204,8 +214,9 @@ def read_weights(path: Path, entries: Entries) -> dict[str, Tensor]:
         if missing := [key for key in keys if key not in files]:
             raise SignatureError(f"missing weight: {name}" + (f", or '{missing[0]}'" if missing != [name] else ""))
         for key in keys:
-            scales = {scale for scale in (f"{key}_scale", f"{key}_scale_inv") if scale in files} - wanted
-            if scales and files[key].get_slice(key).get_dtype().startswith("F8"):
+            scales = files.keys() & scale_keys(key)
+            stored = {"F8": "float8", "I8": "int8"}.get(files[key].get_slice(key).get_dtype()[:2], "")
+            if scales and scales.isdisjoint(wanted) and needs_scale(stored, entry["dtype"]):
                 raise SignatureError(f"'{key}' is quantised, and the model does not read its scale; dequantise it")
         weights[name] = read_own(name, entry, [files[key].get_slice(key) for key in keys], transposed, stack)
     return weights

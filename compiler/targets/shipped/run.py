@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from manifest import Entries, Entry, Manifest, SignatureError
+from manifest import Entries, Entry, Manifest, SignatureError, needs_scale, scale_keys
 from safetensors import SafetensorError
 
 HERE = Path(__file__).resolve().parent
@@ -162,7 +162,7 @@ def conform(library: Library, tensors: Tensors, entries: Entries, kind: str) -> 
             problems.append(f"missing {kind}: {name}" + "".join(f"; did you mean '{other}'?" for other in near))
         elif kind != "input" and (shape := list(tensors[name].shape)) != entry["shape"]:
             problems.append(f"{kind} '{name}' has shape {shape}, but is declared {entry['shape']}")
-        elif "float8" in str(tensors[name].dtype) and {f"{name}_scale", f"{name}_scale_inv"}.intersection(spare):
+        elif needs_scale(str(tensors[name].dtype), entry["dtype"]) and not set(scale_keys(name)).isdisjoint(spare):
             problems.append(f"{kind} '{name}' is quantised, and the model does not read its scale; dequantise it")
     if problems:
         raise SignatureError("\n  ".join(problems))

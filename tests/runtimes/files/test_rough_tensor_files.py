@@ -208,8 +208,12 @@ def test_float8_is_read(tmp_path, kind):
         assert found["w"].tolist() == found["b"].tolist() == values.tolist()
 
 
-def test_a_float8_weight_is_not_used_without_its_scale(tmp_path, refusal):
-    quantised = {"weight": WEIGHTS["weight"].to(torch.float8_e4m3fn), "weight_scale_inv": torch.ones(1)}
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [(torch.float8_e4m3fn, "weight_scale_inv"), (torch.int8, "weight_scale"), (torch.int8, "deq_scale")],
+)
+def test_a_quantised_weight_is_not_used_without_its_scale(tmp_path, refusal, dtype, scale):
+    quantised = {"weight": WEIGHTS["weight"].to(dtype), scale: torch.ones(1)}
     save_file(WEIGHTS | quantised, tmp_path / "w.safetensors")
     assert "'weight' is quantised" in refusal("w.safetensors", "x.npz")
 
