@@ -32,19 +32,23 @@ def _is_on_the_hub(source: object) -> bool:
 
 
 class Pretrained:
-    """It is imported once, here. Without `with_weights`, only the configuration is fetched from the Hub."""
+    """It is imported once, here. Without `with_weights`, only the configuration is fetched from the Hub.
+
+    The tensors of a quantised model are fetched all the same, where they decide its specs.
+    """
 
     def __init__(self, source: str | os.PathLike[str], *, with_weights: bool, traced: bool = False) -> None:
         import_torch()
         from ._import import translated
+        from .runtimes.files.quantized import needs_tensors
 
         self.source = source
         self._folder = None if _is_on_the_hub(source) else Path(source).absolute()
         with tempfile.TemporaryDirectory(prefix="graphc-") as scratch:
             bare = _is_on_the_hub(source) and not with_weights
             if bare:  # apart from the Hub's cache, which may hold some shards of the model
-                shutil.copyfile(hub.download_config(str(source)[3:]), Path(scratch, CONFIG))
-                bare = b"quantization_config" not in Path(scratch, CONFIG).read_bytes()  # its tensors decide the spec
+                shutil.copyfile(config := hub.download_config(str(source)[3:]), Path(scratch, CONFIG))
+                bare = not needs_tensors(config.parent)
             imported = translated(scratch if bare else source, None, {}, None, (), (), traced=traced)
         each = {"prefill": imported, **imported.companions}
         self.specs = {step: each[step].spec for step in STEPS if step in each}

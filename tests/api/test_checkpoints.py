@@ -13,6 +13,7 @@ from support.tiny_llama import write_checkpoint, write_config
 
 import graphc
 from graphc import _import
+from graphc._pretrained import Pretrained
 from graphc.compiler.targets import NAMES
 from graphc.runtimes.files import hub
 
@@ -111,6 +112,29 @@ def test_check_fetches_no_weights(model, command, monkeypatch):
     asked = []
     monkeypatch.setattr(hub, "_fetch", lambda name, *patterns: asked.extend(patterns) or model)
     assert "tiny_prefill: " in command("check", "hf:owner/tiny@v1") and not asked
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "fetches"),
+    [
+        ("quant_model_description.json", {"model_quant_type": "W8A8"}, True),
+        ("quantize_config.json", {"bits": 4}, True),
+        ("config.json", {"quantization_config": {"quant_method": "awq"}}, True),
+        ("config.json", {"quantization_config": {"quant_method": "fp8"}}, False),
+        ("config.json", {"quantization_config": {"quant_method": "bitsandbytes"}}, False),
+    ],
+)
+def test_the_tensors_are_fetched_where_they_decide_the_specs(tmp_path, monkeypatch, name, settings, fetches):
+    def translated(source, *_, **__):
+        raise LookupError(source)
+
+    folder = write_config(tmp_path / "quantised")
+    (folder / name).write_text(json.dumps(settings))
+    monkeypatch.setattr(hub, "_fetch", lambda *_: folder)
+    monkeypatch.setattr(_import, "translated", translated)
+    with pytest.raises(LookupError) as given:
+        Pretrained("hf:owner/tiny", with_weights=False)
+    assert given.value.args[0].startswith("hf:") == fetches
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from .conversion import Conversion
 from .description import Description, Linear
 from .settings import MODELSLIM, Settings, find
 
-__all__ = ["Description", "Linear", "converted", "dequantized", "describe"]
+__all__ = ["Description", "Linear", "converted", "dequantized", "describe", "needs_tensors"]
 
 _READERS: dict[str, Callable[[Conversion, Settings], None]] = {
     MODELSLIM: modelslim.read,
@@ -38,12 +38,21 @@ def describe(folder: str | os.PathLike[str]) -> Description | None:
         return None
     method, settings = found
     if method in _READERS and not has_checkpoint(path):
-        if method == "fp8" or (method == "compressed-tensors" and compressed_tensors.is_only_float8(settings)):
+        if _is_only_float8(method, settings):
             return Description(method, [float8.NOTE])
         raise GraphcError(
             f"{path} has no tensor files, and only they show which layers of a {method} model are quantised"
         )
     return _convert(path, method, settings).description
+
+
+def needs_tensors(folder: Path) -> bool:
+    """Whether only the tensors can show the model's specs. Float and FP8 models have them from their configuration."""
+    return bool((found := find(folder)) and found[0] in _READERS and not _is_only_float8(*found))
+
+
+def _is_only_float8(method: str, settings: Settings) -> bool:
+    return method == "fp8" or (method == "compressed-tensors" and compressed_tensors.is_only_float8(settings))
 
 
 def converted(folder: Path) -> Mapping[str, Any]:
