@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support import SMOLLM2, assert_verified, case, decoders, quantizing
 
 import graphc
@@ -151,6 +152,24 @@ def test_a_bias_that_smoothing_gave_a_linear_is_added(plain, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(settings | {"attention_bias": False}))
     specs = decoders.specs_of(_import.translated(tmp_path, None, {}, None, (), ()))
     assert max(decoders.errors(model.requires_grad_(False), specs, tmp_path, "torch")) < 2e-4
+
+
+@pytest.mark.slow
+def test_a_quantised_head_that_is_also_tied_is_refused(plain, tmp_path, monkeypatch):
+    monkeypatch.setattr(quantizing, "_linears", lambda model: {"lm_head": model.lm_head})
+    config = quantizing.awq(plain.folder, tmp_path).folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    with pytest.raises(graphc.GraphcError, match=r"lm_head\.weight is quantised; set that to false"):
+        graphc.load(tmp_path)
+
+
+@pytest.mark.slow
+def test_cache_scales_of_another_width_are_refused(plain, tmp_path):
+    quantizing.modelslim(plain.folder, tmp_path, "W8A16", kv_cache=True)
+    path = tmp_path / "quant_model_weights.safetensors"
+    save_file({key: x[:32].clone() if "kv_cache" in key else x.clone() for key, x in load_file(path).items()}, path)
+    with pytest.raises(graphc.GraphcError, match=r"layers\.0\.self_attn must hold 1 value or 64, and hold 32"):
+        graphc.load(tmp_path)
 
 
 @pytest.fixture(scope="module", params=[("W8A8", {}), ("W4A16", {"group_size": 32})], ids=["W8A8", "W4A16"])

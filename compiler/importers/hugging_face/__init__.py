@@ -77,9 +77,13 @@ def _traced(folder: Path, settings: Mapping[str, Any], request: Request) -> Impo
         with silent_library():
             found = decoder(config, shapes, quantization, request.name or config.model_type, dtype)
     except GraphcError as error:
-        raise type(error)(f"{folder}: {error.message}") from None
+        kind = type(error) if isinstance(error, UnsupportedError | TargetError) else GraphcError
+        raise kind(f"{folder}: {error.message}") from None
     for key, copy in found.copies:
         assert checkpoint is not None
+        if quantization and copy.removesuffix(".weight") in quantization.linears:
+            advice = "set that to false in config.json to run the quantised one"
+            raise UnsupportedError(f"{folder} has tie_word_embeddings, but its {copy} is quantised; {advice}")
         if not (checkpoint[key] == checkpoint[copy]).all():
             raise GraphcError(f"{folder} has tie_word_embeddings, but its {copy} differs from its {key}")
 
@@ -105,7 +109,8 @@ def _unfit(quantization: Quantization | None, added_biases: bool) -> str:
         return ""
     if quantization.caches or any(each.activations != "float" for each in quantization.linears.values()):
         return "the float model in transformers has no quantised activations or caches"
-    return "the model in transformers has no smoothing biases" if quantization.norm_biases or added_biases else ""
+    lacking = quantization.norm_biases or added_biases
+    return "the model in transformers lacks some of the checkpoint's biases" if lacking else ""
 
 
 def _usual_dtype(checkpoint: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Any:

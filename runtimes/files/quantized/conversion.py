@@ -29,6 +29,8 @@ _QUANTIZERS_OWN_TOO = {
     "k_scale",
     "v_scale",
 }
+_OF_A_ROUTER = ("e_score_correction_bias", "expert_bias")
+"""A router is a linear that may hold these beside its weight."""
 
 
 class Conversion:
@@ -41,6 +43,7 @@ class Conversion:
         """The stored keys stay too, for a spec that unpacks them itself. A widened weight has used up its scale."""
         stored = self.stored.tensors
         kept = (key for key in stored if key.rpartition(".")[0] in self.description.linears)
+        kept = (key for key in kept if not key.endswith(".bias"))  # a static layer's is in its integer bias already
         return Lazy({key: partial(stored.__getitem__, key) for key in kept} | self._for_ops)
 
     def dequantized(self) -> Lazy:
@@ -109,7 +112,7 @@ class Conversion:
             dtype, shape = stored.dtype(key), stored.shape(key)
             narrow = dtype in FLOAT8 or (name == "weight" and dtype not in FLOATS and math.prod(shape) > 1)
             suspect = name.startswith(_QUANTIZERS_OWN) or name in _QUANTIZERS_OWN_TOO
-            of_linear = owner in self.description.linears
+            of_linear = owner in self.description.linears and name not in _OF_A_ROUTER
             if narrow or of_linear or (suspect and name not in ("weight_g", "weight_v")):  # those are weight norm's
                 what = f"{dtype}{list(shape)}"
                 stored.fail(

@@ -12,7 +12,7 @@ import numpy as np
 from .... import dims, ops
 from ....dims import Size
 from ....dtypes import F32, I8, I32, DType
-from ....errors import UnsupportedError, listing
+from ....errors import GraphcError, UnsupportedError, listing
 from ....ir import Node, Value
 from ....manifest import ENTRY
 from ...base import Quantization, Scheme
@@ -213,15 +213,17 @@ class _Rewriter:
 
     def _cached(self, node: Node) -> list[Value]:
         """The int8 k and v, and their scales and zero points as `[2, Hk, D]`."""
-        g, (_, k, v), (_, width) = self.g, node.inputs, self._schemes.caches[node.name]
+        g, (_, k, v), (prefix, width) = self.g, node.inputs, self._schemes.caches[node.name]
         if k.shape != v.shape:
             raise UnsupportedError(f"{node.name} has an int8 cache, and its keys and values differ in size")
+        if width not in (1, channels := dims.product(k.shape[1:])):
+            raise GraphcError(f"the cache scales of {prefix} must hold 1 value or {channels}, and hold {width}")
         tables = []
         for word, dtype in zip(_CACHE, (F32, I8), strict=True):
             weight = Weight([f"{node.name}.kv.{word}"], False, None)
             table = self._new(f"{node.name}.kv_{word}", dtype, [2, width], weight)
             table = _as_wide(table) if dtype is F32 else table
-            whole = g.expand(table, 2, dims.product(k.shape[1:]))
+            whole = g.expand(table, 2, channels)
             tables.append(g.reshape(whole, 2, *k.shape[1:]))
         parts = zip((k, v), *(g.apply(ops.Split(parts=2), table) for table in tables), strict=True)
         return [*(g(ops.Quantize(), x, *(g.squeeze(each, 0) for each in own)) for x, *own in parts), *tables]

@@ -142,6 +142,10 @@ def test_ordered_columns_of_compressed_tensors_are_sorted_by_group(write):
     assert product(read_tensors(folder), "p", describe(folder).linears["p"], torch.eye(8))[:, 0].tolist() == wanted
 
 
+def test_a_quantised_router_keeps_its_correction_bias(write):
+    assert describe(write("w4a16", e_score_correction_bias=torch.ones(1))).shapes["p.e_score_correction_bias"] == (1,)
+
+
 def test_a_row_may_end_within_a_word(write):
     folder = write("ct", weight_shape=torch.tensor([1, 6]), weight_scale=torch.tensor([[1.0, 10]]))
     assert dequantized(folder)["p.weight"].tolist() == [[-8, -1, 0, 7, 10, 20]]
