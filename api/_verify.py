@@ -104,13 +104,10 @@ def verified(
     baseline: str | os.PathLike[str] | None = None,
 ) -> Report:
     """A graph that stands for a whole checkpoint is verified in all its specs, unless an option is about one."""
-    if baseline is not None:
-        compared = Baseline(graph, baseline, settings.weights, prompt, raw=raw)
-        report = verified(graph, targets, against, settings, rename, prompt, steps, raw=raw)
-        return compared.add_cost(report, settings.progress)
+    compared = None if baseline is None else Baseline(graph, baseline, settings.weights, prompt, raw=raw)
     report = _report(graph, targets, against, settings, rename, prompt, steps, raw=raw)
     report.notes += origin.pretrained.caveats if (origin := origin_of(graph)) else ()
-    return report
+    return report if compared is None else compared.add_cost(report, settings.progress)
 
 
 def _report(

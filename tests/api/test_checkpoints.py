@@ -90,7 +90,7 @@ def test_the_options_of_a_build_reach_all_three_and_no_weight_is_made_up(tmp_pat
 
 def test_each_command_imports_once_and_uses_the_weights(model, tmp_path, command, monkeypatch):
     imports, translated = [], _import.translated
-    monkeypatch.setattr(_import, "translated", lambda *arguments: imports.append(1) or translated(*arguments))
+    monkeypatch.setattr(_import, "translated", lambda *given, **named: imports.append(1) or translated(*given, **named))
     printed = command("check", model, "-t", "torch")
     assert all(f"llama_{step}:" in printed for step in STEPS) and "torch: ok" in printed
     assert "The inputs were sampled" in command("run", model, "-t", "golden", "-o", "out.npz", "--step", "decode")

@@ -26,7 +26,7 @@ def test_a_mistake_in_a_spec_exits_2(cli, tmp_path):
     ("arguments", "status", "cause"),
     [
         (["build", "llama_layer", "-t", "atb", "--dtype", "float32"], 2, "use --dtype float16 or bfloat16"),
-        (["build", "llama_layer", "-t", "atb", "-p", "heads=1", "-p", "head_dim=640"], 2, "head size of at most 576"),
+        (["build", "llama_decode", "-t", "atb", "-p", "eps=0"], 2, "rms_norm 'layers.0.attention_in'"),
         (["build", "mlp", "-t", "abt"], 2, "did you mean 'atb'"),
         (["build", "mlp", "-t", "torch", "--opset", "17"], 2, "no option 'opset'"),
         (["build", "mlp", "-t", "torch", "--expose", "fc2"], 2, "did you mean 'fc1'"),

@@ -10,19 +10,8 @@ import graphc
 from graphc.compiler.targets import Options
 
 VARIANTS = {"opset23": ("onnx", {"opset": 23}), "xla": ("tensorflow", {"xla": True})}
-CHANGED_BY_OPSET = (
-    "attention",
-    "sdpa",
-    "paged_attention",
-    "rope",
-    "rms_norm",
-    "gelu",
-    "mean",
-    "max",
-    "trap",
-    "extend_attention",
-    "latent_attention",
-)
+CHANGED_BY_OPSET = {"attention", "sdpa", "paged_attention", "extend_attention", "latent_attention", "rope", "rms_norm"}
+CHANGED_BY_OPSET |= {"gelu", "mean", "max", "trap"}
 QUICK_SPECS = (("opset23", "llama_decode", "float16"), ("xla", "ranker", "float16"))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import re
+import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,8 @@ def _bare_header(function: ast.FunctionDef) -> str:
     indent, parameters = " " * function.col_offset, ast.unparse(function.args)
     if len(header := f"{indent}def {function.name}({parameters}):") <= WIDTH:
         return f"{header}\n"
-    return f"{indent}def {function.name}(\n{indent}    {parameters}\n{indent}):\n"
+    lines = textwrap.fill(parameters, WIDTH, initial_indent=f"{indent}    ", subsequent_indent=f"{indent}    ")
+    return f"{indent}def {function.name}(\n{lines}\n{indent}):\n"
 
 
 def constants_file(graph: Graph) -> Files:
