@@ -61,8 +61,7 @@ def main() -> None:
             }
             title = f"importing {name} and building its three specs, over `import torch, transformers`"
             show(title, interleaved(commands, turns=3), "below 20")
-            counted = subprocess.run([*GRAPHC, "check", str(model)], capture_output=True, text=True, check=True)
-            print(f"  at most {max(peaks):.2f} GiB resident (aim: below 2); {counted.stdout.splitlines()[-1]}")
+            print(f"  at most {max(peaks):.2f} GiB resident (aim: below 2)")
 
 
 if __name__ == "__main__":

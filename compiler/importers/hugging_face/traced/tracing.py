@@ -127,7 +127,8 @@ class _Survey(TorchFunctionMode):
         try:
             result = function(*args, **kwargs or {})
         except DataDependentOutputException:
-            caller = traceback.extract_stack(limit=2)[0]
+            library = str(Path(torch.__file__).parent)
+            caller = [each for each in traceback.extract_stack()[:-1] if not each.filename.startswith(library)][-1]
             line = f"{Path(caller.filename).name}:{caller.lineno}"
             raise UnsupportedError(f"its code goes by the values in a tensor, at {line}") from None
         tensors = [each for each in pytree.tree_leaves(result) if isinstance(each, Tensor)]
