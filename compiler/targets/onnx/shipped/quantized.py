@@ -131,9 +131,8 @@ def dequantized_weight(
             weight = _reshaped(_unpacked(weight) if bits == 4 else weight, -1, columns // groups)
         if groups == 1 or not blocks:
             zeros = [_reshaped(each, -1) for each in zeros]
-    result: Tensor
     if groups > 1 and blocks:
-        result = op.DequantizeLinear(weight, scale, *zeros, axis=1, block_size=columns // groups)
-        return result
-    result = op.DequantizeLinear(weight, _reshaped(scale, -1), *zeros, axis=0)
-    return result if groups == 1 else _reshaped(result, -1, columns)
+        whole: Tensor = op.DequantizeLinear(weight, scale, *zeros, axis=1, block_size=columns // groups)
+        return whole
+    rows: Tensor = op.DequantizeLinear(weight, _reshaped(scale, -1), *zeros, axis=0)
+    return rows if groups == 1 else _reshaped(rows, -1, columns)

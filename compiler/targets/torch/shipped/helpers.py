@@ -308,7 +308,7 @@ def route(
     merit = scores if bias is None else scores + bias
     if groups is not None:
         count, kept, top = groups
-        grouped = merit.unflatten(1, (count, -1))
+        grouped = torch.unflatten(merit, 1, (count, -1))
         losers = grouped.topk(top).values.sum(-1).topk(count - kept, largest=False).indices
         merit = grouped.scatter(1, losers[..., None].expand(-1, -1, grouped.shape[2]), float("-inf")).flatten(1)
     ids = merit.topk(k).indices
