@@ -40,13 +40,15 @@ fuzz: .venv/.dev
 	$(BIN)/python tests/fuzz/run.py $(FUZZ_SECONDS)
 
 # What an Ascend host has, with each dependency at the floor that pyproject.toml states. This torch is a CUDA build, of 2 GB.
+# The tests that write quantised checkpoints are left out: their tools need a newer Python and torch.
 OLDEST_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.10.*/bin/python) python3.10)
 OLDEST ?= .venv-oldest
 FLOORS = $(shell sed -nE '/^dependencies/,/^]/p; /^transformers =/p' pyproject.toml | grep -oE '[a-z][a-z0-9.]*>=[0-9.]+' | tr '>' =)
 test-oldest:
 	$(OLDEST_PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --quiet --no-compile $(FLOORS) ml_dtypes pytest --editable .
-	$(OLDEST)/bin/pytest --quiet tests/api/test_first_run.py tests/cli/test_cli.py tests/runtimes/files -k 'not onnx'
+	$(OLDEST)/bin/pytest --quiet tests/api/test_first_run.py tests/cli/test_cli.py tests/runtimes/files -k 'not onnx' \
+	--ignore tests/runtimes/files/quantized/test_decoders.py
 	$(OLDEST)/bin/pytest --quiet tests/conformance/test_ops.py tests/specs/test_shipped_specs.py -k '[atb-'
 
 bench: .venv/.dev .venv-relay
