@@ -17,7 +17,6 @@ from ..base import Imported, Quantization, Request
 from ..common.pretrained import release, silent_library
 from . import llama
 from .config import DTYPES, FAMILIES, BeyondTheSpecsError, is_harmless, read_settings
-from .config import read_config as read_config
 from .library import Library
 from .loading import library_config
 

@@ -121,7 +121,7 @@ def test_absent_keys_have_the_defaults_of_the_library(tmp_path, model_type):
     bare, full = tmp_path / "bare.json", tmp_path / "full.json"
     bare.write_text(json.dumps({"model_type": model_type}))
     transformers.AutoConfig.for_model(model_type).to_json_file(full, use_diff=False)
-    assert hugging_face.read_config(bare, 2048) == hugging_face.read_config(full, 2048)
+    assert hugging_face.config.read_config(bare, 2048) == hugging_face.config.read_config(full, 2048)
 
 
 def test_every_setting_that_is_not_implemented_is_listed(tmp_path):
