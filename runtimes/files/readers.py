@@ -33,7 +33,7 @@ _log = logging.getLogger("graphc")
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (GraphcError, MemoryError):
@@ -51,7 +51,7 @@ def _format(path: Path) -> str:
 
 def _lazy(path: Path, names: Iterable[str], read: Callable[[str], Any], headers: Headers | None = None) -> Lazy:
     def checked(name: str) -> Any:
-        with _reading(path):
+        with reading(path):
             return read(name)
 
     return Lazy({name: partial(checked, name) for name in names}, headers)
@@ -59,7 +59,7 @@ def _lazy(path: Path, names: Iterable[str], read: Callable[[str], Any], headers:
 
 def read_file(path: Path) -> Mapping[str, Any]:
     suffix = _format(path)
-    with _reading(path):
+    with reading(path):
         if suffix == ".safetensors":
             reader = Reader(path)
             return _lazy(path, reader.entries, reader.tensor, reader.headers())
