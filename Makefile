@@ -61,6 +61,7 @@ bench: .venv/.dev .venv-relay
 	$(BIN)/python benchmarks/cpu_speed.py
 	$(BIN)/python benchmarks/exported_models.py
 	$(BIN)/python benchmarks/onnx_quantized.py
+	$(WITH_RELAY) $(BIN)/python benchmarks/packed_attention.py
 	$(BIN)/python benchmarks/detection/table.py
 	$(BIN)/python benchmarks/detection/real.py
 	$(WITH_RELAY) $(BIN)/python benchmarks/detection/honest.py

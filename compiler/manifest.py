@@ -43,6 +43,8 @@ class Manifest:
         self.weights: Mapping[str, Any] = data["weights"]
         self.state: Mapping[str, Any] = data["state"]
         self.ranks: int = data.get("ranks", 1)
+        self.paged: Mapping[str, Any] = data.get("paged", {})
+        """The caches of which a call touches only some blocks. Each lists the inputs that name them."""
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
@@ -79,6 +81,20 @@ class Manifest:
                 given = ", ".join(f"{dim} = {size}" for dim, size in sizes.items())
                 raise SignatureError(f"{guard['message']}, with {given}")
         return sizes
+
+    def blocks(self, inputs: Mapping[str, Any], written: bool = False) -> dict[str, list[int]]:
+        """The blocks of each paged cache that a call with these inputs may touch, or only those that it writes."""
+
+        @cache
+        def named(count: int, size: int, slots: tuple[str, ...], tables: tuple[str, ...]) -> list[int]:
+            found = {slot // size for name in slots for slot in inputs[name].tolist()}
+            found.update(block for name in tables for block in inputs[name].reshape(-1).tolist())
+            return sorted(block for block in found if 0 <= block < count)
+
+        return {
+            name: named(*self.state[name]["shape"][:2], tuple(by["slots"]), () if written else tuple(by["tables"]))
+            for name, by in self.paged.items()
+        }
 
     def check_values(self, tensors: Mapping[str, Any], sizes: Mapping[str, int]) -> None:
         """Refuse indices and lengths that a device would follow out of bounds. Takes torch tensors or numpy arrays."""

@@ -9,6 +9,7 @@ from . import dims
 from .ir import Graph, TensorType
 from .manifest import FORMAT
 from .ops.contract.roles import BlockTable, Choices, ContextLengths, Index, Lengths, Slots
+from .ops.transformer.paged import Paged, RowWrite
 from .usage import Use, analyse
 from .version import VERSION
 
@@ -39,6 +40,27 @@ def describe(graph: Graph) -> dict[str, Any]:
         "guards": [{"size": _size(g.size), "zero": g.zero, "message": g.message} for g in graph.guards],
         "checks": list(_checks(graph)),
     }
+
+
+def paged_caches(graph: Graph) -> dict[str, dict[str, list[str]]]:
+    """The state that is read and written only in the blocks that inputs name: the `tables` and the `slots` of each."""
+    paged: dict[str, dict[str, list[str]]] = {}
+    others = {value.state for value in graph.outputs.values()}
+    for node in graph.nodes:
+        for position, value in enumerate(node.inputs):
+            if value.state is None:
+                continue
+            if isinstance(node.op, RowWrite | Paged) and position in node.op.caches:
+                kind, role = ("slots", Slots) if isinstance(node.op, RowWrite) else ("tables", BlockTable)
+                roles = node.op.roles(*(operand.type for operand in node.inputs))
+                (source,) = (node.inputs[at].name for at, each in roles.items() if isinstance(each, role))
+                names = paged.setdefault(value.state, {"tables": [], "slots": []})[kind]
+                names += [source] * (source not in names)
+                if source in graph.inputs:
+                    continue
+            others.add(value.state)
+        others.update(value.state for value in node.outputs if not isinstance(node.op, RowWrite))
+    return {name: entry for name, entry in paged.items() if name not in others}
 
 
 def _size(size: dims.Size) -> int | str:

@@ -18,7 +18,7 @@ from ..parallel.plan import Plan, plan
 from ..parallel.rewrite import rank_graph, with_shardings
 from ..passes import Pass, drop_dead_nodes, fold_constants, named, tie_weights, widen_for_numbers
 from ..passes.expose import expose
-from ..signature import describe
+from ..signature import describe, paged_caches
 from .codegen.files import Files, entry_point
 
 
@@ -49,6 +49,8 @@ class Target:
     """The runtime's `finish` turns the source into the files that run, with the framework."""
     exported: Callable[[Path], str] | None = None
     """For a format that holds the weights: a sentence on the files that `export` left in a folder."""
+    copies_state: bool = False
+    """Its framework works on a copy of the state. The manifest then says which blocks of a cache a call touches."""
     parallel: bool = False
     """It has rules for the collectives in `parallel/ops.py`, and so takes a graph with several `ranks`."""
     takes_wide_number: Callable[[Node], bool] = lambda node: False
@@ -91,6 +93,8 @@ class Target:
         exposed = expose(graph, options.expose)
         signature = describe(exposed) | {"target": self.name, "fused": options.fuse, "settings": options.settings}
         signature["computes_in"] = sorted({value.dtype.value for value in exposed.computed()})
+        if self.copies_state and (paged := paged_caches(exposed)):
+            signature["paged"] = paged
         if divided := plan(graph) if graph.ranks > 1 else None:
             signature = with_shardings(signature, graph, divided)
         for step in self.passes(graph, options, divided):

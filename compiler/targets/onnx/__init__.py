@@ -12,7 +12,7 @@ TARGET = Target(
     fusions=(fuse_matmul_add,),
     lowering=lowering,
     emit=emit,
-    settings={"opset": OLDEST_OPSET},
+    settings={"opset": OLDEST_OPSET, "static_shapes": False},
     needs_finishing=True,
     exported=exported,
 )

@@ -1,4 +1,4 @@
-"""Attention, rope and the paged cache in ONNX's terms. No shape depends on data, which converters cannot follow."""
+"""Attention, rope and the paged cache in ONNX's terms."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ...ops.transformer.attending import Windowed
 
 
 class ScatterRows(ops.Op):
-    """`table` with `rows` written at `indices` `[n, 1]`."""
+    """`table` with `rows` written at `indices` `[n, 2]`: a block, and a row of it."""
 
     name, operands = "scatter_rows", ("table", "indices", "rows")
 
@@ -31,6 +31,17 @@ class FusedAttention(ops.Sdpa):
     @property
     def hint(self) -> str:
         return "sdpa"
+
+
+class TiledAttention(ops.Attention):
+    """Packed attention as `tiles.py` computes it. Its inner shapes depend on the lengths."""
+
+    name = "tiled_attention"
+    fused: bool = False
+
+    @property
+    def hint(self) -> str:
+        return "attention"
 
 
 class RotaryEmbedding(ops.Op):
@@ -128,6 +139,14 @@ def padded(b: Builder, op: ops.Sdpa, q: Value, k: Value, v: Value, mask: Value |
     return b(ops.Where(), blind, 0, attended)
 
 
+def tiled(b: Builder, op: ops.Attention, q: Value, k: Value, v: Value, *rest: Value, fused: bool) -> Value:
+    lengths, *sinks = rest
+    fused = fused and op.factor > 0 and op.softcap is None and not sinks
+    floats = [x if fused else b.widen(x) for x in (q, k, v, *sinks)]
+    tiled_op = TiledAttention(scale=op.scale, causal=op.causal, window=op.window, softcap=op.softcap, fused=fused)
+    return b.cast(b(tiled_op, *floats[:3], lengths, *floats[3:]), q.dtype)
+
+
 def packed(
     b: Builder,
     op: ops.Attention,
@@ -155,14 +174,18 @@ def packed(
     return _attend_tokens(b, op, q, k, v, mask, sinks, fused=fused)
 
 
+def _block_size(b: Builder, cache: Value) -> int:
+    if not isinstance(block_size := cache.shape[1], int):
+        raise UnsupportedError(f"{b.node}: the onnx target needs a fixed block size; use a param", b.node.span)
+    return block_size
+
+
 def _slots(b: Builder, cache: Value, tables: Value, lengths: Value, window: int | None) -> tuple[Value, Value, Value]:
     """The slots of the keys that each sequence's last token sees, their positions, and the lengths as a column.
 
     Past its context, a sequence reads its last row again, so no unused block or table entry is touched.
     """
-    (batch, blocks), block_size = tables.shape, cache.shape[1]
-    if not isinstance(block_size, int):
-        raise UnsupportedError(f"{b.node}: the onnx target needs a fixed block size; use a param", b.node.span)
+    (batch, blocks), block_size = tables.shape, _block_size(b, cache)
     count = min(blocks * block_size, window) if window and isinstance(blocks, int) else blocks * block_size
     lengths, positions = b.reshape(b.cast(lengths, I64), batch, 1), _positions(b, count)
     if window is not None:
@@ -216,14 +239,15 @@ def cache_write(b: Builder, *operands: Value) -> list[Value]:
     """A token with a negative slot repeats the write of another. If all are negative, row 0 is written as it is."""
     slots, (tokens,), count = b.cast(operands[-1], I64), operands[-1].shape, len(operands) // 2
     source = b(ops.Where(), b(ops.Less(), slots, 0), b(ops.Argmax(), slots), _positions(b, tokens))
-    chosen = b.reshape(b(ops.Gather(), slots, source), tokens, 1)
-    indices = b(ops.Maximum(), chosen, 0)
+    chosen = b(ops.Maximum(), b.reshape(b(ops.Gather(), slots, source), tokens, 1), 0)
+    block_size = _block_size(b, operands[count])
+    block = b(ops.Div(rounding="trunc"), chosen, block_size)
+    indices = b(ops.Concat(axis=1), block, b(ops.Sub(), chosen, b(ops.Mul(), block, block_size)))
     picks = b(ops.Where(), b(ops.Less(), b(ops.Max(), slots), 0), 0, b(ops.Add(), source, 1))
     results = []
     for new, cache in zip(operands[:count], operands[count:-1], strict=True):
-        table = b.reshape(cache, -1, *cache.shape[2:])
-        rows = b(ops.Gather(), b(ops.Concat(), b(ops.Slice(stop=1), table), new), picks)
-        results.append(b.reshape(b(ScatterRows(), table, indices, rows), *cache.shape))
+        first_row = b(ops.Slice(stop=1), b.reshape(b(ops.Slice(stop=1), cache), *cache.shape[1:]))
+        results.append(b(ScatterRows(), cache, indices, b(ops.Gather(), b(ops.Concat(), first_row, new), picks)))
     return results
 
 

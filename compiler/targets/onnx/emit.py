@@ -8,6 +8,7 @@ from ...ir import Graph
 from ..base import Options
 from ..codegen.files import Files, constants_file, render, shipped_files
 from ..codegen.tracing import trace
+from .attention import TiledAttention
 from .quantized import SHIPPED_OPS
 from .rules import RULES
 
@@ -16,11 +17,13 @@ _GLOBALS = ("op", "literal", "shape", "scalar", "TensorProto", "Path", "HERE", "
 
 def emit(graph: Graph, options: Options) -> Files:
     opset = options.settings["opset"]
-    traced = trace(graph, RULES, (*_GLOBALS, "quantized", "export", "load"), opset=opset)
+    traced = trace(graph, RULES, (*_GLOBALS, "quantized", "tiles", "export", "load"), opset=opset)
     model = render("onnx", "model.py.j2", name=graph.name, opset=opset, **traced)
     shipped = shipped_files("onnx")
     if not any(isinstance(node.op, SHIPPED_OPS) for node in graph.nodes):
         del shipped["quantized.py"]
+    if not any(isinstance(node.op, TiledAttention) for node in graph.nodes):
+        del shipped["tiles.py"]
     return {"model.py": model, **shipped, **constants_file(graph)}
 
 

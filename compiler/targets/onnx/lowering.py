@@ -33,7 +33,9 @@ def lowering(options: Options) -> list[Pass]:
     opset = options.settings["opset"]
     if not isinstance(opset, int) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
         raise GraphcError(f"the opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, and is {opset!r}")
-    expand = partial(_expand, opset=opset, fused=options.fuse and opset >= FUSED_OPSET)
+    if not isinstance(static := options.settings["static_shapes"], bool):
+        raise GraphcError(f"the option static_shapes must be true or false, and is {static!r}")
+    expand = partial(_expand, opset=opset, fused=options.fuse and opset >= FUSED_OPSET, static=static)
     return [
         round_what_is_shown,
         decompose_where(_beyond_its_rule),
@@ -101,7 +103,7 @@ def widen_to_kernel_dtypes(b: Builder, node: Node) -> Values | None:
     return compute_in(b, node, dtypes)
 
 
-def _expand(b: Builder, node: Node, *, opset: int, fused: bool) -> Values | None:
+def _expand(b: Builder, node: Node, *, opset: int, fused: bool, static: bool) -> Values | None:
     """Replace the nodes whose lowering depends on the opset or on their operands."""
     op, inputs = node.op, node.inputs
     if not inputs:
@@ -112,7 +114,8 @@ def _expand(b: Builder, node: Node, *, opset: int, fused: bool) -> Values | None
     fused = fused and x.dtype is not F64
     match op:
         case ops.Attention():
-            return attention.packed(b, op, *inputs, fused=fused)
+            whole = static or inputs[3].shape == (1,)
+            return (attention.packed if whole else attention.tiled)(b, op, *inputs, fused=fused)
         case ops.Sdpa():
             return attention.padded(b, op, *inputs, fused=fused)
         case ops.PagedAttention():

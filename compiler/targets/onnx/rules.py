@@ -9,10 +9,10 @@ from ...ops.internal import MatmulAdd
 from ...ops.norms import TrailingNorm
 from ...ops.reductions import Reduction
 from ...ops.spatial.windows import Pool2d
-from ..codegen.context import Context, Rule, direct
+from ..codegen.context import Context, Rule, attention_options, direct
 from ..codegen.python import call, listed, nested, quote
 from ..codegen.tracing import literal, trailing_padding
-from .attention import FusedAttention, RotaryEmbedding, ScatterRows
+from .attention import FusedAttention, RotaryEmbedding, ScatterRows, TiledAttention
 from .quantized import DequantizedWeight, DequantizeLinear, IntegerProduct, QuantizeLinear
 
 OLDEST_OPSET = 17
@@ -158,6 +158,13 @@ def lower_dequantized_weight(c: Context, op: DequantizedWeight, *operands: str) 
     return shipped(c, op, *operands, bits=op.bits, columns=columns, groups=groups, blocks=blocks or None)
 
 
+def lower_tiled_attention(c: Context, op: TiledAttention, *operands: str) -> str:
+    c.helpers.add("tiles")
+    heads = f"({c.node.inputs[0].shape[1]}, {c.node.inputs[1].shape[1]})"
+    options = {"heads": heads, "dtype": quote(c.dtype.value), **attention_options(op), "fused": op.fused or None}
+    return call("tiles.attention", *operands, **options)
+
+
 RULES: dict[type[ops.Op], Rule] = {
     **{
         op: direct(f"op.{op.__name__}")
@@ -215,6 +222,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Pad: lower_pad,
     **dict.fromkeys((QuantizeLinear, DequantizeLinear, IntegerProduct), shipped),
     DequantizedWeight: lower_dequantized_weight,
+    TiledAttention: lower_tiled_attention,
     ScatterRows: direct("op.ScatterND"),
     FusedAttention: lambda c, op, *operands: call(
         "op.Attention", *operands, scale=float(op.factor), is_causal=1 if op.causal else None

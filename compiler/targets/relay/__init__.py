@@ -21,4 +21,5 @@ TARGET = Target(
     emit=emit,
     devices=("cpu",),
     needs_finishing=True,
+    copies_state=True,
 )

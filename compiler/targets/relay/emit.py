@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...dtypes import BF16
 from ...ir import Graph, Node, Value
+from ...ops import Attention
 from ..base import Options
 from ..codegen.files import Files, constants_file, render, shipped_files, shipped_functions
 from ..codegen.outline import Function
@@ -16,7 +17,7 @@ _GLOBALS = (
     *("np", "relay", "bfloat16", "executor", "exporter", "Scope", "scope", "main", "module", "load", "export"),
     *("sizes_of", "inputs", "float", "min", "max", "range", "divmod", "half_linear", "largest", "argmax", "gather"),
     *("divide_integers", "integer_power", "attend", "packed_attention", "paged_attention", "cache_write"),
-    *("take_along", "sort_keys", "top_by_keys"),
+    *("take_along", "sort_keys", "top_by_keys", "tiled_attention", "longest"),
 )
 
 
@@ -26,6 +27,7 @@ def emit(graph: Graph, options: Options) -> Files:
     sizes = {identifier: graph.dims[name] for name, identifier in main.names.dims.items()}
     shapes = [(f"inputs[{quote(name)}].shape", declared.type.shape) for name, declared in graph.inputs.items()]
     values = [*graph.outputs.values(), *(value for node in graph.nodes for value in (*node.inputs, *node.outputs))]
+    lengths = dict.fromkeys(node.inputs[3].name for node in graph.nodes if isinstance(node.op, Attention))
     source = render(
         "relay",
         "model.py.j2",
@@ -34,6 +36,7 @@ def emit(graph: Graph, options: Options) -> Files:
         helpers=shipped_functions("relay", file.helpers),
         has_bfloat16=any(value.dtype is BF16 for value in values),
         sizes=sizes,
+        lengths=[name for name in lengths if name in graph.inputs],
         solution=main.names.solve(shapes, main.names.dims),
     )
     return {"model.py": source, **shipped_files("relay"), **constants_file(graph)}

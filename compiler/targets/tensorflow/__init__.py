@@ -27,4 +27,5 @@ TARGET = Target(
     settings={"xla": False},
     needs_finishing=True,
     exported=exported,
+    copies_state=True,
 )

@@ -57,6 +57,12 @@ def attending(function: str) -> Rule:
     return lambda c, op, *operands: call(function, *operands, **attention_options(op))
 
 
+def lower_packed_attention(c: Context, op: ops.Attention, *operands: str) -> str:
+    """XLA would compile the tiles again for each set of lengths."""
+    whole = c.settings["xla"] or c.node.inputs[3].shape == (1,)
+    return call(f"ops.{'packed' if whole else 'tiled'}_attention", *operands, **attention_options(op))
+
+
 def lower_div(c: Context, op: ops.Div, a: str, b: str) -> str:
     function = {"none": "tf.realdiv", "floor": "tf.math.floordiv", "trunc": "tf.truncatediv"}[op.rounding]
     return rounded_once(c, function, a, b)
@@ -181,7 +187,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.TakeAlong: lambda c, op, x, indices: call("ops.take_along", x, indices, op.axis),
     ops.Pad: lower_pad,
     ops.Rope: lambda c, op, *operands: call("ops.rope", *operands, interleaved=op.style == "interleaved" or None),
-    ops.Attention: attending("ops.packed_attention"),
+    ops.Attention: lower_packed_attention,
     ops.Sdpa: attending("ops.attention"),
     ops.PagedAttention: attending("ops.paged_attention"),
     ops.ExtendAttention: attending("ops.extend_attention"),

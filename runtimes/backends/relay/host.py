@@ -52,16 +52,18 @@ class Host:
         self._models[handle] = self._import_model(Path(folder)).load(weights, {}, device, self._compiled)
         return []
 
-    def call(self, inputs: Arrays, state: Arrays, *, handle: int) -> list[Arrays]:
+    def call(self, inputs: Arrays, state: Arrays, blocks: Arrays, *, handle: int) -> list[Arrays]:
         """First a group that names the state which the module reads and was not sent. If that is empty, the outputs
         follow, and then two groups for each write to state: its values, and its slots if it has any.
+
+        Of a cache that is in `blocks`, `state` holds only those.
         """
         executor = self._models[handle].executor(inputs)
         for key in list(self._compiled)[:-KEPT_BUILDS]:
             del self._compiled[key]
         if lacking := [name for name in executor.signature["state"] if name not in state]:
             return [dict.fromkeys(lacking, np.empty(0))]
-        outputs, writes = executor(inputs, state)
+        outputs, writes = executor(inputs, state, blocks) if blocks else executor(inputs, state)
         groups: list[Arrays] = [{}, outputs]
         for name, slots, values in writes:
             groups += [{name: values}, {} if slots is None else {name: slots}]

@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
+from ....compiler.manifest import Manifest
 from ...tensors import to_array, to_arrays, to_tensors
 from .connection import Connection, connect
 
@@ -26,18 +28,20 @@ class LoadedModel:
     ) -> None:
         self._python, self._folder, self._weights, self._state = python, folder.resolve(), weights, state
         self._device, self._handle, self._lock = device, next(_handles), threading.Lock()
+        self._manifest = Manifest.read(folder)
         self._read: dict[str, Tensor] = {}
-        """The state that the module reads, which goes with every call."""
+        """The state that the module reads. It goes with every call, but of a paged cache only the blocks in use."""
         self.connection = self._load()
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         with self._lock:
             if not self.connection.alive:
                 self.connection = self._load()
+            in_use = self._manifest.blocks(inputs)
             while True:
-                lacking, *groups = self.connection.ask(
-                    "call", _arrays(inputs), _arrays(self._read), handle=self._handle
-                )
+                blocks = {name: np.array(in_use[name], "int64") for name in self._read if name in in_use}
+                state = {name: array[blocks.get(name, ...)] for name, array in _arrays(self._read).items()}
+                lacking, *groups = self.connection.ask("call", _arrays(inputs), state, blocks, handle=self._handle)
                 if not lacking:
                     break
                 self._read.update({name: self._state[name] for name in lacking})

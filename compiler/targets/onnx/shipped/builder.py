@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
@@ -155,6 +156,8 @@ class Signature(NamedTuple):
     path: Path
     outputs: dict[str, str]
     updates: dict[str, str]
+    in_place: set[str]
+    """The state whose new value may be given the memory of the old one."""
 
 
 def export(
@@ -173,7 +176,7 @@ def export(
 
     names = _Names()
     graph_inputs = [_declare(names.give(tensor, name), declared[name]) for name, tensor in inputs.items()]
-    results, graph_outputs, signature = [], [], Signature(path, {}, {})
+    results, graph_outputs, signature = [], [], Signature(path, {}, {}, set())
     for found, tensors, suffix, entries in (
         (signature.outputs, outputs, "", manifest.outputs),
         (signature.updates, updates or ({} if outputs else {name: inputs[name] for name in cells}), ".next", declared),
@@ -184,12 +187,26 @@ def export(
             graph_outputs.append(_declare(found[name], entries[name]))
 
     nodes, initializers = _lay_out(results, names)
+    signature.in_place.update(_written_in_place(nodes, signature.updates))
     graph = helper.make_graph(nodes, manifest.data["name"], graph_inputs, graph_outputs)
     opsets = [helper.make_opsetid("", opset)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets))
     model.producer_name, model.producer_version = "graphc", manifest.data["graphc_version"]
     _save(model, initializers, path)
     return signature
+
+
+def _written_in_place(nodes: Sequence[onnx.NodeProto], updates: Mapping[str, str]) -> Iterator[str]:
+    """The state that one ScatterND updates, and whose old value is read only to make the rows for that."""
+    makers = {name: node for node in nodes for name in node.output}
+    readers = Counter(name for node in nodes for name in node.input)
+    for name, new in updates.items():
+        if (write := makers[new]).op_type == "ScatterND" and write.input[0] == name and readers[name] == 2:
+            source = write.input[2]
+            while source in makers:
+                source = makers[source].input[0]
+            if source == name:
+                yield name
 
 
 class _Names(dict[Tensor, str]):

@@ -51,6 +51,8 @@ def load(export: Callable[..., Signature], weights: Arrays, state: Arrays, devic
 
     def run(inputs: Arrays) -> Arrays:
         feeds = {**inputs, **state}
+        if in_place := {name for name in signature.in_place if state[name].flags.carray}:
+            return run_in_place(feeds, in_place)
         if has_bfloat16:
             values = session.run_with_ort_values(fetched, {name: _to_value(array) for name, array in feeds.items()})
             results = [_to_array(value) for value in values]
@@ -59,6 +61,23 @@ def load(export: Callable[..., Signature], weights: Arrays, state: Arrays, devic
         for name, result in zip(signature.updates, results[len(signature.outputs) :], strict=True):
             state[name][...] = result
         return dict(zip(signature.outputs, results, strict=False))
+
+    def run_in_place(feeds: Arrays, in_place: set[str]) -> Arrays:
+        """A cache is both an input and an output, so onnxruntime writes only its new rows."""
+        binding, values = session.io_binding(), {name: _to_value(array) for name, array in feeds.items()}
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        copied = [name for name in signature.updates if name not in in_place]
+        for port in (*signature.outputs.values(), *(signature.updates[name] for name in copied)):
+            binding.bind_output(port)
+        for name in in_place:
+            binding.bind_ortvalue_output(signature.updates[name], values[name])
+        session.run_with_iobinding(binding)
+        results = map(_to_array, binding.get_outputs())
+        outputs = {name: next(results) for name in signature.outputs}
+        for name in copied:
+            state[name][...] = next(results)
+        return outputs
 
     return run
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 import functools
 import json
 import os
@@ -41,6 +42,22 @@ def restored(array: Array) -> Array:
     return array
 
 
+def longest(*lengths: Array) -> int | None:
+    """A bound on these lengths of packed sequences, or None if a bound would save attention little.
+
+    Each bound is compiled apart, so they come in steps.
+    """
+    bound = max(384, *(-(-int(each.max()) // 128) * 128 for each in lengths))
+    return bound if any(2 * bound <= each.sum() for each in lengths) else None
+
+
+def _memory_of(array: tvm.nd.NDArray) -> Array:
+    """The same memory as a numpy array, which `numpy()` would copy."""
+    size = int(np.prod(array.shape)) * np.dtype(array.dtype).itemsize
+    memory = (ctypes.c_char * size).from_address(array.handle.contents.data)
+    return np.frombuffer(memory, array.dtype).reshape(array.shape)
+
+
 class Executor:
     """The graph executor for one size of the free dims."""
 
@@ -53,11 +70,19 @@ class Executor:
         for name, plain in self.signature["weights"].items():
             self.module["set_input_zero_copy" if plain in borrowable else "set_input"](plain, weights[name])
 
-    def __call__(self, inputs: dict[str, Array], state: dict[str, Array]) -> tuple[dict[str, Array], list[Any]]:
-        """The outputs, and the writes to state in order: each a name, its slots or None for all, and the values."""
+    def __call__(
+        self, inputs: dict[str, Array], state: dict[str, Array], blocks: dict[str, Array] | None = None
+    ) -> tuple[dict[str, Array], list[Any]]:
+        """The outputs, and the writes to state in order: each a name, its slots or None for all, and the values.
+
+        For a cache that is in `blocks`, `state` holds only those blocks. They must be all that the call reads.
+        """
         for kind, arrays in (("inputs", inputs), ("state", state)):
             for name, plain in self.signature[kind].items():
-                self.module.get_input(plain).copyfrom(stored(arrays[name]))
+                if blocks and name in blocks:
+                    _memory_of(self.module.get_input(plain))[blocks[name]] = stored(arrays[name])
+                else:
+                    self.module.get_input(plain).copyfrom(stored(arrays[name]))
         self.module.run()
         results = (self.module.get_output(index).numpy() for index in range(self.module.get_num_outputs()))
         outputs = {name: next(results) for name in self.signature["outputs"]}
@@ -90,7 +115,7 @@ class Model:
     def __init__(
         self,
         module: Callable[..., tuple[tvm.IRModule, dict[str, Any]]],
-        sizes_of: Callable[[dict[str, Array]], dict[str, int]],
+        sizes_of: Callable[[dict[str, Array]], dict[str, int | None]],
         weights: dict[str, Array],
         state: dict[str, Array],
         device: str,
@@ -101,7 +126,7 @@ class Model:
         arrays = {name: tvm.nd.array(stored(array)) for name, array in weights.items()}
 
         @functools.lru_cache(KEPT_EXECUTORS)
-        def executor_for(**sizes: int) -> Executor:
+        def executor_for(**sizes: int | None) -> Executor:
             with exported(*module(**sizes), {} if compiled is None else compiled) as folder:
                 return Executor(folder, arrays)
 

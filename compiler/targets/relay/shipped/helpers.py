@@ -128,12 +128,68 @@ def sequence_of(seq_len: Expr, tokens: int) -> tuple[Expr, Expr]:
     return relay.sum(relay.cast(past, "int32"), axis=1), ends
 
 
+def tiled_attention(
+    q: Expr,
+    k: Expr,
+    v: Expr,
+    seq_len: Expr,
+    tokens: int,
+    sequences: int,
+    longest: int,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    **options: Any,
+) -> Expr:
+    """The tokens are cut into tiles, and the queries of a tile are scored only against the run of keys that they see.
+
+    A long sequence shares no tile with its neighbours, so that run is about as long as the `longest` sequence.
+    """
+    size, one = 128, relay.const(1)
+    count = -(-tokens // size) + min(sequences - 1, 2 * (tokens // size))  # enough for any lengths
+    width = min(tokens, max(longest, 3 * size), window + size if window else tokens)
+
+    def numbers(stop: int) -> Expr:
+        return relay.const(np.arange(stop), "int32")
+
+    def take(x: Expr, indices: Expr) -> Expr:
+        return relay.annotation.stop_fusion(relay.take(x, indices, axis=0, mode="clip"))
+
+    def how_many(holds: Expr) -> Expr:
+        return relay.sum(relay.cast(holds, "int32"), axis=1, keepdims=True)
+
+    (sequence, ends), positions, lengths = sequence_of(seq_len, tokens), numbers(tokens), relay.cast(seq_len, "int32")
+    first_key, last_key = take(ends - lengths, sequence), positions if causal else take(ends - one, sequence)
+    if window is not None and window < tokens:
+        first_key = relay.maximum(first_key, positions - relay.const(window - 1))
+
+    is_short = relay.less(take(lengths, sequence), relay.const(size))
+    group = relay.where(is_short, relay.const(-1), sequence)  # short sequences share tiles
+    changes = relay.not_equal(group, take(group, positions - one))
+    opens = relay.logical_or(relay.const(np.arange(tokens) % size == 0), changes)
+    tile, tiles = relay.cumsum(relay.cast(opens, "int32"), axis=0) - one, relay.expand_dims(numbers(count), 1)
+    first, last = how_many(relay.less(tile, tiles)), how_many(relay.less_equal(tile, tiles)) - one
+
+    queries = relay.minimum(first + numbers(size), last)  # a tile repeats its last token
+    keys = take(first_key, first) + numbers(width)
+    columns = relay.reshape(keys, [count, 1, 1, width])
+    low, high = (relay.reshape(take(x, queries), [count, 1, size, 1]) for x in (first_key, last_key))
+    keep = relay.logical_and(relay.greater_equal(columns, low), relay.less_equal(columns, high))
+    keys = relay.minimum(keys, take(last_key, last))
+    q, k, v = (relay.transpose(take(x, rows), [0, 2, 1, 3]) for x, rows in ((q, queries), (k, keys), (v, keys)))
+    attended = relay.transpose(attend(q, k, v, count, size, width, keep=keep, **options), [0, 2, 1, 3])
+    places = tile * relay.const(size) + positions - take(relay.reshape(first, [-1]), tile)
+    return take(relay.reshape(attended, [-3, 0, 0]), places)
+
+
 def packed_attention(
     checks: Checks, q: Expr, k: Expr, v: Expr, seq_len: Expr, tokens: int, sequences: int, **options: Any
 ) -> Expr:
     """Attention on [tokens, heads, size], masked to each of the sequences that are packed end to end."""
     checks.within(seq_len, 1, tokens, "a length")
     checks.adds_up(seq_len, tokens, "the lengths")
+    if longest := checks.longest(seq_len, tokens):
+        return tiled_attention(q, k, v, seq_len, tokens, sequences, longest, **options)
     q, k, v = (relay.expand_dims(relay.transpose(x, [1, 0, 2]), 0) for x in (q, k, v))
     keep = None
     if sequences > 1:

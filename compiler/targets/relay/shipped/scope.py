@@ -27,8 +27,8 @@ class State:
 class Scope:
     """Names are relative to the call that a scope stands for."""
 
-    def __init__(self) -> None:
-        self.prefix = ""
+    def __init__(self, longest: int | None = None) -> None:
+        self.prefix, self.longest = "", longest
         self.variables: dict[str, dict[str, Expr]] = {"inputs": {}, "weights": {}, "constants": {}, "state": {}}
         self.states: dict[str, State] = {}
         self.row_writes: dict[Expr, tuple[Expr, Expr, Expr]] = {}
@@ -109,6 +109,14 @@ class Checks:
         if where is not None:
             fits = relay.logical_or(fits, relay.logical_not(where))
         self.require(fits, f"{what} must be {limits}")
+
+    def longest(self, lengths: Expr, tokens: int) -> int | None:
+        """The most that a length may be, if the module is for short sequences and these lengths are an input."""
+        longest, inputs = self._scope.longest, self._scope.variables["inputs"].values()
+        if longest is None or 2 * longest > tokens or not any(lengths.same_as(each) for each in inputs):
+            return None
+        self.within(lengths, 1, longest, "a length")
+        return longest
 
     def adds_up(self, numbers: Expr, total: int, what: str) -> None:
         summed = relay.sum(relay.cast(numbers, "int64"))

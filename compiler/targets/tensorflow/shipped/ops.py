@@ -1,4 +1,4 @@
-"""The ops that TensorFlow has no single call for. Images are NHWC. No shape depends on data, so XLA takes them all."""
+"""The ops that TensorFlow has no single call for. Images are NHWC. XLA takes all but `tiled_attention`."""
 
 import functools
 import math
@@ -14,6 +14,7 @@ Pair = Sequence[int]
 Result = TypeVar("Result")
 
 HALF = (tf.float16, tf.bfloat16)
+TILE = 128
 CPU_GRADIENTS = False
 """Set it to differentiate on a CPU, where TensorFlow has no gradient for a dilated or grouped convolution."""
 
@@ -329,6 +330,56 @@ def packed_attention(
     if causal or lengths.shape[0] != 1:  # the same lengths mean the same number of tokens, so q is no part of the key
         bias = _once(lambda: _packed_bias(lengths, shape(q)[0], *form), lengths, *form)
     return _attend_tokens(q, k, v, scale, bias, softcap, sinks)
+
+
+def _tiles(lengths: Tensor, tokens: Size, causal: bool, window: int | None, dtype: tf.DType) -> tuple[Tensor, ...]:
+    """The queries of each tile, its keys, the bias of its scores, and each token's row among all the tiles."""
+    lengths, positions = tf.cast(lengths, tf.int32), tf.range(tokens)
+    ends = tf.cumsum(lengths)
+    sequence = tf.searchsorted(ends, positions, "right")
+    first_key, last_key = tf.gather(ends - lengths, sequence), positions if causal else tf.gather(ends - 1, sequence)
+    if window is not None:
+        first_key = tf.maximum(first_key, positions - (min(window, tf.int32.max) - 1))
+
+    group = tf.where(tf.gather(lengths, sequence) < TILE, -1, sequence)  # short sequences share tiles
+    opens = tf.equal(positions % TILE, 0) | tf.not_equal(group, tf.gather(group, tf.maximum(positions - 1, 0)))
+    tile = tf.cumsum(tf.cast(opens, tf.int32)) - 1
+    first, after = (tf.searchsorted(tile, tf.range(tile[-1] + 1), side) for side in ("left", "right"))
+
+    rows = tf.minimum(TILE, tokens)
+    queries = tf.minimum(first[:, None] + tf.range(rows), after[:, None] - 1)  # a tile repeats its last token
+    low, high = tf.gather(first_key, queries), tf.gather(last_key, queries)
+    keys = low[:, :1] + tf.range(tf.reduce_max(high[:, -1] - low[:, 0]) + 1)
+    bias = _bias((keys[:, None] >= low[..., None]) & (keys[:, None] <= high[..., None]), dtype)
+    return queries, tf.minimum(keys, high[:, -1:]), bias[:, None], tile * rows + positions - tf.gather(first, tile)
+
+
+def tiled_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    scale: float,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """`packed_attention` at a cost that is linear in the number of sequences. Its inner shapes depend on `lengths`.
+
+    The tokens are cut into tiles. The queries of a tile are scored only against the run of keys that they can see. A
+    long sequence shares no tile with its neighbours, so that run is about as long as the longest sequence.
+    """
+    form = causal, window, _wide_dtype(q)
+    queries, keys, bias, places = _once(lambda: _tiles(lengths, shape(q)[0], *form), _tiles, lengths, *form)
+    tiles = [
+        tf.transpose(tf.gather(tf.transpose(wide(x), [1, 0, 2]), tokens, axis=1), [1, 0, 2, 3])
+        for x, tokens in ((q, queries), (k, keys), (v, keys))
+    ]
+    attended = tf.transpose(_attend(tiles[0], tiles[1], tiles[2], scale, bias, softcap, sinks), [1, 0, 2, 3])
+    rows = tf.reshape(attended, [shape(q)[1], -1, shape(v)[2]])
+    return tf.cast(tf.transpose(tf.gather(rows, places, axis=1), [1, 0, 2]), q.dtype)
 
 
 @_shared

@@ -2,7 +2,7 @@
 
 import csv
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ HERE = Path(__file__).resolve().parent
 
 v1 = tf.compat.v1
 Run = Callable[[Arrays], Arrays]
+Copy = Callable[[Arrays, Mapping[str, list[int]]], None]
 
 
 def open_session(graph_def: GraphDef, device: str) -> tf.compat.v1.Session:
@@ -59,12 +60,18 @@ def open_model(folder: str | Path, device: str) -> dict[str, Run]:
     if (folder / "model.pb").exists():
         session = open_session(v1.GraphDef.FromString((folder / "model.pb").read_bytes()), device)
         return {"serving_default": function(session, *(_listed(folder, side) for side in ("input", "output")))}
+    session, signatures = _open_saved_model(folder, device)
+    return {name: function(session, *ends) for name, ends in signatures.items()}
+
+
+def _open_saved_model(folder: Path, device: str) -> tuple[tf.compat.v1.Session, dict[str, list[dict[str, str]]]]:
+    """The session, and the tensors that each signature takes and gives."""
     (saved,) = SavedModel.FromString((folder / "saved_model" / "saved_model.pb").read_bytes()).meta_graphs
     session = open_session(saved.graph_def, device)
     checkpoint = str(folder / "saved_model" / "variables" / "variables")
     session.run(saved.saver_def.restore_op_name, {saved.saver_def.filename_tensor_name: checkpoint})
-    return {
-        name: function(session, *({key: x.name for key, x in side.items()} for side in (ends.inputs, ends.outputs)))
+    return session, {
+        name: [{key: x.name for key, x in side.items()} for side in (ends.inputs, ends.outputs)]
         for name, ends in saved.signature_def.items()
     }
 
@@ -76,20 +83,49 @@ def _listed(folder: Path, side: str) -> dict[str, str]:
     return dict(zip(Manifest.read(HERE).data[f"{side}s"], tensors, strict=True))
 
 
+def _copiers(session: tf.compat.v1.Session, starts: Mapping[str, str], paged: Container[str]) -> tuple[Copy, Copy]:
+    """Functions that copy the state into its variables, and out of them. Of a paged cache they copy some blocks."""
+    values, blocks, writes, reads = [], [], [], []
+    with session.graph.as_default():
+        for name, start in starts.items():
+            whole = session.graph.get_tensor_by_name(start)
+            variable = next(node for node in whole.consumers() if node.type == "AssignVariableOp").inputs[0]
+            values.append(value := v1.placeholder(whole.dtype))
+            blocks.append(index := v1.placeholder(tf.int64, [None]))
+            if name in paged:
+                writes.append(tf.raw_ops.ResourceScatterNdUpdate(ref=variable, indices=index[:, None], updates=value))
+                reads.append(tf.raw_ops.ResourceGatherNd(resource=variable, indices=index[:, None], dtype=whole.dtype))
+            else:
+                writes.append(tf.raw_ops.AssignVariableOp(resource=variable, value=value))
+                reads.append(tf.raw_ops.ReadVariableOp(resource=variable, dtype=whole.dtype))
+    write = session.make_callable(writes, [*blocks, *values])
+    read = session.make_callable(reads, blocks)
+
+    def copy_in(state: Arrays, chosen: Mapping[str, list[int]]) -> None:
+        parts = [state[name][chosen.get(name, ...)] for name in starts]
+        write(*(chosen.get(name, []) for name in starts), *parts)
+
+    def copy_out(state: Arrays, chosen: Mapping[str, list[int]]) -> None:
+        for name, part in zip(starts, read(*(chosen.get(name, []) for name in starts)), strict=True):
+            state[name][chosen.get(name, ...)] = part
+
+    return copy_in, copy_out
+
+
 def load(export: Callable[[Arrays, str], Path], weights: Arrays, state: Arrays, device: str) -> Run:
     with tempfile.TemporaryDirectory(prefix="graphc-tensorflow-") as folder:
         export(weights, folder)
-        functions = open_model(folder, device)
-    if not state:
-        return functions["serving_default"]
-    names = list(Manifest.read(HERE).outputs)
+        if not state:
+            return open_model(folder, device)["serving_default"]
+        session, signatures = _open_saved_model(Path(folder), device)
+    manifest, serve = Manifest.read(HERE), function(session, *signatures["serving_default"])
+    copy_in, copy_out = _copiers(session, signatures["set_state"][0], manifest.paged)
 
     def run(inputs: Arrays) -> Arrays:
-        functions["set_state"](state)  # the caller may have changed it
-        served = functions["serving_default"](inputs)
-        outputs = {name: served[name].copy() for name in names}  # one may be a view of the state's old value
-        for name, array in functions["get_state"]({}).items():
-            state[name][...] = array
+        copy_in(state, manifest.blocks(inputs))  # the caller may have changed it
+        served = serve(inputs)
+        outputs = {name: served[name].copy() for name in manifest.outputs}  # one may be a view of the state's old value
+        copy_out(state, manifest.blocks(inputs, written=True))
         return outputs
 
     return run
