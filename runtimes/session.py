@@ -60,8 +60,8 @@ class InputChecks:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._dtypes = {name: dtype_of(entry) for name, entry in manifest.inputs.items()}
-        self._shapes: dict[str, torch.Size] | None = None
-        self._sizes: dict[str, int] = {}
+        self._last: tuple[dict[str, torch.Size] | None, dict[str, int]] = None, {}
+        """The shapes of the last call, and its dims. They are one value, because several threads may call."""
 
     def __call__(self, given: Mapping[str, Any], stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         inputs = {}
@@ -72,10 +72,11 @@ class InputChecks:
             inputs[name] = (value if ready else conform(value, self._dtypes[name], f"the input '{name}'")).contiguous()
         shapes = {name: tensor.shape for name, tensor in inputs.items()}
         try:
-            if shapes != self._shapes:
-                self._sizes, self._shapes = self._manifest.sizes(shapes), shapes
+            known, sizes = self._last
+            if shapes != known:
+                self._last = shapes, (sizes := self._manifest.sizes(shapes))
             if self._manifest.data["checks"]:
-                self._manifest.check_values({**stored, **inputs}, self._sizes)
+                self._manifest.check_values({**stored, **inputs}, sizes)
         except SignatureError as error:
             raise GraphcError(str(error)) from None
         return inputs

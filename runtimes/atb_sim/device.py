@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .formats import NCDHW, format_of, mark_new
+
 Function = Callable[..., Any]
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -122,7 +124,7 @@ def as_host(tensor: torch.Tensor) -> torch.Tensor:
 def to_npu(tensor: torch.Tensor, device: object = None, non_blocking: bool = False) -> torch.Tensor:
     """`Tensor.npu`: copy a host tensor to the simulated NPU."""
     check_device(device)
-    return tensor if isinstance(tensor, NpuTensor) else as_device(tensor.clone())
+    return tensor if isinstance(tensor, NpuTensor) else as_device(mark_new(tensor.clone()))
 
 
 def check_device(device: object) -> None:
@@ -197,6 +199,9 @@ def _compute(func: Function, args: Arguments, kwargs: Keywords) -> Any:
         result = func(*args, **kwargs)
     if name in ("as_tensor", "asarray") and not (tensors and isinstance(tensors[0], NpuTensor) == on_npu):
         result = result.clone()
+    is_new = on_npu and isinstance(result, torch.Tensor) and result.dim() == 5 and result._base is None
+    if is_new and (device is not None or any(format_of(x) == NCDHW for x in tensors)) and name not in _CROSS_DEVICE:
+        mark_new(result)
     if on_npu and name in _UNINITIALISED:
         fill_with_garbage(result)
     if on_npu and kwargs.get("requires_grad") and not isinstance(result, NpuTensor):
@@ -237,6 +242,8 @@ def _transfer(func: Function, args: Arguments, kwargs: Keywords) -> Any:
     result = func(source, *rest, **kwargs)
     if result is source and wants_npu != was_npu:
         result = source.clone()
+    if wants_npu and result is not source and (not was_npu or format_of(source) == NCDHW):
+        mark_new(result)
     return as_device(result) if wants_npu else result
 
 

@@ -9,6 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from .descriptors import Descriptor
 from .device import NpuTensor, as_device, as_host
 from .errors import AtbRefusalError, AtbUncheckedError, require, require_unchecked
+from .formats import ND, format_of
 from .plan import Operand, Storage
 
 Tensors = Mapping[str, torch.Tensor]
@@ -79,6 +80,11 @@ def resolve_outputs(names: Sequence[str], outputs: Tensors) -> tuple[list[Storag
 
 def _require_on_device(tensor: torch.Tensor, role: str) -> None:
     require(isinstance(tensor, NpuTensor), f"{role} is a host tensor; it must be on the NPU")
+    require(
+        format_of(tensor) == ND,
+        f"{role} reached the NPU with rank 5, so its format is NCDHW, and so is that of its views; "
+        "flatten it on the host, and reshape it inside the graph",
+    )
 
 
 def _device_memory(tensor: torch.Tensor, role: str) -> torch.Tensor:

@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 
 from . import recorder
+from .descriptors import Descriptor
 from .errors import AtbRefusalError, AtbUncheckedError, located, require, require_unchecked, warn
 from .plan import Launch, Native, Operand, Storage, run
 from .wiring import Node, Variable, Wiring
 
 _MAX_TENSORS = 256
 _MAX_NODES = 1024
+_MAX_NODES_IN_SETUP = 256
+_MAX_NESTED_INPUTS = 64
 _GRAPH_NAME = re.compile(r"[A-Za-z0-9_]{0,128}")
 
 
@@ -22,15 +25,20 @@ class SingleGraph(Native):
         _check_declaration(wiring)
         _check_limits(wiring)
         _check_data_flow(wiring)
+        _check_nested_graphs(wiring)
         for native in _claim_operations(wiring):
             native.owner = weakref.ref(self)
         self.wiring = wiring
         self.input_count = len(wiring.inputs)
         self.output_count = len(wiring.outputs)
+        self._last_setup: tuple[list[Descriptor], list[Descriptor]] | None = None
 
     def set_up(
         self, inputs: Sequence[Operand], outputs: Sequence[Storage], path: tuple[str, ...], is_direct: bool
     ) -> list[Launch]:
+        if (count := len(self.wiring.nodes)) > _MAX_NODES_IN_SETUP:
+            with located(*path):
+                raise AtbRefusalError(f"a graph can be set up with at most 256 nodes; this one has {count}")
         given = [storage.descriptor for storage in outputs]
         storages = {variable: Storage() for variable in self.wiring.internals.values()}
         storages.update(zip(self.wiring.outputs, outputs, strict=True))
@@ -55,7 +63,22 @@ class SingleGraph(Native):
                     not (is_direct and storage.is_external) or before == result,
                     f"output '{variable.name}' must be {result}, but the tensor given is {before}",
                 )
+        if len(path) > 1:
+            with located(*path):
+                results = [current[variable].descriptor for variable in self.wiring.outputs]
+                self._check_cached_shapes([operand.descriptor for operand in inputs], results)
         return launches
+
+    def _check_cached_shapes(self, inputs: list[Descriptor], outputs: list[Descriptor]) -> None:
+        """A parent keeps a nested graph's output shapes until its input shapes change."""
+        if self._last_setup is not None and self._last_setup[0] == inputs:
+            for variable, before, now in zip(self.wiring.outputs, self._last_setup[1], outputs, strict=True):
+                require_unchecked(
+                    before == now,
+                    f"a nested graph's output shapes must follow from its input shapes; with the same input shapes, "
+                    f"'{variable.name}' was {before} and is now {now}, so a reshape function reads other state",
+                )
+        self._last_setup = inputs, outputs
 
 
 class SplitGraph:
@@ -63,6 +86,7 @@ class SplitGraph:
 
     def __init__(self, wiring: Wiring) -> None:
         _check_declaration(wiring)
+        _check_nested_graphs(wiring, shares_workspace=False)
         _claim_operations(wiring)
         self.wiring = wiring
         self._last_use = {variable: node for node in wiring.nodes for variable in node.variables()}
@@ -185,6 +209,23 @@ def _check_data_flow(wiring: Wiring) -> None:
                     index <= last_reader.get(variable, index),
                     f"it writes '{variable.name}' after its last reader, when its memory has been released",
                 )
+
+
+def _check_nested_graphs(wiring: Wiring, shares_workspace: bool = True) -> None:
+    internals = set(wiring.internals.values()) if shares_workspace else set()
+    for node in wiring.nodes:
+        if isinstance(node.native, SingleGraph):
+            with located(node.label):
+                require_unchecked(
+                    node.native.input_count <= _MAX_NESTED_INPUTS,
+                    f"a nested graph takes at most 64 inputs, weights included; this one has {node.native.input_count}",
+                )
+                for variable, count in Counter(use.variable for use in node.inputs).items():
+                    require_unchecked(
+                        count == 1 or variable not in internals,
+                        f"a nested graph gets the internal tensor '{variable.name}' as {count} of its inputs; "
+                        "the memory is released after the last reader of either input",
+                    )
 
 
 def _claim_operations(wiring: Wiring) -> set[Native]:

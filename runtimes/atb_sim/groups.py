@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from . import meeting
 from .descriptors import Descriptor
 from .errors import NotSimulatedError, require, require_unchecked
 
@@ -28,16 +29,17 @@ class Group:
         if self.size == 1:
             return [tensor]
         call = f"{operation} of {Descriptor.of(tensor)}"
-        calls = [bytes(text.tolist()).decode().strip() for text in self._gather(_bytes_of(call))]
+        calls = [bytes(text.tolist()).decode().strip() for text in _gather(_bytes_of(call))]
         found = "; ".join(f"rank {rank} is at {text}" for rank, text in enumerate(calls))
         require_unchecked(len(set(calls)) == 1, f"every rank must make the same collective call: {found}")
-        data = self._gather(tensor.contiguous().view(-1).view(torch.uint8))
+        data = _gather(tensor.contiguous().view(-1).view(torch.uint8))
         return [each.view(tensor.dtype).view(tensor.shape) for each in data]
 
-    def _gather(self, own: torch.Tensor) -> list[torch.Tensor]:
-        found = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(found, own)
-        return found
+
+def _gather(own: torch.Tensor) -> list[torch.Tensor]:
+    found = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(found, own)
+    return found
 
 
 def _bytes_of(text: str) -> torch.Tensor:
@@ -48,6 +50,7 @@ def _bytes_of(text: str) -> torch.Tensor:
 class _World:
     size: int = 0
     rank: int = 0
+    has_met: bool = False
 
 
 _WORLD = _World()
@@ -58,13 +61,14 @@ def init_process_group(backend: str, world_size: int, rank: int, rank_table_file
     _check_types(backend=(backend, str), world_size=(world_size, int), rank=(rank, int), file=(rank_table_file, str))
     require_unchecked(not _WORLD.size, "init_process_group is called once in a process")
     _check_backend(backend)
-    connect(rank, world_size)
+    connect(rank, world_size, rank_table_file)
     _WORLD.size, _WORLD.rank = world_size, rank
 
 
-def connect(rank: int, size: int) -> None:
+def connect(rank: int, size: int, rank_table: str = "") -> None:
     """Meet the other ranks as torchrun arranged, unless the program has done so itself."""
     require_unchecked(0 <= rank < size, f"rank {rank} is not one of {size} ranks")
+    place = meeting.own_place(size, rank_table)
     if size > 1 and not dist.is_initialized():
         if "MASTER_ADDR" not in os.environ:
             raise NotSimulatedError("ranks that torchrun did not start; run: torchrun ... -m graphc simulate SCRIPT")
@@ -74,6 +78,11 @@ def connect(rank: int, size: int) -> None:
             (rank, size) == (dist.get_rank(), dist.get_world_size()),
             f"this process is rank {dist.get_rank()} of {dist.get_world_size()}, and says it is rank {rank} of {size}",
         )
+    if size > 1 and not _WORLD.has_met:
+        is_free = rank > 0 or place == meeting.TABLE or meeting.claim(place)
+        told = [bytes(text.tolist()).decode(errors="replace") for text in _gather(_bytes_of(f"{is_free:d}{place}"))]
+        meeting.check_meeting([text[1:].strip() for text in told], told[0].startswith("1"))
+        _WORLD.has_met = True
 
 
 def new_group(rank_ids: Sequence[int], rank: int, backend: str, buffer_size: int, /) -> str:

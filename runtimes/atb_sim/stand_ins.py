@@ -10,9 +10,7 @@ from . import groups
 from .bindings import BaseOperation, GraphOperation, Operation
 from .device import NpuTensor, check_device, device_count, own_device
 from .errors import NotSimulatedError
-
-_FORMAT_NCHW = 0
-_FORMAT_ND = 2
+from .formats import NCHW, ND, format_of
 
 
 class Stream:
@@ -41,13 +39,12 @@ def _about_device(answer: object) -> Callable[..., object]:
 def _get_npu_format(tensor: torch.Tensor) -> int:
     if not isinstance(tensor, NpuTensor):
         raise RuntimeError("only a tensor on the NPU has a storage format")
-    return _FORMAT_ND
+    return format_of(tensor)
 
 
 def _npu_format_cast(tensor: torch.Tensor, acl_format: int) -> torch.Tensor:
-    _get_npu_format(tensor)
-    if acl_format not in (_FORMAT_NCHW, _FORMAT_ND):
-        raise NotSimulatedError(f"storage format {acl_format}; simulated tensors are always ND")
+    if {_get_npu_format(tensor), acl_format} - {NCHW, ND}:
+        raise NotSimulatedError(f"a cast from storage format {format_of(tensor)} to format {acl_format}")
     return tensor
 
 

@@ -60,6 +60,7 @@ def serve(number: int, launch: Launch, pipes: Sequence[Any]) -> None:
     os.environ |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(number))
     os.environ |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(launch.count))
     os.environ |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
+    os.environ["ATB_SHARE_MEMORY_NAME_SUFFIX"] = f"graphc_{os.getppid()}_{launch.folder.name}"  # one for each job
     torch.set_num_threads(max(1, torch.get_num_threads() // launch.count))
     threading.Thread(target=_report_waiting, args=[number, launch, threading.get_ident()], daemon=True).start()
     rank = Rank(launch)

@@ -64,7 +64,7 @@ class Kernel(_Lowered):
     overwrites: tuple[int, ...] = ()
     """For each output, the operand whose storage it takes."""
     unread: int = 0
-    """The number of trailing operands that it only overwrites, and that ATB is not given as inputs."""
+    """The number of trailing operands that ATB is not given as inputs: what it only overwrites, and witnesses."""
     shared: bool = False
     """Two of these on the same operands may be merged."""
 

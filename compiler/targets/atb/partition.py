@@ -1,27 +1,26 @@
 """Arranges the kernels into graphs that ATB accepts.
 
-A graph holds at most 256 inputs, 256 outputs, 256 internal tensors and 1024 nodes. Only the outermost one can escape
-that, by running node by node (`execute_as_single = False`). Then none of its own nodes may read a view or have more
-outputs than inputs, so those go into nested stages.
+A graph holds at most 256 nodes, 256 outputs and 256 internal tensors. A nested graph takes at most 64 inputs, and so
+does the outermost graph before CANN 8.3. Only the outermost graph can escape these limits, by running node by node
+(`execute_as_single = False`). Then none of its own nodes may read a view or have more outputs than inputs, so those go
+into nested stages. A call that is beyond the limits is cut into stages too.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ...builder import Builder
 from ...ir import Frame, Graph, Node, Value
-from ...ops import Reshape
 from ..codegen.outline import Call, Function, outline
 from .ops import Kernel, copy_of
 from .wiring import views_in
 
+MAX_INPUTS = 64
 MAX_TENSORS = 256
-MAX_NODES = 1024
-_KERNELS_IN_A_STAGE = 40
-"""A stage of kernels with more than six inputs has fewer, to stay within every limit."""
+MAX_NODES = 256
 
 
 def partition(graph: Graph) -> tuple[Graph, list[Function], bool]:
@@ -32,74 +31,114 @@ def partition(graph: Graph) -> tuple[Graph, list[Function], bool]:
     return arranged
 
 
+def paddings(top: Function) -> dict[Function, int]:
+    """How many unused inputs a callee of the outermost graph needs, to have as many inputs as outputs."""
+    counts = {call.function: len(call.function.outputs) - _input_count(call.function) for call in _calls(top)}
+    return {function: count for function, count in counts.items() if count > 0}
+
+
 def _arrange(graph: Graph) -> tuple[Graph, list[Function], bool]:
-    if not any(node.scope for node in graph.nodes) and _fits((functions := outline(graph))[0]):
+    if not any(node.scope for node in graph.nodes) and _fits((functions := outline(graph))[0], {}):
         return graph, functions, True
-    staged = replace(graph, nodes=tuple(_staged(graph)))
-    functions = outline(staged)
-    calls = {frame.name for node in graph.nodes for frame in node.scope[:1]}
-    own = (step for step in functions[-1].body if isinstance(step, Call) and step.name in calls)
-    large = {step.name for step in own if not _fits(step.function)}
-    return _arrange(_dissolve(graph, large)) if large else (staged, functions, False)
+    cut: set[str] = set()
+    while True:
+        staged = replace(graph, nodes=tuple(_staged(graph, cut)))
+        functions = outline(staged)
+        padding = paddings(functions[-1])
+        large = {call.name for call in _calls(functions[-1]) if not _fits(call.function, padding)}
+        if not large:
+            return staged, functions, False
+        assert not large <= cut, f"the stages {large} are beyond ATB's limits"
+        cut |= large
 
 
-def _fits(function: Function) -> bool:
-    calls = [step for step in function.body if isinstance(step, Call)]
+def _calls(function: Function) -> list[Call]:
+    return [step for step in function.body if isinstance(step, Call)]
+
+
+def _input_count(function: Function) -> int:
+    return len(function.inputs) + sum(1 for _ in function.every_owned())
+
+
+def _fits(function: Function, padding: Mapping[Function, int]) -> bool:
+    """Padding gives a callee one tensor twice. Only the outermost graph may do that, or ATB frees it too early."""
+    calls = _calls(function)
     kernels = [step for step in function.body if isinstance(step, Node) and isinstance(step.op, Kernel)]
     written = sum(len(node.outputs) for node in kernels) + sum(len(c.outputs) * len(c.prefixes()) for c in calls)
-    read = len(function.inputs) + sum(1 for _ in function.every_owned())
     return (
-        max(read, len(function.outputs), written - len(function.outputs)) <= MAX_TENSORS
+        _input_count(function) + padding.get(function, 0) <= MAX_INPUTS
+        and max(len(function.outputs), written - len(function.outputs)) <= MAX_TENSORS
         and len(kernels) + sum(len(call.prefixes()) for call in calls) <= MAX_NODES
-        and all(_fits(call.function) for call in calls)
+        and all(call.function not in padding and _fits(call.function, padding) for call in calls)
     )
 
 
-def _dissolve(graph: Graph, calls: set[str]) -> Graph:
-    """Move what these outermost calls hold into the outermost graph."""
+def _opened(nodes: Iterable[Node], cut: Collection[str]) -> Iterator[tuple[Frame | None, Node]]:
+    """Each node, moved out of the calls that are cut, with the innermost of those calls."""
     promoted: dict[Frame, Frame] = {}
-
-    def scope(node: Node) -> tuple[Frame, ...]:
-        if not node.scope or node.scope[0].name not in calls:
-            return node.scope
-        outer, *inner = node.scope
-        if inner:
-            inner[0] = promoted.setdefault(inner[0], replace(inner[0], name=outer.prefix + inner[0].name))
-        return tuple(inner)
-
-    return replace(graph, nodes=tuple(replace(node, scope=scope(node)) for node in graph.nodes))
+    for node in nodes:
+        origin, scope = None, node.scope
+        while scope and scope[0].name in cut:
+            origin, scope = scope[0], scope[1:]
+            if scope:
+                first = promoted.setdefault(scope[0], replace(scope[0], name=origin.prefix + scope[0].name))
+                scope = (first, *scope[1:])
+        yield origin, node if origin is None else replace(node, scope=scope)
 
 
-def _staged(graph: Graph) -> Iterator[Node]:
-    views = views_in(graph)
+def _batches(kernels: Iterable[Node], views: Mapping[str, Node]) -> Iterator[list[Node]]:
+    """Runs of kernels that read, and that write, no more tensors than a nested graph has inputs."""
+    batch: list[Node] = []
+    read, written = set[str](), set[str]()
+    for kernel in kernels:
+        sources = (views[x.name].inputs[0] if x.name in views else x for x in kernel.inputs)
+        reads, writes = ({x.state or x.name for x in values} for values in (sources, kernel.outputs))
+        if max(len(read | (reads - written)), len(written | writes), len(batch) + 1) > MAX_INPUTS:
+            yield batch
+            batch, read, written = [], set(), set()
+        batch.append(kernel)
+        read |= reads - written
+        written |= writes
+    if batch:
+        yield batch
+
+
+def _needs_a_graph(node: Node) -> bool:
+    """Through `torch_atb`, an operation that runs by itself writes only new tensors."""
+    return not isinstance(node.op, Kernel) or bool(node.op.overwrites) or len(node.outputs) > len(node.inputs)
+
+
+def _staged(graph: Graph, cut: Collection[str]) -> Iterator[Node]:
+    views, used, placed = views_in(graph), graph.tensor_names(), set[str]()
     taken = {frame.name for node in graph.nodes for frame in node.scope[:1]}
     names = (name for number in itertools.count(1) if (name := f"stage_{number}") not in taken)
-    used = graph.tensor_names()
-    placed: set[str] = set()
-    for nested, group in itertools.groupby(graph.nodes, lambda node: bool(node.scope)):
+
+    def with_views(kernels: Sequence[Node]) -> Iterator[Node]:
+        """A hook cannot cross from another stage, so each stage gets its own."""
+        local: dict[str, Value] = {}
+        for kernel in kernels:
+            for value in kernel.inputs:
+                if value.name in views and value.name not in local:
+                    name = Builder(kernel, used).fresh_name("view") if value.name in placed else value.name
+                    local[value.name] = replace(value, name=name)
+                    placed.add(value.name)
+                    yield replace(views[value.name], outputs=(local[value.name],))
+            inputs = tuple(local.get(value.name, value) for value in kernel.inputs)
+            yield kernel if inputs == kernel.inputs else replace(kernel, inputs=inputs)
+
+    for (origin, nested), group in itertools.groupby(_opened(graph.nodes, cut), lambda x: (x[0], bool(x[1].scope))):
         if nested:
-            yield from group
+            yield from (node for _, node in group)
             continue
-        kernels = [node for node in group if isinstance(node.op, Kernel)]
-        count = min([_KERNELS_IN_A_STAGE, *(MAX_TENSORS // len(node.inputs) for node in kernels if node.inputs)])
-        for start in range(0, len(kernels), count):
-            nodes: list[Node] = []
-            local: dict[str, Value] = {}
-            for kernel in kernels[start : start + count]:
-                for value in kernel.inputs:
-                    if value.name in views and value.name not in local:  # a hook cannot cross from another stage
-                        name = Builder(kernel, used).fresh_name("view") if value.name in placed else value.name
-                        local[value.name] = replace(value, name=name)
-                        placed.add(value.name)
-                        nodes.append(replace(views[value.name], outputs=(local[value.name],)))
-                inputs = tuple(local.get(value.name, value) for value in kernel.inputs)
-                nodes.append(kernel if inputs == kernel.inputs else replace(kernel, inputs=inputs))
-            if any(isinstance(node.op, Reshape) or len(node.outputs) > len(node.inputs) for node in nodes):
+        for batch in _batches((node for _, node in group if isinstance(node.op, Kernel)), views):
+            nodes, scope = list(with_views(batch)), tuple[Frame, ...]()
+            if origin:  # it keeps the call's own names, so the stages of all iterations share their classes
+                scope = (replace(origin, name=origin.prefix[:-1], callee=f"{origin.callee}_stage", iteration=None),)
+            elif any(map(_needs_a_graph, nodes)):
                 same = {name: name for n in nodes for v in (*n.inputs, *n.outputs) for name in (v.state or v.name,)}
                 name = next(names)
-                frame = Frame(name, name, "\n", None, same)  # a prefix that no name has, so that it owns nothing
-                nodes = [replace(node, scope=(frame,)) for node in nodes]
-            yield from nodes
+                scope = (Frame(name, name, "\n", None, same),)  # a prefix that no name has, so that it owns nothing
+            yield from (replace(node, scope=scope) for node in nodes)
 
 
 def _with_receipts(graph: Graph) -> Graph:

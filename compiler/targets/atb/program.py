@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ...ir import Graph, Value
+from ...builder import Builder
+from ...dims import symbol
+from ...dtypes import I8
+from ...ir import Declaration, Graph, TensorType, Value
 from ..codegen.outline import Function
+from .hooks import hidden_dims, with_witnesses
 from .ops import Host, Kernel
-from .partition import partition
+from .partition import paddings, partition
 from .wiring import wire
 
 
@@ -18,6 +22,8 @@ class Program:
     """One for each ATB graph, callees first. There is none if the model needs no kernel."""
     single: bool
     """The last function runs as one operation, and not node by node."""
+    padding: Mapping[Function, int]
+    """The number of unused inputs that a callee needs, because a graph that runs node by node calls it."""
     tables: Mapping[str, tuple[Host, tuple[Value, ...]]]
     """The op and the operands of each tensor that the host makes. The results of one op follow each other."""
     fed: Sequence[str]
@@ -33,12 +39,22 @@ class Program:
 def arrange(graph: Graph) -> Program:
     """Wire and partition a lowered graph. These are no passes: the graph between them writes state under one name."""
     wired, results = wire(graph)
+    tables = {x.name: (n.op, n.inputs) for n in graph.nodes if isinstance(n.op, Host) for x in n.outputs}
     arranged, functions, single = partition(wired)
+    while hidden := sorted({dim for function in functions[:-1] for dim in hidden_dims(function)}):
+        names = Builder(replace(wired.nodes[0], name="size"), graph.tensor_names() | wired.tensor_names())
+        witnesses = {dim: Value(names.fresh_name(dim), TensorType(I8, (symbol(dim),))) for dim in hidden}
+        for x in witnesses.values():
+            tables[x.name] = Host(kind="full", params={"fill": 0}, results=(x.type,), label="size", each_call=True), ()
+        inputs = {**wired.inputs, **{x.name: Declaration(x) for x in witnesses.values()}}
+        wired = replace(with_witnesses(wired, witnesses), inputs=inputs)
+        arranged, functions, single = partition(wired)
     bound = (node.inputs[p].name for node in arranged.nodes if isinstance(node.op, Kernel) for p in node.op.bound)
     return Program(
         functions=functions if arranged.nodes else (),
         single=single,
-        tables={x.name: (n.op, n.inputs) for n in graph.nodes if isinstance(n.op, Host) for x in n.outputs},
+        padding=paddings(functions[-1]),
+        tables=tables,
         fed=tuple(arranged.inputs),
         bound=tuple(dict.fromkeys(bound)),
         outputs=arranged.outputs,

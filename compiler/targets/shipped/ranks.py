@@ -55,6 +55,24 @@ def own_device(device: str | torch.device) -> str:
     return kind if kind == "cpu" else f"{kind}:{number}"
 
 
+def prepare_for_atb() -> str:
+    """The path of HCCL's rank table, or "" if the ranks meet through the shared memory of one host.
+
+    That memory has one name for all jobs, so each job adds a suffix. No other job on the host has torchrun's port.
+    """
+    table, here = os.environ.get("RANK_TABLE_FILE", ""), int(os.environ.get("LOCAL_WORLD_SIZE", COUNT))
+    if table and not os.path.isfile(table):
+        raise SignatureError(f"RANK_TABLE_FILE names {table!r}, and there is no such file")
+    if not table and here < COUNT:
+        raise SignatureError(
+            f"this host has {here} of the {COUNT} ranks, and ATB's ranks on several hosts need a rank table; "
+            "set RANK_TABLE_FILE to HCCL's table of their devices"
+        )
+    if port := os.environ.get("MASTER_PORT"):
+        os.environ.setdefault("ATB_SHARE_MEMORY_NAME_SUFFIX", f"graphc_{port}")
+    return table
+
+
 def torchrun_store(timeout: float) -> Store:
     return PrefixStore("graphc", next(rendezvous("env://", timeout=datetime.timedelta(seconds=timeout)))[0])
 

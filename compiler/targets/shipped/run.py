@@ -231,6 +231,8 @@ def main() -> int:
             import ranks
 
             rank, arguments.device = ranks.own_rank(), ranks.own_device(arguments.device)
+            if manifest.data["target"] == "atb":
+                ranks.prepare_for_atb()
         weights, state, inputs = read_operands(library, manifest, arguments)
         store = ranks.torchrun_store(arguments.timeout) if manifest.ranks > 1 else None
     except (OSError, ValueError, SafetensorError) as error:

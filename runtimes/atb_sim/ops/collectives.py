@@ -96,7 +96,7 @@ class LinearParallel(Op):
         else:
             rank, size = params.integer("rank", 0), params.integer("rankSize", 0)
             require(0 <= rank < size, f"without a processGroup, rank must be below rankSize; got {rank} and {size}")
-            connect(rank, size)
+            connect(rank, size, _text(params, "rankTableFile", ""))
             self.group = Group(backend, size)
         self.product = Linear(Params({"hasBias": False, "transposeB": params.flag("transWeight", True)}))
         self.input_count = 3 if params.flag("hasResidual", False) else 2

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from graphc.runtimes.atb_sim import AtbRefusalError, AtbUncheckedError, NotSimulatedError, groups, simulated
+from graphc.runtimes.atb_sim import AtbRefusalError, AtbUncheckedError, NotSimulatedError, groups, meeting, simulated
 
 
 @pytest.fixture
@@ -70,6 +70,14 @@ def test_linear_parallel_has_no_bias(alone, make_op):
     assert make_op("LinearParallel", hasBias=True, **GROUP).input_names == ["in0", "in1"]
 
 
+def test_ranks_on_several_hosts_need_a_rank_table(atb, no_groups, monkeypatch, tmp_path):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+    with pytest.raises(AtbUncheckedError, match="this host has 1 of the 2 ranks"):
+        atb.init_process_group("hccl", 2, 0, "")
+    with pytest.raises(AtbRefusalError, match=r"rank table .* does not exist"):
+        atb.init_process_group("hccl", 2, 0, str(tmp_path / "table.json"))
+
+
 def one_of_three(rank, store):
     os.environ |= {"LOCAL_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
     torch.set_num_threads(1)
@@ -77,6 +85,11 @@ def one_of_three(rank, store):
     with simulated():
         import _libatb_torch as atb
 
+        for suffix, refusal in ((f"{store} {rank}", "wait for each other for ever"), (f"{store} taken", "another job")):
+            os.environ[meeting.SUFFIX_VARIABLE] = suffix[-100:]
+            with pytest.raises(AtbUncheckedError, match=refusal):
+                atb.init_process_group("hccl", 3, rank, "")
+        os.environ[meeting.SUFFIX_VARIABLE] = store
         atb.init_process_group("hccl", 3, rank, "")
         group = atb.new_group([0, 1, 2], rank, "hccl", 128)
 
@@ -94,6 +107,8 @@ def one_of_three(rank, store):
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
-def test_values_on_three_ranks(tmp_path):
+def test_values_on_three_ranks(tmp_path, monkeypatch):
     arguments = (str(tmp_path / "store"),)
+    monkeypatch.setenv(meeting.SUFFIX_VARIABLE, f"{arguments[0]} taken"[-100:])
+    assert meeting.claim(meeting.own_place(3, ""))  # this process stands for another job
     torch.multiprocessing.start_processes(one_of_three, arguments, 3, start_method="fork")

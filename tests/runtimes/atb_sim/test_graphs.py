@@ -110,6 +110,64 @@ def test_limits_hold_in_single_mode_only(build, limit, text):
         build(text(limit + 1))
 
 
+def test_more_than_256_nodes_are_built_and_cannot_be_set_up(build):
+    assert run(build("x > y" + "; neg x > y" * 256)) == [-1, -2, -3, -4]
+    assert run(build("x > y" + "; neg x > y" * 257, single=False)) == [-1, -2, -3, -4]
+    graph = build("x > y; inner x > y", inner=build("x > y" + "; neg x > y" * 257))
+    with pytest.raises(AtbRefusalError, match=r"graph 'net' > graph 'net'.*at most 256 nodes; this one has 257"):
+        run(graph)
+
+
+@pytest.mark.parametrize("single", [True, False])
+def test_a_nested_graph_takes_64_inputs(build, single):
+    def parent(count):
+        return build(f"x > y; inner {'x ' * count} > y", single, inner=build(f"{names('a', count)} > b; neg a0 > b"))
+
+    assert run(parent(64)) == [-1, -2, -3, -4]
+    with pytest.raises(AtbUncheckedError, match="at most 64 inputs, weights included; this one has 65"):
+        parent(65)
+
+
+def test_a_nested_graph_must_not_get_an_internal_tensor_twice(build):
+    text = "x > y; neg x > t; inner t t > y"
+    assert run(build(text, single=False, inner=build("a b > c; add a b > c"))) == [-2, -4, -6, -8]
+    with pytest.raises(AtbUncheckedError, match="internal tensor 't' as 2 of its inputs"):
+        build(text, inner=build("a b > c; add a b > c"))
+
+
+@pytest.mark.parametrize("single", [True, False])
+def test_the_shapes_of_a_nested_graph_follow_from_its_inputs(build, monkeypatch, single):
+    wanted = [1, 4]
+    monkeypatch.setitem(HOOKS, "wanted", lambda shape: wanted)
+    alone = build("x > y; wanted x > r; neg r > y")
+    graph = build("x > y; inner x > y", single, inner=build("x > y; wanted x > r; neg r > y"))
+    assert run(alone, (1, 4)) == run(graph, (1, 4)) == run(graph, (1, 4))
+    wanted[:] = [2, 2]
+    assert run(alone, (2, 2)) == [[-1, -2], [-3, -4]]
+    with pytest.raises(AtbUncheckedError, match=r"'y' was float16 \[1, 4\] and is now float16 \[2, 2\]"):
+        run(graph, (2, 2))
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda x: x.npu(),
+        lambda x: x.to("npu").view(4),
+        lambda x: x.npu().clone().reshape(4),
+        lambda x: torch.ones(x.shape, dtype=x.dtype, device="npu").view(4),
+    ],
+)
+def test_a_tensor_that_reached_the_device_with_rank_5(build, move):
+    graph, x = build("x > y; neg x > y"), torch.ones(1, 1, 1, 2, 2).half()
+    moved = move(x)
+    with pytest.raises(AtbRefusalError, match="input 'x' reached the NPU with rank 5"):
+        run(graph, x=moved)
+    with pytest.raises(AtbRefusalError, match="weight 'x' reached the NPU with rank 5"):
+        graph.set_weights({"x": moved})
+    for plain in (x.view(4).npu().view(x.shape).view(4), counting().copy_(moved.view(4))):
+        assert run(graph, x=plain) == [-1] * 4
+
+
 @pytest.mark.parametrize("name", ["layers.0", "n" * 129, "name\n"])
 def test_the_graph_name_is_checked_as_it_was_declared(declare, build, name):
     build("x > y; neg x > y", single=False, name=name)

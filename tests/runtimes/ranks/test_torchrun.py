@@ -31,7 +31,9 @@ def on_two_hosts(folder, *program):
 @pytest.mark.parametrize(
     ("target", "output"), [case("torch", "out.safetensors", slow=False), case("atb", "out.npz", slow=True)]
 )
-def test_its_result_verifies(tmp_path, target, output):
+def test_its_result_verifies(tmp_path, monkeypatch, target, output):
+    (tmp_path / "table.json").write_text("{}")
+    monkeypatch.setenv("RANK_TABLE_FILE", "table.json")
     graph = graphc.load("llama_decode", SMALL["llama_decode"])
     graphc.build(graph, target, tmp_path, sample=True, expose=["layers.1.*"], tensor_parallel=2)
     simulator = ["-m", "graphc", "simulate"] * (target == "atb")
