@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from ....compiler.errors import GraphcError
+from .atb import read_atb
 from .entries import Dump, Entry
 from .pytorch import INDEX, read_pytorch
 
@@ -21,7 +22,7 @@ def read_dump(source: object) -> Dump | None:
     if not os.path.isdir(path := Path(source)) and not (path.name == INDEX and _is_beside_tensors(path)):
         return None
     try:
-        return read_pytorch(path)
+        return read_pytorch(path) or read_atb(path)
     except OSError as error:
         raise GraphcError(f"cannot read {error.filename or path}: {error.strerror}") from None
 
