@@ -63,6 +63,7 @@ def bench(
     atol: common.Atol = None,
     opset: common.Opset = None,
     xla: common.Xla = False,
+    atb_api: common.AtbApi = None,
     timeout: common.Timeout = DEFAULT_TIMEOUT,
     step: common.Step = None,
 ) -> None:
@@ -80,7 +81,7 @@ def bench(
     _refuse(mode != "forward", "--mode forward", profile=profile)
     _refuse(not folders, "a folder", random=random)
     _refuse(bool(folders), "a spec", param=params, dtype=dtype, weights=weights, inputs=inputs, opset=opset, xla=xla)
-    _refuse(bool(folders), "a spec", precision=precision, step=step)
+    _refuse(bool(folders), "a spec", precision=precision, step=step, atb_api=atb_api)
     _refuse(
         bool(folders), "a spec", target=set(targets or ()) - {"tensorflow"}, mode=mode != "forward", no_fuse=unfused
     )
@@ -103,7 +104,7 @@ def bench(
     from .progress import showing_progress
 
     with showing_progress() as progress:
-        options = target_options(opset, xla)
+        options = target_options(opset, xla, atb_api)
         settings = Settings.read(
             weights, inputs, seed, "cpu", True, options, timeout, rtol=rtol, atol=atol, progress=progress
         )

@@ -44,6 +44,7 @@ def check(
     tensor_parallel: common.TensorParallel = None,
     opset: common.Opset = None,
     xla: common.Xla = False,
+    atb_api: common.AtbApi = None,
     html: common.Html = None,
     ir: Annotated[bool, typer.Option("--ir", help="Show the IR as loaded, and after each pass of a target.")] = False,
     expose: common.Expose = None,
@@ -76,7 +77,7 @@ def check(
     exposed = matching(graph, expose or ())
     for name in targets or ():
         target = get_target(name)
-        options = Options(device, fuse, exposed, settings_of(name, targets, target_options(opset, xla)))
+        options = Options(device, fuse, exposed, settings_of(name, targets, target_options(opset, xla, atb_api)))
         if ir:
             show_passes(graph, name, target.passes(graph, options))
         target.generate(graph, options)
@@ -124,6 +125,7 @@ def build(
     tensor_parallel: common.TensorParallel = None,
     opset: common.Opset = None,
     xla: common.Xla = False,
+    atb_api: common.AtbApi = None,
     datasets: Annotated[
         str | None, typer.Option(metavar="SIZES", help="For tensorflow: also write dataset/ for these batch sizes.")
     ] = None,
@@ -134,7 +136,7 @@ def build(
     whole = origin.pretrained if (origin := origin_of(graph)) and origin.step is None else None
     title = whole.name if whole else graph.name
     targets, sizes = list(dict.fromkeys(targets)), sizes_in(datasets, "--datasets")
-    settings = {name: settings_of(name, targets, target_options(opset, xla)) for name in targets}
+    settings = {name: settings_of(name, targets, target_options(opset, xla, atb_api)) for name in targets}
     for name in targets:  # a misspelt one is refused before any is built
         get_target(name)
     parent = output or Path("build", Namer()(title))
@@ -175,6 +177,7 @@ def run(
     tensor_parallel: common.TensorParallel = None,
     opset: common.Opset = None,
     xla: common.Xla = False,
+    atb_api: common.AtbApi = None,
     timeout: common.Timeout = DEFAULT_TIMEOUT,
     step: common.Step = None,
 ) -> None:
@@ -190,7 +193,7 @@ def run(
         raise GraphcError("the golden runs on the CPU only")
     with showing_progress() as progress:
         settings = Settings.read(
-            *(weights_for(graph, weights), inputs, seed, device, fuse, target_options(opset, xla), timeout),
+            *(weights_for(graph, weights), inputs, seed, device, fuse, target_options(opset, xla, atb_api), timeout),
             progress=progress,
         )
         names = record(graph, target, settings, output, dump=dump)
@@ -241,9 +244,7 @@ def list_targets() -> None:
     for name in NAMES:
         runtime = get_runtime(name)
         for device in sorted(get_target(name).devices):
-            reason = runtime.missing(device)
-            state = f"missing: {reason}" if reason else "ready, simulated" if runtime.simulated(device) else "ready"
-            print(f"{name:<11}{device:<6}{state}")
+            print(f"{name:<11}{device:<6}{runtime.readiness(device)}".replace("\n", "\n" + " " * 17), flush=True)
 
 
 @app.command()

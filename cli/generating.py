@@ -35,6 +35,7 @@ def generate(
     tensor_parallel: common.TensorParallel = None,
     opset: common.Opset = None,
     xla: common.Xla = False,
+    atb_api: common.AtbApi = None,
 ) -> None:
     """Print the model's most likely text after a prompt, as it is computed. After --prompt-ids, print token ids."""
     if (given := prompt_in(prompt, prompt_ids, raw)) is None:
@@ -46,7 +47,7 @@ def generate(
 
     tokens = _generate.generate(
         *(graph, target, given), max_new_tokens=max_new_tokens, raw=raw, weights=weights, device=device, fuse=fuse,
-        options=target_options(opset, xla),
+        options=target_options(opset, xla, atb_api),
     )  # fmt: skip
     if get_runtime(target).simulated(device):
         print("graphc: ATB is simulated on the CPU. No Ascend device is used.", file=sys.stderr)

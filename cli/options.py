@@ -49,6 +49,9 @@ Expose = Annotated[list[str] | None, typer.Option("--expose", metavar="PATTERN",
 Timeout = Annotated[float, typer.Option("--timeout", metavar="SECONDS", help="Stop a target's run after this long.")]
 Opset = Annotated[int | None, typer.Option("--opset", help="For onnx: the opset. 17 by default; 23 has fused ops.")]
 Xla = Annotated[bool, typer.Option("--xla", help="For tensorflow: compile with XLA.")]
+AtbApi = Annotated[
+    str | None, typer.Option("--atb-api", metavar="NAME", help="For atb: libatb_torch, the default, or torch_atb.")
+]
 TensorParallel = Annotated[
     int | None,
     typer.Option("--tensor-parallel", metavar="N", help="Divide the tensors that say `shard` among N ranks."),
@@ -78,9 +81,10 @@ def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=1) + "\n")
 
 
-def target_options(opset: int | None, xla: bool) -> dict[str, object]:
+def target_options(opset: int | None, xla: bool, atb_api: str | None) -> dict[str, object]:
     """The targets' own options that were given."""
-    return {**({} if opset is None else {"opset": opset}), **({"xla": True} if xla else {})}
+    given = {"opset": opset, "xla": xla or None, "atb_api": atb_api}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def words_in(texts: list[str] | None) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -60,7 +61,7 @@ def verify(
     html: common.Html = None,
     repro: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the smallest spec that still fails.")] = None,
     grad: Annotated[bool, typer.Option("--grad", help="Also judge the gradients of inputs and weights.")] = False,
-    advice: Annotated[bool, typer.Option("--advice", help="Show advice on precision even if all is well.")] = False,
+    advice: Annotated[bool, typer.Option("--advice", help="Show advice on precision, however long it takes.")] = False,
     params: common.Params = None,
     dtype: common.Dtype = None,
     precision: common.Precision = None,
@@ -79,6 +80,7 @@ def verify(
     tensor_parallel: common.TensorParallel = None,
     opset: common.Opset = None,
     xla: common.Xla = False,
+    atb_api: common.AtbApi = None,
     timeout: common.Timeout = DEFAULT_TIMEOUT,
     step: common.Step = None,
     prompt: common.Prompt = None,
@@ -99,20 +101,25 @@ def verify(
     check_outputs(json_file, junit_file, html, read=(spec, weights, inputs, against))
 
     from .._verify import verified
+    from ..verifier.remedy import with_advice
     from ..verifier.report.junit import junit
     from ..verifier.report.page import page
     from ..verifier.settings import Settings
     from .progress import showing_progress
-    from .verdict import show
+    from .verdict import show, show_advice
 
     with showing_progress() as progress:
         settings = Settings.read(
-            *(weights_for(graph, weights), inputs, seed, device, fuse, target_options(opset, xla), timeout),
+            *(weights_for(graph, weights), inputs, seed, device, fuse, target_options(opset, xla, atb_api), timeout),
             rtol=rtol, atol=atol, data=words_in(data), seeds=trials, grad=grad, allow_tf32=allow_tf32,
-            error_maps=html is not None, nodes=nodes or (), progress=progress,
+            error_maps=html is not None, nodes=nodes or (), progress=progress, announce=partial(print, flush=True),
         )  # fmt: skip
         report = verified(graph, targets, against, settings, renames, given, generate, raw=raw, baseline=baseline)
-    show(report, all_advice=advice)
+    show(report)
+    with showing_progress() as progress:
+        traced = json_file is not None or html is not None
+        report = with_advice(report, replace(settings, progress=progress), asked=advice, traced=traced)
+    show_advice(report, all_advice=advice)
     if json_file is not None:
         write_json(json_file, report.to_dict())
     if junit_file is not None:

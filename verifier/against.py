@@ -43,7 +43,8 @@ def verify_given(graph: Graph, against: TensorSource, settings: Settings, rename
         raise GraphcError("tensors that are given are judged on the CPU, so there is no device to choose")
     if settings.data or settings.seeds != 1 or settings.grad:
         raise GraphcError("tensors that are given came from one run, so no other data or gradient can be tried")
-    flags = [*settings.options.settings, *["no-fuse"] * (not settings.options.fuse)]
+    flags = [name.replace("_", "-") for name in settings.options.settings]
+    flags += ["no-fuse"] * (not settings.options.fuse)
     flags += ["timeout"] * (settings.timeout != DEFAULT_TIMEOUT)
     label = "tensors" if isinstance(against, Mapping) else str(against)
     tensors = renamed(read_tensors(against), rename)
@@ -102,7 +103,7 @@ def _judge(report: Report, result: Result, data: Data, tensors: Tensors, setting
     expected = EndToEnd(data, variant, tick, once=True, tf32=settings.allow_tf32)
     result.end_to_end = expected.judge(tensors, settings.tolerance)
     describe(report, data, {variant: expected.peaks}, settings, ADVICE_BYTES)
-    nodes = NodeByNode(data, variant, settings.tolerance, settings.error_maps, tf32=settings.allow_tf32)
+    nodes = NodeByNode(data, variant, settings.tolerance, settings.error_maps, tf32=settings.allow_tf32, announce=settings.announce)
     nodes.judge(graph.nodes, tensors, ticker(settings.progress, "judging node by node", len(graph.nodes)))
     result.nodes, result.unjudged = nodes.findings, nodes.unjudged()
 

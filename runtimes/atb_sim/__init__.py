@@ -1,4 +1,4 @@
-"""A strict CPU simulator of ATB's `_libatb_torch` module on an Atlas A2, with a stand-in `torch_npu`.
+"""A strict CPU simulator of ATB's `_libatb_torch` and `torch_atb` modules on an Atlas A2, with a stand-in `torch_npu`.
 
 It imports nothing from the rest of graphc, so that agreement with the golden means something.
 """

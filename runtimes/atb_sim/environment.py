@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .device import NpuMode, to_npu
-from .stand_ins import LIBATB_TORCH, NPU, TORCH_NPU
+from .stand_ins import LIBATB_TORCH, NPU, TORCH_ATB, TORCH_NPU
 
 _HOME_VARIABLE = "ATB_SPEED_HOME_PATH"
 
@@ -37,7 +37,8 @@ class _Installation:
                 self._undo.close()
 
     def _install(self) -> None:
-        modules = {"torch_npu": TORCH_NPU, "torch_npu.npu": NPU, "torch.npu": NPU, "_libatb_torch": LIBATB_TORCH}
+        modules = {"torch_npu": TORCH_NPU, "torch_npu.npu": NPU, "torch.npu": NPU}
+        modules |= {"_libatb_torch": LIBATB_TORCH, "torch_atb": TORCH_ATB}
         for name, module in modules.items():
             self._set_item(sys.modules, name, module)
         self._set_attribute(torch, "npu", NPU)
@@ -80,7 +81,7 @@ _THREAD = threading.local()
 
 @contextmanager
 def simulated() -> Iterator[None]:
-    """Provide the simulated `torch_npu`, `_libatb_torch` and "npu" device inside the block.
+    """Provide the simulated `torch_npu`, `_libatb_torch`, `torch_atb` and "npu" device inside the block.
 
     Blocks nest. Operations and tensors outlive the block that made them. Torch looks up device names per thread,
     so a thread that uses "npu" as a device enters a block of its own.

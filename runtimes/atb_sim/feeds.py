@@ -59,7 +59,7 @@ class Feeds:
             if name in self.weights:
                 tensor = self.weights[name].read()
             elif name in inputs:
-                tensor = _device_memory(inputs[name], f"input '{name}'")
+                tensor = device_memory(inputs[name], f"input '{name}'")
             else:
                 raise AtbRefusalError(f"input '{name}' is missing; every input must be given or be a weight")
             host = _host_copy(name, binds[name], inputs.get(name), tensor) if name in binds else None
@@ -72,7 +72,7 @@ def resolve_outputs(names: Sequence[str], outputs: Tensors) -> tuple[list[Storag
     storages, results = [], {}
     for name in names:
         require(name in outputs, f"output '{name}' is missing; forward never allocates, so pass every output tensor")
-        memory = _device_memory(outputs[name], f"output '{name}'")
+        memory = device_memory(outputs[name], f"output '{name}'")
         storages.append(Storage(memory))
         results[name] = outputs[name] if outputs[name].is_contiguous() else as_device(memory)
     return storages, results
@@ -87,7 +87,7 @@ def _require_on_device(tensor: torch.Tensor, role: str) -> None:
     )
 
 
-def _device_memory(tensor: torch.Tensor, role: str) -> torch.Tensor:
+def device_memory(tensor: torch.Tensor, role: str) -> torch.Tensor:
     """The tensor's own memory, or a copy if it is not contiguous."""
     _require_on_device(tensor, role)
     Descriptor.of(tensor).check(role)

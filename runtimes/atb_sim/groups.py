@@ -96,7 +96,11 @@ def new_group(rank_ids: Sequence[int], rank: int, backend: str, buffer_size: int
     if list(rank_ids) != list(range(_WORLD.size)):
         raise NotSimulatedError("a group that is not all the ranks, in order")
     require_unchecked(rank == _WORLD.rank, f"this process is rank {_WORLD.rank}, and joins the group as rank {rank}")
-    group = Group(backend, _WORLD.size, buffer_size)
+    return name_of(Group(backend, _WORLD.size, buffer_size))
+
+
+def name_of(group: Group) -> str:
+    """The name under which `find_group` gives it."""
     name = next((name for name, other in _GROUPS.items() if other == group), str(len(_GROUPS)))
     _GROUPS[name] = group
     return name

@@ -1,4 +1,4 @@
-"""The module objects that a program gets from `import torch_npu` and `import _libatb_torch`."""
+"""The module objects that a program gets from `import torch_npu`, `import _libatb_torch` and `import torch_atb`."""
 
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from . import groups
+from . import groups, torch_atb
 from .bindings import BaseOperation, GraphOperation, Operation
 from .device import NpuTensor, check_device, device_count, own_device
 from .errors import NotSimulatedError
@@ -88,6 +88,8 @@ TORCH_NPU = _module(
     npu_format_cast=_npu_format_cast,
     npu_format_cast_=_npu_format_cast,
 )
+
+TORCH_ATB = _module("torch_atb", **torch_atb.MEMBERS)
 
 LIBATB_TORCH = _module(
     "_libatb_torch",

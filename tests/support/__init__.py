@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from graphc.compiler.targets import Options
 from graphc.golden import interpreter
 from graphc.verifier.data.variants import Data
 
@@ -12,6 +13,8 @@ ROOT = Path(__file__).resolve().parents[2]
 
 SLOW_TO_COMPILE = ("relay", "relax", "tensorflow")
 """Targets whose compiler takes long. By default each of their cases runs in one dtype, taking them in turn."""
+
+TORCH_ATB = Options(settings={"atb_api": "torch_atb"})
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -53,7 +53,7 @@ def write_repro(result: Result, settings: Settings, folder: Path) -> str:
     flags = ["--target", result.target, *(["--device", options.device] if options.device != "cpu" else [])]
     flags += ["--no-fuse"] * (not options.fuse) + ["--grad"] * settings.grad
     for name, value in options.settings.items():
-        flags += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+        flags += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
     return _write(folder, excerpt, {}, flags, settings, result)
 
 

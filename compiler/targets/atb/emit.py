@@ -1,4 +1,4 @@
-"""Writes model.py for `_libatb_torch`: the graph classes, and the runner that feeds them."""
+"""Writes model.py for either interface: the graph classes, and the runner that feeds them."""
 
 from __future__ import annotations
 
@@ -12,29 +12,36 @@ from ..base import Options
 from ..codegen.files import Files, constants_file, render, shipped_functions
 from ..codegen.outline import Function
 from ..codegen.python import BUILTINS, Namer, class_name, dim_sources, number, quote, wrapped
-from .graphs import GraphClass, graph_name
+from .for_libatb_torch import OperationClass
+from .for_torch_atb import BuilderClass
+from .graphs import GraphClass
+from .interfaces import TORCH_ATB, interface_of
+from .naming import graph_name
 from .program import Program, arrange
 from .spelling import dim_source, functions_called, table_source, value_source
 
-_GLOBALS = ("BaseOperation", "F", "GraphOperation", "Model", "Path", "Runner")
+_GLOBALS = ("BaseOperation", "F", "GraphOperation", "Model", "NodeByNode", "Path", "RANK_TABLE", "Runner")
 
 
 def emit(graph: Graph, options: Options) -> Files:
     program = arrange(graph)
+    uses_builders = interface_of(options) is TORCH_ATB
+    writer = BuilderClass if uses_builders else OperationClass
     names = Namer((*_GLOBALS, *BUILTINS))
     classes: dict[Function, GraphClass] = {}
     for function in program.functions:
         nested = function is not program.functions[-1]
         name = names.fresh(class_name(function.name)) if nested else "Model"
-        classes[function] = GraphClass(function, name, classes, nested=nested)
+        classes[function] = writer(function, name, classes, 0 if uses_builders else program.padding.get(function, 0))
 
     helpers = {helper for table in program.tables.values() for helper in functions_called(*table)}
+    shipped = shipped_functions("atb", helpers) + shipped_functions("torch", helpers)
     shapes = [(f"inputs[{quote(name)}].shape", input.type.shape) for name, input in graph.inputs.items()]
     source = render(
         "atb",
-        "model.py.j2",
+        writer.template,
         graph=graph,
-        uses_functional=any(helper.startswith("F.") for helper in helpers),
+        uses_functional=any("F." in text for text in (*helpers, shipped)),
         program=program,
         graph_name=graph_name(graph.name),
         classes=list(classes.values()),
@@ -48,8 +55,7 @@ def emit(graph: Graph, options: Options) -> Files:
         },
         results=dict(_results(graph, program)),
     )
-    source += shipped_functions("atb", helpers) + shipped_functions("torch", helpers)
-    return {"model.py": source, **constants_file(graph)}
+    return {"model.py": source + shipped, **constants_file(graph)}
 
 
 def _source_of(graph: Graph, program: Program, value: Value) -> str:

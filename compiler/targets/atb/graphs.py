@@ -1,38 +1,38 @@
-"""Writes each function as one GraphOperation class."""
+"""Writes each function as one class. A subclass for each interface spells the calls."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 from ...ir import Node
 from ..codegen.outline import Call, Function
-from ..codegen.python import Namer, indented, listed, quote, range_source, wrapped
+from ..codegen.python import indented, listed, quote, range_source, wrapped
 from .hooks import hook_between
+from .naming import op_names
 from .ops import Kernel
-from .spelling import entries_source, hook_source, value_source
-
-_ATTRIBUTES = (
-    *("add_input_output", "add_operation", "add_reshape", "build", "execute_as_single", "forward", "input_names"),
-    *("op_name", "output_names", "owned", "pre_bind", "pre_input", "pre_output", "set_weights"),
-)
+from .spelling import hook_source
 
 
-class GraphClass:
+class GraphClass(ABC):
     """Its inputs are the function's, then what it `owned`, then any padding."""
 
-    def __init__(self, function: Function, name: str, known: Mapping[Function, GraphClass], *, nested: bool) -> None:
-        self.name, self._known = name, known
-        self._names = Namer(_ATTRIBUTES)
+    template: str
+    itself: str
+    """The name that the class has for itself."""
+    builder: str
+    """The expression for the object that operations are added to."""
+    declaration: str
+
+    def __init__(self, function: Function, name: str, known: Mapping[Function, GraphClass], padding: int) -> None:
+        self.name, self._known, self.padding = name, known, padding
+        self._op_names = op_names(function)
         self.needs_sizes = False
         """It has a hook that the shape of its own tensor does not determine."""
         self.owned_lines = self._owned(function)
         self.has_owned = bool(self.owned_lines)
-        count = len(function.inputs) + sum(1 for _ in function.every_owned())
-        self.padding = max(0, len(function.outputs) - count) if nested else 0
 
-        inputs = [quote(value.name) for value in function.inputs] + ["*self.owned()"] * self.has_owned
+        inputs = [quote(value.name) for value in function.inputs] + [f"*{self.itself}.owned()"] * self.has_owned
         self.lines = wrapped("inputs = [", inputs, "]")
         if self.padding:
             self.lines += [
@@ -40,8 +40,7 @@ class GraphClass:
                 f'inputs += [f"(unused {{index}})" for index in range({self.padding})]',
             ]
         self.lines += wrapped("outputs = [", (quote(value.name) for value in function.outputs), "]")
-        self.lines.append("self.add_input_output(input=inputs, output=outputs)")
-        shares = Counter(step.name for step in function.body if isinstance(step, Node) and isinstance(step.op, Kernel))
+        self.lines.append(self.declaration)
         after_hook = False
         for step in function.body:
             self.lines += [] if after_hook else [""]
@@ -49,7 +48,7 @@ class GraphClass:
             if isinstance(step, Call):
                 self.lines += self._call(step)
             elif isinstance(step.op, Kernel):
-                self.lines += self._kernel(step, step.op, step.name + f".{step.op.label}" * (shares[step.name] > 1))
+                self.lines += self._kernel(step, step.op, self._op_names[step][0])
             else:
                 self.lines += self._hook(step)
 
@@ -58,8 +57,9 @@ class GraphClass:
         lines = []
         for step in function.body:
             if isinstance(step, Call) and (callee := self._known[step.function]).has_owned:
-                if step.iterations is None:
-                    lines.append(f"names += {callee.name}.owned({quote(step.name)})")
+                if step.iterations is None or len(step.iterations) == 1:
+                    path = ", ".join([quote(step.name), *map(str, step.iterations or ())])
+                    lines.append(f"names += {callee.name}.owned({path})")
                 else:
                     lines += [
                         f"for i in {range_source(step.iterations)}:",
@@ -70,23 +70,28 @@ class GraphClass:
         own = wrapped("names = [", (quote(value.name) for value in function.owned), "]")
         return [*own, *lines, "return [full_name(*path, name) for name in names]"]
 
+    @abstractmethod
+    def _operation(self, op: Kernel, name: str) -> tuple[list[str], str]:
+        """The statements that make a kernel's operation, and an expression for it."""
+
+    @abstractmethod
+    def _nested(self, callee: str, arguments: str, name: str, looped: bool) -> tuple[list[str], list[str], str]:
+        """The statements before any loop, those that make one nested graph, and an expression for that graph."""
+
+    @abstractmethod
+    def _reshape(self, source: str, view: str, hook: str) -> list[str]: ...
+
     def _kernel(self, node: Node, op: Kernel, name: str) -> list[str]:
-        attribute = f"self.{self._names.fresh(name)}"
-        inputs = [quote(value.name) for value in node.inputs[: len(node.inputs) - op.unread]]
+        making, operation = self._operation(op, name)
+        inputs = listed(quote(value.name) for value in node.inputs[: len(node.inputs) - op.unread])
         outputs = listed(quote(value.name) for value in node.outputs)
-        params = f"json.dumps({value_source(op.params)})"
-        if len(params) > 106:
-            params = "\n".join(wrapped("json.dumps({", entries_source(op.params), "})", 12))
-        return [
-            *wrapped(f"{attribute} = BaseOperation(", [quote(op.kind), params, quote(name)], ")"),
-            *wrapped("self.add_operation(", [attribute, listed(inputs), outputs], ")"),
-        ]
+        return [*making, *wrapped(f"{self.builder}.add_operation(", [operation, inputs, outputs], ")")]
 
     def _hook(self, node: Node) -> list[str]:
         (source,), (view,) = node.inputs, node.outputs
         hook = hook_between(source.shape, view.shape)
         self.needs_sizes |= hook.reads_dims
-        return wrapped("self.add_reshape(", [quote(source.name), quote(view.name), hook_source(hook)], ")")
+        return self._reshape(quote(source.name), quote(view.name), hook_source(hook))
 
     def _call(self, step: Call) -> list[str]:
         callee = self._known[step.function]
@@ -96,10 +101,10 @@ class GraphClass:
         looped = step.iterations is not None and len(step.iterations) > 1
         index = "" if step.iterations is None else "i" if looped else str(step.iterations.start)
         path = quote(step.name) + (f", {index}" if index else "")
-        label = graph_name(step.name)
-        label = f'f"{label}_{{i}}"' if looped else quote(f"{label}_{index}" if index else label)
-        made = f"{callee.name}({label}{', sizes' if callee.needs_sizes else ''})"
-        attribute = f"self.{self._names.fresh(step.name if looped or not index else f'{step.name}_{index}')}"
+        label = self._op_names[step][0]
+        label = f'f"{label.rpartition("_")[0]}_{{i}}"' if looped else quote(label)
+        name = step.name if looped or not index else f"{step.name}_{index}"
+        before, making, nested = self._nested(callee.name, label + ", sizes" * callee.needs_sizes, name, looped)
         starts = ["None"] * len(outputs)
         for position, output in step.carried:
             starts[output], inputs[position] = inputs[position], f"previous[{output}]"
@@ -107,28 +112,19 @@ class GraphClass:
         adding = wrapped("inputs = [", inputs, "]", 12)
         adding += [f"inputs += inputs[:1] * {callee.padding}"] * bool(callee.padding)
         if step.iterations is None or not looped:
-            return [
-                f"{attribute} = {made}",
-                *adding,
-                *wrapped(f"self.add_operation({attribute}, inputs, [", outputs, "])"),
-            ]
+            return [*making, *adding, *wrapped(f"{self.builder}.add_operation({nested}, inputs, [", outputs, "])")]
         own = listed(f"full_name({path}, {quote(value.name)})" for value in step.function.outputs)
         return [
-            f"{attribute} = []",
+            *before,
             f"previous = {listed(starts)}",
             f"for i in {range_source(step.iterations)}:",
             *indented(
                 [
-                    f"{attribute}.append({made})",
+                    *making,
                     *adding,
                     f"outputs = {listed(outputs)} if i == {step.iterations[-1]} else {own}",
-                    f"self.add_operation({attribute}[-1], inputs, outputs)",
+                    f"{self.builder}.add_operation({nested}, inputs, outputs)",
                     "previous = outputs",
                 ]
             ),
         ]
-
-
-def graph_name(name: str) -> str:
-    """ATB allows 128 ASCII letters, digits and underscores."""
-    return re.sub(r"[^A-Za-z0-9_]", "_", name)[:100]

@@ -18,32 +18,31 @@ from ...ops.indexing import Lookup
 from ...ops.movement import Movement
 from ...ops.reductions import Reduction
 from ...parallel.ops import OwnSlice
-from ..torch import rules as torch_rules
-from .lowering import Lowering
+from .interfaces import Interface
+from .loading import can_run_at_load, gains_at_load, has_torch_rule
+from .lowering import Common, Lowering
 from .ops import Host
 from .rules import RULES
 
 _CHEAP = (Elementwise, Movement, Reduction, ops.Arange, ops.Constant, ops.Cumsum)
-_AT_LOAD = (ops.Slice, ops.Split, ops.Transpose, ops.Concat, ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Neg)
-"""An old torch has these for half precision on a CPU, too."""
-_NO_GAIN = (ops.Identity, ops.Reshape, ops.Flatten, ops.Cast)
-"""A view needs no kernel, and a cast may make the stored tensor larger. They go along only if other work follows."""
 _SCALES = {ops.Quantize: slice(1, 3), ops.Dequantize: slice(1, 3), ops.Int8Attention: slice(5, 7)}
 _PARTS = (ops.Identity, ops.Reshape, ops.Flatten, ops.Split, ops.Slice, OwnSlice)
 
 
-def make_tables_on_host(graph: Graph) -> Graph:
+def make_tables_on_host(graph: Graph, interface: Interface) -> Graph:
     """Each table that ATB refuses goes to the host, with the tables that it is made from and those made from it.
 
     So do the angles of a rope, the scales of quantisers and of int8 caches, and work on weights alone.
     """
-    tables = _tables(graph)
+    fixed = set(_from_weights_alone(graph))
+    tables, used = _tables(graph, fixed)
     writers = {value.name: node for node in graph.nodes for value in node.outputs}
     moved = _rope_angles(graph, tables) | _scales(graph, tables, writers)
     for node in tables:
-        if not moved.isdisjoint(_names(node.inputs)) or _is_refused(node, graph, writers):
+        if not moved.isdisjoint(_names(node.inputs)) or _is_refused(node, graph, writers, interface):
             moved.update(_names(node.outputs))
-    on_host = set(leading_to(tables, moved | _from_weights_alone(graph, tables)))
+    moved |= _names(value for node in used if node in fixed and node.inputs and gains_at_load(node) for value in node.outputs)
+    on_host = set(leading_to(tables, moved))
     each_call, nodes = set(graph.inputs), []
     for node in graph.nodes:
         if node not in on_host:
@@ -77,43 +76,42 @@ def _scales(graph: Graph, tables: list[Node], writers: dict[str, Node]) -> set[s
     return found & known
 
 
-def _from_weights_alone(graph: Graph, tables: list[Node]) -> set[str]:
-    """Work that is the same at every call, such as the slices of a weight. It is done once, at load."""
-    fixed, found = set(graph.weights), set[str]()
-    for node in tables:
-        read = _names(value for value in node.inputs if not value.is_constant)
-        if read and read <= fixed and isinstance(node.op, _AT_LOAD + _NO_GAIN) and not node.op.free_dims():
+def _from_weights_alone(graph: Graph) -> list[Node]:
+    """Work that is the same at every call, such as the slices of a weight or the product of two."""
+    fixed, found = set(graph.weights), []
+    for node in graph.nodes:
+        if all(value.is_constant or value.name in fixed for value in node.inputs) and can_run_at_load(node):
+            found.append(node)
             fixed.update(_names(node.outputs))
-            found.update(_names(node.outputs) if isinstance(node.op, _AT_LOAD) else ())
     return found
 
 
-def _tables(graph: Graph) -> list[Node]:
+def _tables(graph: Graph, fixed: set[Node]) -> tuple[list[Node], list[Node]]:
+    """The nodes that the host may compute, and those of them that lead to work on the device."""
     given = {*graph.weights, *(name for name, each in graph.inputs.items() if not each.type.dtype.is_float)}
     known, learned, found = set(given), set(graph.weights), []
     for node in graph.nodes:
-        if _suits_the_host(node) and all(value.is_constant or value.name in known for value in node.inputs):
-            if isinstance(node.op, Lookup) and node.inputs[0].name in learned:  # an embedding is data
-                continue
+        is_known = all(value.is_constant or value.name in known for value in node.inputs)
+        is_embedding = isinstance(node.op, Lookup) and node.inputs[0].name in learned  # which is data
+        if node in fixed or (is_known and not is_embedding and _suits_the_host(node)):
             found.append(node)
             known.update(_names(node.outputs))
             for group in (given, learned):
                 group.update(() if group.isdisjoint(_names(node.inputs)) else _names(node.outputs))
     on_device = (node for node in graph.nodes if node.outputs[0].name not in known)
     read = {name for node in on_device for name in _names(node.inputs)}
-    return leading_to(found, read | (known - given))
+    return leading_to(found, read | (known - given)), leading_to(found, read)
 
 
 def _suits_the_host(node: Node) -> bool:
     product = node.op.as_product(*node.input_types)
     is_cheap = isinstance(node.op, _CHEAP) or (isinstance(node.op, ops.Matmul) and product and product.terms == 1)
-    has_rule = type(node.op) in torch_rules.RULES and not torch_rules.beyond_its_rule(node)
-    return bool(is_cheap) and has_rule and not any(value.state for value in node.outputs)
+    return bool(is_cheap) and has_torch_rule(node) and not any(value.state for value in node.outputs)
 
 
-def _is_refused(node: Node, graph: Graph, writers: dict[str, Node]) -> bool:
+def _is_refused(node: Node, graph: Graph, writers: dict[str, Node], interface: Interface) -> bool:
     try:
-        Lowering(node, set(), graph, RULES, writers).add(node)
+        Lowering(node, set(), graph, RULES, writers, Common(interface)).add(node)
     except UnsupportedError:
         return True
     return False

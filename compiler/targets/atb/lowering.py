@@ -14,6 +14,8 @@ from ...errors import UnsupportedError
 from ...ir import Graph, Node, TensorType, Value
 from ...ops import Cast, Flatten, Identity, Op, Reshape
 from ...parallel.ops import OwnSlice
+from .interfaces import LIBATB_TORCH, Interface
+from .loading import can_run_at_load, gains_at_load
 from .ops import MAX_RANK, Host, Kernel, Param, Params
 
 HALF = (F16, BF16)
@@ -29,6 +31,7 @@ _Made = TypeVar("_Made")
 class Common:
     """What the rules of one graph share."""
 
+    interface: Interface = LIBATB_TORCH
     made: dict[Hashable, Any] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)
     """The tensors that `Lowering.once` made. Their nodes have to be moved before every call."""
@@ -52,6 +55,8 @@ class Lowering(Builder):
     def add(self, node: Node) -> tuple[Value, ...]:
         if isinstance(node.op, Kernel | Host | Reshape):
             return super().add(node)
+        if self._belongs_at_load(node):
+            return (self._on_host_at_load(node),)
         results: Values | None
         if rule := self._rules.get(type(node.op)):
             results = rule(self, node.op, *node.inputs)
@@ -62,6 +67,10 @@ class Lowering(Builder):
 
     def refuse(self, cause: str, way_out: str = "compute it outside this graph, or use another target") -> NoReturn:
         raise UnsupportedError(f"{self.node}: {cause}; {way_out}", self.node.span)
+
+    def has(self, kernel: str) -> bool:
+        """Whether the Python interface reaches a kind of kernel, or one of its params, written `Kind.key`."""
+        return kernel not in self._common.interface.lacks
 
     def need(self, what: str, x: Value | TensorType, dtypes: Collection[DType]) -> None:
         if x.dtype in dtypes:
@@ -84,6 +93,11 @@ class Lowering(Builder):
         """Add a kernel whose outputs have exactly these types."""
         if max(type.rank for type in (*results, *(value.type for value in inputs))) > MAX_RANK:
             self.refuse(f"ATB takes tensors of at most {MAX_RANK} axes", "merge axes with a reshape")
+        for kernel in itertools.filterfalse(self.has, (kind, *(f"{kind}.{key}" for key in params))):
+            self.refuse(f"{self._common.interface.name} has no {kernel}", "use the other --atb-api")
+        inputs = list(inputs)
+        for place in () if self._common.interface.binds else more.get("bound", ()):
+            inputs[place] = self.host("host_lengths", "host_copy", inputs[place].type, inputs[place], each_call=True)
         more.setdefault("label", kind.lower())
         op = Kernel(kind=kind, params=params, results=tuple(results), **more)
         return self.apply(op, *map(self.tensor, inputs))
@@ -122,7 +136,7 @@ class Lowering(Builder):
         return symbol(self._common.dims[-1])
 
     def once(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
-        """What `make` gave at the first use of the key. It runs in the outermost graph, and reads only host data."""
+        """What `make` gave at the first use of the key. It runs in the outermost graph, before every call and write."""
         if key not in self._common.made:
             node, start = self.node, len(self.nodes)
             self.node = replace(node, name="common", scope=())  # so the first user's names stay like the others'
@@ -131,6 +145,17 @@ class Lowering(Builder):
             self._common.names.update(value.name for each in self.nodes[start:] for value in each.outputs)
         made: _Made = self._common.made[key]
         return made
+
+    def shared_by_layers(self, x: Value, key: Hashable, make: Callable[[], _Made]) -> _Made:
+        """`once`, for what is made of `x` alone. It is made in place if `x` comes from a call or from state."""
+        pending, seen = [x], {x.name}
+        while pending:
+            writer = self.writers.get((value := pending.pop()).name)
+            if value.state or (writer and writer.scope):
+                return make()
+            pending += (each for each in (writer.inputs if writer else ()) if each.name not in seen)
+            seen.update(each.name for each in (writer.inputs if writer else ()))
+        return self.once((x.name, key), make)
 
     def full(self, shape: Shape, value: Scalar, dtype: DType, label: str = "number") -> Value:
         return self.host(label, "full", TensorType(dtype, shape), fill=value)
@@ -156,12 +181,23 @@ class Lowering(Builder):
         return source if source.shape == shape else self._at_load(self.typed_node(Reshape(shape=shape), source))
 
     def prepared(self, op: Op, *operands: Value | Scalar) -> Value:
-        """The result of a simple op. It is made once, at load, if its operands are known by then."""
+        """The result of a simple op. It is made once, at load, if its operands are known by then, whatever its size."""
         node = self.typed_node(op, *operands)
-        sources = [source for x in node.inputs if (source := self.at_load(x))]
-        if len(sources) < len(node.inputs):
-            return self.add(node)[0]
-        inputs = (self.on_host_as(source, x.shape) for source, x in zip(sources, node.inputs, strict=True))
+        return self._on_host_at_load(node) if all(map(self.at_load, node.inputs)) else self.add(node)[0]
+
+    def _belongs_at_load(self, node: Node) -> bool:
+        """A step of a rule that reads only weights, in a node that reads more. `host.py` decides on whole nodes."""
+        return (
+            len(node.outputs) == 1
+            and not all(x.is_literal for x in node.inputs)
+            and all(map(self.at_load, node.inputs))
+            and not all(map(self.at_load, self.node.inputs))
+            and can_run_at_load(node)
+            and gains_at_load(node)
+        )
+
+    def _on_host_at_load(self, node: Node) -> Value:
+        inputs = (self.on_host_as(self.at_load(x) or x, x.shape) for x in node.inputs)
         return self._at_load(replace(node, inputs=tuple(inputs)))
 
     def _at_load(self, node: Node) -> Value:

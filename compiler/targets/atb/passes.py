@@ -9,12 +9,13 @@ from ...builder import Builder, Values, rewrite
 from ...ir import Frame, Graph, Node, Value, leading_to
 from ...ops import Reshape
 from ...ops.internal import Copy
+from .interfaces import Interface
 from .lowering import Common, Lowering
 from .ops import Host, Kernel
 from .rules import RULES
 
 
-def lower_to_kernels(graph: Graph) -> Graph:
+def lower_to_kernels(graph: Graph, interface: Interface) -> Graph:
     """Replace each node by kernels, views and host tables. What the rules made `once` comes first."""
     writers = {value.name: node for node in graph.nodes for value in node.outputs}
     of_state: set[str] = set()
@@ -30,7 +31,7 @@ def lower_to_kernels(graph: Graph) -> Graph:
             return results
         return [b(Copy(), x) if x.state or x.name in of_state else x for x in results]
 
-    common = Common()
+    common = Common(interface)
     builder = partial(Lowering, graph=graph, rules=RULES, writers=writers, common=common)
     lowered = rewrite(graph, apart_from_state, builder)
     nodes = dict.fromkeys((*leading_to(lowered.nodes, common.names), *lowered.nodes))

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from ... import ops
 from ...dims import Dim, render
-from ...ir import Node, Value
+from ...ir import Node, TensorType, Value
+from ...ops.movement import Movement
+from ...parallel.ops import OwnSlice
 from ..codegen.context import Context
 from ..codegen.python import Namer, listed, number, quote
 from ..torch import rules as torch_rules
@@ -62,6 +66,7 @@ TABLES: dict[str, str | Callable[[Mapping[str, Any]], str]] = {
     "tensor": "torch.tensor({values}, dtype={dtype})",
     "full": "torch.full({shape}, {fill}, dtype={dtype})",
     "copy": "{0}",
+    "host_copy": "{0}.contiguous()",
     "cast": "{0}.to({dtype})",
     "negated": "-{0}.to({dtype}).reshape({shape})",
     "float_bits": "{0}.contiguous().view(torch.int32).reshape({shape}).long() & 0xFFFFFFFF",
@@ -71,6 +76,9 @@ TABLES: dict[str, str | Callable[[Mapping[str, Any]], str]] = {
     "integer_range": "({start} + {step} * torch.arange({count})).to({dtype})",
     "float_range": "({start} + {step} * torch.arange({count}, dtype=torch.float64)).to({dtype})",
     "positions": lambda given: "torch.arange({start}, {stop}" + ", {step}" * (given["step"] != 1) + ", dtype={dtype})",
+    "clamped_positions": "torch.arange({count}, dtype={dtype}).clamp(max={last})",
+    "binary_digits": "(torch.arange({size}) >> torch.arange({count})[:, None] & 1).to({dtype})",
+    "earlier_places": "torch.ones({size}, {size}).tril(-1).bool()",
     "signs": "torch.tensor([1, -1], dtype={dtype}).repeat_interleave({count})",
     "line_starts": lambda given: (
         "torch.arange({count}, dtype={dtype}).view({whole})" + listed(f":{value_source(n)}" for n in given["lines"])
@@ -115,6 +123,10 @@ def _form(op: Host) -> str:
     return form(op.params) if callable(form) else form
 
 
+_IN_HALF = (Movement, ops.Cast, ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Neg, ops.Where, OwnSlice)
+"""An old torch has these for half precision on a CPU. Other ops are computed in float32."""
+
+
 class _Sizes(Namer):
     def dim(self, name: str) -> str:
         return dim_source(name)
@@ -122,11 +134,17 @@ class _Sizes(Namer):
 
 def _as_in_torch(op: Host, values: Sequence[Value], operands: Sequence[str]) -> str:
     """The torch target's expression for the op, on the host."""
-    inner = op.params["op"]
+    inner, dtype = op.params["op"], op.results[0].dtype
+    is_widened = not isinstance(inner, _IN_HALF) and any(value.dtype.is_half for value in values)
+    if is_widened:
+        operands = [text + ".float()" * value.dtype.is_half for text, value in zip(operands, values, strict=True)]
+        values = [replace(value, type=TensorType(value.dtype.wide, value.shape)) for value in values]
     context = Context(Node("", inner, tuple(values), ()), _Sizes(), {}, set())
     places = [f"{{{place}}}" for place in range(len(operands))]
     form = torch_rules.RULES[type(inner)](context, inner, *places).replace(f", device={torch_rules.DEVICE}", "")
-    return form.format(*operands) + (f"[{op.params['output']}]" if "output" in op.params else "")
+    source = form.format(*operands)
+    source = f"({source})[{op.params['output']}]" if "output" in op.params else source
+    return f"({source}).to(torch.{dtype})" if is_widened and dtype.is_half else source
 
 
 def functions_called(op: Host, values: Sequence[Value]) -> list[str]:

@@ -76,5 +76,8 @@ def host_lengths(tensor: Descriptor, role: str) -> list[int]:
     """The values of an int32 input that the operation reads on the host."""
     require_dtype(tensor, (I32,), role)
     if tensor.host is None:
-        raise AtbRefusalError(f"{role} needs a host copy: it must be a graph input that is also given in `bind`")
+        raise AtbRefusalError(
+            f"{role} needs a host copy: it must be a graph input that is also given in `bind`, "
+            "or that is a CPU tensor in torch_atb"
+        )
     return tensor.host.tolist()

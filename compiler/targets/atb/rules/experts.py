@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .... import dims, ops
 from ....dtypes import BF16, I32, I64, DType
@@ -10,8 +10,9 @@ from ....ir import TensorType, Value
 from ..lowering import HALF, Lowering, Rule, only
 from ..ops import Param
 from ..sorted_rows import RestoreRows, SortedLinear, SortedSum, SortRows, is_grouped, on_its_own_sorting
-from .movement import take
+from .movement import positions, take
 from .products import linear
+from .ranking import from_each_row, place_of_true
 from .routing import widened_once
 
 
@@ -56,8 +57,32 @@ def lower_sorted_sum(b: Lowering, op: SortedSum, rows: Value, places: Value, wei
     return b.kernel("MoeTokenUnpermute", {}, [flat(b, rows), places, weights], result)
 
 
+def by_every_expert(b: Lowering, x: Value, weight: Value, ids: Value, product: Callable[..., Value]) -> Value:
+    """Without GroupedMatmul: all experts multiply each row as one matrix, and the chosen results are kept.
+
+    `product` takes a function that stacks the experts of a tensor.
+    """
+    rows, (experts, columns) = dims.product(x.shape[:-1]), weight.shape[:2]
+    every = product(lambda each: b.reshape(each, experts * columns, *each.shape[2:]))
+    return from_each_row(b, b.reshape(every, rows, experts, columns), b.reshape(ids, rows, ids.type.numel // rows))
+
+
+def _by_one_row_for_each_expert(b: Lowering, x: Value, weight: Value, ids: Value, *bias: Value) -> Value:
+    """No token chooses an expert twice, so an expert multiplies only one of a token's rows, and not all of them."""
+    (tokens, choices), experts = ids.shape, weight.shape[0]
+    numbers = b.reshape(positions(b, 0, experts, 1, experts), experts, 1)
+    is_chosen = b(ops.Equal(), b.reshape(b.cast(ids, I64), tokens, 1, choices), b.converted(numbers, I64))
+    rows = b.transpose(from_each_row(b, x, place_of_true(b, is_chosen)), 1, 0, 2)
+    return from_each_row(b, b.transpose(linear(b, rows, weight, *bias), 1, 0, 2), ids)
+
+
 def lower_expert_linear(b: Lowering, op: ops.ExpertLinear, x: Value, weight: Value, ids: Value, *bias: Value) -> Value:
     """Beyond GroupedMatmul's limits, each choice gets a copy of its matrix, for a batched Linear."""
+    if not b.has("GroupedMatmul"):
+        chooser = b.writers.get(ids.name)
+        if x.rank == 3 and chooser and isinstance(chooser.op, ops.Route):
+            return _by_one_row_for_each_expert(b, x, weight, ids, *bias)
+        return by_every_expert(b, x, weight, ids, lambda stacked: linear(b, x, *map(stacked, (weight, *bias))))
     if is_grouped(op, operands := (x, weight, ids, *bias)):
         return on_its_own_sorting(b, op, operands)
     batch, depth = dims.product(x.shape[:-1]), x.shape[-1]

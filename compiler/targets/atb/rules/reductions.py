@@ -1,7 +1,7 @@
 """Reductions and softmaxes, each along a last axis.
 
 A sum is a Linear with a constant row, since Reduce does not say how wide its accumulator is. A maximum is a Sort
-that keeps one element, since Reduce has none for float16.
+that keeps one element, since Reduce has none for float16. An interface without those compares the elements instead.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from ....ir import TensorType, Value
 from ..lowering import FLOAT, HALF, Lowering, Rule, only
 from .float32 import sum_in_parts
 from .products import linear
+from .ranking import largest_by_comparing
 
 
 def as_rows(b: Lowering, x: Value, axes: Sequence[int]) -> Value:
@@ -28,6 +29,8 @@ def as_rows(b: Lowering, x: Value, axes: Sequence[int]) -> Value:
 def largest(b: Lowering, x: Value, count: int = 1) -> tuple[Value, ...]:
     """That many of the largest elements along the last axis, largest first, and their int32 positions."""
     b.need("maximum along an axis", x, FLOAT)
+    if not b.has("Sort"):
+        return largest_by_comparing(b, x, count)
     kept = x.type.with_axis(-1, count)
     return b.kernels("Sort", {"num": [count]}, [x], [kept, TensorType(I32, kept.shape)])
 
@@ -70,6 +73,8 @@ def lower_max(b: Lowering, op: ops.Max, x: Value) -> Value:
     rows = as_rows(b, x, op.reduced)
     if x.dtype.is_float:
         return largest(b, rows)[0]
+    if not b.has("Reduce"):
+        return largest_by_comparing(b, rows, 1)[0]
     return b.kernel("Reduce", {"reduceType": "REDUCE_MAX", "axis": [1]}, [rows], rows.type.with_shape(rows.shape[0]))
 
 

@@ -15,6 +15,7 @@ from ....ops.transformer.routing import TINY_TOTAL
 from ..lowering import FLOAT, Lowering, Rule, only
 from ..sorted_rows import SortRows
 from .movement import positions, take
+from .ranking import from_each_row, total
 from .reductions import largest
 
 _MAX_CHOICES = 1024
@@ -91,20 +92,6 @@ def _sigmoid(b: Lowering, x: Value) -> Value:
     return b.reshape(b.narrow(b(ops.Softmax(axis=0), pair), 0, 0, 1), *x.shape)
 
 
-def _total(b: Lowering, x: Value, count: int) -> Value:
-    """The sum of a short last axis of `count` elements, by adding its halves. Reduce has no float32."""
-    if count == 1:
-        return x
-    axis, half = x.rank - 1, count // 2
-    total = _total(b, b(ops.Add(), b.narrow(x, axis, 0, half), b.narrow(x, axis, half, half)), half)
-    return b(ops.Add(), total, b.narrow(x, axis, count - 1, 1)) if count % 2 else total
-
-
-def _from_each_row(b: Lowering, x: Value, places: Value) -> Value:
-    """Each token's own entries of axis 1."""
-    return b.kernel("Gather", {"axis": 1, "batchDims": 1}, [x, places], x.type.with_axis(1, places.shape[1]))
-
-
 def _chosen(b: Lowering, op: ops.Route, merit: Value) -> Value:
     """The ids of the best experts. The kept groups are taken out and sorted, so a loser needs no mask."""
     if not op.limits_groups:
@@ -112,24 +99,25 @@ def _chosen(b: Lowering, op: ops.Route, merit: Value) -> Value:
     tokens, experts = merit.shape
     size = experts // op.groups
     grouped = b.reshape(merit, tokens, op.groups, size)
-    totals = _total(b, largest(b, grouped, op.group_top)[0], op.group_top)
+    totals = total(b, largest(b, grouped, op.group_top)[0], op.group_top)
     winners = largest(b, b.reshape(totals, tokens, op.groups), op.kept_groups)[1]
     members = take(b, b.reshape(positions(b, 0, experts, 1, experts), op.groups, size), winners, 0)
-    merits, ids = (b.reshape(x, tokens, op.kept_groups * size) for x in (_from_each_row(b, grouped, winners), members))
-    return _from_each_row(b, ids, largest(b, merits, op.k)[1])
+    merits, ids = (b.reshape(x, tokens, op.kept_groups * size) for x in (from_each_row(b, grouped, winners), members))
+    return from_each_row(b, ids, largest(b, merits, op.k)[1])
 
 
 def lower_route(b: Lowering, op: ops.Route, logits: Value, bias: Value | None = None) -> tuple[Value, Value]:
-    if op.score == "softmax" and bias is None and not op.limits_groups and op.k <= _MAX_CHOICES:
+    is_plain = op.score == "softmax" and bias is None and not op.limits_groups
+    if is_plain and op.k <= _MAX_CHOICES and b.has("MoeTopkSoftmax"):
         x = b.widen(logits) if op.renormalize or op.scale != 1 else logits
         results = [TensorType(dtype, (x.shape[0], op.k)) for dtype in (x.dtype, I32, I32)]
         weights, ids, _ = b.kernels("MoeTopkSoftmax", {"topkNum": op.k}, [x], results)
     else:
         scores = b(ops.Softmax(), b.widen(logits)) if op.score == "softmax" else _sigmoid(b, b.widen(logits))
         ids = _chosen(b, op, scores if bias is None else b(ops.Add(), scores, widened_once(b, bias)))
-        weights = _from_each_row(b, scores, ids)
+        weights = from_each_row(b, scores, ids)
     if op.renormalize:
-        weights = b(ops.Div(), weights, b(ops.Add(), _total(b, weights, op.k), TINY_TOTAL))
+        weights = b(ops.Div(), weights, b(ops.Add(), total(b, weights, op.k), TINY_TOTAL))
     return b.cast(weights if op.scale == 1 else b(ops.Mul(), weights, op.scale), logits.dtype), b.cast(ids, I64)
 
 

@@ -48,10 +48,12 @@ def paged_kernel(
     factors: Sequence[Value] = (),
 ) -> Value:
     """Int8 caches have `factors`: the scale and the offset of the keys, and those of the values."""
+    if isinstance(op, ops.LatentAttention) and len(caches) == 1 and not b.has("PagedAttention.mlaVHeadSize"):
+        return b.narrow(paged_kernel(b, op, q, (*caches, *caches), tables, lengths), 2, 0, op.value_size)
     params: dict[str, Param] = {"headNum": q.shape[1], "kvHeadNum": caches[0].shape[2], "qkScale": op.factor}
     operands, value_size = [q, *caches, tables, lengths], caches[-1].shape[3]
     bound = [len(operands) - 1]
-    if isinstance(op, ops.LatentAttention):
+    if isinstance(op, ops.LatentAttention) and len(caches) == 1:
         params["mlaVHeadSize"] = value_size = op.value_size
     if mask and seq_len:
         params |= {"maskType": "MASK_TYPE_SPEC", "calcType": "CALC_TYPE_SPEC"}

@@ -19,7 +19,7 @@ from ...sorted_rows import (
     is_grouped,
     on_its_own_sorting,
 )
-from ..experts import flat, grouped_matmul
+from ..experts import by_every_expert, flat, grouped_matmul
 from ..float32 import joined, parts
 from ..int8 import from_int8, to_int8
 from ..movement import take
@@ -99,7 +99,7 @@ def _by_groups(b: Lowering, kind: str, x: Value, weight: Value, factors: Sequenc
 
 
 def lower_expert_weight_only_linear(b: Lowering, op: ops.ExpertWeightOnlyLinear, *operands: Value) -> Value:
-    if is_grouped(op, operands):
+    if b.has("GroupedMatmul") and is_grouped(op, operands):
         return on_its_own_sorting(b, op, operands)
     x, weight, scale, zero, *rest = operands
     return b(ops.ExpertLinear(), x, widened_weight(b, op.bits, weight, scale, zero, x.dtype), *rest)
@@ -108,9 +108,12 @@ def lower_expert_weight_only_linear(b: Lowering, op: ops.ExpertWeightOnlyLinear,
 def lower_expert_dynamic_linear(b: Lowering, op: ops.ExpertDynamicLinear, *operands: Value) -> Value:
     """Beyond GroupedMatmul's limits, each choice gets a copy of its matrix, and the scales are applied in float32."""
     need_half_result(b, op.dtype)
+    q, token_scale, weight, scale, ids, *bias = operands
+    if not b.has("GroupedMatmul"):
+        one, factors = ops.DynamicLinear(dtype=op.dtype), (weight, scale, *bias)
+        return by_every_expert(b, q, weight, ids, lambda stacked: b(one, q, token_scale, *map(stacked, factors)))
     if is_grouped(op, operands):
         return on_its_own_sorting(b, op, operands)
-    q, token_scale, weight, scale, ids, *bias = operands
     step = b.full((1,), 1 / 128, F16, "step")  # it is exact, and keeps a float16 sum from overflowing
     sums = b(ops.ExpertLinear(), *(from_int8(b, each, op.dtype, step) for each in (q, weight)), ids)
     y = b(ops.Mul(), b(ops.Mul(), b.widen(sums), 128**2), take(b, scale, ids, 0))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ..... import dims, ops
-from .....dtypes import BF16, F32, I64, DType
+from .....dtypes import BF16, F16, F32, I64, DType
 from .....ir import TensorType, Value
 from ...lowering import HALF, Lowering, Rule, only
 from ...ops import Params
@@ -15,6 +15,8 @@ from ..int8 import from_int8
 from ..products import linear
 
 _GROUP_MULTIPLE = 32
+_STEPS_OF_16 = 1.5 * 2**14
+"""Beside it, a float16 has room only for multiples of 16."""
 
 
 def _matrix(b: Lowering, x: Value) -> Value:
@@ -36,11 +38,18 @@ def _scaled_by_token(
     b: Lowering, dtype: DType, q: Value, token_scale: Value, weight: Value, scale: Value, *bias: Value
 ) -> Value:
     rows = _matrix(b, q)
+    result = TensorType(dtype, (rows.shape[0], weight.shape[0]))
+    operands = [rows, weight, scale, b.reshape(token_scale, rows.shape[0])]
+    if not b.has("W8A8MatMul"):
+        if bias and bias[0].dtype is not dtype:
+            b.refuse("only W8A8MatMul takes an int_bias with a computed scale", "make the scale a weight")
+        per_token: Params = {"hasBias": False, "outDataType": ACL_NAMES[dtype], "quantMode": "PER_TOKEN"}
+        y = b.kernel("Linear", per_token, operands, result)
+        return b(ops.Add(), y, *bias) if bias else y
     if b.fixed(rows.shape[1], "width of an int8 product") > MAX_WIDTH:
         b.refuse(f"W8A8MatMul takes at most {MAX_WIDTH} columns", "split the product, or use --tensor-parallel")
     params = {"transposeB": True, "hasBias": bool(bias), "isBF16": dtype is BF16, "hasPerTokenScale": True}
-    operands = [rows, weight, scale, b.reshape(token_scale, rows.shape[0]), *bias]
-    return b.kernel("W8A8MatMul", params, operands, TensorType(dtype, (rows.shape[0], weight.shape[0])))
+    return b.kernel("W8A8MatMul", params, [*operands, *bias], result)
 
 
 def lower_dynamic_linear(b: Lowering, op: ops.DynamicLinear, *operands: Value) -> Value:
@@ -71,8 +80,19 @@ def _weight_only(b: Lowering, bits: int, x: Value, weight: Value, scale: Value, 
     return b.kernel(f"W{bits}A16MatMul", params, operands, x.type.with_axis(1, weight.shape[0]))
 
 
+def _nibbles_by_rounding(b: Lowering, weight: Value, dtype: DType) -> Value:
+    """The multiple of 16 below a byte gives its high nibble, and the nearest multiple gives its low nibble."""
+    whole = from_int8(b, b.reshape(weight, weight.type.numel, 1), F16)
+    below, nearest = (
+        b(ops.Add(), b(ops.Add(), b(ops.Add(), whole, shift), _STEPS_OF_16), -_STEPS_OF_16) for shift in (-7.5, 0.5)
+    )
+    return b.cast(b(ops.Concat(axis=1), b(ops.Sub(), whole, nearest), b(ops.Mul(), below, 1 / 16)), dtype)
+
+
 def _nibbles(b: Lowering, weight: Value, dtype: DType) -> Value:
     """Only a product takes nibbles apart. So an identity matrix multiplies short runs of the weight."""
+    if not b.has("W4A16MatMul"):
+        return _nibbles_by_rounding(b, weight, dtype)
     run = math.gcd(b.fixed(weight.shape[-1], "width of a 4-bit weight"), 32)
     runs = b.reshape(weight, weight.type.numel // run, run)
     identity = b.host("identity", "identity", TensorType(dtype, (2 * run, 2 * run)), size=2 * run)
@@ -93,7 +113,7 @@ def lower_weight_only_linear(
     b: Lowering, op: ops.WeightOnlyLinear, x: Value, weight: Value, scale: Value, zero: Value, *bias: Value
 ) -> Value:
     groups = scale.shape[1]
-    if groups != 1 and x.shape[-1] // groups % _GROUP_MULTIPLE != 0:
+    if not b.has(f"W{op.bits}A16MatMul") or (groups != 1 and x.shape[-1] // groups % _GROUP_MULTIPLE != 0):
         return linear(b, x, widened_weight(b, op.bits, weight, scale, zero, x.dtype), *bias)
     factors = b.converted(scale, x.dtype), as_offset(b, zero, x.dtype)
     return _weight_only(b, op.bits, _matrix(b, x), weight, *factors, *bias)

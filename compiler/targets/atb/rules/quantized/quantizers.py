@@ -6,7 +6,7 @@ from collections import Counter
 
 from ..... import ops
 from .....builder import Builder, rewrite
-from .....dtypes import F16, F32, I8
+from .....dtypes import BF16, F16, F32, I8
 from .....ir import Graph, Node, TensorType, Value
 from .....passes.fuse import Flow
 from ...lowering import FLOAT, HALF, Lowering, Rule, only
@@ -17,6 +17,8 @@ from ..norms import epsilon
 _NO_FRACTION = 1.5 * 2**23
 """Beside it, a float32 has no room for a fraction."""
 _SMALLEST_NORMAL = 2.0**-126
+_LONGEST_ROW = {F16: 26624, BF16: 7552}
+"""The limit of ELEWISE_DYNAMIC_QUANT."""
 
 
 class RmsNormQuantize(ops.Op):
@@ -95,11 +97,26 @@ def lower_dequantize(b: Lowering, op: ops.Dequantize, q: Value, scale: Value, of
     return b.cast(b(ops.Div(), from_int8(b, q, F32, offset=offset), divisor), op.dtype)
 
 
+def _scale_by_elewise(b: Lowering, rows: Value) -> Value:
+    """Only the scale of ELEWISE_DYNAMIC_QUANT is used, because its float16 factor overflows for a row of small values.
+
+    A row that is too long for the kernel goes in equal pieces.
+    """
+    width = b.fixed(rows.shape[-1], "width of a quantised row")
+    count = next(n for n in range(1, width + 1) if width % n == 0 and width // n <= _LONGEST_ROW[rows.dtype])
+    pieces = b.reshape(rows, rows.type.numel // width * count, width // count)
+    results = ops.QuantizePerToken().infer(pieces.type)
+    _, scales = b.kernels("Elewise", {"elewiseType": "ELEWISE_DYNAMIC_QUANT"}, [pieces], results, label="peak")
+    return b.reshape(scales if count == 1 else b(ops.Max(axes=(1,)), b.reshape(scales, -1, count)), *rows.shape[:-1])
+
+
 def lower_quantize_per_token(b: Lowering, op: ops.QuantizePerToken, x: Value) -> tuple[Value, ...]:
     """DynamicQuant has only 127 levels. For others, its scale still tells each row's largest magnitude."""
     rows = x if x.rank > 1 else b.reshape(x, 1, *x.shape)
     if x.dtype is F32:
         peak = b(ops.Max(axes=(-1,)), b(ops.Abs(), rows))
+    elif not b.has("DynamicQuant"):
+        peak = b.widen(b.cast(b(ops.Mul(), _scale_by_elewise(b, rows), 127), x.dtype))
     else:
         q, scale = b.kernels("DynamicQuant", {}, [rows], op.infer(rows.type))
         if op.levels == 127:
