@@ -44,7 +44,7 @@ def main() -> None:
 
 def execute(arguments: list[str]) -> None:
     """Run one command. It ends in SystemExit."""
-    from . import benching, commands, generating, importing, verifying  # noqa: F401 - they add the commands
+    from . import benching, commands, generating, importing, selftest, verifying  # noqa: F401 - they add the commands
     from .app import app
 
     try:

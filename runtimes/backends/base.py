@@ -31,6 +31,11 @@ class Runtime:
         """Why the target cannot run on that device here, with how to get it; None if it can."""
         raise NotImplementedError
 
+    def readiness(self, device: str) -> str:
+        """What `graphc targets` says about that device."""
+        reason = self.missing(device)
+        return f"missing: {reason}" if reason else "ready, simulated" if self.simulated(device) else "ready"
+
     def simulated(self, device: str) -> bool:
         return False
 
