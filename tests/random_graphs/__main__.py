@@ -18,7 +18,8 @@ def main(arguments=None):
     add("--seed", type=int, default=0, help="that of the first graph; each next one has the next seed")
     add("--count", type=int, default=5000, help="how many seeds")
     add("--scale", type=int, default=1, choices=range(1, 9), help="draw about this many times more nodes")
-    add("--targets", nargs="+", choices=NAMES, default=NAMES)
+    add("--targets", nargs="+", choices=NAMES, default=NAMES, help="atb alone gets graphs of up to 300 nodes")
+    add("--atb-api", choices=("libatb_torch", "torch_atb"), default="libatb_torch")
     add("--out", type=Path, default=Path("build/random_graphs"), help="for the log, and the specs that fail")
     add("--shrink", type=float, default=60, metavar="SECONDS", help="for each failure")
     add("--timeout", type=float, default=300, metavar="SECONDS", help="for each graph on each target")
@@ -32,7 +33,8 @@ def main(arguments=None):
                 parser.error(f"{target} cannot run here: {reason}")
         seeds = range(options.seed, options.seed + options.count)
         with contextlib.closing(Checker(options.timeout)) as check, contextlib.suppress(KeyboardInterrupt):
-            records.extend(campaign.run(seeds, options.targets, check, options.out, options.shrink, options.scale))
+            chosen = options.out, options.shrink, options.scale, options.atb_api
+            records.extend(campaign.run(seeds, options.targets, check, *chosen))
     print(tally.summary(records))
     return int(tally.has_failure(records))
 

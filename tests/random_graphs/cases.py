@@ -15,9 +15,10 @@ class Case(NamedTuple):
     fuse: bool = True
     opset: int = 17
     xla: bool = False
+    atb_api: str = "libatb_torch"
 
     def options(self, target):
-        own = {"onnx": {"opset": self.opset}, "tensorflow": {"xla": self.xla}}
+        own = {"onnx": {"opset": self.opset}, "tensorflow": {"xla": self.xla}, "atb": {"atb_api": self.atb_api}}
         return Options(fuse=self.fuse, settings=own.get(target, {}))
 
 

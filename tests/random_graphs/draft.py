@@ -1,28 +1,39 @@
 """A graph that is being drawn: its tensors with their types, and its nodes as a spec writes them."""
 
+import collections
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from random_graphs.atb_filter import is_taken
 from random_graphs.names import TRICKY
 
 from graphc.compiler import dims
 from graphc.compiler.dtypes import DType
 from graphc.compiler.ir import TensorType
 from graphc.compiler.ops import OPS
+from graphc.compiler.targets.atb.interfaces import Interface
 
 MOST_ELEMENTS = 12_000
+MOST_ELEMENTS_IF_LARGE = 4000
+MOST_DEPTH = 6
+"""In a large graph, no op reads a tensor behind more roundings than this. The errors would hide a fault."""
 PARAM = "gain"
 
 
 class UnfitError(Exception):
-    """The step would make an empty or a large tensor. What it has declared so far stays, unused."""
+    """The step would make an empty or a large tensor, or a node that ATB refuses. What it has declared so far stays."""
 
 
 class Tensor(NamedTuple):
     name: str
     type: TensorType
     is_state: bool = False
+    section: str | None = None
+    """`inputs` or `weights`, if the outermost graph is given it."""
+    depth: int = 0
+    """How many nodes that round lie on the longest path to it."""
 
     dtype = property(lambda self: self.type.dtype)
     shape = property(lambda self: self.type.shape)
@@ -39,8 +50,9 @@ class Style:
     tricky_names: bool
     for_atb: bool
     """Keep to what ATB is likely to take."""
-    scale: int
-    """About how many times the usual number of nodes to draw."""
+    taken_by: Interface | None
+    """Draw no node that ATB's rules refuse for this interface."""
+    is_large: bool
     graphs: dict = field(default_factory=dict)
 
 
@@ -49,20 +61,25 @@ class Draft:
         self.dice, self.style, self.caller = dice, style, caller
         self.sections = {"inputs": {}, "weights": {}, "state": {}}
         self.nodes = []
+        self.count = 0
+        """The nodes after the calls are inlined."""
         self.pool = []
         """The tensors that any op may read. Indices, masks and other special data stay out."""
+        self.too_deep = []
+        """The results that only their depth keeps out of the pool."""
         self.unread = {}
         self.arguments = []
         """The caller's tensor for each input."""
         self.repeats = False
         self.has_guards = False
         self._taken = {*style.sizes, PARAM, "i"}
+        self._numbers = collections.defaultdict(itertools.count)
 
     def name(self, plain):
         tricky = self.style.tricky_names and self.dice.chance(80)
         name = self.dice.pick(self.dice.pick(TRICKY)) if tricky else None
         if name is None or name in self._taken:
-            name = next(f"{plain}{n}" for n in range(len(self._taken) + 1) if f"{plain}{n}" not in self._taken)
+            name = next(name for n in self._numbers[plain] if (name := f"{plain}{n}") not in self._taken)
         self._taken.add(name)
         return name
 
@@ -71,7 +88,8 @@ class Draft:
 
     def check(self, type):
         sizes = [self.size(size) for size in type.shape]
-        if min(sizes, default=1) < 1 or math.prod(sizes) > MOST_ELEMENTS or len(sizes) > 6:
+        most = MOST_ELEMENTS_IF_LARGE if self.style.is_large else MOST_ELEMENTS
+        if min(sizes, default=1) < 1 or math.prod(sizes) > most or len(sizes) > 6:
             raise UnfitError
         self.has_guards |= any(dims.bounds(size)[0] < 1 for size in type.shape)
 
@@ -80,16 +98,17 @@ class Draft:
         self.check(type)
         if section == "inputs" and self.caller:
             return self.receive(self.caller.declare(section, type, False, **more), shared)
-        return self._declare(section, type, shared, more)
+        is_state = section == "state"
+        return self._declare(section, Tensor("", type, is_state, None if is_state else section), shared, more)
 
-    def receive(self, argument, shared=True, writable=False):
+    def receive(self, argument, shared=True, writable=False, carried=False):
         self.arguments.append(argument)
-        return self._declare("inputs", argument.type, shared, {}, writable and argument.is_state)
+        own = argument._replace(is_state=writable and argument.is_state, section=None if carried else argument.section)
+        return self._declare("inputs", own, shared, {})
 
-    def _declare(self, section, type, shared, more, is_state=False):
-        tensor = Tensor(self.name({"inputs": "x", "weights": "w", "state": "s"}[section]), type, section == "state")
-        tensor = tensor._replace(is_state=True) if is_state else tensor
-        self.sections[section][tensor.name] = {"shape": type.shape, "dtype": type.dtype, **more}
+    def _declare(self, section, tensor, shared, more):
+        tensor = tensor._replace(name=self.name({"inputs": "x", "weights": "w", "state": "s"}[section]))
+        self.sections[section][tensor.name] = {"shape": tensor.shape, "dtype": tensor.dtype, **more}
         self.pool += [tensor] if shared else []
         return tensor
 
@@ -105,20 +124,30 @@ class Draft:
                 raise UnfitError
         for type in results:
             self.check(type)
-        outputs = self.add({"op": op, **attributes}, operands, results, into, shared)
+        if self.style.taken_by and not is_taken(self.style, resolved, operands, types, results):
+            raise UnfitError
+        depth = max((operand.depth for operand in values), default=0) + (not resolved.exact)
+        outputs = self.add({"op": op, **attributes}, operands, [(type, depth) for type in results], into, shared)
+        self.count += 1
         return outputs if parts or len(outputs) > 1 else outputs[0]
 
-    def add(self, node, operands, types, into=(), shared=True):
-        """`into` holds the state tensors that take the last results."""
-        new = [Tensor(self.name("t"), type) for type in types[: len(types) - len(into)]]
+    def add(self, node, operands, results, into=(), shared=True):
+        """Each result is a type and a depth. `into` holds the state tensors that take the last results."""
+        new = [Tensor(self.name("t"), type, depth=depth) for type, depth in results[: len(results) - len(into)]]
         outputs = [*new, *into]
         names = [operand.name if isinstance(operand, Tensor) else operand for operand in operands]
         self.nodes.append({**node, "in": names, "out": [output.name for output in outputs]})
         for name in names:
             self.unread.pop(name, None)
         self.unread.update((output.name, output) for output in new)
-        self.pool += new if shared else []
+        for x in new if shared else ():
+            (self.too_deep if self.style.is_large and x.depth > MOST_DEPTH else self.pool).append(x)
         return outputs
+
+    def loose_ends(self):
+        """The results that no node reads yet, and that any op could."""
+        shared = {x.name for x in (*self.pool, *self.too_deep)}
+        return [x for x in self.unread.values() if x.name in shared]
 
     def written(self, outputs):
         sections = {key: section for key, section in self.sections.items() if section}

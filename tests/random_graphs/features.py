@@ -3,6 +3,7 @@
 import keyword
 import re
 import unicodedata
+from collections import defaultdict
 
 from graphc.compiler.dtypes import DType
 from graphc.compiler.passes import drop_dead_nodes
@@ -14,11 +15,18 @@ FEATURES = (
     *("output that is an input", "output that is read", "output given twice", "operand given twice"),
     *("unused tensor", "dead node", "keyword name", "non-ASCII name", "names alike"),
 )
+LARGE = ("over 256 nodes", "call of over 64 nodes", "call that reads over 64 tensors", "repeat of over 8 rounds")
+"""Only the graphs for ATB have these. A node becomes about four of ATB's."""
 
 
 def ops_of(graph):
     """Those that a result depends on."""
     return sorted({node.op.name for node in drop_dead_nodes(graph).nodes})
+
+
+def _read_from_outside(nodes):
+    read = {value.name for node in nodes for value in node.inputs if not value.is_literal}
+    return read - {value.name for node in nodes for value in node.outputs}
 
 
 def features_of(graph):
@@ -27,7 +35,15 @@ def features_of(graph):
     read = {value.name for node in nodes for value in node.inputs}
     sizes = {size for value in values for size in value.shape if isinstance(size, int)}
     names = {*graph.declarations(), *(value.name for value in values)}
+    calls = defaultdict(list)
+    for node in nodes:
+        for frame in node.scope:
+            calls[frame].append(node)
     found = {
+        "over 256 nodes": len(nodes) > 256,
+        "call of over 64 nodes": any(len(own) > 64 for own in calls.values()),
+        "call that reads over 64 tensors": any(len(_read_from_outside(own)) > 64 for own in calls.values()),
+        "repeat of over 8 rounds": any(frame.iteration == 8 for frame in calls),
         "free dim": graph.dims,
         "two free dims": len(graph.dims) > 1,
         "scalar": any(value.rank == 0 for value in values),

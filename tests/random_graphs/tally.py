@@ -2,12 +2,13 @@
 
 from collections import Counter
 
-from random_graphs.features import FEATURES
+from random_graphs.features import FEATURES, LARGE
 
 from graphc.compiler.ops import OPS
 from graphc.compiler.targets import NAMES
 
 STATUSES = ("passed", "refused", "inconclusive", "failed")
+SIZES = (range(5), range(5, 13), range(13, 41), range(41, 129), range(129, 257), range(257, 301))
 
 
 def summary(records):
@@ -27,7 +28,9 @@ def summary(records):
             seconds = sum(record["seconds"][target] for record in own) / len(own)
             cells = [*(counts[status] for status in STATUSES), f"{len(passed)} of {len(OPS)}", f"{seconds:.2f}"]
             lines.append(f"{target:<12}" + "".join(f"{cell:>14}" for cell in cells))
-    for key, known in (("ops", OPS), ("features", FEATURES)):
+    sizes = (f"{size[0]} to {size[-1]}: {sum(record['nodes'] in size for record in judged)}" for size in SIZES)
+    lines.append(f"Graphs by nodes: {', '.join(sizes)}; {sum(record['nodes'] for record in judged)} nodes in all")
+    for key, known in (("ops", OPS), ("features", (*FEATURES, *LARGE))):
         counts = Counter(item for record in judged for item in record[key])
         lines.append(f"Graphs by {key}: " + ", ".join(f"{item} {counts[item]}" for item in known if counts[item]))
         if missed := [item for item in known if not counts[item]]:

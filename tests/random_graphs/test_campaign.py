@@ -6,7 +6,11 @@ from random_graphs.cases import Case
 from random_graphs.check import check
 from random_graphs.generator import case_of
 from random_graphs.isolation import Checker
+from random_graphs.shrinking import shrunk
 from support import spec
+
+import graphc
+from graphc.compiler.passes import drop_dead_nodes
 
 COUNTER = spec(
     [{"op": "add", "in": ["total", "step"], "out": "total"}, {"op": "mul", "in": ["x", "total"], "out": "y"}],
@@ -43,10 +47,21 @@ def test_failure_is_shrunk_written_out_and_counted(sabotage, tmp_path):
     seed = next(seed for seed in range(500) if is_large_and_fails(case_of(seed)))
     records = list(campaign.run([seed], ["torch"], check, tmp_path, shrink_seconds=60))
     case, target = cases.read(tmp_path / f"torch_{seed}.yaml")
-    assert len(case.spec["nodes"]) < len(case_of(seed).spec["nodes"])
+    assert len(graphc.load(case.spec).nodes) <= 2
     assert check(case, target).status == "failed"
     assert tally.has_failure(records)
     assert tally.summary(campaign.read_log(tmp_path)).splitlines()[2].split()[:5] == ["torch", "0", "0", "0", "1"]
+
+
+@pytest.mark.slow
+def test_a_large_graph_shrinks_to_the_node_that_matters():
+    def has_it(case):
+        return any(node.op.name == "sin" and node.scope for node in drop_dead_nodes(graphc.load(case.spec)).nodes)
+
+    drawn = (case_of(seed, atb_api="libatb_torch") for seed in range(500))
+    large = next(case for case in drawn if len(graphc.load(case.spec).nodes) > 100 and has_it(case))
+    small = shrunk(large, has_it, 600)
+    assert has_it(small) and len(graphc.load(small.spec).nodes) <= 6
 
 
 def test_crash_and_hang_are_verdicts():

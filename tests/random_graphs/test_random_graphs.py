@@ -9,18 +9,20 @@ from pathlib import Path
 
 import pytest
 from random_graphs import cases, structure
-from random_graphs.check import check
-from random_graphs.features import FEATURES, features_of, ops_of
-from random_graphs.generator import case_of
+from random_graphs.check import Expected, check
+from random_graphs.features import FEATURES, LARGE, features_of, ops_of
+from random_graphs.generator import MOST_NODES, case_of
 from random_graphs.recipes import RECIPES
 
 import graphc
+from graphc.compiler.ir import leading_to
 from graphc.compiler.ops import OPS
 from graphc.compiler.targets import NAMES
+from graphc.golden import interpreter
 
 SEEDS = {
     "torch": range(150),
-    "atb": range(150),
+    "atb": range(40),
     "onnx": range(150),
     "tensorflow": range(60),
     "relax": range(20),
@@ -66,6 +68,35 @@ def test_target_gives_the_goldens_values_or_refuses(target):
     assert not {seed: verdict.reason for seed, verdict in verdicts.items() if verdict.status == "failed"}
     counts = Counter(verdict.status for verdict in verdicts.values())
     assert counts["passed"] >= len(verdicts) * (0.4 if target == "atb" else 0.85), counts
+
+
+@pytest.mark.parametrize("api", ["libatb_torch", "torch_atb"])
+@pytest.mark.parametrize("seeds", [range(3, 12), pytest.param(range(12, 200), marks=pytest.mark.slow)], ids=len)
+def test_graphs_that_are_drawn_for_atb_pass(api, seeds):
+    verdicts = {seed: check(case_of(seed, atb_api=api), "atb") for seed in seeds}
+    assert not {seed: verdict.reason for seed, verdict in verdicts.items() if verdict.status == "failed"}
+    assert sum(verdict.status == "passed" for verdict in verdicts.values()) >= 0.8 * len(seeds)
+
+
+@pytest.mark.slow
+def test_large_graphs_pass_atbs_limits_and_their_results_vary():
+    """A node is tested only if it leads to a result, and that result is not one number throughout."""
+    specs = (case_of(seed, atb_api="libatb_torch").spec for seed in range(200))
+    features, nodes, shown = set(), 0, 0
+    for expected in (Expected(spec) for spec in specs if len(graphc.load(spec).nodes) > 128):
+        graph, (variant, _) = expected.graph, expected.variants
+        held = interpreter.run(graph, expected.data.tensors(variant), variant.sizes)
+        varying = {value.name for value, x in held if interpreter.dense(x, value.dtype).unique().numel() > 1}
+        shown += len(leading_to(graph.nodes, varying & {value.name for value in graph.results().values()}))
+        nodes += len(graph.nodes)
+        features.update(features_of(graph))
+        assert len(graph.nodes) <= MOST_NODES
+    assert features >= set(LARGE) and shown > 0.7 * nodes, (shown, nodes)
+
+
+def test_a_seed_may_take_any_number_of_choices():
+    assert all(graphc.load(case_of(seed, 8).spec).nodes for seed in (918373, 918480))
+    assert len(graphc.load(case_of(2, 8, "libatb_torch").spec).nodes) > 200
 
 
 @pytest.mark.parametrize("path", FOUND, ids=lambda path: f"{path.parent.name}_{path.stem}")
