@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ._import import import_model
     from ._load import load
     from ._model import Model, compile
+    from ._record import record
     from ._verify import verify
     from .compiler.ir import Graph
     from .verifier.report.verification import Report
@@ -35,6 +36,7 @@ __all__ = [
     "generate",
     "import_model",
     "load",
+    "record",
     "verify",
 ]
 
@@ -45,11 +47,12 @@ _HOMES = {
     **dict.fromkeys(("Token", "generate"), "._generate"),
     **dict.fromkeys(("Model", "compile"), "._model"),
     "import_model": "._import",
+    "record": "._record",
     "verify": "._verify",
     "Graph": ".compiler.ir",
     "Report": ".verifier.report.verification",
 }
-_WITH_TORCH = ("._model", "._generate", "._import", "._verify", ".verifier.report.verification")
+_WITH_TORCH = ("._model", "._generate", "._import", "._record", "._verify", ".verifier.report.verification")
 
 
 def __getattr__(name: str) -> Any:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from ._against import fitted
 from ._baseline import Baseline
 from ._load import as_graph, is_whole_model, origin_of, specs_of, weights_for
 from ._prompt import Prompt
@@ -13,10 +15,12 @@ from .compiler.errors import GraphcError
 from .compiler.ir import Graph
 from .compiler.precision import Precision
 from .compiler.spec.loader import SpecLike
+from .runtimes.files.dumps import read_dump
 from .runtimes.files.tensor_files import TensorSource
 from .runtimes.process.worker import DEFAULT_TIMEOUT
 from .verifier import verify as verifier
 from .verifier.prompt import SEQUENCES, Script, specs_for, verify_prompt
+from .verifier.remedy import with_advice
 from .verifier.report.verification import Report
 from .verifier.settings import Settings
 from .verifier.steps import verify_specs
@@ -50,6 +54,7 @@ def verify(
     generate: int | None = None,
     raw: bool = False,
     baseline: str | os.PathLike[str] | None = None,
+    advice: bool = False,
 ) -> Report:
     """Compare each target, or the tensors in `against`, with the golden: end to end, and node by node.
 
@@ -67,6 +72,8 @@ def verify(
 
     `baseline` is the float checkpoint that a quantised one was made from. The report then also says what quantising
     cost, on the prompt or on a built-in passage. That is no part of the verdict.
+
+    With `advice`, the search for a precision that mends a drift also runs on a large model.
     """
     graph = as_graph(graph, tensor_parallel, precision, with_weights=weights is None)
     kinds = [data] if isinstance(data, str) else data
@@ -88,7 +95,8 @@ def verify(
     )
     names = [targets] if isinstance(targets, str) else targets
     renames = [*(rename or {}).items()]
-    return verified(graph, names, against, settings, renames, prompt, generate, raw=raw, baseline=baseline)
+    report = verified(graph, names, against, settings, renames, prompt, generate, raw=raw, baseline=baseline)
+    return with_advice(report, settings, asked=advice)
 
 
 def verified(
@@ -132,6 +140,9 @@ def _report(
         raise GraphcError("--generate goes with --prompt or --prompt-ids" if not raw else "--raw goes with --prompt")
     if (origin := origin_of(graph)) and is_whole_model(graph) and not of_one_spec:
         return verify_specs(origin.pretrained.name, specs_of(graph), targets, settings)
+    if not targets and (dump := read_dump(against)):
+        graph, dump, settings = fitted(graph, dump, settings)
+        return replace(verifier.verify(graph, targets, dump, settings, rename), drawn=graph)
     report = verifier.verify(graph, targets, against, settings, rename)
     if is_whole_model(graph):
         report.notes.append(f"{of_one_spec[0]} is about one spec, so this is the prefill. --step picks another.")

@@ -43,6 +43,7 @@ def check(
     device: common.Device = "cpu",
     tensor_parallel: common.TensorParallel = None,
     opset: common.Opset = None,
+    static_shapes: common.StaticShapes = False,
     xla: common.Xla = False,
     atb_api: common.AtbApi = None,
     html: common.Html = None,
@@ -77,7 +78,9 @@ def check(
     exposed = matching(graph, expose or ())
     for name in targets or ():
         target = get_target(name)
-        options = Options(device, fuse, exposed, settings_of(name, targets, target_options(opset, xla, atb_api)))
+        options = Options(
+            device, fuse, exposed, settings_of(name, targets, target_options(opset, static_shapes, xla, atb_api))
+        )
         if ir:
             show_passes(graph, name, target.passes(graph, options))
         target.generate(graph, options)
@@ -124,6 +127,7 @@ def build(
     fuse: common.Fuse = True,
     tensor_parallel: common.TensorParallel = None,
     opset: common.Opset = None,
+    static_shapes: common.StaticShapes = False,
     xla: common.Xla = False,
     atb_api: common.AtbApi = None,
     datasets: Annotated[
@@ -136,7 +140,9 @@ def build(
     whole = origin.pretrained if (origin := origin_of(graph)) and origin.step is None else None
     title = whole.name if whole else graph.name
     targets, sizes = list(dict.fromkeys(targets)), sizes_in(datasets, "--datasets")
-    settings = {name: settings_of(name, targets, target_options(opset, xla, atb_api)) for name in targets}
+    settings = {
+        name: settings_of(name, targets, target_options(opset, static_shapes, xla, atb_api)) for name in targets
+    }
     for name in targets:  # a misspelt one is refused before any is built
         get_target(name)
     parent = output or Path("build", Namer()(title))
@@ -176,6 +182,7 @@ def run(
     fuse: common.Fuse = True,
     tensor_parallel: common.TensorParallel = None,
     opset: common.Opset = None,
+    static_shapes: common.StaticShapes = False,
     xla: common.Xla = False,
     atb_api: common.AtbApi = None,
     timeout: common.Timeout = DEFAULT_TIMEOUT,
@@ -193,7 +200,15 @@ def run(
         raise GraphcError("the golden runs on the CPU only")
     with showing_progress() as progress:
         settings = Settings.read(
-            *(weights_for(graph, weights), inputs, seed, device, fuse, target_options(opset, xla, atb_api), timeout),
+            *(
+                weights_for(graph, weights),
+                inputs,
+                seed,
+                device,
+                fuse,
+                target_options(opset, static_shapes, xla, atb_api),
+                timeout,
+            ),
             progress=progress,
         )
         names = record(graph, target, settings, output, dump=dump)
@@ -214,7 +229,10 @@ def simulate(
     script: Annotated[Path, typer.Argument(metavar="SCRIPT")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG]...")] = None,
     dump: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Record its graphs' named tensors. Give this before SCRIPT.")
+        Path | None,
+        typer.Option(
+            metavar="PATH", help="Record its tensors: a file, or a folder in msprobe's format. Before SCRIPT."
+        ),
     ] = None,
 ) -> None:
     """Run a hand-written ATB program on the CPU simulator."""
@@ -222,14 +240,19 @@ def simulate(
         raise GraphcError(f"there is no file {script}")
 
     from ..runtimes.atb_sim import run_script
-    from ..runtimes.recording import recorded
+    from ..runtimes.files.tensor_files import WRITABLE
+    from ..runtimes.recording import recorded, recorded_tree
 
     print("graphc: ATB is simulated on the CPU, as an Atlas A2. No Ascend device is used.", file=sys.stderr)
     if dump is None:
         raise typer.Exit(run_script(script, arguments or ()))
-    if (rank := os.environ.get("RANK", "0")) != "0":  # under torchrun, each would overwrite the others' file
+    rank, is_folder = os.environ.get("RANK", "0"), not dump.suffix or (dump.is_dir() and dump.suffix not in WRITABLE)
+    if rank != "0" and not is_folder:  # under torchrun, each would overwrite the others' file
         dump = dump.with_name(f"{dump.stem}.rank{rank}{dump.suffix}")
-    with recorded(dump.absolute()) as names:  # the program may change the current folder
+    place = dump.absolute()  # the program may change the current folder
+    if is_folder and os.path.exists(place) and not place.is_dir():
+        raise GraphcError(f"cannot write {dump}: the name of a file must end in {' or '.join(WRITABLE)}")
+    with recorded_tree(place, int(rank) if rank.isdecimal() else 0) if is_folder else recorded(place) as names:
         status = run_script(script, arguments or ())
     if names:
         print(f"graphc: {len(names)} simulated tensor(s) in {dump}", file=sys.stderr)

@@ -1,9 +1,10 @@
-"""Records the named tensors of a hand-written ATB program in a tensor file."""
+"""Records the tensors of an ATB program: by name in a tensor file, or in a folder as msprobe does."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,7 +14,9 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..compiler.atomic import writing
 from . import atb_sim
+from .files.dumps.atb_file import write_simulated
 from .files.lazy import Lazy
 from .files.safetensors_format import Reader
 from .files.tensor_files import BEFORE, check_writable, write_tensors
@@ -50,3 +53,19 @@ def recorded(path: Path) -> Iterator[list[str]]:
             layout = {name: (tensor.dtype, tensor.shape) for name, tensor in Lazy(kept).items()}
             write_tensors(path, Lazy(kept), layout, simulated=True)
             names += kept
+
+
+@contextlib.contextmanager
+def recorded_tree(folder: Path, rank: int) -> Iterator[list[str]]:
+    """Writes each tensor as it comes, and adds its path to the list. The rank stands for the device."""
+    numbered = (folder / "data" / f"{rank}_{pid}" for pid in itertools.count(os.getpid()))
+    process = next(path for path in numbered if not os.path.lexists(path))  # a container gives each run the same pid
+    names: list[str] = []
+
+    def save(name: str, tensor: Tensor) -> None:
+        with writing(process / name):
+            write_simulated(process / name, atb_sim.as_host(tensor))
+        names.append(name)
+
+    with atb_sim.recording_tree(save):
+        yield names

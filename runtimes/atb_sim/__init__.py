@@ -6,7 +6,7 @@ It imports nothing from the rest of graphc, so that agreement with the golden me
 from .device import as_device, as_host
 from .environment import simulated
 from .errors import AtbRefusalError, AtbUncheckedError, AtbWarning, NotSimulatedError, SimulatorError
-from .recorder import recording
+from .recorder import recording, recording_tree
 from .script import run_script
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "as_device",
     "as_host",
     "recording",
+    "recording_tree",
     "run_script",
     "simulated",
 ]

@@ -101,7 +101,7 @@ class Operation(metaclass=_NeedsBaseConstructor):
                 if isinstance(built, SplitGraph):
                     built.run(operands, storages, state.label)
                 else:
-                    run(built.set_up(operands, storages, (state.label,), is_direct=True), recorder.after)
+                    run(built.set_up(operands, storages, (state.label,), is_direct=True), recorder.around)
         return results
 
 

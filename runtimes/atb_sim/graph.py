@@ -110,7 +110,7 @@ class SplitGraph:
                 leaked |= _leak_reshapes(node, current)
             results = dict(zip(node.outputs, map(Operand.of, written), strict=True))
             recorder.name_tensors(self.wiring, node, _graph_name(node), launches, results)
-            run(launches, recorder.after, keep=[*(operand.storage for operand in operands), *written])
+            run(launches, recorder.around, keep=[*(operand.storage for operand in operands), *written])
 
             for variable, storage in zip(node.outputs, written, strict=True):
                 current[variable] = Operand.of(storage)

@@ -6,6 +6,7 @@ Kernels write into real shared memory, so aliases and in-place writes behave as 
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
@@ -72,6 +73,8 @@ class Launch:
     path: tuple[str, ...]
     names: list[tuple[str, Operand]] = field(default_factory=list, compare=False)
     """What a recorder keeps after this launch."""
+    places: list[tuple[int, str]] = field(default_factory=list, compare=False)
+    """For a recorder: the position and the name of each node around this launch, from the outermost to its own."""
 
     def execute(self) -> None:
         inputs = [operand.tensor() for operand in self.inputs]
@@ -161,12 +164,16 @@ class Kernel(Native):
                 warn(f"{path[0]}: {rule}")
 
 
-def run(launches: Sequence[Launch], after: Callable[[Launch], None], keep: Collection[Storage] = ()) -> None:
+def run(
+    launches: Sequence[Launch],
+    around: Callable[[Launch], AbstractContextManager[None]],
+    keep: Collection[Storage] = (),
+) -> None:
     """Launch in order, releasing each workspace tensor after its last use unless it is in `keep`."""
     last_use = {operand.storage: launch for launch in launches for operand in (*launch.inputs, *launch.outputs)}
     for launch in launches:
-        launch.execute()
-        after(launch)
+        with around(launch):
+            launch.execute()
         for storage in (operand.storage for operand in (*launch.inputs, *launch.outputs)):
             if last_use[storage] is launch and not storage.is_external and storage not in keep:
                 storage.memory = None

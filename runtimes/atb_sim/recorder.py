@@ -1,8 +1,9 @@
-"""Shows the tensors of a program's graphs to a listener, under the names that the program gave them."""
+"""Shows the tensors of a program's graphs to a listener: by their names, or by their places in the graphs."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Literal
 
 import torch
@@ -32,6 +33,8 @@ class Recorder:
         for name, operand in inputs.items():
             self._listener(self._prefix + name, operand.tensor(), "given")
 
+    def before(self, launch: Launch) -> None: ...
+
     def after(self, launch: Launch) -> None:
         self._written.update(operand.storage for operand in launch.outputs)
         for name, operand in launch.names:
@@ -46,7 +49,44 @@ class Recorder:
         self._given, self._written = {}, set()
 
 
-_active: list[Recorder] = []
+class TreeRecorder:
+    """Gives each tensor the path that ATB gives it in a dump, from the run's folder on.
+
+    It records the operation that is called and each single operation in it.
+    """
+
+    def __init__(self, save: Callable[[str, torch.Tensor], None]) -> None:
+        self._save = save
+        self._runs: Counter[str] = Counter()
+        self._top = ""
+
+    def begin(self, op_name: str, inputs: Mapping[str, Operand]) -> None:
+        self._runs[op_name] += 1
+        self._top = f"{self._runs[op_name] - 1}/{_folder(list(self._runs).index(op_name), op_name)}"
+        self._side((), "before/intensor", (operand.tensor() for operand in inputs.values()))
+
+    def before(self, launch: Launch) -> None:
+        if launch.places:
+            self._side(launch.places, "before/intensor", (operand.tensor() for operand in launch.inputs))
+
+    def after(self, launch: Launch) -> None:
+        if launch.places:
+            self._side(launch.places, "after/outtensor", (operand.tensor() for operand in launch.outputs))
+
+    def end(self, outputs: Mapping[str, torch.Tensor]) -> None:
+        self._side((), "after/outtensor", outputs.values())
+
+    def _side(self, places: Sequence[tuple[int, str]], stem: str, tensors: Iterable[torch.Tensor]) -> None:
+        folder = "/".join([self._top, *(_folder(*place) for place in places)])
+        for index, tensor in enumerate(tensors):
+            self._save(f"{folder}/{stem}{index}.bin", tensor)
+
+
+def _folder(index: int, name: str) -> str:
+    return f"{index}_{re.sub('[^A-Za-z0-9_]', '_', name)[:128] or 'Graph'}"
+
+
+_active: list[Recorder | TreeRecorder] = []
 
 
 @contextmanager
@@ -58,14 +98,26 @@ def forward(op_name: str, inputs: Mapping[str, Operand], outputs: Mapping[str, t
         recorder.end(outputs)
 
 
-def after(launch: Launch) -> None:
+@contextmanager
+def around(launch: Launch) -> Iterator[None]:
+    for recorder in _active:
+        recorder.before(launch)
+    yield
     for recorder in _active:
         recorder.after(launch)
 
 
+def recording(listener: Listener) -> AbstractContextManager[None]:
+    return _activated(Recorder(listener))
+
+
+def recording_tree(save: Callable[[str, torch.Tensor], None]) -> AbstractContextManager[None]:
+    return _activated(TreeRecorder(save))
+
+
 @contextmanager
-def recording(listener: Listener) -> Iterator[None]:
-    _active.append(Recorder(listener))
+def _activated(recorder: Recorder | TreeRecorder) -> Iterator[None]:
+    _active.append(recorder)
     try:
         yield
     finally:
@@ -81,6 +133,10 @@ def name_tensors(
     """
     if not _active or not launches:
         return
+    index = next(index for index, each in enumerate(wiring.nodes) if each is node)
+    kind = node.label.partition(" ")[0].removesuffix("Operation")
+    for launch in launches:
+        launch.places.insert(0, (index, f"{kind}Operation" if inner is None else inner))
     for launch in launches if inner is not None else ():
         launch.names[:] = [(f"{inner}.{name}", operand) for name, operand in launch.names]
     for variable in node.outputs:

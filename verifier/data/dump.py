@@ -34,7 +34,7 @@ def at_the_sizes_of(graph: Graph, shapes: Sequence[tuple[TensorType, Sequence[in
 
     A dim that they do not show keeps its size, or is 1 if that does not fit. If nothing fits, the graph stays as it is.
     """
-    found = _solved(graph, [pair for type, shape in shapes for pair in _equations(type, shape)])
+    found = solved(graph, [pair for type, shape in shapes for pair in _equations(type, shape)])
     if all(graph.dims[name] == size for name, size in found.items()):
         return graph
     for sizes in ({**graph.dims, **found}, dict.fromkeys(graph.dims, 1) | found):
@@ -53,7 +53,7 @@ def _equations(type: TensorType, shape: Sequence[int]) -> Iterator[tuple[dims.Si
         yield from zip(type.shape, shape, strict=True)
 
 
-def _solved(graph: Graph, equations: Sequence[tuple[dims.Size, int]]) -> dict[str, int]:
+def solved(graph: Graph, equations: Sequence[tuple[dims.Size, int]]) -> dict[str, int]:
     """One dim at a time, by a vote, so that a tensor of a wrong shape fails and the others do not."""
     found: dict[str, int] = {}
     while True:

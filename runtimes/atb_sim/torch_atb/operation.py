@@ -66,7 +66,7 @@ class Operation:
             inputs, outputs = zip(input_names, operands, strict=True), zip(output_names, results, strict=True)
             recorded = recorder.forward(self._name, dict(inputs), dict(outputs))
             with torch.inference_mode(), torch.autocast("cpu", enabled=False), recorded:
-                run(launches, recorder.after, keep=storages)
+                run(launches, recorder.around, keep=storages)
         return results
 
     def _owned(self) -> Native:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ....compiler.errors import GraphcError
 from .atb import read_atb
 from .entries import Dump, Entry
-from .pytorch import INDEX, read_pytorch
+from .pytorch import INDEX, NESTING, read_pytorch
 
 __all__ = ["Dump", "Entry", "read_dump"]
 
@@ -29,4 +29,4 @@ def read_dump(source: object) -> Dump | None:
 
 def _is_beside_tensors(index: Path) -> bool:
     """A plain tensor file may also be called dump.json."""
-    return os.path.isfile(index) and os.path.lexists(index.with_name("stack.json"))
+    return os.path.isfile(index) and os.path.lexists(index.with_name(NESTING))

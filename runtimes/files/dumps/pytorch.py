@@ -31,7 +31,7 @@ _FIELDS: Mapping[str, Role] = {
     "parameters": "weight",
     "output": "output",
 }
-_DEEPEST = 16
+DEEPEST = 16
 """Of lists and dicts around a tensor in one argument."""
 
 
@@ -192,7 +192,7 @@ def _tensors(held: object, port: str | None = None, depth: int = 0) -> Iterator[
     """The records of tensors in an argument, each with the innermost name that it has."""
     if isinstance(held, dict) and str(held.get("type")).startswith("torch.") and "shape" in held and "dtype" in held:
         yield port, held
-    elif isinstance(held, dict | list) and depth < _DEEPEST:
+    elif isinstance(held, dict | list) and depth < DEEPEST:
         for name, item in held.items() if isinstance(held, dict) else ((port, item) for item in held):
             yield from _tensors(item, name, depth + 1)
 

@@ -1,0 +1,221 @@
+"""Takes from a vendor's dump what the user would else have to give: the spec, its dtype, the ranks and the data."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ._load import as_graph, is_whole_model, origin_of, sibling
+from .compiler.dims import concrete
+from .compiler.errors import GraphcError, listing
+from .compiler.ir import Graph
+from .compiler.signature import paged_caches
+from .runtimes.files.dumps import Dump
+from .runtimes.files.lazy import merged, picked
+from .verifier.data.binding import weight_keys
+from .verifier.data.dumped import serving
+from .verifier.data.dumped.batch import Batch, batches_of, joined
+from .verifier.data.dumped.rows import packed
+from .verifier.data.dumped.unnamed import find_inputs, find_state, find_weights
+from .verifier.settings import Settings
+
+_FLOATS = ("float16", "bfloat16", "float32")
+_LEAST_SHARE = 0.2
+"""Of a dump's float results. A run in half precision also has many in float32, inside its norms."""
+_APART = 0.1
+"""The relative distance from which two ranks hold different slices, and not two roundings of one tensor."""
+
+
+def fitted(graph: Graph, dump: Dump, settings: Settings) -> tuple[Graph, Dump, Settings]:
+    """What the user chose always stays. The dump's notes say what was taken."""
+    fit = _Fit(graph, dump, settings)
+    if is_whole_model(graph) and not fit.from_torch:
+        fit.choose_step()
+    fit.choose_dtype()
+    if settings.weights is None and graph.weights:
+        fit.take_weights()
+    if fit.from_torch and _is_decoder(graph) and not any(name in (settings.inputs or ()) for name in graph.inputs):
+        fit.take_batch()
+    else:
+        fit.take_unnamed()
+    return fit.graph, fit.dump.noting(*fit.notes), fit.settings
+
+
+def _is_decoder(graph: Graph) -> bool:
+    """Whether it has the inputs of a packed decoder."""
+    return {"input_ids"} < graph.inputs.keys() <= {*serving.ORDER} and graph.inputs["input_ids"].type.rank == 1
+
+
+class _Fit:
+    def __init__(self, graph: Graph, dump: Dump, settings: Settings) -> None:
+        self.graph, self.dump, self.settings = graph, dump, settings
+        self.notes: list[str] = []
+        self.from_torch = any(entry.module is not None or "." in (entry.op or "") for entry in dump.entries.values())
+        self._first = dump.only(key for key, entry in dump.entries.items() if entry.rank == 0)
+
+    def _reload(self, step: str | None = None, dtype: str | None = None, **params: Any) -> None:
+        """A spec stays as it is written. A checkpoint takes the params that it has and that the user did not set."""
+        if origin := origin_of(self.graph):
+            known = origin.pretrained.specs["prefill"].get("params", ())
+            params = {name: value for name, value in params.items() if name in known and name not in origin.params}
+            self.graph = sibling(self.graph, step, params, dtype)
+
+    def _shapes(self, role: str, kinds: Collection[str]) -> list[tuple[int, ...]]:
+        dump = self._first
+        return [dump.shape(key) for key, e in dump.entries.items() if e.role == role and dump.dtype(key) in kinds]
+
+    def _cache_shape(self) -> tuple[int, ...] | None:
+        """Blocks, the block size, and then what one token has."""
+        return next((concrete(self.graph.state[name].type.shape, {}) for name in paged_caches(self.graph)), None)
+
+    def choose_step(self) -> None:
+        """An ATB program that is given block tables reads its KV cache, unless it attends with SelfAttention."""
+        dump = self._first
+        given = [dump.shape(k) for k, e in dump.entries.items() if not e.depth and dump.dtype(k) in ("int32", "int64")]
+        tables = next((shape for shape in given if len(shape) == 2 and shape[:1] in given), None)
+        if tables and not any("SelfAttention" in (entry.op or "") for entry in dump.entries.values()):
+            step = "decode" if all(shape == tables[:1] for shape in given if len(shape) == 1) else "extend"
+            self._reload(step)
+            self.notes.append(f"The dump has block tables, so it was judged as the step {step}. --step picks another.")
+
+    def choose_dtype(self) -> None:
+        counts = Counter({dtype: len(self._shapes("output", [dtype])) for dtype in _FLOATS})
+        dtype = next((dtype for dtype in _FLOATS if counts[dtype] > _LEAST_SHARE * counts.total()), None)
+        if (origin := origin_of(self.graph)) and origin.dtype is None and dtype not in (None, self.graph.dtype.value):
+            self._reload(dtype=dtype)
+            self.notes.append(f"The dump was run in {dtype}, so the model was judged in {dtype}.")
+
+    def take_weights(self) -> None:
+        graph, dump = self.graph, self._first
+        if self.from_torch:
+            keys = {f"{e.module}.{e.port}".removeprefix("."): k for k, e in dump.entries.items() if e.role == "weight"}
+            keys = keys if weight_keys(graph, keys) else {}
+        else:
+            keys = find_weights(graph, dump) or {}
+            self.notes.append(
+                "The weights were taken from the dump, by shape and order of use. --weights gives others."
+            )
+        if not keys:
+            raise GraphcError(
+                f"it is not clear which tensors of {dump} are the weights of {graph.name}; give --weights"
+            )
+        self.settings = replace(self.settings, weights=picked(dump.tensors, keys))
+
+    def take_batch(self) -> None:
+        """The inputs of a decoder in PyTorch, which has a padded batch and a KV cache of its own kind."""
+        if "context_lens" in self.graph.inputs:
+            raise GraphcError(
+                f"{self.dump} does not hold the KV cache that {self.graph.name} reads, so verify the prefill instead. "
+                "Decode steps that were dumped between the same start() and stop() are judged with their prompt"
+            )
+        batch = joined(batches := batches_of(self.dump))
+        block_size = (self._cache_shape() or (0, serving.BLOCK_SIZE))[1]
+        last = {"last_logits": True} if self._has_only_last_logits(batches[0], batch) else {}
+        self._reload(None, None, blocks=batch.blocks(block_size), **last)
+        inputs = merged(batch.inputs(self.graph, block_size), self.settings.inputs or {})
+        self.settings = replace(self.settings, inputs=inputs)
+
+        lengths = listing(str(len(tokens)) for tokens, _ in batch.sequences())
+        self.notes.append(f"The token ids are from {batch.key}. The lengths of the sequences are {lengths}.")
+        if padding := int((~batch.real).sum()):
+            self.notes.append(f"The {padding} position(s) of padding were not judged.")
+        if steps := len(batches) - 1:
+            self.notes.append(f"The tokens of {steps} decode step(s) were judged together with those of the prompt.")
+        self._note_passes(len(batches))
+        self._choose_ranks([batch.key])
+        self.dump = packed(self.dump, batches)
+
+    def _has_only_last_logits(self, prompt: Batch, whole: Batch) -> bool:
+        """`generate` computes the logits of the last column alone."""
+        vocabulary = next(iter(self.graph.outputs.values())).shape[-1:]
+        counts = [math.prod(shape[:-1]) for shape in self._shapes("output", _FLOATS) if shape[-1:] == vocabulary]
+        rows, columns = prompt.ids.shape
+        return columns > 1 and counts[-1:] == [rows] == [len(whole.sequences())] and bool(whole.real[:, -1].all())
+
+    def take_unnamed(self) -> None:
+        dump, given, decoder = self._first, self.settings.inputs or {}, _is_decoder(self.graph)
+        if own := self._cache_shape():
+            shapes = self._shapes("input", (*_FLOATS, "int8"))
+            written = self._shapes("output", (*_FLOATS, "int8"))
+            for blocks, block_size, *_ in [s for s in written + shapes if len(s) == len(own) and s[2:] == own[2:]][:1]:
+                self._reload(blocks=blocks, block_size=block_size)
+        graph = self.graph
+        state = {} if graph.state.keys() <= given.keys() else self._state()
+        known = merged(picked(dump.tensors, state), given)
+        names = [name for name in serving.ORDER if name in graph.inputs] if decoder else list(graph.inputs)
+        block_size = (self._cache_shape() or (0, serving.BLOCK_SIZE))[1]
+        implied = partial(serving.implied, block_size) if decoder else lambda *_: None
+        found = find_inputs(graph, dump, names, known, self.settings.weights, implied)
+        if found:
+            places = (f"{name} is {choice.key or 'implied by the others'}" for name, choice in found.items())
+            self.notes.append(f"The inputs were taken from the dump: {'; '.join(places)}. --inputs gives others.")
+        inputs = merged({name: choice.tensor for name, choice in found.items()}, known)
+        self.settings = replace(self.settings, inputs=inputs or None)
+        self._note_passes(1)
+        self._choose_ranks([choice.key for choice in found.values() if choice.key])
+
+    def _state(self) -> dict[str, str]:
+        """A prefill only writes its KV cache, so it can do without the cache that it started from."""
+        graph = self.graph
+        if (found := find_state(graph, self._first)) is not None:
+            return found
+        if _is_decoder(graph) and "context_lens" in graph.inputs:
+            raise GraphcError(
+                f"{self.dump} does not hold the {len(graph.state)} KV cache tensor(s) that {graph.name} reads. "
+                "Dump every layer, give the caches with --inputs, or give the folder of the prefill's run"
+            )
+        shapes = {concrete(state.type.shape, {}) for state in graph.state.values()}
+        if _is_decoder(graph):
+            self.dump = self.dump.only(key for key in self.dump.entries if self.dump.shape(key) not in shapes)
+        else:
+            self.notes.append(
+                "The dump does not show the state before the run, so zeros were taken. --inputs gives it."
+            )
+        return {}
+
+    def _note_passes(self, judged: int) -> None:
+        if others := len(self.dump.later) + 1 - judged:
+            self.notes.append(f"The step has {others} more forward pass(es), which were not judged.")
+
+    def _choose_ranks(self, inputs: Sequence[str]) -> None:
+        """Tensor parallel ranks get the same inputs and compute different slices. Others each run the whole model."""
+        graph, dump = self.graph, self.dump
+        if dump.ranks == 1 or dump.ranks == graph.ranks:
+            return
+        if graph.ranks > 1:
+            raise GraphcError(f"{dump} came from {dump.ranks} ranks, and --tensor-parallel says {graph.ranks}")
+
+        def apart(key: str) -> bool:
+            first, second = dump.tensors[key].float(), dump.tensors[twins[key]].float()
+            return first.shape != second.shape or bool((first - second).norm() > _APART * first.norm())
+
+        seconds = [key for key, entry in dump.entries.items() if entry.rank == 1]
+        twins = _twins(dump, [key for key, entry in dump.entries.items() if entry.rank == 0], seconds)
+        same = all(key in twins and torch.equal(dump.tensors[key], dump.tensors[twins[key]]) for key in inputs)
+        if same and any(apart(key) for key in twins if dump.entries[key].role == "output"):
+            self.graph = as_graph(graph, dump.ranks)
+            self.notes.append(f"The dump's {dump.ranks} ranks were judged as tensor parallel.")
+        else:
+            self.dump = dump.only(key for key, entry in dump.entries.items() if entry.rank == 0)
+            self.notes.append(
+                f"The dump's {dump.ranks} ranks do not share one model's work by tensor parallelism, so only the first "
+                "rank was judged. Give another rank's folder to pick it."
+            )
+
+
+def _twins(dump: Dump, first: Sequence[str], second: Sequence[str]) -> dict[str, str]:
+    """For a key of one rank, that of the other rank which has the same path below the rank's folder."""
+
+    def below(keys: Sequence[str]) -> dict[str, str]:
+        return {key.split("/", depth)[-1]: key for key in keys}
+
+    pairs = zip(first[0].split("/"), second[0].split("/"), strict=False)
+    depth = 1 + next(place for place, (one, other) in enumerate(pairs) if one != other)
+    others = below(second)
+    return {key: others[path] for path, key in below(first).items() if path in others}
