@@ -39,7 +39,10 @@ def noise(*shape: int) -> np.ndarray:
 def batch_cost(target: str, length: int, causal: bool) -> tuple[float, float]:
     x = ["tokens", HEADS, SIZE]
     spec = {
-        **{"graphc": 1, "name": "packed", "dims": {"tokens": length, "batch": 1}, "outputs": ["y"]},
+        "graphc": 1,
+        "name": "packed",
+        "dims": {"tokens": length, "batch": 1},
+        "outputs": ["y"],
         "inputs": {"q": x, "k": x, "v": x, "lengths": {"shape": ["batch"], "dtype": "int32"}},
         "nodes": [{"op": "attention", "in": ["q", "k", "v", "lengths"], "out": "y", "causal": causal}],
     }
@@ -56,7 +59,9 @@ def decode_step(target: str, blocks: int) -> Callable[[], object]:
     given = {"slots": [CONTEXT - 1], "tables": [list(range(used))], "lengths": [CONTEXT]}
     integers = {name: {"shape": list(np.shape(value)), "dtype": "int32"} for name, value in given.items()}
     spec = {
-        **{"graphc": 1, "name": "step", "outputs": ["y"]},
+        "graphc": 1,
+        "name": "step",
+        "outputs": ["y"],
         "inputs": {"q": x, "k": x, "v": x, **integers},
         "state": {"keys": cache, "values": cache},
         "nodes": [

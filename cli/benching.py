@@ -62,6 +62,7 @@ def bench(
     rtol: common.Rtol = None,
     atol: common.Atol = None,
     opset: common.Opset = None,
+    static_shapes: common.StaticShapes = False,
     xla: common.Xla = False,
     atb_api: common.AtbApi = None,
     timeout: common.Timeout = DEFAULT_TIMEOUT,
@@ -81,7 +82,7 @@ def bench(
     _refuse(mode != "forward", "--mode forward", profile=profile)
     _refuse(not folders, "a folder", random=random)
     _refuse(bool(folders), "a spec", param=params, dtype=dtype, weights=weights, inputs=inputs, opset=opset, xla=xla)
-    _refuse(bool(folders), "a spec", precision=precision, step=step, atb_api=atb_api)
+    _refuse(bool(folders), "a spec", precision=precision, step=step, atb_api=atb_api, static_shapes=static_shapes)
     _refuse(
         bool(folders), "a spec", target=set(targets or ()) - {"tensorflow"}, mode=mode != "forward", no_fuse=unfused
     )
@@ -104,7 +105,7 @@ def bench(
     from .progress import showing_progress
 
     with showing_progress() as progress:
-        options = target_options(opset, xla, atb_api)
+        options = target_options(opset, static_shapes, xla, atb_api)
         settings = Settings.read(
             weights, inputs, seed, "cpu", True, options, timeout, rtol=rtol, atol=atol, progress=progress
         )

@@ -34,6 +34,7 @@ def generate(
     fuse: common.Fuse = True,
     tensor_parallel: common.TensorParallel = None,
     opset: common.Opset = None,
+    static_shapes: common.StaticShapes = False,
     xla: common.Xla = False,
     atb_api: common.AtbApi = None,
 ) -> None:
@@ -47,7 +48,7 @@ def generate(
 
     tokens = _generate.generate(
         *(graph, target, given), max_new_tokens=max_new_tokens, raw=raw, weights=weights, device=device, fuse=fuse,
-        options=target_options(opset, xla, atb_api),
+        options=target_options(opset, static_shapes, xla, atb_api),
     )  # fmt: skip
     if get_runtime(target).simulated(device):
         print("graphc: ATB is simulated on the CPU. No Ascend device is used.", file=sys.stderr)

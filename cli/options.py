@@ -48,6 +48,9 @@ Fuse = Annotated[bool, typer.Option("--fuse/--no-fuse", help="Merge nodes into f
 Expose = Annotated[list[str] | None, typer.Option("--expose", metavar="PATTERN", help="Also output these tensors.")]
 Timeout = Annotated[float, typer.Option("--timeout", metavar="SECONDS", help="Stop a target's run after this long.")]
 Opset = Annotated[int | None, typer.Option("--opset", help="For onnx: the opset. 17 by default; 23 has fused ops.")]
+StaticShapes = Annotated[
+    bool, typer.Option("--static-shapes", help="For onnx: no shape depends on data. Packed attention is then slower.")
+]
 Xla = Annotated[bool, typer.Option("--xla", help="For tensorflow: compile with XLA.")]
 AtbApi = Annotated[
     str | None, typer.Option("--atb-api", metavar="NAME", help="For atb: libatb_torch, the default, or torch_atb.")
@@ -81,9 +84,9 @@ def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=1) + "\n")
 
 
-def target_options(opset: int | None, xla: bool, atb_api: str | None) -> dict[str, object]:
+def target_options(opset: int | None, static_shapes: bool, xla: bool, atb_api: str | None) -> dict[str, object]:
     """The targets' own options that were given."""
-    given = {"opset": opset, "xla": xla or None, "atb_api": atb_api}
+    given = {"opset": opset, "static_shapes": static_shapes or None, "xla": xla or None, "atb_api": atb_api}
     return {name: value for name, value in given.items() if value is not None}
 
 

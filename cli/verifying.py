@@ -79,6 +79,7 @@ def verify(
     fuse: common.Fuse = True,
     tensor_parallel: common.TensorParallel = None,
     opset: common.Opset = None,
+    static_shapes: common.StaticShapes = False,
     xla: common.Xla = False,
     atb_api: common.AtbApi = None,
     timeout: common.Timeout = DEFAULT_TIMEOUT,
@@ -110,7 +111,7 @@ def verify(
 
     with showing_progress() as progress:
         settings = Settings.read(
-            *(weights_for(graph, weights), inputs, seed, device, fuse, target_options(opset, xla, atb_api), timeout),
+            *(weights_for(graph, weights), inputs, seed, device, fuse, target_options(opset, static_shapes, xla, atb_api), timeout),
             rtol=rtol, atol=atol, data=words_in(data), seeds=trials, grad=grad, allow_tf32=allow_tf32,
             error_maps=html is not None, nodes=nodes or (), progress=progress, announce=partial(print, flush=True),
         )  # fmt: skip

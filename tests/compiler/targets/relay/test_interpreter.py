@@ -62,7 +62,7 @@ def test_models_share_one_process_which_lets_go_of_those_that_are_dropped(scaler
     del dropped
     gc.collect()
     with pytest.raises(graphc.GraphcError, match="KeyError"):
-        connection.ask("call", {}, {}, handle=handle)
+        connection.ask("call", {}, {}, {}, handle=handle)
 
 
 def test_a_crash_is_a_clear_error_and_other_models_go_on_with_their_state(scaler, tmp_path):
