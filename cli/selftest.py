@@ -75,7 +75,7 @@ def selftest(
             write_archive(output, title, run, outcomes)
             print(*filter(None, [run["stopped"], _summary(outcomes, simulated)]), sep="\n")
             print(f"Wrote {output}.\n{textwrap.fill(CONTENTS, 120)}")
-    if any(side and side.error for outcome in outcomes for side in (outcome.device, outcome.simulator)):
+    if any(each and each.status == "crashed" for outcome in outcomes for each in (outcome, outcome.simulator)):
         raise typer.Exit(TargetError.exit_status)
     if not any(outcome.device for outcome in outcomes):
         raise GraphcError("ATB refuses every one of these cases, so nothing was tested; choose another --op or --dtype")
@@ -106,10 +106,10 @@ def _cases(ops: Sequence[str], dtypes: Sequence[str]) -> list[OpCase]:
 
 
 def _line(outcome: Outcome, simulated: bool) -> str:
-    assert outcome.simulator is not None
-    case, reason = outcome.case, outcome.reason or outcome.simulator.error or ""
-    verdict = f"{outcome.status}{' (simulated)' * simulated}; on the simulator: {outcome.simulator.status}"
-    return f"{case.op} {case.name} in {case.spec['dtype']}\n  {verdict}\n  {reason}".rstrip()
+    case, simulator = outcome.case, outcome.simulator
+    verdict = outcome.status + " (simulated)" * simulated + (f"; simulator: {simulator.status}" if simulator else "")
+    reason = outcome.reason or (simulator and (simulator.error or (simulator.worst and simulator.worst.reason)))
+    return f"{case.op} {case.name} in {case.spec['dtype']}: {verdict}\n  {reason}"
 
 
 def _summary(outcomes: Sequence[Outcome], simulated: bool) -> str:

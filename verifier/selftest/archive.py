@@ -54,10 +54,11 @@ def write_archive(path: Path, title: str, run: Mapping[str, Any], outcomes: Sequ
                 continue
             entry["folder"] = folder = f"cases/{number:03}_{outcome.case.op}"
             archive.writestr(f"{folder}/spec.yaml", as_yaml(outcome.case.spec))
-            archive.writestr(f"{folder}/model.py", outcome.source)
+            if outcome.source:
+                archive.writestr(f"{folder}/model.py", outcome.source)
             simulated = ("simulator", "device") if run["simulated"] else ("simulator",)
             files = {name: _as_file(each, name in simulated) for name, each in outcome.evidence.items() if each}
-            entry["has_tensors"] = (size := sum(map(len, files.values()))) <= room
+            entry["has_tensors"] = 0 < (size := sum(map(len, files.values()))) <= room
             if entry["has_tensors"]:
                 room -= size
                 for name, content in files.items():

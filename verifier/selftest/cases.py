@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from ...compiler.spec import loader
 from ...compiler.targets import get_target
 from ...compiler.targets.codegen.files import Files
 from ...golden import interpreter
+from ...runtimes.process.serving import describe_error
 from ...runtimes.process.worker import Worker
 from ..data.variants import Data, Variant
 from ..execute.runner import Runner
@@ -76,7 +78,9 @@ class Outcome:
 
     @property
     def agrees(self) -> bool:
-        return self.simulator is None or self.status == self.simulator.status == "passed"
+        if self.simulator is None:
+            return self.status != "crashed"
+        return self.status == self.simulator.status == "passed"
 
 
 class Process(contextlib.AbstractContextManager["Process"]):
@@ -107,7 +111,13 @@ def run_cases(cases: Sequence[OpCase], device: Process, settings: Settings) -> I
     with Process("cpu", device.timeout) as simulator:
         for number, case in enumerate(cases):
             settings.progress("running the op cases", number, len(cases))
-            yield (outcome := _run_case(case, device, simulator, settings))
+            try:
+                outcome = _run_case(case, device, simulator, settings)
+            except Exception as error:  # a fault of graphc with this host's torch must not cost the other cases
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                reason = f"graphc itself failed at {place.filename}:{place.lineno}, with {describe_error(error)}"
+                outcome = Outcome(case, "crashed", reason)
+            yield outcome
             if outcome.device:
                 crashed = crashed | {case.op} if outcome.status == "crashed" else set()
             if len(crashed) == MOST_OPS_CRASHED:

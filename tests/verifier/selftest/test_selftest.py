@@ -125,13 +125,16 @@ def test_an_interrupted_run_on_the_simulator_is_written_and_called_simulated(com
     def first_then_ctrl_c(case, *arguments):
         if case.op == "cos":
             raise KeyboardInterrupt
+        if case.op == "neg":
+            raise RuntimeError("not implemented for 'Half'")
         return run_case(case, *arguments)
 
     run_case = cases._run_case
     monkeypatch.setattr(cases, "_run_case", first_then_ctrl_c)
-    assert "Simulated: 1 passed" in command("selftest", "--device", "cpu", "--op", "sin,cos", status=130)
+    assert "Simulated: 1 passed, 1 crashed" in command("selftest", "--device", "cpu", "--op", "neg,sin,cos", status=130)
     report = written()
     assert report["simulated"] and "chip" not in report and "interrupted" in report["stopped"]
+    assert "graphc itself failed" in report["cases"][0]["reason"]
 
 
 @pytest.mark.slow
