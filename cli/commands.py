@@ -199,16 +199,9 @@ def run(
     if target == GOLDEN and device != "cpu":
         raise GraphcError("the golden runs on the CPU only")
     with showing_progress() as progress:
+        options = target_options(opset, static_shapes, xla, atb_api)
         settings = Settings.read(
-            *(
-                weights_for(graph, weights),
-                inputs,
-                seed,
-                device,
-                fuse,
-                target_options(opset, static_shapes, xla, atb_api),
-                timeout,
-            ),
+            *(weights_for(graph, weights), inputs, seed, device, fuse, options, timeout),
             progress=progress,
         )
         names = record(graph, target, settings, output, dump=dump)

@@ -52,6 +52,12 @@ def verify(
     rename: Annotated[
         list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename tensors of --against; * matches any text.")
     ] = None,
+    mapping: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where the tensors of the spec are in --against.")
+    ] = None,
+    save_mapping: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the matches of --against, to edit for --mapping.")
+    ] = None,
     nodes: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Check only these nodes, as 'layers.3.*'. May be repeated."),
@@ -99,7 +105,7 @@ def verify(
     given = prompt_in(prompt, prompt_ids, raw)
     graph = load_graph(spec, params, dtype, precision, tensor_parallel, step, with_weights=weights is None)
     renames = [_renaming(text) for text in rename or ()]
-    check_outputs(json_file, junit_file, html, read=(spec, weights, inputs, against))
+    check_outputs(json_file, junit_file, html, save_mapping, read=(spec, weights, inputs, against, mapping))
 
     from .._verify import verified
     from ..verifier.remedy import with_advice
@@ -110,9 +116,11 @@ def verify(
     from .verdict import show, show_advice
 
     with showing_progress() as progress:
+        options = target_options(opset, static_shapes, xla, atb_api)
         settings = Settings.read(
-            *(weights_for(graph, weights), inputs, seed, device, fuse, target_options(opset, static_shapes, xla, atb_api), timeout),
+            *(weights_for(graph, weights), inputs, seed, device, fuse, options, timeout),
             rtol=rtol, atol=atol, data=words_in(data), seeds=trials, grad=grad, allow_tf32=allow_tf32,
+            mapping=mapping, save_mapping=save_mapping,
             error_maps=html is not None, nodes=nodes or (), progress=progress, announce=partial(print, flush=True),
         )  # fmt: skip
         report = verified(graph, targets, against, settings, renames, given, generate, raw=raw, baseline=baseline)
