@@ -16,7 +16,7 @@ from graphc.compiler.targets.atb.interfaces import interface_of
 
 _SAMPLE_SIZES = (2, 3, 1, 4, 5, 7, 8, 16, 17)
 MOST_NODES = 300
-_NODES_FOR_ATB = [(1, 4)] * 6 + [(5, 12)] * 6 + [(13, 40)] * 5 + [(41, 200)] * 2 + [(201, MOST_NODES)]
+_NODES_FOR_ATB = [(1, 4)] * 11 + [(5, 12)] * 12 + [(13, 40)] * 8 + [(41, 128)] * 3 + [(129, 256), (257, MOST_NODES)]
 """A graph for ATB draws its number of nodes from one of these ranges. Each round of a repeat counts."""
 
 

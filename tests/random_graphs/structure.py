@@ -35,7 +35,7 @@ def _step(d, room):
     kind, may_call = d.dice.between(0, 99), not (d.caller and d.caller.caller)
     if may_call and room > 20 and not d.nodes and d.dice.chance(35 if d.caller else 65):
         call(d, d.dice.between(room // 2, room))  # a callee that is large enough to pass ATB's limits
-    elif room > 70 and d.caller and len(d.nodes) < 2 and d.dice.chance(25):
+    elif room > 70 and d.caller and not d.nodes and d.dice.chance(60):
         many_operands(d, d.dice.between(60, 70))
     elif kind < 78:
         op = d.dice.pick(_ops(d.style.for_atb))
