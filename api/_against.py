@@ -9,8 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from ._load import as_graph, is_whole_model, origin_of, sibling
 from .compiler.dims import concrete
 from .compiler.errors import GraphcError, listing
@@ -18,9 +16,10 @@ from .compiler.ir import Graph
 from .compiler.signature import paged_caches
 from .runtimes.files.dumps import Dump
 from .runtimes.files.lazy import merged, picked
-from .verifier.data.binding import weight_keys
+from .verifier.data.binding import given_sizes, weight_keys
 from .verifier.data.dumped import serving
 from .verifier.data.dumped.batch import Batch, batches_of, joined
+from .verifier.data.dumped.ranks import is_tensor_parallel, of_whole_tensors
 from .verifier.data.dumped.rows import packed
 from .verifier.data.dumped.unnamed import find_inputs, find_state, find_weights
 from .verifier.settings import Settings
@@ -28,8 +27,6 @@ from .verifier.settings import Settings
 _FLOATS = ("float16", "bfloat16", "float32")
 _LEAST_SHARE = 0.2
 """Of a dump's float results. A run in half precision also has many in float32, inside its norms."""
-_APART = 0.1
-"""The relative distance from which two ranks hold different slices, and not two roundings of one tensor."""
 
 
 def fitted(graph: Graph, dump: Dump, settings: Settings) -> tuple[Graph, Dump, Settings]:
@@ -44,6 +41,8 @@ def fitted(graph: Graph, dump: Dump, settings: Settings) -> tuple[Graph, Dump, S
         fit.take_batch()
     else:
         fit.take_unnamed()
+    if fit.dump.ranks > 1:
+        fit.dump = of_whole_tensors(fit.graph, given_sizes(fit.graph, fit.settings.inputs), fit.dump)
     return fit.graph, fit.dump.noting(*fit.notes), fit.settings
 
 
@@ -80,7 +79,8 @@ class _Fit:
         given = [dump.shape(k) for k, e in dump.entries.items() if not e.depth and dump.dtype(k) in ("int32", "int64")]
         tables = next((shape for shape in given if len(shape) == 2 and shape[:1] in given), None)
         if tables and not any("SelfAttention" in (entry.op or "") for entry in dump.entries.values()):
-            step = "decode" if all(shape == tables[:1] for shape in given if len(shape) == 1) else "extend"
+            tokens = Counter(shape[0] for shape in self._shapes("output", _FLOATS) if len(shape) == 2).most_common(1)
+            step = "extend" if tokens and tokens[0][0] > tables[0] else "decode"
             self._reload(step)
             self.notes.append(f"The dump has block tables, so it was judged as the step {step}. --step picks another.")
 
@@ -184,38 +184,17 @@ class _Fit:
             self.notes.append(f"The step has {others} more forward pass(es), which were not judged.")
 
     def _choose_ranks(self, inputs: Sequence[str]) -> None:
-        """Tensor parallel ranks get the same inputs and compute different slices. Others each run the whole model."""
         graph, dump = self.graph, self.dump
-        if dump.ranks == 1 or dump.ranks == graph.ranks:
+        if dump.ranks == 1:
             return
-        if graph.ranks > 1:
+        if graph.ranks not in (1, dump.ranks):
             raise GraphcError(f"{dump} came from {dump.ranks} ranks, and --tensor-parallel says {graph.ranks}")
-
-        def apart(key: str) -> bool:
-            first, second = dump.tensors[key].float(), dump.tensors[twins[key]].float()
-            return first.shape != second.shape or bool((first - second).norm() > _APART * first.norm())
-
-        seconds = [key for key, entry in dump.entries.items() if entry.rank == 1]
-        twins = _twins(dump, [key for key, entry in dump.entries.items() if entry.rank == 0], seconds)
-        same = all(key in twins and torch.equal(dump.tensors[key], dump.tensors[twins[key]]) for key in inputs)
-        if same and any(apart(key) for key in twins if dump.entries[key].role == "output"):
+        if graph.ranks > 1 or is_tensor_parallel(dump, inputs):
             self.graph = as_graph(graph, dump.ranks)
-            self.notes.append(f"The dump's {dump.ranks} ranks were judged as tensor parallel.")
+            self.notes.append(f"The dump's {dump.ranks} ranks were judged together, as tensor parallel ranks.")
         else:
             self.dump = dump.only(key for key, entry in dump.entries.items() if entry.rank == 0)
             self.notes.append(
-                f"The dump's {dump.ranks} ranks do not share one model's work by tensor parallelism, so only the first "
-                "rank was judged. Give another rank's folder to pick it."
+                f"The dump's {dump.ranks} ranks are not tensor parallel, so only the first rank was judged. "
+                "Give another rank's folder to pick it."
             )
-
-
-def _twins(dump: Dump, first: Sequence[str], second: Sequence[str]) -> dict[str, str]:
-    """For a key of one rank, that of the other rank which has the same path below the rank's folder."""
-
-    def below(keys: Sequence[str]) -> dict[str, str]:
-        return {key.split("/", depth)[-1]: key for key in keys}
-
-    pairs = zip(first[0].split("/"), second[0].split("/"), strict=False)
-    depth = 1 + next(place for place, (one, other) in enumerate(pairs) if one != other)
-    others = below(second)
-    return {key: others[path] for path, key in below(first).items() if path in others}
