@@ -1,7 +1,7 @@
 """Today's families, as tiny random checkpoints, against the transformers library over prefill, extend and decode."""
 
 import pytest
-from support import assert_verified, case, decoders
+from support import TORCH_ATB, assert_verified, case, decoders
 
 import graphc
 from graphc.runtimes.files.tensor_files import read_tensors
@@ -36,6 +36,15 @@ def test_it_verifies_on_atb(family, verify_on, name, dtype):
     tiny = family(name, **SETTINGS.get(name, {}))
     for spec in tiny.specs.values():
         assert_verified(verify_on("atb", graphc.load(spec, {"blocks": 24}, dtype), weights=read_tensors(tiny.folder)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_it_verifies_through_torch_atb(family, verify_on, name):
+    tiny, dtype = family(name, **SETTINGS.get(name, {})), ("float16", "bfloat16")[FAMILIES.index(name) % 2]
+    for spec in tiny.specs.values():
+        graph = graphc.load(spec, {"blocks": 24}, dtype)
+        assert_verified(verify_on("atb", graph, weights=read_tensors(tiny.folder), options=TORCH_ATB))
 
 
 @pytest.mark.slow

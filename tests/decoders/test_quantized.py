@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import SMOLLM2, assert_verified, case, decoders, quantizing
+from support import SMOLLM2, TORCH_ATB, assert_verified, case, decoders, quantizing
 
 import graphc
 from graphc import _import
@@ -108,6 +108,19 @@ def test_quantized_experts_verify_on_atb(quantized, name, ranks):
     for spec in tiny.specs.values():
         graph = graphc.load(spec, {"blocks": 24}, "float16")
         assert_verified(graphc.verify(graph, "atb", weights=tiny.folder, tensor_parallel=ranks).results[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "model_type"),
+    [(name, "llama") for name in ("w8a16_asymmetric", "w4a16_asymmetric", *W8A8)]
+    + [(name, "qwen3_moe") for name in ("dynamic", "w4a16")],
+)
+def test_it_verifies_through_torch_atb(quantized, verify_on, name, model_type):
+    tiny = quantized(name, model_type)
+    for spec in tiny.specs.values():
+        graph = graphc.load(spec, {"blocks": 24}, "float16")
+        assert_verified(verify_on("atb", graph, weights=read_tensors(tiny.folder), options=TORCH_ATB))
 
 
 @pytest.mark.slow

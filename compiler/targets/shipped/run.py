@@ -212,9 +212,9 @@ def parse_arguments(manifest: Manifest) -> argparse.Namespace:
     return parser.parse_args()
 
 
-def why_torch_npu_fails() -> object:
+def why_it_fails(module: str) -> object:
     try:
-        importlib.import_module("torch_npu")
+        importlib.import_module(module)
     except (Exception, SystemExit) as error:  # 2.1.0 calls sys.exit(), which would look like success
         return error if isinstance(error, Exception) else error.code or error.__context__ or "it ends the process"
     return None
@@ -239,8 +239,11 @@ def main() -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2
 
-    if manifest.data["target"] == "atb" and (reason := why_torch_npu_fails()):
+    if manifest.data["target"] == "atb" and (reason := why_it_fails("torch_npu")):
         print(f"error: torch_npu does not load ({reason}); {WITHOUT_CANN}", file=sys.stderr)
+        return 3
+    if manifest.data["settings"].get("atb_api") == "torch_atb" and (reason := why_it_fails("torch_atb")):
+        print(f"error: torch_atb does not load ({reason}); run NNAL's installer with --torch_atb", file=sys.stderr)
         return 3
 
     def call_model() -> Tensors:

@@ -53,6 +53,13 @@ def test_the_simulator_still_works_and_an_artifact_does_not_seem_to_succeed(pyth
     assert (tmp_path / "out.npz").exists()
 
 
+@pytest.mark.slow
+def test_an_artifact_says_where_torch_atb_comes_from(python, tmp_path):
+    graph = graphc.load("mlp", {"batch": 2, "hidden": 16}, "float16")
+    graphc.build(graph, "atb", tmp_path, sample=True, options={"atb_api": "torch_atb"})
+    assert "--torch_atb" in python({"torch_npu.py": ""}, "run.py", "inputs.safetensors", "out.npz", status=3)
+
+
 PROGRAM = """
 import graphc
 graph = graphc.load("mlp", {"batch": 2, "hidden": 16}, "float16")
