@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -21,11 +22,18 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 Target.passes = with_checks(Target.passes)
 
+# The frameworks and the collected tests are millions of objects. Walking them for cycles took a fifth of the time.
+gc.set_threshold(100_000)
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # each test process has one core to itself
     import torch
 
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -38,19 +38,30 @@ def shipped_functions(target: str, wanted: Iterable[str]) -> str:
 
     They keep the order of the file, where callees come first. Like generated code, they have no type annotations.
     """
+    needed, found = set(wanted), ""
+    for name, (source, callees) in reversed(_helpers(target).items()):
+        if name in needed:
+            needed |= callees
+            found = f"\n\n{source}{found}"
+    return found
+
+
+@functools.cache
+def _helpers(target: str) -> dict[str, tuple[str, set[str]]]:
+    """The source of each function, and the names that it calls."""
     text = (_TARGETS / target / "shipped/helpers.py").read_text(encoding="utf-8")
-    lines, needed, found = text.splitlines(keepends=True), set(wanted), ""
-    for function in reversed(ast.parse(text).body):
-        if isinstance(function, ast.FunctionDef) and function.name in needed:
+    lines, functions = text.splitlines(keepends=True), {}
+    for function in ast.parse(text).body:
+        if isinstance(function, ast.FunctionDef):
+            callees = {ast.unparse(part.func) for part in ast.walk(function) if isinstance(part, ast.Call)}
             for part in ast.walk(function):
-                if isinstance(part, ast.Call):
-                    needed.add(ast.unparse(part.func))
                 if isinstance(part, ast.FunctionDef) and part.returns:
                     header = range(part.lineno - 1, part.returns.end_lineno or part.lineno)
                     lines[header.start : header.stop] = [_bare_header(part), *[""] * (len(header) - 1)]
             first = min([function.lineno, *(decorator.lineno for decorator in function.decorator_list)])
-            found = "".join(["\n\n", *lines[first - 1 : function.end_lineno], found])
-    return re.sub(r"  # type: ignore\[.*", "", found)
+            source = "".join(lines[first - 1 : function.end_lineno])
+            functions[function.name] = re.sub(r"  # type: ignore\[.*", "", source), callees
+    return functions
 
 
 def _bare_header(function: ast.FunctionDef) -> str:
