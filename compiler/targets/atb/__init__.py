@@ -11,7 +11,7 @@ from ..base import Options, Target
 from .emit import emit
 from .host import make_tables_on_host
 from .interfaces import LIBATB_TORCH, interface_of
-from .passes import lower_to_kernels, merge_alike, name_shared_tables
+from .passes import cancel_transposes, lower_to_kernels, merge_alike, name_shared_tables
 from .rules import RULES
 from .rules.collectives import fuse_linear_all_reduce
 from .rules.quantized.quantizers import fuse_norm_quantize
@@ -28,6 +28,7 @@ def _lowering(options: Options) -> tuple[Pass, ...]:
         named("make_tables_on_host", partial(make_tables_on_host, interface=interface)),
         named("lower_to_kernels", partial(lower_to_kernels, interface=interface)),
         merge_alike,
+        cancel_transposes,
         name_shared_tables,
     )
 

@@ -41,7 +41,9 @@ def make_tables_on_host(graph: Graph, interface: Interface) -> Graph:
     for node in tables:
         if not moved.isdisjoint(_names(node.inputs)) or _is_refused(node, graph, writers, interface):
             moved.update(_names(node.outputs))
-    moved |= _names(value for node in used if node in fixed and node.inputs and gains_at_load(node) for value in node.outputs)
+    moved |= _names(
+        value for node in used if node in fixed and node.inputs and gains_at_load(node) for value in node.outputs
+    )
     on_host = set(leading_to(tables, moved))
     each_call, nodes = set(graph.inputs), []
     for node in graph.nodes:

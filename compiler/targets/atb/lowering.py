@@ -157,6 +157,13 @@ class Lowering(Builder):
             seen.update(each.name for each in (writer.inputs if writer else ()))
         return self.once((x.name, key), make)
 
+    def named(self, x: Value, word: str) -> Value:
+        """Name the result of the last node for what it is. Any other tensor keeps its name."""
+        if not self.nodes or self.nodes[-1].outputs != (x,):
+            return x
+        self.nodes[-1] = replace(self.nodes[-1], outputs=(replace(x, name=self.fresh_name(word)),))
+        return self.nodes[-1].outputs[0]
+
     def full(self, shape: Shape, value: Scalar, dtype: DType, label: str = "number") -> Value:
         return self.host(label, "full", TensorType(dtype, shape), fill=value)
 

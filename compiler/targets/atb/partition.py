@@ -21,6 +21,7 @@ from .wiring import views_in
 MAX_INPUTS = 64
 MAX_TENSORS = 256
 MAX_NODES = 256
+_KERNELS_IN_A_STAGE = 64
 
 
 def partition(graph: Graph) -> tuple[Graph, list[Function], bool]:
@@ -93,7 +94,8 @@ def _batches(kernels: Iterable[Node], views: Mapping[str, Node]) -> Iterator[lis
     for kernel in kernels:
         sources = (views[x.name].inputs[0] if x.name in views else x for x in kernel.inputs)
         reads, writes = ({x.state or x.name for x in values} for values in (sources, kernel.outputs))
-        if max(len(read | (reads - written)), len(written | writes), len(batch) + 1) > MAX_INPUTS:
+        tensors = max(len(read | (reads - written)), len(written | writes))
+        if tensors > MAX_INPUTS or len(batch) == _KERNELS_IN_A_STAGE:
             yield batch
             batch, read, written = [], set(), set()
         batch.append(kernel)

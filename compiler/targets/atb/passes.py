@@ -56,6 +56,42 @@ def merge_alike(graph: Graph) -> Graph:
     return rewrite(graph, merge)
 
 
+def cancel_transposes(graph: Graph) -> Graph:
+    """Drop a Transpose that undoes another, as around SelfAttention. The other goes too if nothing else reads it."""
+    holders: dict[str, str] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Reshape):
+            holders[node.outputs[0].name] = holders.get(node.inputs[0].name, node.inputs[0].name)
+    kernels = [(node, node.op) for node in graph.nodes if isinstance(node.op, Kernel)]
+    changing = [
+        x for node, op in kernels if op.overwrites for x in (*(node.inputs[i] for i in op.overwrites), *node.outputs)
+    ]
+    changed = {holders.get(x.name, x.name) for x in changing} | graph.state.keys()
+    perms = {node.outputs[0].name: op.params["perm"] for node, op in kernels if op.kind == "Transpose"}
+    made: dict[str, Node] = {}
+    undone: set[str] = set()
+
+    def cancel(b: Builder, node: Node) -> Value | None:
+        if (name := node.outputs[0].name) not in perms:
+            return None
+        first, tensors = made.get(node.inputs[0].name), (node.inputs[0], node.outputs[0])
+        if first and first.scope == node.scope:
+            order = [perms[tensors[0].name][axis] for axis in perms[name]]
+            if order == sorted(order) and changed.isdisjoint(
+                holders.get(x.name, x.name) for x in (*first.inputs, *tensors)
+            ):
+                undone.add(tensors[0].name)
+                return first.inputs[0]
+        made[name] = node
+        return None
+
+    graph = rewrite(graph, cancel)
+    undone -= {
+        x.name for xs in (graph.outputs.values(), graph.updates.values(), *(n.inputs for n in graph.nodes)) for x in xs
+    }
+    return replace(graph, nodes=tuple(node for node in graph.nodes if node.outputs[0].name not in undone))
+
+
 def name_shared_tables(graph: Graph) -> Graph:
     """A host-made tensor that other calls read too is named for what it is, and not for its first reader."""
     readers: dict[str, set[tuple[Frame, ...]]] = {}

@@ -143,7 +143,8 @@ def _as_in_torch(op: Host, values: Sequence[Value], operands: Sequence[str]) -> 
     places = [f"{{{place}}}" for place in range(len(operands))]
     form = torch_rules.RULES[type(inner)](context, inner, *places).replace(f", device={torch_rules.DEVICE}", "")
     source = form.format(*operands)
-    source = f"({source})[{op.params['output']}]" if "output" in op.params else source
+    if "output" in op.params:
+        source = (f"({source})" if isinstance(inner, ops.Rope) else source) + f"[{op.params['output']}]"
     return f"({source}).to(torch.{dtype})" if is_widened and dtype.is_half else source
 
 

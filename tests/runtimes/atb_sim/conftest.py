@@ -29,6 +29,11 @@ def parse_tensor(text):
     return tensor
 
 
+def moved(tensor):
+    """On the device, in the ND format at any rank."""
+    return tensor.view(-1).npu().view(tensor.shape)
+
+
 @pytest.fixture
 def atb():
     torch.manual_seed(0)
@@ -67,12 +72,12 @@ def run_case(make_op):
     def run(op_type, params, signature):
         op = make_op(op_type, **params)
         left, _, right = signature.partition("->")
-        inputs = {f"in{index}": parse_tensor(text).npu() for index, text in enumerate(left.split())}
+        inputs = {f"in{index}": moved(parse_tensor(text)) for index, text in enumerate(left.split())}
         bind = {f"in{index}": parse_tensor(text) for index, text in enumerate(left.split()) if text.endswith("*")}
         # A row that is refused for its inputs need not spell out any outputs.
         texts = right.split() or ["f16:1"] * len(op.output_names)
         outputs = {
-            f"out{index}": inputs[f"in{text[1:]}"] if text.startswith("@") else parse_tensor(text).npu()
+            f"out{index}": inputs[f"in{text[1:]}"] if text.startswith("@") else moved(parse_tensor(text))
             for index, text in enumerate(texts)
         }
         return op.forward(inputs, outputs, bind)

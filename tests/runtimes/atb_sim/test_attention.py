@@ -85,7 +85,19 @@ def test_compressed_alibi(check, suffix, is_tile):
     mask, slopes = (distance[:256, :256] + causal(256, 6e4), -SLOPES) if is_tile else (bias[..., :128], SLOPES)
     params = {**PREFILL, "maskType": f"MASK_TYPE_ALIBI_COMPRESS{suffix}", "isTriuMask": 1}
     inputs = [q, k, v, mask.half(), torch.tensor([300]).int(), slopes]
+    with pytest.raises(RuntimeError, match="needs KERNELTYPE_HIGH_PRECISION"):
+        check("SelfAttention", params, inputs, [4], attention(q, k, v, bias))
+    params["kernelType"] = "KERNELTYPE_HIGH_PRECISION"
+    wide = [torch.zeros(300, x.shape[1], 144).half() for x in (q, k, v)]
+    with pytest.raises(RuntimeError, match="head size of at most 128"):
+        check("SelfAttention", params, [*wide, *inputs[3:]], [4], wide[0])
     check("SelfAttention", params, inputs, [4], attention(q, k, v, bias))
+
+
+def test_the_causal_tile_is_not_simulated_where_it_is_not_established(run_case):
+    params = {**PREFILL, "headNum": 1, "kvHeadNum": 1, "maskType": "MASK_TYPE_NORM", "isTriuMask": 1}
+    with pytest.raises(NotImplementedError, match="at head size 224"):
+        run_case("SelfAttention", params, "f16:129x1x224 " * 3 + "f16:128x128 i32:1=129*")
 
 
 def test_mixed_mask_conventions_give_atbs_wrong_answer(check, run_op):

@@ -126,7 +126,7 @@ def comparison(kind: str) -> Rule:
 
 
 def negation(b: Lowering, condition: Value) -> Value:
-    return elewise(b, "LOGICAL_NOT", condition)
+    return b(ops.LogicalNot(), condition)
 
 
 def lower_where(b: Lowering, op: ops.Op, condition: Value, x: Value, y: Value) -> Value:

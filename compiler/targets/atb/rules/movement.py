@@ -40,6 +40,8 @@ def _from_the_front(b: Lowering, indices: Value, size: Size) -> Value:
         return b.reshape(positions(b, size + indices.data, size + indices.data + 1, 1, 1))
     if indices.is_constant and (indices.is_literal or indices.data.min() >= 0):
         return indices
+    if isinstance(size, int) and b.at_load(indices):
+        return b.prepared(ops.Mod(rounding="floor"), indices, size)
     offset = b.host("size", "tensor", TensorType(indices.dtype, (1,)), values=(size,))
     twice = b.host("wrap", "positions_repeated", TensorType(I32, (2 * size,)), count=size, times=2)
     shifted = b.kernel(
@@ -55,7 +57,11 @@ def lower_gather(b: Lowering, op: ops.Gather, table: Value, indices: Value) -> V
 def lower_take_along(b: Lowering, op: ops.TakeAlong, x: Value, indices: Value) -> Value:
     """The place of each element in the flattened `x` is that of the start of its line, and so many strides more."""
     size, stride = x.shape[op.axis], dims.product(x.shape[op.axis + 1 :])
-    steps = take(b, positions(b, 0, size * stride, stride, size), _from_the_front(b, indices, size), 0)
+    places = _from_the_front(b, indices, size)
+    if isinstance(stride, int) and b.at_load(places):
+        steps = b.prepared(ops.Mul(), b.converted(places, I32), stride)
+    else:
+        steps = take(b, positions(b, 0, size * stride, stride, size), places, 0)
     lines = indices.type.with_axis(op.axis, 1).shape
     starts = b.host("starts", "line_starts", TensorType(I32, lines), count=x.type.numel, whole=x.shape, lines=lines)
     return take(b, b.reshape(x, -1), b(ops.Add(), steps, starts), 0, op.name)
@@ -114,7 +120,7 @@ def lower_concat(b: Lowering, op: ops.Concat, *parts: Value) -> Value:
     if parts[0].dtype is F32:
         return moved_in_parts(b, op, *parts)
     middle = (len(parts) + 1) // 2
-    halves = [lower_concat(b, op, *parts[:middle]), lower_concat(b, op, *parts[middle:])]
+    halves = [b(op, *parts[:middle]), b(op, *parts[middle:])]
     return b.kernel("Concat", {"concatDim": op.axis}, halves, op.infer(*(half.type for half in halves)))
 
 

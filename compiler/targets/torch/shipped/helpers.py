@@ -52,7 +52,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, eps: float) -> Tensor:
     """The inference form. Statistics that are weights take no gradient, so training leaves them as they are."""
-    mean, var = (given.detach() if isinstance(given, nn.Parameter) else given for given in (mean, var))
+    mean, var = (given.detach() if isinstance(given, torch.nn.Parameter) else given for given in (mean, var))
     if mean.requires_grad or var.requires_grad:  # torch's op has no gradient for them
         wide = torch.promote_types(x.dtype, torch.float32)
         normed = (x.movedim(1, -1).to(wide) - mean) / (var.to(wide) + eps).sqrt()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ...descriptors import Descriptor
-from ...errors import require, require_unchecked, warn
+from ...errors import NotSimulatedError, require, require_unchecked, warn
 from ..base import require_rank
 from .checks import BLOCKED, Bias
 
@@ -27,6 +27,7 @@ class Masking:
 
     def check(self, mask: Descriptor, sequences: int, heads: int, head_size: int, longest: int) -> None:
         if self.has_slopes:
+            require(head_size <= _TILE, f"a compressed ALiBi mask needs a head size of at most 128; got {head_size}")
             per_head = mask.rank == 3 and mask.shape[0] == heads and mask.shape[1] >= longest
             require(
                 mask.shape == (_ALIBI_TILE, _ALIBI_TILE) or (per_head and mask.shape[2] >= min(longest, _TILE)),
@@ -58,6 +59,8 @@ class Masking:
                 f"at head sizes from 129 to 192 the 128 x 128 causal tile lets some queries see later keys, so a "
                 f"sequence of {longest} tokens needs a full mask; the head size is {head_size}",
             )
+            if longest > _TILE and head_size > 192 and head_size != 256:
+                raise NotSimulatedError(f"the causal tile beyond 128 tokens, at head size {head_size}")
             return  # the causal tile serves any length
         require_unchecked(rows == columns, f"the mask must be square; got {mask}")
         require(columns >= longest, f"the mask must cover the longest sequence, of {longest} tokens; got {mask}")

@@ -65,6 +65,10 @@ class SelfAttention(Op):
             head_size = q.count // q.shape[0] // self.heads.query
             self.masking.check(inputs[3], sequences, self.heads.query, head_size, max(values))
         if self.has_slopes:
+            require(
+                self.is_high_precision or q.dtype == BF16,
+                "in float16, a compressed ALiBi mask needs KERNELTYPE_HIGH_PRECISION",
+            )
             require_dtype(inputs[-1], (F32,), "slopes")
             require(inputs[-1].count == self.heads.query, f"slopes needs one entry per head; got {inputs[-1]}")
         tail = (self.heads.query, value_size) if q.rank == 3 else (self.heads.query * value_size,)

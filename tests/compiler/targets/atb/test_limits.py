@@ -117,6 +117,16 @@ def test_tensors_of_rank_5(tmp_path, place):
         assert place != "placed" or torch.equal(given.cpu(), 3 * x)  # models that share state hold this tensor
 
 
+@pytest.mark.parametrize("size", [128, 129, 192, 224, 256])
+def test_the_causal_tile_is_used_only_where_it_is_right(size):
+    node = {"op": "sdpa", "in": ["x", "x", "x"], "out": "y", "causal": True}
+    graph = graph_of([node], inputs={"x": [1, 1, "n", size]})
+    assert ("torch.ones(128, 128)" in source(graph)) == (size in (128, 256))
+    x = torch.randn(1, 1, 130, size).half() / 4
+    expected = torch.nn.functional.scaled_dot_product_attention(*[x.float()] * 3, is_causal=True).half()
+    torch.testing.assert_close(graphc.compile(graph, "atb")(x=x)["y"], expected)
+
+
 def test_calls_from_several_threads_take_turns():
     """The state counts every call once, and each caller gets the result for its own sizes."""
     nodes = [{"op": "add", "in": ["count", 1], "out": "count"}, {"op": "neg", "in": "x", "out": "y"}]

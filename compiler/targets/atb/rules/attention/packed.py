@@ -28,9 +28,19 @@ def _causal_mask(b: Lowering, k: Value, v: Value, seq_len: Value, window: int | 
 
 
 def self_attention(
-    b: Lowering, op: ops.Attention | ops.Sdpa, q: Value, k: Value, v: Value, seq_len: Value, longer: Value | None = None
+    b: Lowering,
+    op: ops.Attention | ops.Sdpa,
+    q: Value,
+    k: Value,
+    v: Value,
+    seq_len: Value,
+    longer: Value | None = None,
+    mask: tuple[str, Value] | None = None,
 ) -> Value:
-    """`longer` holds the lengths if each sequence has been given a first token for the sinks."""
+    """`longer` holds the lengths if each sequence has been given a first token for the sinks.
+
+    `mask` has a mask type and a mask, which then holds any causal part too.
+    """
     params: dict[str, Param] = {
         "headNum": q.shape[1],
         "kvHeadNum": k.shape[1],
@@ -40,7 +50,10 @@ def self_attention(
     if q.dtype is F16:  # the default kernel holds the scores in float16, where they can overflow
         params["kernelType"] = "KERNELTYPE_HIGH_PRECISION"
     operands, lengths = [q, k, v], longer or b.lengths(seq_len)
-    if op.causal:
+    if mask:
+        params["maskType"] = mask[0]
+        operands.append(mask[1])
+    elif op.causal:
         params |= {"maskType": "MASK_TYPE_NORM", "isTriuMask": int(op.key_window is None)}
         operands.append(_causal_mask(b, k, v, seq_len, op.key_window, longer is not None))
     result = q.type.with_axis(2, v.shape[2])
