@@ -20,7 +20,7 @@ from .sorted_rows import keep_rows_sorted
 
 
 def _lowering(options: Options) -> tuple[Pass, ...]:
-    interface = interface_of(options)
+    interface = interface_of(options.settings)
     return (
         *([keep_rows_sorted] if options.fuse and "GroupedMatmul" not in interface.lacks else []),
         write_state_in_place,

@@ -25,7 +25,7 @@ _GLOBALS = ("BaseOperation", "F", "GraphOperation", "Model", "NodeByNode", "Path
 
 def emit(graph: Graph, options: Options) -> Files:
     program = arrange(graph)
-    uses_builders = interface_of(options) is TORCH_ATB
+    uses_builders = interface_of(options.settings) is TORCH_ATB
     writer = BuilderClass if uses_builders else OperationClass
     names = Namer((*_GLOBALS, *BUILTINS))
     classes: dict[Function, GraphClass] = {}

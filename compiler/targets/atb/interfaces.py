@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ...errors import GraphcError, suggest
-from ..base import Options
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,8 @@ TORCH_ATB = Interface(
 _INTERFACES = {interface.name: interface for interface in (LIBATB_TORCH, TORCH_ATB)}
 
 
-def interface_of(options: Options) -> Interface:
-    name = str(options.settings.get("atb_api", LIBATB_TORCH.name))
+def interface_of(settings: Mapping[str, object]) -> Interface:
+    name = str(settings.get("atb_api", LIBATB_TORCH.name))
     if name not in _INTERFACES:
         raise GraphcError(f"ATB has no interface '{name}'" + suggest(name, _INTERFACES, list_up_to=len(_INTERFACES)))
     return _INTERFACES[name]
