@@ -55,6 +55,8 @@ def verify(
     raw: bool = False,
     baseline: str | os.PathLike[str] | None = None,
     advice: bool = False,
+    mapping: str | os.PathLike[str] | None = None,
+    save_mapping: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Compare each target, or the tensors in `against`, with the golden: end to end, and node by node.
 
@@ -66,6 +68,9 @@ def verify(
     `nodes` holds shell-style patterns of nodes: only those are checked, and the report's `part` says so.
     `tensor_parallel` is the number of ranks that the targets run on, or that `against` came from.
     `precision` is as in `load`. `allow_tf32` accepts float32 products in TF32 or HF32 in `against`.
+
+    Tensors of `against` that lack the spec's names are matched by shape and value. `save_mapping` is a file to write
+    the matches to, and `mapping` is such a file to read.
 
     A checkpoint is verified on a `prompt`, if there is one: whole, in two chunks, and over `generate` steps of decode,
     which are 3 by default. `prompt` and `raw` are as in `graphc.generate`.
@@ -91,6 +96,8 @@ def verify(
         seeds=trials,
         grad=grad,
         allow_tf32=allow_tf32,
+        mapping=mapping,
+        save_mapping=save_mapping,
         nodes=[nodes] if isinstance(nodes, str) else nodes,
     )
     names = [targets] if isinstance(targets, str) else targets
@@ -131,6 +138,7 @@ def _report(
 ) -> Report:
     given = {"--against": against is not None, "--inputs": settings.inputs is not None, "--rename": rename}
     given |= {"--allow-tf32": settings.allow_tf32, "--nodes": settings.nodes, "--grad": settings.grad}
+    given |= {"--mapping": settings.mapping, "--save-mapping": settings.save_mapping}
     of_one_spec = [option for option in given if given[option]]
     if prompt is not None:
         for option in of_one_spec + ["--data"] * bool(settings.data) + ["--trials"] * (settings.seeds != 1):

@@ -21,8 +21,12 @@ _ADVICE_SHOWN = 10
 _COSTS_SHOWN = 8
 
 
-def show(report: Report, *, all_advice: bool = False) -> None:
-    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+def _console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+
+
+def show(report: Report) -> None:
+    console = _console()
     console.print(report.title, soft_wrap=True)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     graded = any(result.gradients for result in report.results)
@@ -58,10 +62,14 @@ def show(report: Report, *, all_advice: bool = False) -> None:
     lines += [f"Tensors passed, and the largest RMS error in yardsticks. The rule: {report.rule}.", *report.notes]
     lines += [f"{target} was left out: {reason}" for target, reason in report.left_out.items()]
     lines += [line for result in report.results for line in _details(result)]
-    lines += _precision(report, all_advice=all_advice)
     console.print("\n".join(lines), soft_wrap=True)
     if report.cost:
         _show_cost(console, report.cost)
+
+
+def show_advice(report: Report, *, all_advice: bool) -> None:
+    if lines := list(_precision(report, all_advice=all_advice)):
+        _console().print("\n".join(lines), soft_wrap=True)
 
 
 def _show_cost(console: Console, cost: Cost) -> None:
@@ -148,10 +156,17 @@ def _tally(findings: Sequence[Finding]) -> str:
 def _details(result: Result) -> Iterator[str]:
     name = result.label
     yield from (f"{name}: {note}" for note in result.notes)
+    if result.dump_paths:
+        yield f"{name}: {len(result.dump_paths)} tensor(s) were matched. --save-mapping and --json list their paths."
     if result.error is not None:
         yield f"\n{name} crashed: {result.error}"
     if result.missing_outputs:
         yield f"\n{name} cannot pass without the outputs {listing(result.missing_outputs)}."
+    if result.doubts:
+        yield f"\n{name}: {len(result.doubts)} doubtful match(es). To decide them, edit the file of --save-mapping."
+        yield from (f"  {doubt}" for doubt in result.doubts[:_FINDINGS_SHOWN])
+        if others := result.doubts[_FINDINGS_SHOWN:]:
+            yield f"  and {listing(doubt.tensor for doubt in others)}"
     for status in ("failed", "inconclusive"):
         for stage, findings in (
             ("node by node", result.nodes),
@@ -181,6 +196,8 @@ def _describe(finding: Finding, cause: Node | None, *, placed: bool) -> Iterator
         yield f"  {earlier.op.name} '{earlier.name}' is the cause: {finding.cause}"
         yield from _spec_line(earlier.span)
     yield f"    it shows in {seen}" if earlier else f"  {seen}"
+    if finding.dump_path:
+        yield f"    in the dump it is {finding.dump_path}"
     if finding.at is not None:
         yield f"    at {list(finding.at)} it is {finding.actual:.7g}, and the golden has {finding.expected:.7g}"
     if placed and len(finding.span) > 1:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ from ..compiler.errors import GraphcError, listing
 from ..compiler.ir import Graph, Node, TensorType, Value
 from ..compiler.parallel import on_ranks
 from ..golden.interpreter import torch_dtype
+from ..runtimes.files.dumps import Dump, Entry
 from ..runtimes.files.lazy import Lazy, merged, picked
 from ..runtimes.files.tensor_files import BEFORE, TensorSource, is_simulated, ranks_of, read_tensors
 from ..runtimes.process.worker import DEFAULT_TIMEOUT
 from ..runtimes.tensors import as_tensor, conform, name_of
+from .data import named
 from .data.binding import given_sizes, weight_keys
 from .data.dump import at_the_sizes_of, readable
 from .data.part import Part, chosen_nodes, part_of, with_sources
@@ -27,8 +30,10 @@ from .data.variants import Data
 from .execute import footprint
 from .header import describe, new_report, scope_of
 from .judge import choices
-from .judge.ranks import copies_of, divided
+from .judge.ranks import divided
 from .judge.tensors import EndToEnd, NodeByNode
+from .matching import mapping_file, match
+from .matching.verdict import add_matching, keep_verdict_of_names
 from .progress import ticker
 from .report.verification import Report, Result
 from .settings import Settings
@@ -38,7 +43,9 @@ ADVICE_BYTES = 32 << 20
 """For the activations that the advice on precision holds at once."""
 
 
-def verify_given(graph: Graph, against: TensorSource, settings: Settings, rename: Sequence[tuple[str, str]]) -> Report:
+def verify_given(
+    graph: Graph, against: TensorSource | Dump, settings: Settings, rename: Sequence[tuple[str, str]]
+) -> Report:
     if settings.options.device != "cpu":
         raise GraphcError("tensors that are given are judged on the CPU, so there is no device to choose")
     if settings.data or settings.seeds != 1 or settings.grad:
@@ -47,29 +54,60 @@ def verify_given(graph: Graph, against: TensorSource, settings: Settings, rename
     flags += ["no-fuse"] * (not settings.options.fuse)
     flags += ["timeout"] * (settings.timeout != DEFAULT_TIMEOUT)
     label = "tensors" if isinstance(against, Mapping) else str(against)
+    if isinstance(against, Dump):
+        report = verify_matched(graph, renamed(against.tensors, rename), label, settings, against.entries)
+        report.results[0].simulated = against.simulated
+        report.notes[:0] = against.notes
+    else:
+        report = _verify_file(graph, against, label, settings, rename)
+    report.notes += [f"--{flag} has no effect: it goes with --target, and --against runs none." for flag in flags]
+    return report
+
+
+def _verify_file(
+    graph: Graph, against: TensorSource, label: str, settings: Settings, rename: Sequence[tuple[str, str]]
+) -> Report:
     tensors = renamed(read_tensors(against), rename)
     if (ranks := ranks_of(against)) not in (1, graph.ranks):
         if graph.ranks > 1:
             raise GraphcError(f"{label} came from {ranks} ranks, and --tensor-parallel says {graph.ranks}")
         graph = on_ranks(graph, ranks)
-    report = verify_tensors(graph, tensors, label, settings)
+    report = verify_matched(graph, tensors, label, settings, {})
     report.results[0].simulated = is_simulated(against)
-    report.notes += [f"--{flag} has no effect: it goes with --target, and --against runs none." for flag in flags]
+    return report
+
+
+def verify_matched(
+    graph: Graph, tensors: Tensors, label: str, settings: Settings, entries: Mapping[str, Entry]
+) -> Report:
+    """The tensors may have any names. `entries` say where they came from, if a vendor's tool dumped them."""
+    matching = match(graph, tensors, settings, entries)
+    if settings.save_mapping:
+        mapping_file.save(Path(settings.save_mapping), matching.places, matching.doubts + matching.unsure_operands)
+    report = verify_tensors(graph, matching.tensors, label, settings)
+    add_matching(result := report.results[0], matching)
+    named_alone = matching.by_name if (matching.places or matching.doubts) and not result.passed else None
+    if named_alone is not None and (by_name := verify_tensors(graph, named_alone, label, settings)).passed:
+        keep_verdict_of_names(by_name.results[0], result)
+        return by_name
     return report
 
 
 def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Settings) -> Report:
     """Inputs and weights that the settings lack come from the tensors, else from the seed."""
     whole = divided(whole)
-    keys, chosen = _keys(whole, tensors), chosen_nodes(whole, settings.nodes)
+    keys, chosen = named.keys_among(whole, tensors), chosen_nodes(whole, settings.nodes)
     if not (any(v.name in keys for n in chosen for v in n.outputs) if chosen else keys):
         found, subject = listing(tensors) or "none", f"that part of {whole.name}" if chosen else whole.name
-        raise GraphcError(f"{label} holds no tensor that {subject} computes; it has {found}; --rename maps names")
+        raise GraphcError(
+            f"{label} holds no tensor that {subject} computes; it has {found}; --rename maps names. "
+            "No tensor matches by value either, so check that the weights and the inputs are those of its run"
+        )
     report = new_report(whole, settings, chosen)
     result = Result(label, None, scope=scope_of(whole, settings, chosen))
-    given, types = tensors, _types(whole, tensors)
+    given, types = tensors, named.types_among(whole, tensors)
     tensors = merged(given, Lazy({name: partial(readable, given, name, type, label) for name, type in types.items()}))
-    inputs = _inputs_among(whole, given, settings.inputs)
+    inputs = named.inputs_among(whole, given, settings.inputs)
     if whole.dims and not any(name + suffix in (inputs or ()) for name in whole.inputs for suffix in ("", BEFORE)):
         usual = whole.dims
         whole = at_the_sizes_of(whole, [(type, tensors[name].shape) for name, type in types.items()])
@@ -83,7 +121,9 @@ def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Setting
 
     weights = tensors if settings.weights is None and weight_keys(whole, tensors) else settings.weights
     data = Data(whole, weights, inputs, settings.seed, random_state=False, only=needed)
-    _note_unmatched(whole, tensors, types, result)
+    result.matched, result.unmatched = list(types), list(named.strangers(whole, tensors))
+    if result.unmatched:
+        result.notes.append(f"Not in the graph, and so not judged: {listing(result.unmatched)}.")
     tensors, reshaped = _in_the_graphs_shapes(whole, needed or whole.nodes, tensors, sizes)
     if reshaped:
         result.notes.append(f"Taken as views of the shapes that the graph has: {listing(reshaped)}.")
@@ -103,7 +143,9 @@ def _judge(report: Report, result: Result, data: Data, tensors: Tensors, setting
     expected = EndToEnd(data, variant, tick, once=True, tf32=settings.allow_tf32)
     result.end_to_end = expected.judge(tensors, settings.tolerance)
     describe(report, data, {variant: expected.peaks}, settings, ADVICE_BYTES)
-    nodes = NodeByNode(data, variant, settings.tolerance, settings.error_maps, tf32=settings.allow_tf32, announce=settings.announce)
+    nodes = NodeByNode(
+        data, variant, settings.tolerance, settings.error_maps, tf32=settings.allow_tf32, announce=settings.announce
+    )
     nodes.judge(graph.nodes, tensors, ticker(settings.progress, "judging node by node", len(graph.nodes)))
     result.nodes, result.unjudged = nodes.findings, nodes.unjudged()
 
@@ -130,19 +172,6 @@ def _tensor(tensors: Tensors, name: str) -> torch.Tensor:
     return as_tensor(tensors[name], f"'{name}'")
 
 
-def _keys(graph: Graph, tensors: Tensors) -> dict[str, str]:
-    """The name among the tensors of each result and each computed tensor that is there."""
-    keys = {value.name: name for name, value in graph.results().items() if name in tensors}
-    return keys | {value.name: value.name for value in graph.computed() if value.name in tensors}
-
-
-def _types(graph: Graph, tensors: Tensors) -> dict[str, TensorType]:
-    """The type in the graph of each of the tensors that it computes, and of each rank's copy of one."""
-    types = {value.name: value.type for value in graph.computed()} | {n: v.type for n, v in graph.results().items()}
-    keys = {key: name for name in types for key in (name, *copies_of(name, graph.ranks, tensors).values())}
-    return {key: types[name] for key, name in keys.items() if key in tensors}
-
-
 def _of_the_part(
     part: Part, whole: Data, tensors: Tensors, keys: Mapping[str, str], label: str
 ) -> tuple[Data, Tensors]:
@@ -159,14 +188,6 @@ def _of_the_part(
     own = {name: name for name in tensors if name not in part.graph.state}
     own |= {name: keys[value.name] for name, value in part.graph.updates.items() if value.name in keys}
     return data, picked(tensors, own)
-
-
-def _note_unmatched(graph: Graph, tensors: Tensors, computed: Collection[str], result: Result) -> None:
-    declared = {name + suffix for name in graph.declarations() for suffix in ("", BEFORE)} | weight_keys(graph, tensors)
-    result.matched = list(computed)
-    result.unmatched = [name for name in tensors if name not in computed and name not in declared]
-    if result.unmatched:
-        result.notes.append(f"Not in the graph, and so not judged: {listing(result.unmatched)}.")
 
 
 def _explain_by_dtype(result: Result, tensors: Tensors, types: Mapping[str, TensorType], label: str) -> None:
@@ -198,16 +219,6 @@ def _could_hold(dtype: torch.dtype, given: Any, value: float) -> bool:
     if dtype is torch.bool:
         return value in (0, 1)
     return dtype.is_floating_point or isinstance(given, list | tuple | int) or float(value).is_integer()
-
-
-def _inputs_among(graph: Graph, tensors: Tensors, given: Tensors | None) -> Tensors | None:
-    """The inputs and the starting state: those given, and else those that the tensors hold."""
-    keys = {name: name for name in graph.inputs if name in tensors}
-    if all(name in graph.outputs for name in keys):
-        keys = {}
-    keys |= {name: name for name in graph.state if name in tensors and name not in graph.updates and keys}
-    keys |= {name: name + BEFORE for name in (*graph.inputs, *graph.state) if name + BEFORE in tensors}
-    return merged(picked(tensors, keys), given or {}) if keys else given
 
 
 def _in_the_graphs_shapes(

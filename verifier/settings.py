@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,7 @@ from .data.harder_variants import add_variants
 from .data.variants import Data
 from .judge.criterion import WORST_LIMIT, Tolerance
 from .judge.rms import RMS_LIMIT
-from .progress import Progress, silent
+from .progress import Announce, Progress, silent, unheard
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Settings:
     """Patterns of the nodes to check; none for the whole model."""
     allow_tf32: bool = False
     """The given tensors may come from float32 products that were computed in TF32 or HF32."""
+    announce: Announce = unheard
+    mapping: str | os.PathLike[str] | None = None
+    save_mapping: str | os.PathLike[str] | None = None
+    """Files that say where each tensor of the graph is among the given ones: one to read, and one to write."""
 
     @classmethod
     def read(

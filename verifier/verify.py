@@ -18,6 +18,7 @@ from ..compiler.targets import NAMES, Options, get_target, settings_of
 from ..compiler.targets.codegen.files import Files
 from ..runtimes.backends.base import get_runtime
 from ..runtimes.devices import kind_of
+from ..runtimes.files.dumps import Dump
 from ..runtimes.files.lazy import merged
 from ..runtimes.files.tensor_files import TensorSource
 from ..runtimes.process.worker import Worker
@@ -36,7 +37,6 @@ from .judge.gradients import differentiated, judge_gradients, kinks, probes
 from .judge.ranks import divided
 from .judge.tensors import EndToEnd, NodeByNode, node_order
 from .progress import ticker
-from .remedy import find_remedy
 from .report.verification import Finding, Report, Result, Scope
 from .settings import Settings
 
@@ -48,13 +48,15 @@ Run = Callable[..., contextlib.AbstractContextManager[list[Tensors]]]
 def verify(
     graph: Graph,
     names: Sequence[str] | None,
-    against: TensorSource | None,
+    against: TensorSource | Dump | None,
     settings: Settings,
     rename: Sequence[tuple[str, str]] = (),
 ) -> Report:
     if against is None:
         if rename:
             raise GraphcError("renaming applies to the tensors that are given to be judged, and there are none")
+        if settings.mapping or settings.save_mapping:
+            raise GraphcError("a mapping is about the tensors of --against, and there are none")
         if settings.allow_tf32:
             raise GraphcError("--allow-tf32 is for the tensors of --against; graphc runs its targets with TF32 off")
         report = verify_targets(graph, names, settings)
@@ -62,8 +64,7 @@ def verify(
         raise GraphcError("give targets to run or tensors to judge, and not both")
     else:
         report = verify_given(graph, against, settings, rename)
-    remedy = find_remedy(graph, report.advised_on, report, settings) if report.advised_on else None
-    return replace(report, remedy=remedy, advised_on=None)
+    return replace(report, postponed=[(graph, report)])
 
 
 def verify_targets(
@@ -92,7 +93,8 @@ def verify_targets(
             runner = Runner(data, stack.enter_context(data.stored()), settings.options.device, settings.timeout)
             expected = _end_to_end(data, settings)
             if not number:
-                describe(report, data, {e.variant: e.peaks for e in expected}, settings)
+                advised = data.kept() if settings.seeds == 1 else data
+                describe(report, advised, {e.variant: e.peaks for e in expected}, settings)
             for name, files in builds.items():
                 if results[name].error is None:
                     own = contextlib.nullcontext(workers[name]) if workers else started.pop() if started else Worker()
@@ -141,7 +143,8 @@ def builds_of(graph: Graph, names: Sequence[str] | None, settings: Settings) -> 
 
 def _end_to_end(data: Data, settings: Settings) -> list[EndToEnd]:
     count, variants = len(data.graph.nodes), [variant for variant in data.variants if variant.end_to_end]
-    return [EndToEnd(data, t, ticker(settings.progress, f"golden {t.label}".strip(), count)) for t in variants]
+    expected = partial(EndToEnd, data, quick=settings.tolerance is None)
+    return [expected(t, ticker(settings.progress, f"golden {t.label}".strip(), count)) for t in variants]
 
 
 def new_result(name: str, files: Files, settings: Settings, scope: Scope) -> Result:

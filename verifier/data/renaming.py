@@ -16,6 +16,8 @@ def renamed(tensors: Mapping[str, Any], renamings: Sequence[tuple[str, str]]) ->
 
     A renamed tensor takes the place of one that had that name and was never renamed.
     """
+    if not renamings:
+        return tensors
     names = {name: name for name in tensors}
     for old, new in renamings:
         if new.count("*") > old.count("*"):

@@ -35,6 +35,8 @@ class Headline:
     matched: int
     unmatched: int
     """The tensors of a dump, apart from its inputs and weights."""
+    doubtful: int
+    """The tensors of the graph whose match in a dump is doubtful."""
     drift: Error | None
     """The largest error end to end of a run that passed, if it is above MOST_DRIFT."""
     dtype: str
@@ -52,7 +54,7 @@ class Headline:
     @property
     def warnings(self) -> list[str]:
         """A few words for each reason not to take the verdict at face value."""
-        found = ["most tensors unmatched"] * self.mostly_unmatched
+        found = ["most tensors unmatched"] * self.mostly_unmatched + ["doubtful matches"] * bool(self.doubtful)
         if self.left_out and self.left_out.size >= 0.5:
             found.append(f"{percent(self.left_out.size)} of a tensor not judged")
         return [*found, f"but off by {percent(self.drift.size)}"] if self.drift else found
@@ -65,6 +67,8 @@ class Headline:
                 f"Most of the dump matched nothing in the graph, and was not judged: {self.unmatched} of its "
                 f"{self.unmatched + self.matched} tensors, apart from inputs and weights. --rename maps names."
             )
+        if self.doubtful:
+            yield f"{self.doubtful} tensor(s) have a doubtful match in the dump, and were not judged."
         if self.left_out:
             yield (
                 f"{percent(self.left_out.size)} of '{self.left_out.tensor}' could not be judged: it is NaN, "

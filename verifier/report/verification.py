@@ -14,6 +14,7 @@ from ...compiler.ir import Graph, Node, Value
 from ...compiler.version import VERSION
 from .cost import Cost
 from .headline import MOST_DRIFT, NOTABLE_LEFT_OUT, Error, Headline
+from .matches import Doubt
 
 if TYPE_CHECKING:
     from ..data.variants import Data, Variant
@@ -60,6 +61,8 @@ class Finding:
     """Rows of digits: see `error_map.py`. It is made for the HTML report alone."""
     step: str | None = None
     """The name of its step, if the result has steps."""
+    dump_path: str | None = None
+    """Where the tensor is in a dump that has other names than the graph."""
 
     @classmethod
     def about(cls, value: Value, node: Node | None, span: Collection[str]) -> Finding:
@@ -90,6 +93,17 @@ class Advice:
     figure: float
     """The largest magnitude, or for `error` the share of the outputs' squared error."""
     message: str
+
+
+@dataclass(frozen=True)
+class Advised:
+    """The data that the advice on precision is about."""
+
+    data: Data
+    traced: Variant | None
+    """The variant on which the error is traced to its sources. None if every one is too large."""
+    memory: int
+    """For the activations that the tracing holds at once."""
 
 
 @dataclass(frozen=True)
@@ -192,6 +206,11 @@ class Result:
     scope: Scope = field(default_factory=Scope)
     steps: list[Step] = field(default_factory=list)
     """If there are any, the findings above are theirs, in order."""
+    dump_paths: Mapping[str, str] = field(default_factory=dict)
+    """Of each tensor that was matched without its name."""
+    doubts: list[Doubt] = field(default_factory=list)
+    """A wrong tensor may be among these, so they allow no pass, unless it `passes_by_name`."""
+    passes_by_name: bool = False
 
     @property
     def label(self) -> str:
@@ -205,6 +224,8 @@ class Result:
             return "failed"
         if self.steps:
             return "passed" if all(step.result.passed for step in self.steps) else "inconclusive"
+        if self.doubts and not self.passes_by_name:
+            return "inconclusive"
         doubtful = any(finding.status == "inconclusive" for finding in self.end_to_end)
         unproven = bool(self.unjudged) or any(finding.status == "inconclusive" for finding in self.nodes)
         no_gradient = self.gradients and all(finding.status == "inconclusive" for finding in self.gradients)
@@ -252,6 +273,7 @@ class Result:
             left_out=_most_left_out([*self.end_to_end, *self.nodes]),
             matched=len(self.matched),
             unmatched=len(self.unmatched),
+            doubtful=len(self.doubts),
             drift=drift if self.passed and drift and drift.size > MOST_DRIFT else None,
             dtype=self.scope.dtype,
             by_yardstick=self.scope.by_yardstick,
@@ -267,6 +289,7 @@ class Result:
             place = f" ({short_place(node.span)})" if node and node.span and node.span.line else ""
             seen = f", seen at '{bad.node}'" if self.blamed != bad.node else ""
             verdict = f"{status} at '{self.blamed}'{place}{seen}: {bad.cause or bad.reason}."
+            verdict += f" The wrong tensor is {bad.dump_path} in the dump." * bool(bad.dump_path)
         return " ".join([verdict, *(self.headline.sentences() if self.error is None else ())])
 
     def to_dict(self) -> dict[str, Any]:
@@ -299,6 +322,8 @@ class Result:
             "notes": self.notes,
             "missing_outputs": self.missing_outputs,
             "unmatched": self.unmatched,
+            "dump_paths": dict(self.dump_paths),
+            "doubtful_matches": [_entries(doubt) for doubt in self.doubts],
             "unjudged": self.unjudged,
             "end_to_end": [finding.to_dict() for finding in self.end_to_end],
             "gradients": [finding.to_dict() for finding in self.gradients],
@@ -358,8 +383,9 @@ class Report(Heading):
     advice: list[Advice] = field(default_factory=list)
     remedy: Remedy | None = None
     """None if nothing needs mending."""
-    advised_on: Data | None = None
-    """The data that the advice is about, until a remedy has been sought."""
+    advised_on: Advised | None = None
+    postponed: Sequence[tuple[Graph, Report]] = ()
+    """Each graph with its own report, until `with_advice` has traced its error and sought a remedy."""
     ranks: int = 1
     part: Extent | None = None
     """None if the whole model was checked."""

@@ -1,0 +1,38 @@
+"""Adds a matching to the result of judging it. A doubtful match is never blamed, and is never part of a clean pass."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..report.matches import Doubt
+from ..report.verification import Finding, Result
+from . import Matching
+
+
+def add_matching(result: Result, matching: Matching) -> None:
+    paths = {name: " + ".join(map(str, places)) for name, places in matching.places.items() if places}
+    final = {str(value.state): value.name for node in result.scope.nodes.values() for value in node.outputs}
+    result.dump_paths, result.notes = paths, matching.notes + result.notes
+    paths = paths | {value: paths[state] for state, value in final.items() if state in paths}
+    unsure = {doubt.tensor: doubt for doubt in matching.unsure_operands}
+
+    def placed(finding: Finding) -> Finding:
+        finding = replace(finding, dump_path=paths.get(finding.tensor))
+        span = finding.span if finding.status == "failed" else ()
+        read = [x.name for name in span for x in result.scope.nodes[name].inputs if x.name in unsure]
+        result.doubts += [unsure[name] for name in dict.fromkeys(read) if unsure[name] not in result.doubts]
+        if not read:
+            return finding
+        finding = replace(finding, cause=None, cause_kind=None, cause_node=None)
+        return finding.inconclusive(f"it depends on '{read[0]}', which has no sure match in the dump")
+
+    result.doubts = list(matching.doubts)
+    result.nodes, result.end_to_end = list(map(placed, result.nodes)), list(map(placed, result.end_to_end))
+
+
+def keep_verdict_of_names(by_name: Result, matched: Result) -> None:
+    """The names passed by themselves, and they win. What the matches showed is reported as doubtful."""
+    wrong = (finding for finding in matched.nodes if finding.status == "failed" and finding.dump_path)
+    by_name.doubts = [Doubt(f.tensor, (str(f.dump_path),), f"if so, {f.cause or f.reason}") for f in wrong]
+    by_name.doubts += matched.doubts
+    by_name.passes_by_name = True
