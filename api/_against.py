@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from ._load import as_graph, is_whole_model, origin_of, sibling
 from .compiler.dims import concrete
 from .compiler.errors import GraphcError, listing
@@ -21,12 +23,25 @@ from .verifier.data.dumped import serving
 from .verifier.data.dumped.batch import Batch, batches_of, joined
 from .verifier.data.dumped.ranks import is_tensor_parallel, of_whole_tensors
 from .verifier.data.dumped.rows import packed
-from .verifier.data.dumped.unnamed import find_inputs, find_state, find_weights
+from .verifier.data.dumped.unnamed import find_inputs, find_state
+from .verifier.report.verification import Report
 from .verifier.settings import Settings
+from .verifier.verify import verify
 
 _FLOATS = ("float16", "bfloat16", "float32")
 _LEAST_SHARE = 0.2
 """Of a dump's float results. A run in half precision also has many in float32, inside its norms."""
+
+
+def verify_dump(graph: Graph, dump: Dump, settings: Settings, rename: Sequence[tuple[str, str]]) -> Report:
+    graph, dump, settings = fitted(graph, dump, settings)
+    report = verify(graph, None, dump, settings, rename)
+    if report.results[0].missing_outputs and all(entry.module for entry in dump.entries.values()):
+        report.notes.append(
+            'At the level "L0", msprobe does not record the outermost module, so its own last steps are not in the '
+            'dump. The level "mix" records them.'
+        )
+    return replace(report, drawn=graph)
 
 
 def fitted(graph: Graph, dump: Dump, settings: Settings) -> tuple[Graph, Dump, Settings]:
@@ -39,8 +54,11 @@ def fitted(graph: Graph, dump: Dump, settings: Settings) -> tuple[Graph, Dump, S
         fit.take_weights()
     if fit.from_torch and _is_decoder(graph) and not any(name in (settings.inputs or ()) for name in graph.inputs):
         fit.take_batch()
-    else:
+    elif fit.settings.weights is not None or not graph.weights:
         fit.take_unnamed()
+    else:  # no result can confirm an input before the weights are known, so the matching looks for both
+        fit.note_passes(1)
+        fit.choose_ranks([])
     if fit.dump.ranks > 1:
         fit.dump = of_whole_tensors(fit.graph, given_sizes(fit.graph, fit.settings.inputs), fit.dump)
     return fit.graph, fit.dump.noting(*fit.notes), fit.settings
@@ -92,20 +110,14 @@ class _Fit:
             self.notes.append(f"The dump was run in {dtype}, so the model was judged in {dtype}.")
 
     def take_weights(self) -> None:
-        graph, dump = self.graph, self._first
-        if self.from_torch:
-            keys = {f"{e.module}.{e.port}".removeprefix("."): k for k, e in dump.entries.items() if e.role == "weight"}
-            keys = keys if weight_keys(graph, keys) else {}
+        """Parameters that are not named as in the spec are left to the matching, as those of an ATB dump are."""
+        dump = self._first
+        keys = {f"{e.module}.{e.port}".removeprefix("."): k for k, e in dump.entries.items() if e.role == "weight"}
+        if weight_keys(self.graph, keys):
+            self.settings = replace(self.settings, weights=picked(dump.tensors, keys))
         else:
-            keys = find_weights(graph, dump) or {}
-            self.notes.append(
-                "The weights were taken from the dump, by shape and order of use. --weights gives others."
-            )
-        if not keys:
-            raise GraphcError(
-                f"it is not clear which tensors of {dump} are the weights of {graph.name}; give --weights"
-            )
-        self.settings = replace(self.settings, weights=picked(dump.tensors, keys))
+            unnamed = {key: replace(dump.entries[key], role="input") for key in keys.values()}
+            self.dump = replace(self.dump, entries={**self.dump.entries, **unnamed})
 
     def take_batch(self) -> None:
         """The inputs of a decoder in PyTorch, which has a padded batch and a KV cache of its own kind."""
@@ -127,9 +139,9 @@ class _Fit:
             self.notes.append(f"The {padding} position(s) of padding were not judged.")
         if steps := len(batches) - 1:
             self.notes.append(f"The tokens of {steps} decode step(s) were judged together with those of the prompt.")
-        self._note_passes(len(batches))
-        self._choose_ranks([batch.key])
-        self.dump = packed(self.dump, batches)
+        self.note_passes(len(batches))
+        self.choose_ranks([batch.key])
+        self.dump = packed(self.dump, [each.real for each in batches])
 
     def _has_only_last_logits(self, prompt: Batch, whole: Batch) -> bool:
         """`generate` computes the logits of the last column alone."""
@@ -157,8 +169,10 @@ class _Fit:
             self.notes.append(f"The inputs were taken from the dump: {'; '.join(places)}. --inputs gives others.")
         inputs = merged({name: choice.tensor for name, choice in found.items()}, known)
         self.settings = replace(self.settings, inputs=inputs or None)
-        self._note_passes(1)
-        self._choose_ranks([choice.key for choice in found.values() if choice.key])
+        self.note_passes(1)
+        self.choose_ranks([choice.key for choice in found.values() if choice.key])
+        if batched := [dump.shape(k) for k, tensor in found.values() if k and len(dump.shape(k)) == tensor.ndim + 1]:
+            self.dump = packed(self.dump, [torch.ones(batched[0][:2], dtype=torch.bool)])
 
     def _state(self) -> dict[str, str]:
         """A prefill only writes its KV cache, so it can do without the cache that it started from."""
@@ -179,11 +193,11 @@ class _Fit:
             )
         return {}
 
-    def _note_passes(self, judged: int) -> None:
+    def note_passes(self, judged: int) -> None:
         if others := len(self.dump.later) + 1 - judged:
             self.notes.append(f"The step has {others} more forward pass(es), which were not judged.")
 
-    def _choose_ranks(self, inputs: Sequence[str]) -> None:
+    def choose_ranks(self, inputs: Sequence[str]) -> None:
         graph, dump = self.graph, self.dump
         if dump.ranks == 1:
             return

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from ._against import fitted
+from ._against import verify_dump
 from ._baseline import Baseline
 from ._load import as_graph, is_whole_model, origin_of, specs_of, weights_for
 from ._prompt import Prompt
@@ -149,8 +148,7 @@ def _report(
     if (origin := origin_of(graph)) and is_whole_model(graph) and not of_one_spec:
         return verify_specs(origin.pretrained.name, specs_of(graph), targets, settings)
     if not targets and (dump := read_dump(against)):
-        graph, dump, settings = fitted(graph, dump, settings)
-        return replace(verifier.verify(graph, targets, dump, settings, rename), drawn=graph)
+        return verify_dump(graph, dump, settings, rename)
     report = verifier.verify(graph, targets, against, settings, rename)
     if is_whole_model(graph):
         report.notes.append(f"{of_one_spec[0]} is about one spec, so this is the prefill. --step picks another.")

@@ -1,6 +1,7 @@
 """What graphc takes from a dump: the inputs, the sizes, the dtype, the step and the ranks."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from graphc import GraphcError
 from graphc._against import fitted
 from graphc._load import weights_for
 from graphc.runtimes.files.dumps import read_dump
+from graphc.runtimes.files.dumps.atb_file import write_simulated
 from graphc.verifier.settings import Settings
 
 IDS = torch.tensor([[5, 6, 7], [8, 9, 10]])
@@ -113,6 +115,7 @@ PREFILL = {
 DECODE = {"input_ids": [9, 3], "position_ids": [3, 2], "context_lens": [4, 3], "slots": [51, 18]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "inputs"), [("prefill", PREFILL), ("decode", DECODE | {"block_tables": [[3], [1]]})])
 def test_the_simulators_dump_of_a_checkpoint_is_read_back(command, tmp_path, checkpoint, llama, step, inputs):
     graph = graphc.load(checkpoint, {"blocks": 5}, "float16", step=step)
@@ -141,3 +144,35 @@ def test_inputs_of_one_shape_are_told_apart_by_their_results(tmp_path):
     }
     with pytest.raises(GraphcError, match=r"no tensors that fit.*'a'.*--inputs"):
         fit(graphc.load(spec(nodes, inputs={"a": [8], "b": [4, 8]})), tmp_path)
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_the_slices_of_tensor_parallel_ranks_are_joined(tmp_path, wrong):
+    nodes = [{"op": "linear", "in": ["x", "up"], "out": "h"}, {"op": "tanh", "in": "h", "out": "a"}]
+    nodes += [{"op": "linear", "in": ["a", "down"], "out": "y"}]
+    declared = {"up": {"shape": [24, 8], "shard": 0}, "down": {"shape": [8, 24], "shard": 1}}
+    torch.manual_seed(0)
+    x, up, down = torch.randn(5, 8), torch.randn(24, 8) / 3, torch.randn(8, 24)
+    h = (x @ up.T).chunk(2, 1)
+    a = [h[0].tanh(), h[1].sigmoid() if wrong else h[1].tanh()]
+    sums = [part @ weight.T for part, weight in zip(a, down.chunk(2, 1), strict=True)]
+    for rank in range(2):
+        run = tmp_path / f"data/{rank}_9{rank}/0"
+        write_simulated(run / "0_Op/before/intensor0.bin", x)
+        for number, tensor in enumerate([h[rank], a[rank], sums[rank], sum(sums)]):
+            write_simulated(run / f"{number}_Op/after/outtensor0.bin", tensor)
+    model = spec(nodes, dtype="float32", dims={"n": 2}, inputs={"x": ["n", 8]}, weights=declared)
+    report = graphc.verify(model, weights={"up": up, "down": down}, against=tmp_path)
+    (result,) = report.results
+    assert report.ranks == 2 and len(result.nodes) == 3 and result.first_bad_node == ("a" if wrong else None)
+    assert not wrong or list(result.first_bad.ranks) == [1]
+
+
+def test_the_simulators_dump_of_a_hand_written_program_needs_no_other_option(command):
+    examples = Path(__file__).parents[2] / "examples"
+    command("simulate", "--dump", "dump", examples / "attention_atb.py")
+    printed = command("verify", examples / "attention.yaml", "--against", "dump", status=1)
+    assert (
+        "dump (simulated): failed at 'attended'" in printed
+        and "3_SelfAttentionOperation/after/outtensor0.bin" in printed
+    )

@@ -58,8 +58,8 @@ def test_a_spec_is_verified_against_a_recording_alone(tmp_path):
     recorded(tmp_path / "right"), recorded(tmp_path / "wrong", nn.SiLU()), recorded(tmp_path / "bare", weights=False)
     assert graphc.verify(SPEC, against=tmp_path / "right").passed
     assert graphc.verify(SPEC, against=tmp_path / "wrong").results[0].first_bad_node == "y"
-    with pytest.raises(GraphcError, match="give --weights"):
-        graphc.verify(SPEC, against=tmp_path / "bare")
+    assert graphc.verify(SPEC | {"weights": {"w": [12, 8]}}, against=tmp_path / "right").passed
+    assert all(entry.role != "weight" for entry in read_dump(tmp_path / "bare").entries.values())
 
 
 def test_a_recording_outlasts_a_crash_and_an_empty_one_is_refused(tmp_path):

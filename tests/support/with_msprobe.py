@@ -33,6 +33,8 @@ def plant(model, fault):
         setattr(layer.mlp, next(name for name, _ in layer.mlp.named_children() if "act" in name), torch.nn.ReLU())
     elif fault == "scale":
         (layer.self_attn if hasattr(layer, "self_attn") else layer.attn).scaling *= 1.5
+    elif fault == "decode":  # right for the prompt, and wrong for each later token
+        layer.self_attn.register_forward_hook(lambda module, *_: setattr(module, "scaling", 0.3))
     elif fault == "weight":
         layer.self_attn.o_proj.weight[:, :8] = 0
     elif fault == "norm":

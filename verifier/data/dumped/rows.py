@@ -16,17 +16,16 @@ from torch import Tensor
 
 from ....runtimes.files.dumps import Dump
 from ....runtimes.files.lazy import Lazy
-from .batch import Batch
 
 Shape = tuple[int, ...]
 _MERGED = -1
 """In place of the axis of the columns: axis 0 has the rows and the columns together."""
 
 
-def packed(dump: Dump, batches: Sequence[Batch]) -> Dump:
-    """`batches` has one for each forward pass that is taken. A tensor with no axis of tokens is the last pass's."""
-    passes, real = [dump, *dump.later][: len(batches)], torch.cat([batch.real for batch in batches], 1)
-    rows, widths = len(real), [batch.ids.shape[1] for batch in batches]
+def packed(dump: Dump, reals: Sequence[Tensor]) -> Dump:
+    """`reals` marks the real tokens of each forward pass. A tensor with no axis of tokens comes from the last pass."""
+    passes, real = [dump, *dump.later][: len(reals)], torch.cat(list(reals), 1)
+    rows, widths = len(real), [each.shape[1] for each in reals]
     if rows == 1 and len(passes) == 1 and real.all():
         return dump
     readers: dict[str, Callable[[], Tensor]] = {}

@@ -1,4 +1,4 @@
-"""Finds a graph's inputs, state and weights among tensors that have no names."""
+"""Finds a graph's inputs and its starting state among tensors that have no names."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ....compiler import dims
 from ....compiler.errors import GraphcError
-from ....compiler.ir import Declaration, Graph, TensorType, leading_to
+from ....compiler.ir import Graph, TensorType, leading_to
 from ....compiler.manifest import Manifest, SignatureError
 from ....compiler.signature import describe
 from ....golden import interpreter
@@ -166,32 +166,13 @@ def find_state(graph: Graph, dump: Dump) -> dict[str, str] | None:
     inner, outer = _innermost(dump), _outermost(dump)
     written = {(e.call, dump.shape(key)) for key, e in dump.entries.items() if e.role == "output"}
     updated = [key for key in inner if (dump.entries[key].call, dump.shape(key)) in written]
-    return _in_order(graph, graph.state, dump, updated) or _in_order(graph, graph.state, dump, outer)
+    return _in_order(graph, dump, updated) or _in_order(graph, dump, outer)
 
 
-def find_weights(graph: Graph, dump: Dump) -> dict[str, str] | None:
-    """The key of each weight, if the program was given just as many tensors of each shape as the graph has weights."""
-    weights = {name: weight for name, weight in graph.weights.items() if not weight.tied_to}
-    shapes = {dims.concrete(weight.type.shape, {}) for weight in weights.values()}
-
-    def mark(key: str) -> tuple[object, ...]:
-        flat = dump.tensors[key].flatten()
-        return dump.shape(key), *flat[:: -(-len(flat) // 256)].tolist()
-
-    given = {mark(key) for key in _outermost(dump) if dump.shape(key) in shapes}
-    first_uses: dict[object, str] = {}
-    for key in _innermost(dump):
-        if dump.shape(key) in shapes and (found := mark(key)) in given:
-            first_uses.setdefault(found, key)
-    return _in_order(graph, weights, dump, first_uses.values())
-
-
-def _in_order(
-    graph: Graph, declared: Mapping[str, Declaration], dump: Dump, keys: Iterable[str]
-) -> dict[str, str] | None:
-    """Pairs the tensors of each shape in the order in which the graph first reads them. The counts must agree."""
-    read = dict.fromkeys([*(value.state or value.name for node in graph.nodes for value in node.inputs), *declared])
-    shapes = {name: dims.concrete(declared[name].type.shape, {}) for name in read if name in declared}
+def _in_order(graph: Graph, dump: Dump, keys: Iterable[str]) -> dict[str, str] | None:
+    """Pairs the state tensors of each shape in the order in which the graph first reads them. The counts must agree."""
+    read = dict.fromkeys([*(value.state for node in graph.nodes for value in node.inputs if value.state), *graph.state])
+    shapes = {name: dims.concrete(graph.state[name].type.shape, {}) for name in read}
     held = defaultdict(list)
     for key in keys:
         held[dump.shape(key)].append(key)
