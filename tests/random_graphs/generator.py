@@ -11,7 +11,6 @@ from random_graphs.structure import steps
 
 from graphc.compiler import dims
 from graphc.compiler.dtypes import BF16, F16, F32, F64
-from graphc.compiler.targets import Options
 from graphc.compiler.targets.atb.interfaces import interface_of
 
 _SAMPLE_SIZES = (2, 3, 1, 4, 5, 7, 8, 16, 17)
@@ -48,7 +47,7 @@ def _drawn(dice, nodes, atb_api):
     sizes = {name: dice.pick(_SAMPLE_SIZES) for name in names[: dice.pick((0, 0, 1, 1, 2))]}
     dtype = dice.pick((F16, BF16) if leans_to_atb else (F32, F32, F32, F16, BF16, F64))
     only_taken = atb_api and (nodes > 12 or dice.chance(70))  # the rest try ATB's refusals and its host tables
-    interface = interface_of(Options(settings={"atb_api": atb_api})) if only_taken else None
+    interface = interface_of({"atb_api": atb_api}) if only_taken else None
     d = Draft(dice, Style(dtype, sizes, tricky, leans_to_atb, interface, is_large=nodes > 12))
     steps(d, nodes)
     if dice.chance(12):
