@@ -11,6 +11,7 @@ from ..base import Options, Target
 from .emit import emit
 from .host import make_tables_on_host
 from .interfaces import LIBATB_TORCH, interface_of
+from .loading import suits_load
 from .passes import cancel_transposes, lower_to_kernels, merge_alike, name_shared_tables
 from .rules import RULES
 from .rules.collectives import fuse_linear_all_reduce
@@ -26,7 +27,7 @@ def _lowering(options: Options) -> tuple[Pass, ...]:
         write_state_in_place,
         find_float32_routers,
         named("make_tables_on_host", partial(make_tables_on_host, interface=interface)),
-        named("lower_to_kernels", partial(lower_to_kernels, interface=interface)),
+        named("lower_to_kernels", partial(lower_to_kernels, interface=interface, suits_load=suits_load)),
         merge_alike,
         cancel_transposes,
         name_shared_tables,

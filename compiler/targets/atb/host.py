@@ -19,7 +19,7 @@ from ...ops.movement import Movement
 from ...ops.reductions import Reduction
 from ...parallel.ops import OwnSlice
 from .interfaces import Interface
-from .loading import can_run_at_load, gains_at_load, has_torch_rule
+from .loading import can_run_at_load, has_torch_rule, suits_load
 from .lowering import Common, Lowering
 from .ops import Host
 from .rules import RULES
@@ -42,7 +42,7 @@ def make_tables_on_host(graph: Graph, interface: Interface) -> Graph:
         if not moved.isdisjoint(_names(node.inputs)) or _is_refused(node, graph, writers, interface):
             moved.update(_names(node.outputs))
     moved |= _names(
-        value for node in used if node in fixed and node.inputs and gains_at_load(node) for value in node.outputs
+        value for node in used if node in fixed and node.inputs and suits_load(node) for value in node.outputs
     )
     on_host = set(leading_to(tables, moved))
     each_call, nodes = set(graph.inputs), []

@@ -29,8 +29,10 @@ def can_run_at_load(node: Node) -> bool:
     )
 
 
-def gains_at_load(node: Node) -> bool:
-    """Whether storing the result saves a kernel, and neither takes much more memory nor unpacks an int8 weight."""
+def suits_load(node: Node) -> bool:
+    """Whether the host can store the result, that saves a kernel, and it takes little more memory than the operands."""
+    if isinstance(node.op, _NO_GAIN) or not can_run_at_load(node):
+        return False
     read, written = (sum(value.type.nbytes({}) for value in values) for values in (node.inputs, node.outputs))
-    allowed = read if any(value.dtype is I8 for value in node.inputs) else max(read, _SMALL)
-    return not isinstance(node.op, _NO_GAIN) and written <= allowed
+    is_packed = any(value.dtype is I8 for value in node.inputs)
+    return written <= (read if is_packed else max(read, _SMALL))

@@ -15,7 +15,6 @@ from ...ir import Graph, Node, TensorType, Value
 from ...ops import Cast, Flatten, Identity, Op, Reshape
 from ...parallel.ops import OwnSlice
 from .interfaces import LIBATB_TORCH, Interface
-from .loading import can_run_at_load, gains_at_load
 from .ops import MAX_RANK, Host, Kernel, Param, Params
 
 HALF = (F16, BF16)
@@ -32,6 +31,8 @@ class Common:
     """What the rules of one graph share."""
 
     interface: Interface = LIBATB_TORCH
+    suits_load: Callable[[Node], bool] = lambda _: False
+    """Whether the host should compute a node at load, if it holds the operands by then."""
     made: dict[Hashable, Any] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)
     """The tensors that `Lowering.once` made. Their nodes have to be moved before every call."""
@@ -199,8 +200,7 @@ class Lowering(Builder):
             and not all(x.is_literal for x in node.inputs)
             and all(map(self.at_load, node.inputs))
             and not all(map(self.at_load, self.node.inputs))
-            and can_run_at_load(node)
-            and gains_at_load(node)
+            and self._common.suits_load(node)
         )
 
     def _on_host_at_load(self, node: Node) -> Value:

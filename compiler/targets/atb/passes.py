@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +16,7 @@ from .ops import Host, Kernel
 from .rules import RULES
 
 
-def lower_to_kernels(graph: Graph, interface: Interface) -> Graph:
+def lower_to_kernels(graph: Graph, interface: Interface, suits_load: Callable[[Node], bool]) -> Graph:
     """Replace each node by kernels, views and host tables. What the rules made `once` comes first."""
     writers = {value.name: node for node in graph.nodes for value in node.outputs}
     of_state: set[str] = set()
@@ -31,7 +32,7 @@ def lower_to_kernels(graph: Graph, interface: Interface) -> Graph:
             return results
         return [b(Copy(), x) if x.state or x.name in of_state else x for x in results]
 
-    common = Common(interface)
+    common = Common(interface, suits_load)
     builder = partial(Lowering, graph=graph, rules=RULES, writers=writers, common=common)
     lowered = rewrite(graph, apart_from_state, builder)
     nodes = dict.fromkeys((*leading_to(lowered.nodes, common.names), *lowered.nodes))

@@ -181,7 +181,7 @@ def test_a_copy_may_get_its_sinks_in_a_later_stage(monkeypatch, form):
     whole = graphc.compile(graph, "atb", weights)(inputs)["y"]
     monkeypatch.setattr(partition, "MAX_TENSORS", 8)
     monkeypatch.setattr(partition, "_KERNELS_IN_A_STAGE", 1)
-    assert "class Layer" not in source(graph)
+    assert "class Layer(" not in source(graph)
     assert torch.equal(graphc.compile(graph, "atb", weights)(inputs)["y"], whole)
 
 

@@ -31,7 +31,7 @@ def lower_sdpa(b: Lowering, op: ops.Sdpa, q: Value, k: Value, v: Value, mask: Va
     batch, heads, queries, _ = q.shape
     if queries != k.shape[2] or max(head_sizes(b, k, v)) > MAX_HEAD_SIZE:
         return _masked_attention(b, op, q, k, v, mask)
-    given = mask and b.shared_by_layers(mask, (op.causal, q.type), partial(_kernel_mask, b, op, q, mask))
+    given = b.shared_by_layers(mask, (op.causal, q.type), partial(_kernel_mask, b, op, q, mask)) if mask else None
     lengths = b.host("lengths", "full", TensorType(I32, (batch,)), each_call=True, fill=queries)
     q, k, v = (b.reshape(b.transpose(x, 0, 2, 1, 3), batch * queries, x.shape[1], x.shape[3]) for x in (q, k, v))
     attended = self_attention(b, op, q, k, v, lengths, mask=given and given[:2])
