@@ -108,6 +108,9 @@ class Logical(Binary):
         _expect_bool(a=a, b=b)
         return a.with_shape(*broadcast("b", a.shape, b.shape))
 
+    def compute(self, torch: Torch, a: Tensor, b: Tensor) -> Tensor:
+        return super().compute(torch, *torch.broadcast_tensors(a, b))  # torch 2.1 warns when it broadcasts `a` itself
+
 
 class LogicalAnd(Logical):
     """True where both are."""
