@@ -47,7 +47,7 @@ FLOORS = $(shell sed -nE '/^dependencies/,/^]/p; /^transformers =/p' pyproject.t
 test-oldest:
 	$(OLDEST_PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --quiet --no-compile $(FLOORS) ml_dtypes pytest --editable .
-	$(OLDEST)/bin/pytest --quiet tests/api/test_first_run.py tests/cli/test_cli.py tests/runtimes/files -k 'not onnx' \
+	$(OLDEST)/bin/pytest --quiet tests/api/test_first_run.py tests/cli/test_cli.py tests/verifier/selftest tests/runtimes/files -k 'not onnx' \
 	--ignore tests/runtimes/files/quantized/test_decoders.py
 	$(OLDEST)/bin/pytest --quiet tests/conformance/test_ops.py tests/specs/test_shipped_specs.py -k '[atb-'
 
