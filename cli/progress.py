@@ -21,7 +21,8 @@ def showing_progress() -> Iterator[Progress]:
         yield _log_lines()
         return
     columns = (bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.TimeElapsedColumn())
-    with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+    console = Console(stderr=True)
+    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
         current: dict[str, bars.TaskID] = {}
 
         def update(step: str, done: int, total: int | None) -> None:

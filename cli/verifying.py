@@ -192,6 +192,7 @@ def _renaming(text: str) -> tuple[str, str]:
 
 def _write_repros(report: Report, settings: Settings, folder: Path) -> None:
     from ..verifier.diagnose.repro import write_repro
+    from ..verifier.progress import unheard
     from .progress import showing_progress
 
     results = (result.first_bad_step.result if result.first_bad_step else result for result in report.results)
@@ -200,5 +201,5 @@ def _write_repros(report: Report, settings: Settings, folder: Path) -> None:
     for result in failed:
         with showing_progress() as progress:
             place = folder / result.target if len(failed) > 1 else folder
-            written = write_repro(result, replace(settings, progress=progress), place)
+            written = write_repro(result, replace(settings, progress=progress, announce=unheard), place)
         print(f"{result.label}: {written}")

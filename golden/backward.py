@@ -27,7 +27,7 @@ def pull_back(
     """What the node adds to the gradient of each wanted operand, given those of its outputs by name."""
     leaves, traced = {}, list(operands)
     for position, (value, operand) in enumerate(zip(node.inputs, operands, strict=True)):
-        if value.name in wanted and (values := _floats_of(operand)) is not None:
+        if value.name in wanted and (values := floats_of(operand)) is not None:
             leaves[position] = leaf = values.detach().to(precision).requires_grad_()
             traced[position] = replace(operand, rows=leaf) if isinstance(operand, Cache) else leaf
     if not leaves:
@@ -36,7 +36,7 @@ def pull_back(
     with torch.enable_grad():
         for columns, given in blocks.pieces(node, prepare(node, traced, precision)):
             results = evaluate(node, given, sizes, precision, instead)
-            outputs = {value.name: _floats_of(result) for value, result in zip(node.outputs, results, strict=True)}
+            outputs = {value.name: floats_of(result) for value, result in zip(node.outputs, results, strict=True)}
             traces = {name: y for name, y in outputs.items() if name in slopes and y is not None and y.requires_grad}
             if not traces:
                 return
@@ -48,7 +48,7 @@ def pull_back(
     yield from ((node.inputs[place], slope) for place, slope in totals.items())
 
 
-def _floats_of(held: Held) -> Tensor | None:
+def floats_of(held: Held) -> Tensor | None:
     """Of a cache, the rows that were written."""
     found = held.rows if isinstance(held, Cache) else held
     return found if found is not None and found.is_floating_point() else None

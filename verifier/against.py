@@ -34,7 +34,7 @@ from .judge.ranks import divided
 from .judge.tensors import EndToEnd, NodeByNode
 from .matching import mapping_file, match
 from .matching.verdict import add_matching, keep_verdict_of_names
-from .progress import ticker
+from .progress import ticker, unheard
 from .report.verification import Report, Result
 from .settings import Settings
 
@@ -84,6 +84,8 @@ def verify_matched(
     matching = match(graph, tensors, settings, entries)
     if settings.save_mapping:
         mapping_file.save(Path(settings.save_mapping), matching.places, matching.doubts + matching.unsure_operands)
+    if matching.by_name is not None and (matching.places or matching.doubts):  # a failure is then not yet the verdict
+        settings = replace(settings, announce=unheard)
     report = verify_tensors(graph, matching.tensors, label, settings)
     add_matching(result := report.results[0], matching)
     named_alone = matching.by_name if (matching.places or matching.doubts) and not result.passed else None
