@@ -43,6 +43,8 @@ class Cache:
 
     def read(self, slots: Tensor) -> Tensor:
         """Those rows, in float64."""
+        if self.rows is not None and torch.equal(slots, self.slots):
+            return self.rows.to(torch.float64, copy=True)
         found = self.base[slots // self.shape[1], slots % self.shape[1]].double()
         if self.rows is not None:
             places = torch.searchsorted(self.slots, slots).clamp(max=len(self.slots) - 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..compiler.manifest import Manifest
 from .backends.base import get_runtime
+from .files import changes
 from .files.lazy import Lazy, merged
 from .files.tensor_files import read_tensors, write_tensors
 from .session import Session
@@ -23,7 +24,28 @@ Write = Callable[[Path, Mapping[str, Tensor]], None]
 
 def run(folder: str, device: str, weights: str, runs: list[Any]) -> None:
     get_runtime(Manifest.read(Path(folder)).data["target"]).finish(Path(folder), device)
-    run_finished(Path(folder), device, weights, runs, lambda name, _, source: source[name], write_tensors)
+    stored = Manifest.read(Path(folder)).state
+    starts = {Path(destination): merged(*map(read_tensors, sources)) for sources, destination in runs}
+
+    def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
+        large = {name: tensors[name] for name in stored if changes.goes_in_pieces(tensors[name])}
+        write_tensors(path, {name: tensor for name, tensor in tensors.items() if name not in large})
+        if large:
+            changes.write_changes(_changes_beside(path), large, starts[path])
+
+    run_finished(Path(folder), device, weights, runs, lambda name, _, source: source[name], write)
+
+
+def results_of(sources: Sequence[Path], destination: Path) -> Mapping[str, Tensor]:
+    """The outputs and the state that a run wrote. Of a large state tensor, `run` writes only what changed."""
+    if not _changes_beside(destination).exists():
+        return read_tensors(destination)
+    start = merged(*map(read_tensors, sources))
+    return merged(changes.read_changed(_changes_beside(destination), start), read_tensors(destination))
+
+
+def _changes_beside(destination: Path) -> Path:
+    return destination.with_stem(f"{destination.stem}-changes")
 
 
 def run_finished(folder: Path, device: str, weights: str, runs: list[Any], read: Read, write: Write) -> None:
@@ -40,9 +62,17 @@ def run_finished(folder: Path, device: str, weights: str, runs: list[Any], read:
             own = Lazy({name: partial(read, name, entry, stored) for name, entry in manifest.weights.items()})
             session, had_own = Session(folder, device, own, state), has_own
         else:
-            session.state.update(state)
+            _reset(session, state)
         del state
         write(Path(destination), {**session.state, **session({name: given[name] for name in manifest.inputs})})
+
+
+def _reset(session: Session, state: Mapping[str, Tensor]) -> None:
+    for name, start in state.items():
+        if changes.goes_in_pieces(session.state[name]):
+            changes.make_equal(session.state[name], start)
+        else:
+            session.state[name] = start
 
 
 def run_in_turn(device: str, weights: str, state: str, calls: list[Any]) -> None:

@@ -1,4 +1,4 @@
-"""What a report says for every result: what was checked and on which data, and the advice on precision."""
+"""What a report says for every result: what was checked and on which data, and which values near overflow."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from ..compiler.ir import Graph, Node
 from ..compiler.passes import drop_dead_nodes
 from .data.variants import Data, Variant, cheapest_first
-from .judge.advice import MEMORY_LIMIT, error_advice, fits_in_memory, has_half_precision, range_advice
-from .report.verification import Extent, Report, Scope
+from .judge.advice import MEMORY_LIMIT, fits_in_memory, has_half_precision, range_advice
+from .report.verification import Advised, Extent, Report, Scope
 from .settings import Settings
 
 
@@ -45,12 +45,9 @@ def describe(
     report.notes += data.notes
     if not has_half_precision(data.graph):
         return
-    report.advised_on = data
     natural = [variant for variant in peaks if not variant.scaled]
     report.advice += range_advice(data.graph, {n: max(peaks[t][n] for t in natural) for n in peaks[natural[0]]})
     variant = cheapest_first(variant for variant in natural if not variant.kind)[0]
-    if fits_in_memory(data.graph, variant):
-        settings.progress("tracing the error to its sources", 0, None)
-        report.advice += error_advice(data, variant, memory)
-    else:
+    report.advised_on = Advised(data, variant if fits_in_memory(data.graph, variant) else None, memory)
+    if report.advised_on.traced is None:
         report.notes.append("The outputs' error was not traced to its sources, which needs smaller inputs.")

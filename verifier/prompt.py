@@ -37,7 +37,6 @@ from .judge import choices
 from .judge.ranks import divided
 from .judge.tensors import EndToEnd, NodeByNode
 from .progress import ticker
-from .remedy import find_remedy
 from .report.headline import MOST_DRIFT, percent
 from .report.verification import Report, Result, Step
 from .settings import Settings
@@ -93,7 +92,9 @@ def verify_prompt(
         calls = _calls(data, script, apart, pages, settings)
         first = _for_call(data["prefill"], calls[0], data["prefill"].state)
         expected = EndToEnd(first, calls[0].variant, ticker(settings.progress, "golden", len(prefill.nodes)))
-        describe(report, first, {expected.variant: expected.peaks}, settings)
+        advised = _for_call(first, calls[0], first.state)
+        advised.weights = lasting
+        describe(report, advised, {expected.variant: expected.peaks}, settings)
         inputs = [(call.spec, call.variant.inputs) for call in calls]
         runner = InTurn(folder, inputs, settings.options.device, prefill.ranks, settings.timeout)
         for target, files in builds.items():
@@ -102,13 +103,11 @@ def verify_prompt(
                 run.end_to_end(expected)
                 run.node_by_node()
             report.results.append(run.result(lasting))
-        if report.advised_on:
-            report.remedy, report.advised_on = find_remedy(prefill, first, report, settings), None
     weights = "given weights" if settings.weights is not None else f"sampled weights, seed {settings.seed}"
     report.data = f"{weights}, a prompt of {len(script.tokens)} token(s), {script.steps} step(s) of decode"
     if "extend" not in graphs:
         report.notes.append("A prompt of one token has no second chunk, so extend was not run.")
-    return replace(report, drawn=overlaid(list(graphs.values()), report.results))
+    return replace(report, drawn=overlaid(list(graphs.values()), report.results), postponed=[(prefill, report)])
 
 
 def _builds(

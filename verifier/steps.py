@@ -35,7 +35,7 @@ def verify_specs(name: str, graphs: Mapping[str, Graph], targets: Sequence[str] 
         left_out=left_out,
         notes=list(dict.fromkeys(note for report in reports.values() for note in report.notes)),
         advice=sorted(advice.values(), key=lambda item: item not in first.advice),
-        remedy=next((report.remedy for report in reports.values() if report.remedy), None),
+        postponed=[each for report in reports.values() for each in report.postponed],
         drawn=overlaid(list(graphs.values()), list(results.values())),
     )
 

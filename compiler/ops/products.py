@@ -29,6 +29,8 @@ def product_error(
     torch: Torch, noise: Noise, y: Tensor, typical: Tensor, terms: int, bias: Tensor | None = None
 ) -> Tensor:
     """The error of `terms` products summed in turn, where `typical` is the L2 norm of those products."""
+    if not (noise.step or noise.store or noise.factor):
+        return typical.expand(y.shape) * (0.7 * noise.operand)
     error = torch.maximum(typical, y.abs())
     if bias is None:
         error *= noise.of_sum(terms)

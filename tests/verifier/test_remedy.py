@@ -86,6 +86,13 @@ def test_a_drift_is_mended_at_the_rounding_that_causes_it():
     assert (y - truth).norm() / truth.norm() == pytest.approx(remedy["error"], rel=0.05) and remedy["error"] < 0.01
 
 
+def test_the_drift_of_a_large_model_is_searched_only_when_asked(monkeypatch):
+    monkeypatch.setattr(runs, "MOST_WORK", 1)
+    graph, inputs = small(CANCELLING, X, "bfloat16"), {"x": X}
+    assert (remedy := remedy_of(graph, inputs))["option"] is None and "--advice" in remedy["message"]
+    assert remedy_of(graph, inputs, advice=True)["option"]
+
+
 def test_nothing_to_mend_gives_none_and_neither_does_a_wrong_kernel():
     graph = small([node("tanh", "y", "x")], X, "bfloat16")
     assert remedy_of(graph, {"x": X}) is None
@@ -98,7 +105,7 @@ def test_the_search_stops_at_its_limit(monkeypatch):
     monkeypatch.setattr(runs.Runs, "_measure", lambda self, graph: measured.append(graph) or measure(self, graph))
     monkeypatch.setattr(runs, "MOST_WORK", 1)
     graph = graphc.load("llama_model", {**SMALL["llama_model"], "depth": 5}, "bfloat16")
-    assert remedy_of(graph)["error"] < 0.05 and len(measured) == runs.FEWEST_RUNS
+    assert remedy_of(graph, advice=True)["error"] < 0.05 and len(measured) == runs.FEWEST_RUNS
 
 
 SQUARES = [node("mul", "it's [a],b", "x", "x"), node("sqrt", "y", "it's [a],b")]

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import tempfile
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -25,6 +28,8 @@ from ...runtimes.files.lazy import Lazy, merged
 from ...runtimes.files.tensor_files import read_tensors, write_tensors
 from ...runtimes.session import signature_errors
 from .binding import Checkpoint, bind_inputs
+
+_MOST_SAMPLING_THREADS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +127,8 @@ class Data:
         with tempfile.TemporaryDirectory(prefix="graphc-", ignore_cleanup_errors=True) as name:
             folder = Path(name)
             try:
-                self.weights = save_declared(folder / "weights.safetensors", weights, self.graph.weights)
+                threads = min(torch.get_num_threads(), _MOST_SAMPLING_THREADS) if weights is self.sampler else 1
+                self.weights = save_declared(folder / "weights.safetensors", weights, self.graph.weights, None, threads)
                 self.state = dict(save_declared(folder / "state.safetensors", state, self.graph.state))
                 for index, variant in enumerate(self.variants):
                     own = merged(variant.replaced, variant.inputs)
@@ -131,6 +137,12 @@ class Data:
                 yield folder
             finally:
                 self.weights, self.state = weights, state
+
+    def kept(self) -> Data:
+        """Within `stored`, a copy that keeps the stored tensors after the block, and so does not make them again."""
+        kept = copy.copy(self)
+        kept.weights = dict(self.weights)
+        return kept
 
 
 def _narrowed(graph: Graph, nodes: Sequence[Node]) -> Graph:
@@ -145,9 +157,20 @@ def save_declared(
     tensors: Mapping[str, Tensor],
     declared: Mapping[str, Declaration],
     sizes: Mapping[str, int] | None = None,
+    threads: int = 1,
 ) -> Mapping[str, Tensor]:
-    """Write declared tensors one at a time. A tied weight is stored once."""
+    """Write declared tensors, with one held for each of the threads that make them. A tied weight is stored once."""
     types = {name: declaration.type for name, declaration in declared.items() if not declaration.tied_to}
     layout = {name: (torch_dtype(t.dtype), concrete(t.shape, sizes or {})) for name, t in types.items()}
-    write_tensors(path, tensors, layout)
+    write_tensors(path, _made_ahead(tensors, list(layout), threads) if threads > 1 else tensors, layout)
     return read_tensors(path)
+
+
+def _made_ahead(tensors: Mapping[str, Tensor], names: Sequence[str], threads: int) -> Iterator[tuple[str, Tensor]]:
+    """torch draws the random numbers of one tensor on one core."""
+    with ThreadPoolExecutor(threads) as pool:
+        waiting = deque(pool.submit(tensors.__getitem__, name) for name in names[:threads])
+        for place, name in enumerate(names, threads):
+            made = waiting.popleft().result()
+            waiting.extend(pool.submit(tensors.__getitem__, later) for later in names[place : place + 1])
+            yield name, made

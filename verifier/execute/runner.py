@@ -13,7 +13,8 @@ from torch import Tensor
 from ...compiler.artifact import write_files
 from ...compiler.errors import GraphcError
 from ...compiler.targets.codegen.files import Files
-from ...runtimes.files.tensor_files import read_tensors, write_tensors
+from ...runtimes.files.tensor_files import write_tensors
+from ...runtimes.jobs import results_of
 from ...runtimes.process.worker import Worker
 from ...runtimes.ranks import SPARE_SECONDS
 from ..data.variants import Data, Variant
@@ -51,6 +52,6 @@ class Runner:
             else:
                 write_tensors(place / "probes.safetensors", probes)
                 worker.ask("runtimes.jobs:differentiate", self._timeout, *job, place / "probes.safetensors")
-            yield [read_tensors(path) for _, path in runs]
+            yield [results_of(*run) for run in runs]
         finally:
             shutil.rmtree(place, ignore_errors=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,8 +16,9 @@ from ...compiler.errors import GraphcError
 from ...compiler.ops.contract.tensors import Accepted, Candidate
 from ...golden.cache import Cache
 from ...golden.interpreter import Held, dense, torch_dtype
+from ...runtimes.files.changes import differing_rows
 from ..report.verification import Finding
-from .rms import RMS_LIMIT, rms_error
+from .rms import RMS_LIMIT, SQUARABLE, rms_error
 from .spread import Track
 from .yardstick import Expectation, at_lowest, underflow
 
@@ -111,11 +113,8 @@ def _first_stray_row(truth: Cache, actual: Tensor, dtype: torch.dtype) -> int | 
     step = max(1, _ELEMENTS_AT_ONCE // before.shape[1])
     for start in range(0, truth.capacity, step):
         a, b = (rows[start : start + step].to(dtype).contiguous() for rows in (before, after))
-        if a.shape[1] * a.itemsize % 8 == 0 and not (a.data_ptr() | b.data_ptr()) % 8:  # compare eight bytes at a time
-            differs = (a.view(torch.int64) != b.view(torch.int64)).any(1)
-        else:
-            differs = (a != b).any(1)
-        rows = (differs & untouched[start : start + step]).nonzero()[:, 0]
+        rows = differing_rows(a, b)
+        rows = rows[untouched[start + rows]]
         if len(stray := rows[_differ(a[rows], b[rows]).any(1)]):
             return start + int(stray[0])
     return None
@@ -187,12 +186,16 @@ def _judge_floats(
         actual = truth.where(leaked, actual)
     if allowed is None and tolerance is None:
         truth, actual = truth.to(torch_dtype(dtype)), actual.to(torch_dtype(dtype))
-        if torch.equal(truth, actual) or not (wrong := _differ(truth, actual) & ~_flushed(truth, actual, dtype)).any():
+        if not truth.numel() or not len(differing_rows(truth.reshape(1, -1), actual.reshape(1, -1))):
             return finding
-        return _mismatch(finding, wrong, truth, actual, "differ, where it must be exact")
+        wrong = _differ(truth, actual) & ~_flushed(truth, actual, dtype)
+        return _mismatch(finding, wrong, truth, actual, "differ, where it must be exact") if wrong.any() else finding
 
-    error = actual.to(torch.float64, copy=True).sub_(truth)
-    if not error.sum().isfinite():
+    # A float32 truth is that of the first pass, whose differences from half-precision values float32 can hold.
+    is_narrow = truth.dtype == torch.float32 and dtype.is_half and actual.itemsize <= truth.itemsize
+    error = actual.to(torch.float32 if is_narrow else torch.float64, copy=True)
+    zeros = _zeros(error)
+    if not math.isfinite(error_norm := norm(_row_norms(error.sub_(truth)))):
         below = at_lowest(truth, dtype) & (truth < -dtype.largest)
         truth = truth.masked_fill(below & (actual == -math.inf), -math.inf)
         odd = ~truth.isfinite()
@@ -205,10 +208,11 @@ def _judge_floats(
         if truth.isnan().all():
             return finding.inconclusive("the golden is NaN everywhere")
         error, truth = error.masked_fill_(odd, 0), truth.masked_fill(odd, 0)
+        error_norm = norm(error)
 
-    along = float(error.flatten() @ truth.flatten().double())
-    signal, error_norm = norm(truth), norm(error.abs_())
-    finding = replace(finding, max_error=float(error.max()), relative_error=error_norm / signal if signal else None)
+    along = _dot(error, truth)
+    signal, largest = norm(sizes := _row_norms(truth)), float(error.abs_().max())
+    finding = replace(finding, max_error=largest, relative_error=error_norm / signal if signal else None)
     if (squares := signal**2 * (signal**2 + 2 * along + error_norm**2)) > 0:
         finding = replace(finding, cosine=min(1.0, (signal**2 + along) / math.sqrt(squares)))
     if tolerance is not None:
@@ -219,16 +223,17 @@ def _judge_floats(
 
     assert allowed is not None
     units = allowed.clamp(min=underflow(dtype))
-    ratios = _in_yardsticks(expected, error, units, actual)
+    ratios = _in_yardsticks(expected, error, units, actual, zeros)
     drawn = (((elements(draw) - truth) / units).nan_to_num_(0, 0, 0) for draw in expected.track.draws[1:])
-    rows = _rows(allowed, truth)
-    rms, worst = rms_error(ratios, units, drawn, units.where(~rows.lost, 0)), float(ratios.max()) / PEAK
+    rows = _rows(noise := _row_norms(allowed), sizes, truth.shape)
+    lost = int(rows.lost.sum()) * truth.shape[-1:].numel()
+    rms = rms_error(ratios, units, drawn, units.where(~rows.lost, 0) if lost else units)
+    worst, as_zero = float(ratios.max()) / PEAK, truth.take(zeros)
     finding = replace(finding, rms_yardsticks=rms.figure, worst_yardsticks=worst)
-    overflows, zeroed = not math.isfinite(norm(allowed)), norm(truth[_flushed(truth, actual, dtype)])
+    overflows, zeroed = not math.isfinite(norm(noise)), norm(as_zero[as_zero.abs() < dtype.smallest_normal])
     if signal and not overflows:
         whole = math.hypot(rms.allowed, zeroed) / rows.signal
-        left_out = finding.left_out + int(rows.lost.expand(truth.shape).sum())
-        finding = replace(finding, allowed_error=max(whole, RMS_LIMIT * rows.median), left_out=left_out)
+        finding = replace(finding, allowed_error=max(whole, RMS_LIMIT * rows.median), left_out=finding.left_out + lost)
     if rms.failed:
         reason = f"its RMS error is {rms.figure:.3g} yardsticks"
         reason += f" in {rms.elements} of its {error.numel()} elements" * (rms.elements < error.numel())
@@ -253,14 +258,20 @@ def _flushed(truth: Tensor, actual: Tensor, dtype: DType) -> Tensor:
     return (actual == 0) & (truth.abs() < dtype.smallest_normal)
 
 
-def _in_yardsticks(expected: Expectation, error: Tensor, units: Tensor, actual: Tensor) -> Tensor:
+def _zeros(x: Tensor) -> Tensor:
+    """Where a float32 or float64 tensor is zero, as `take` counts. numpy compares several times faster."""
+    return torch.from_numpy(np.flatnonzero(x.detach().numpy() == 0))
+
+
+def _in_yardsticks(expected: Expectation, error: Tensor, units: Tensor, actual: Tensor, zeros: Tensor) -> Tensor:
     """The errors over their yardsticks, without what flushing subnormal numbers to zero explains."""
     dtype = expected.value.dtype
     if isinstance(expected.flushed, Tensor):
         error = torch.fmin(error, (actual - expected.flushed).abs_())
-    if dtype is F16 and (zeros := actual == 0).any():
-        error = (error - zeros * dtype.smallest_normal).clamp_(min=0)
-    return (error if dtype is F64 else error.float()).div(units).clamp_(max=_LARGEST_RATIO)
+    ratios = error.to(torch.float64 if dtype is F64 else torch.float32, copy=True)
+    if dtype is F16 and len(zeros):
+        ratios.put_(zeros, (error.take(zeros) - dtype.smallest_normal).clamp_(min=0).float())
+    return (ratios.div_(units) if ratios.dtype == units.dtype else ratios / units).clamp_(max=_LARGEST_RATIO)
 
 
 class _Rows(NamedTuple):
@@ -275,10 +286,29 @@ class _Rows(NamedTuple):
     """The norm of the values. Like `whole`, it is without the lost rows."""
 
 
-def _rows(errors: Tensor, truth: Tensor) -> _Rows:
-    noise, size = (torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float64) for x in (errors, truth))
+def _dot(a: Tensor, b: Tensor) -> float:
+    if (
+        a.dtype == b.dtype == torch.float32
+        and 1 / SQUARABLE < abs(found := float(a.flatten() @ b.flatten())) < math.inf
+    ):
+        return found
+    return float(a.flatten().double() @ b.flatten().double())
+
+
+def _row_norms(x: Tensor) -> Tensor:
+    """In float64. A float32 tensor is widened first only if its squares may leave its range."""
+    if x.dtype == torch.float32 and x.numel():
+        norms: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        if 1 / SQUARABLE < float(norms.min()) <= float(norms.max()) < SQUARABLE:
+            return norms.double()
+    wide: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float64)
+    return wide
+
+
+def _rows(noise: Tensor, size: Tensor, shape: torch.Size) -> _Rows:
+    """From each row's norm of honest errors and of values."""
     median, lost = 0.0, torch.zeros((), dtype=torch.bool)
-    if truth.ndim > 1 and truth.shape[-1] >= _SHORTEST_ROW and size.any():
+    if len(shape) > 1 and shape[-1] >= _SHORTEST_ROW and size.any():
         median = float((noise / size)[size > 0].median())
         lost = (RMS_LIMIT * noise >= size) & (size > 0) & (RMS_LIMIT * median < 1)
     signal = norm(size.where(~lost, 0))
@@ -303,7 +333,7 @@ def share_of_limit(expected: Expectation, actual: Tensor, tolerance: Tolerance |
     else:
         assert expected.error is not None
         units = expected.error.clamp(min=underflow(dtype))
-        shares = _in_yardsticks(expected, error, units, actual) / (PEAK * WORST_LIMIT)
+        shares = _in_yardsticks(expected, error, units, actual, _zeros(actual.double())) / (PEAK * WORST_LIMIT)
     return shares.nan_to_num_(math.inf).where(_differ(truth, actual), 0)
 
 

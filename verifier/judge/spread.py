@@ -76,7 +76,9 @@ def as_terms(node: Node, tracks: Sequence[Track], operands: Sequence[Held], size
     terms = list(operands)
     for position in _followed(node, sizes):
         if (spread := tracks[position].spread) is not None and isinstance(tracks[position].truth, Tensor):
-            terms[position] = spread.double() / node.inputs[position].dtype.roundoff
+            operand = operands[position]
+            assert isinstance(operand, Tensor)
+            terms[position] = spread.to(operand.dtype) / node.inputs[position].dtype.roundoff
     return terms
 
 
@@ -96,6 +98,7 @@ def by_displacement(
     truths: Sequence[Held],
     sizes: Mapping[str, int],
     chance: Callable[[torch.Size], Tensor],
+    precision: torch.dtype,
 ) -> list[Tensor | None]:
     """The spread of each result, from moving the uncertain operands both ways, one after another."""
     steps = {}
@@ -111,8 +114,9 @@ def by_displacement(
         given, before = [track.truth for track in tracks], truths
         changes: dict[int, Tensor] = {}
         for name, step in steps.items():
-            given = [_moved(x, step, sign) if v.name == name else x for v, x in zip(node.inputs, given, strict=True)]
-            after = evaluate(node, prepare(node, given, torch.float64), sizes, torch.float64)
+            pairs = zip(node.inputs, given, strict=True)
+            given = [_moved(x, step, sign, precision) if value.name == name else x for value, x in pairs]
+            after = evaluate(node, prepare(node, given, precision), sizes, precision)
             for position in floats:
                 change = results[position].elements(after[position]) - results[position].elements(before[position])
                 change = change.to(torch_dtype(node.outputs[position].dtype.wide)).abs_().nan_to_num_(0, 0, 0)
@@ -124,10 +128,10 @@ def by_displacement(
     return found
 
 
-def _moved(x: Held, step: Tensor, sign: int) -> Held:
+def _moved(x: Held, step: Tensor, sign: int, precision: torch.dtype) -> Held:
     if isinstance(x, Cache):
-        return x if x.rows is None else replace(x, rows=x.rows.double().add(step, alpha=sign))
-    return x.double().add(step, alpha=sign)
+        return x if x.rows is None else replace(x, rows=x.rows.to(precision).add(step, alpha=sign))
+    return x.to(precision).add(step, alpha=sign)
 
 
 def measured_error(track: Track) -> Tensor:

@@ -21,6 +21,7 @@ from ...golden.interpreter import Held, torch_dtype
 from ...runtimes.files.lazy import Lazy
 from ...runtimes.tensors import as_tensor
 from ..data.variants import Data, Variant
+from ..progress import Announce, unheard
 from ..report.verification import Finding
 from . import choices, guessing
 from .cause import explain
@@ -51,6 +52,10 @@ def is_near(finding: Finding) -> bool:
     return max(finding.rms_yardsticks / RMS_LIMIT, finding.worst_yardsticks / WORST_LIMIT) > NEAR_PASS
 
 
+def _is_clear_pass(finding: Finding) -> bool:
+    return finding.status == "passed" and not finding.left_out and not is_near(finding)
+
+
 def _gains_from_draws(expected: Expectation) -> bool:
     """With every draw, the error model also tries a device that flushes float16 weights."""
     return bool(expected.track.draws) or expected.value.dtype is F16
@@ -59,16 +64,25 @@ def _gains_from_draws(expected: Expectation) -> bool:
 class EndToEnd:
     """What the outputs and the state should be after one variant. It is worked out once and serves every target."""
 
-    def __init__(self, data: Data, variant: Variant, tick: Tick, *, once: bool = False, tf32: bool = False) -> None:
-        """With `once`, the golden runs during the one call of `judge`, and no layer's state is kept after its turn."""
+    def __init__(
+        self, data: Data, variant: Variant, tick: Tick, *, once: bool = False, tf32: bool = False, quick: bool = False
+    ) -> None:
+        """With `once`, the golden runs during the one call of `judge`, and no layer's state is kept after its turn.
+
+        `quick` allows a first pass in float32, which suits the yardstick but not a given tolerance.
+        """
         self._errors = partial(ErrorModel, data.graph, data.operands(variant), variant.sizes, tf32=tf32)
         self._first = errors = self._errors()
         self._keep: Callable[[Iterator[Named]], Iterable[Named]] = iter if once else list
         self._graph, self._order = data.graph, node_order(data.graph)
         self.variant, self.peaks, self._tick = variant, errors.peaks, tick
         self._label, self._names = data.label_of(variant), list(data.graph.results())
-        self._expected = self._keep(_expected_results(errors, tick))
+        self._expected = self._keep(_expected_results(errors, tick, quick=quick))
         self._has_few_draws = errors.draw_count < MOST_DRAWS
+
+    @cached_property
+    def _expected_in_float64(self) -> Iterable[Named]:
+        return self._keep(_expected_results(self._errors(), lambda: None))
 
     @cached_property
     def _expected_with_more_draws(self) -> Iterable[Named]:
@@ -106,7 +120,10 @@ class EndToEnd:
             expected = _expected_results(errors, lambda: None if self.peaks else self._tick())
         found = self._findings(expected, tensors, tensors, tolerance)
         self.peaks = self.peaks or errors.peaks  # with `once`, this may be the golden's only run
-        if self._has_few_draws and (near := {name for name in found if found[name][1] and is_near(found[name][0])}):
+        doubtful = {name for name, (finding, _) in found.items() if finding.status == "failed" and errors.in_float32}
+        if doubtful := doubtful - _near(found):
+            found |= self._findings(self._expected_in_float64, doubtful, tensors, tolerance)
+        if self._has_few_draws and (near := _near(found)):
             if chosen:
                 expected = _expected_results(self._errors(chosen=chosen, draw_count=MOST_DRAWS), lambda: None)
             found |= self._findings(expected if chosen else self._expected_with_more_draws, near, tensors, tolerance)
@@ -125,14 +142,18 @@ class EndToEnd:
         return found
 
 
-def _expected_results(errors: ErrorModel, tick: Tick) -> Iterator[Named]:
+def _near(found: Mapping[str, tuple[Finding, bool]]) -> set[str]:
+    return {name for name, (finding, gains_from_draws) in found.items() if gains_from_draws and is_near(finding)}
+
+
+def _expected_results(errors: ErrorModel, tick: Tick, *, quick: bool = False) -> Iterator[Named]:
     results, names = errors.graph.results(), dict[str, list[str]]()
     for name, value in results.items():
         names.setdefault(value.name, []).append(name)
     errors.will_judge(names)
     for node in errors.graph.nodes:
         judged = [value.name in names for value in node.outputs]
-        for expected in errors.step(node, judged, [False] * len(judged)):
+        for expected in errors.step(node, judged, [False] * len(judged), quick=quick):
             yield from ((name, expected) for name in names.pop(expected.value.name))
         tick()
     for name in (name for unwritten in names.values() for name in unwritten):
@@ -143,8 +164,17 @@ class NodeByNode:
     """Recomputes each node from the candidate's own operands. Where a tensor is missing, the golden bridges the gap."""
 
     def __init__(
-        self, data: Data, variant: Variant, tolerance: Tolerance | None, error_maps: bool = False, *, tf32: bool = False
+        self,
+        data: Data,
+        variant: Variant,
+        tolerance: Tolerance | None,
+        error_maps: bool = False,
+        *,
+        tf32: bool = False,
+        announce: Announce = unheard,
     ) -> None:
+        """`announce` hears of the failure before the first search for a cause in a span of several nodes."""
+        self._announce = announce
         self.findings: list[Finding] = []
         self._graph, self.variant, self._label = data.graph, variant, data.label_of(variant)
         self._tolerance, self._error_maps = tolerance, error_maps
@@ -189,7 +219,8 @@ class NodeByNode:
                 raise GraphcError("an operand could not be computed")
             live = {v.name: self._errors.live[v.name] for v in node.inputs if v.name in self._errors.live}
             operands = [self._errors.track(node.inputs[p]).truth for p in (*node.op.caches, -1) if node.op.caches]
-            expectations = list(self._errors.step(node, present, present))
+            is_alone = all(present) and not any(track.bridged for track in live.values())
+            expectations = list(self._errors.step(node, present, present, quick=is_alone and self._tolerance is None))
         except GraphcError as error:  # an earlier node gave indices or lengths that make no sense
             for value in node.outputs:
                 self._lost.add(value.name)
@@ -212,13 +243,16 @@ class NodeByNode:
             copies = {rank: partial(read, own) for rank, own in copies_of(key, self._graph.ranks, tensors).items()}
             judge = partial(judge_on_ranks, self._graph, actual=actual, copies=copies, tolerance=self._tolerance)
             finding, judged = judge(expected, only_first=apart)
+            if node.name in self._errors.in_float32 and not _is_clear_pass(finding):
+                expected = self._again(expected, live, tensors, self._errors.chosen, self._errors.draw_count)
+                finding, judged = judge(expected, only_first=apart)
             if _gains_from_draws(expected) and self._errors.draw_count < MOST_DRAWS and is_near(finding):
-                expected = self._with_more_draws(expected, live, tensors, self._errors.chosen)
+                expected = self._again(expected, live, tensors, self._errors.chosen, MOST_DRAWS)
                 finding, judged = judge(expected, only_first=apart)
             lacking = [made for name, made in self._errors.open_choices.items() if name in expected.track.bridged]
             if lacking and finding.status != "failed" and (found := self._span(expected, live, tensors)):
                 guess = guessing.guess(*found, self.variant.sizes, self._errors.chosen, [(value, actual)])
-                expected = self._with_more_draws(expected, live, tensors, guess)
+                expected = self._again(expected, live, tensors, guess, MOST_DRAWS)
                 finding = guessing.confirmed(finding, judge(expected, only_first=apart)[0], lacking)
             finding = replace(_ordered(finding, self._order), sizes=self._label)
             if self._error_maps:
@@ -250,18 +284,20 @@ class NodeByNode:
                 return None
         return span, Lazy(readers)
 
-    def _with_more_draws(
+    def _again(
         self,
         expected: Expectation,
         live: Mapping[str, Track],
         tensors: Mapping[str, Tensor],
         chosen: Mapping[str, Tensor],
+        draw_count: int,
     ) -> Expectation:
+        """The expectation from another run of its span, in float64."""
         if not (found := self._span(expected, live, tensors)):
             return expected
         nodes, known = found
         graph, tf32 = replace(self._graph, nodes=tuple(nodes)), self._errors.tf32
-        errors = ErrorModel(graph, known, self.variant.sizes, draw_count=MOST_DRAWS, tf32=tf32, chosen=chosen)
+        errors = ErrorModel(graph, known, self.variant.sizes, draw_count=draw_count, tf32=tf32, chosen=chosen)
         errors.will_judge([expected.value.name])
         for node in nodes:
             judged = [value is expected.value or value.name in self._errors.chosen for value in node.outputs]
@@ -282,6 +318,13 @@ class NodeByNode:
     ) -> Finding:
         if not (found := self._span(expected, live, tensors)):
             return finding
+        if len(finding.span) > 1:
+            first = next((earlier for earlier in self.findings if earlier.status == "failed"), finding)
+            self._announce(
+                f"The verdict is: failed, first seen at '{first.node}': {first.reason}. "
+                f"Searching {len(finding.span)} nodes for a cause."
+            )
+            self._announce = unheard
         self._explained += 1
         sizes, chosen = self.variant.sizes, self._errors.chosen
         return explain(finding, expected, actual, *found, sizes, self._tolerance, chosen, self._graph)
@@ -303,7 +346,7 @@ def out_of_range(expected: Expectation) -> bool:
     truth, dtype = expected.track.truth, expected.value.dtype
     if not isinstance(truth, Tensor) or not dtype.is_float:
         return False
-    return not bool(truth.where(truth != -math.inf, 0).abs().max() <= dtype.largest)
+    return not bool(truth.nan_to_num(math.inf, math.inf, 0).abs_().max() <= dtype.largest)
 
 
 def _read(tensors: Mapping[str, Held], name: str) -> Held:

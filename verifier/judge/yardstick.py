@@ -24,7 +24,7 @@ from ...golden import blocks
 from ...golden.cache import Cache
 from ...golden.interpreter import Held, Live, dense, evaluate, literal_tensor, precision_of, prepare, torch_dtype
 from ...golden.partial_sums import DividedProduct
-from . import bounds, choices, roundings, spread
+from . import bounds, choices, first_pass, roundings, spread
 from .spread import Track, measured_error
 
 MARGIN = 6
@@ -79,13 +79,15 @@ class ErrorModel:
         chosen: Mapping[str, Tensor] | None = None,
     ) -> None:
         """With `tf32`, a float32 product may shorten its factors to TF32. `chosen` holds a candidate's choices."""
+        self.in_float32: set[str] = set()
+        """The nodes so far whose truth is that of the first pass."""
         self.chosen = dict(chosen or {})
         self.open_choices: dict[str, str] = {}
         """For each node so far whose choices could have been others, and were not given: their name."""
         self.graph, self.tensors, self.sizes, self.tf32 = graph, tensors, sizes, tf32
         self.live = Live[Track](graph.nodes)
         self.peaks: dict[str, float] = {}
-        """The largest finite magnitude of each tensor so far that a node rounds, apart from masks."""
+        """The largest finite magnitude of each tensor so far that a node rounds and carries on, apart from masks."""
         self.draw_count = draw_count or _draw_count(graph, sizes)
         self._with_spread: set[str] = set()
         self._with_bounds = bounds.moved_by(graph.nodes)
@@ -104,22 +106,28 @@ class ErrorModel:
         """From here on, take this as the exact value."""
         self.live.keep(name, Track(tensor))
 
-    def step(self, node: Node, judged: Sequence[bool], known_after: Sequence[bool]) -> Iterator[Expectation]:
-        """Compute the node, and give the expectation of each output that is `judged`."""
+    def step(
+        self, node: Node, judged: Sequence[bool], known_after: Sequence[bool], *, quick: bool = False
+    ) -> Iterator[Expectation]:
+        """Compute the node, and give the expectation of each output that is `judged`. `quick` allows a first pass."""
         tracks = [self.track(value) for value in node.inputs]
         self.live.release(node)
-        operands = prepare(node, [track.truth for track in tracks], torch.float64)
+        given, precision = [track.truth for track in tracks], torch.float64
+        if quick and self.draw_count < MOST_DRAWS and first_pass.suits(node, given):
+            self.in_float32.add(node.name)
+            precision = torch.float32
+        operands = prepare(node, given, precision)
         decision = self._decide(node, tracks, operands, judged)
-        truths = evaluate(node, operands, self.sizes, torch.float64, decision.truth if decision else None)
+        truths = evaluate(node, operands, self.sizes, precision, decision.truth if decision else None)
         uncertain = any(track.draws for track in tracks) or bool(decision and decision.is_open)
         bridged = frozenset({node.name}).union(*(track.bridged for track in tracks))
         kernel_errors = self._kernel_errors(node, operands, truths, self._noise(node, tracks))
         flushed = None
         if uncertain or node.op.open_ties:
-            draws = self._redo(node, tracks, truths, decision)
+            draws = self._redo(node, tracks, operands if precision == torch.float32 else given, truths, decision)
         else:
             if changed := self._flushed_operands(node, operands):
-                flushed = evaluate(node, changed, self.sizes, torch.float64)
+                flushed = evaluate(node, changed, self.sizes, precision)
             draws = [(index % 2 and flushed) or truths for index in range(self.draw_count)]
         margins = [] if decision else self._flip_close_calls(node, tracks, operands, truths, draws)
         followed = any(value.name in self._with_spread for value in node.outputs)
@@ -135,11 +143,12 @@ class ErrorModel:
             error, smooth = None, carried[position] if carried else None
             computed = truth if isinstance(truth, Tensor) else None if of_kernel is None else truth.rows
             if computed is not None and value.dtype.is_float and not node.op.exact:
-                self.peaks[value.name], holds_mask = _peak(computed, value.dtype)
-                is_large = holds_mask or self.peaks[value.name] > value.dtype.largest / 2
-                carried_on = uncertain or not known_after[position]
-                honest = functools.partial(self._honest, node, value.dtype, of_kernel, is_large)
-                own = [honest(draw, index) for index, draw in enumerate(own) if carried_on]
+                if carried_on := uncertain or not known_after[position]:
+                    self.peaks[value.name], holds_mask = _peak(computed, value.dtype)
+                    is_large = holds_mask or self.peaks[value.name] > value.dtype.largest / 2
+                    own = [self._honest(node, value.dtype, of_kernel, is_large, x, i) for i, x in enumerate(own)]
+                else:
+                    own = []
                 error = _local_error(computed, of_kernel, value.dtype) if judged[position] or followed else None
                 if error is not None and followed and carried_on:
                     added = _with_subnormal_rounding(error, computed) if value.dtype is F16 else error
@@ -203,7 +212,8 @@ class ErrorModel:
                 tracks = [Track(truth, [draw[position] for draw in draws]) for position, truth in enumerate(truths)]
                 each = zip(node.outputs, tracks, reach, strict=True)
                 return [spread.of_mixed(y, track, r) if y.dtype.is_float else None for y, track, r in each]
-        return spread.by_displacement(node, tracks, truths, self.sizes, self._normal)
+        precision = torch.float32 if node.name in self.in_float32 else torch.float64
+        return spread.by_displacement(node, tracks, truths, self.sizes, self._normal, precision)
 
     def _flushed_operands(self, node: Node, operands: Sequence[Held]) -> list[Held] | None:
         """A device that flushes float16's subnormal numbers has none in what it computed, but it may be given some.
@@ -233,7 +243,12 @@ class ErrorModel:
             return None
 
     def _redo(
-        self, node: Node, tracks: Sequence[Track], truths: list[Held], decision: choices.Decision | None
+        self,
+        node: Node,
+        tracks: Sequence[Track],
+        operands: Sequence[Held],
+        truths: list[Held],
+        decision: choices.Decision | None,
     ) -> list[list[Held]]:
         """The node's outputs from each draw of its operands. Each draw breaks open ties in its own way."""
 
@@ -242,7 +257,7 @@ class ErrorModel:
 
         precision = precision_of(node)
         instead: Callable[..., Any] | None = by_chance if node.op.open_ties else None
-        known = prepare(node, [track.draws[0] if track.draws else track.truth for track in tracks], precision)
+        known = prepare(node, [t.draws[0] if t.draws else x for t, x in zip(tracks, operands, strict=True)], precision)
         draws, either = [], (known, (self.draw_count > 1 and self._flushed_operands(node, known)) or known)
         for index in range(self.draw_count):
             given = [t.draws[index] if t.draws else k for t, k in zip(tracks, either[index % 2], strict=True)]
@@ -348,14 +363,14 @@ def _draw_count(graph: Graph, sizes: Mapping[str, int]) -> int:
 
 
 def _local_error(truth: Tensor, of_kernel: Tensor | None, dtype: DType) -> Tensor:
-    rounding = truth.to(torch_dtype(dtype.wide)).abs().mul_(ROUNDING * dtype.roundoff)
+    rounding = truth.to(torch_dtype(dtype.wide), copy=True).abs_().mul_(ROUNDING * dtype.roundoff)
     rounding.nan_to_num_(0, 0, 0)
     return rounding if of_kernel is None else torch.hypot(rounding, of_kernel)
 
 
 def _with_subnormal_rounding(error: Tensor, truth: Tensor) -> Tensor:
     """The error of rounding a subnormal number is not in proportion to it, but is no larger than the number."""
-    return truth.float().abs_().clamp_(max=underflow(F16)).fmax(error)
+    return truth.float().abs().nan_to_num_(0).clamp_(max=underflow(F16)).maximum(error)
 
 
 def _flush(x: Tensor) -> Tensor:
@@ -369,8 +384,9 @@ def _flushing(track: Track) -> Track:
     draws = [_flush(x) if index % 2 and isinstance(x, Tensor) else x for index, x in enumerate(track.draws)]
     if track.spread is None:
         return replace(track, draws=draws)
-    size = track.elements(track.truth).float().abs_()
-    return replace(track, draws=draws, spread=size.where(size < F16.smallest_normal, 0).div_(2).maximum(track.spread))
+    size = track.elements(track.truth).float().abs()
+    subnormal = torch.lt(size, F16.smallest_normal, out=torch.empty_like(size)).mul_(size).nan_to_num_(0)
+    return replace(track, draws=draws, spread=subnormal.div_(2).maximum(track.spread))
 
 
 def underflow(dtype: DType) -> float:

@@ -8,20 +8,43 @@ from __future__ import annotations
 
 import math
 import shlex
+from dataclasses import replace
 
 from ...compiler.dtypes import BF16, F32
 from ...compiler.errors import GraphcError
 from ...compiler.ir import Graph
 from ..data.variants import Data, Variant
+from ..judge.advice import error_advice
 from ..report.headline import MOST_DRIFT, percent
 from ..report.verification import Remedy, Report
 from ..settings import Settings
 from .limits import Limits
-from .runs import Runs
+from .runs import Runs, is_affordable
 from .search import Search
 
 
-def find_remedy(graph: Graph, data: Data, report: Report, settings: Settings) -> Remedy | None:
+def with_advice(report: Report, settings: Settings, *, asked: bool, traced: bool = True) -> Report:
+    """The report with the part of the advice that takes more runs of the golden. The verdict does not wait for it.
+
+    Unless the advice is `asked` for, the drift of a large model gets no search. Without `traced`, the error is traced
+    to its sources only beside a search for drift.
+    """
+    advice, remedy = {(item.kind, item.nodes): item for item in report.advice}, None
+    for graph, own in report.postponed:
+        if (on := own.advised_on) is None:
+            continue
+        searches = asked or is_affordable(on.data)
+        remedy = remedy or _find_remedy(graph, on.data, own, settings, searches_drift=searches)
+        if on.traced and (asked or traced or (searches and remedy and remedy.problem == "drift")):
+            settings.progress("tracing the error to its sources", 0, None)
+            for item in error_advice(on.data, on.traced, on.memory):
+                advice.setdefault((item.kind, item.nodes), item)
+    return replace(report, advice=list(advice.values()), remedy=remedy, advised_on=None, postponed=())
+
+
+def _find_remedy(
+    graph: Graph, data: Data, report: Report, settings: Settings, *, searches_drift: bool
+) -> Remedy | None:
     """None if there is nothing to mend."""
     overflow = next((advice for advice in report.advice if advice.kind == "overflow"), None)
     natural = [variant for variant in data.variants if variant.end_to_end and not variant.scaled]
@@ -32,6 +55,9 @@ def find_remedy(graph: Graph, data: Data, report: Report, settings: Settings) ->
     cause = f"'{overflow.nodes[0]}' overflows." if overflow else f"Rounding moves the results by {percent(seen)}."
     if report.part:
         return Remedy(problem, f"{cause} Verify the whole model, and graphc searches for an option that mends it.")
+    if overflow is None and not searches_drift:
+        way = "The model is large, so graphc searches for an option that mends it only with --advice."
+        return Remedy(problem, f"{cause} {way}") if settings.tolerance is None else None
     # A dump from the simulator is ATB's. Where any other came from is not known.
     targets = [r.target if r.device else "atb" for r in report.results if r.device or r.simulated]
     limits = Limits(graph, targets, settings.options)

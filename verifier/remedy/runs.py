@@ -25,6 +25,15 @@ MOST_WORK = 10**12
 FEWEST_RUNS, MOST_RUNS = 4, 24
 
 
+def is_affordable(data: Data) -> bool:
+    """Whether the fewest runs of a search fit in MOST_WORK."""
+    return FEWEST_RUNS * _work(data, data.variants[0]) <= MOST_WORK
+
+
+def _work(data: Data, variant: Variant) -> int:
+    return sum(replay.work(node, variant.sizes) for node in data.graph.nodes)
+
+
 class Runs:
     def __init__(self, data: Data, variants: Sequence[Variant], progress: Progress) -> None:
         """Errors are measured on the variant that comes nearest to overflow."""
@@ -34,8 +43,7 @@ class Runs:
         progress("searching for a precision that mends it", 0, None)
         runs = ((*self._unrounded(variant), variant) for variant in variants)
         _, self._truth, self.variant = max(runs, key=lambda run: run[0])
-        work = sum(replay.work(node, self.variant.sizes) for node in data.graph.nodes)
-        self._allowed = min(max(MOST_WORK // work, FEWEST_RUNS), MOST_RUNS)
+        self._allowed = min(max(MOST_WORK // _work(data, self.variant), FEWEST_RUNS), MOST_RUNS)
         self._errors: dict[object, float] = {}
 
     @property

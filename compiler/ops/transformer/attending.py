@@ -25,6 +25,7 @@ _MASKING = -9000
 """A bias below this is a mask, which hides a NaN or an infinity."""
 _SMALL_SCORE_ERROR = 0.25
 _SCORES_AT_ONCE = 1 << 23
+_MANY_SCORES, _ORDINARY, _LARGEST_NARROW_SCORE = 1 << 16, 1e10, 300
 
 
 class Problem(NamedTuple):
@@ -145,6 +146,7 @@ class Attending(Op):
         """Scores, a scaled q and the probabilities may each be rounded; this carries that to the output."""
         parts, rounding = [], max(noise.store, noise.operand, 2 * noise.factor)
         for p in self._problems(torch, *tensors):
+            p = _in_precision(p, torch.float32 if self._fits_float32(p) else torch.float64)
             q, bias, (scores, weights) = p.q, p.bias, self._weights(p)
             k, v = (_per_head(x.nan_to_num(0, 0, 0), q) for x in (p.k, p.v))
             per_square, squared = 2 * rounding**2 + noise.of_sum(q.shape[-1]) ** 2, weights.square()
@@ -167,9 +169,19 @@ class Attending(Op):
             out, v_squared = weights @ v, v.square()
             # An error e in score j moves the output by e * p_j * (v_j - out).
             of_scores = moved @ v_squared - 2 * out * (moved @ v) + out.square() * moved.sum(-1, keepdim=True)
-            of_sums = (squared @ v_squared + out.square()) * (rounding**2 + noise.of_sum(k.shape[-2]) ** 2)
-            parts.append((of_scores.clamp(min=0) * per_square + of_sums).sqrt())
+            of_sums = (squared @ v_squared + out.square()).double() * (rounding**2 + noise.of_sum(k.shape[-2]) ** 2)
+            parts.append((of_scores.clamp(min=0).double() * per_square + of_sums).sqrt())
         return self._join(torch, parts)
+
+    def _fits_float32(self, p: Problem) -> bool:
+        """Whether it is large and has ordinary values. A yardstick needs few digits, but it sums many squares."""
+        if p.q.shape[:-1].numel() * p.k.shape[-2] < _MANY_SCORES:
+            return False
+        q, k = (float(x.norm(dim=-1).max()) for x in (p.q, p.k))
+        added = [float(x.nan_to_num(math.inf, math.inf, 0).abs().max()) for x in (p.bias, p.sinks) if x is not None]
+        least, most = p.v.abs().aminmax()
+        is_ordinary = q + k < _ORDINARY and 1 / _ORDINARY < least <= most < _ORDINARY
+        return bool(is_ordinary) and abs(self.factor) * q * k + sum(added) < _LARGEST_NARROW_SCORE
 
     def recomputing_error(self, torch: Torch, noise: Noise, *tensors: Tensor) -> Tensor:
         """A fused kernel divides by the total of its forward pass, so the errors of its new scores do not cancel."""
@@ -271,6 +283,11 @@ def checked_lengths(seq_len: Tensor, tokens: int) -> list[int]:
     message = f"the lengths {lengths} must be positive and add up to the {tokens} tokens"
     expect(sum(lengths) == tokens and min(lengths) > 0, "seq_len", message)
     return lengths
+
+
+def _in_precision(p: Problem, precision: Any) -> Problem:
+    bias, sinks = (None if x is None else x.to(precision) for x in (p.bias, p.sinks))
+    return Problem(p.q.to(precision), p.k.to(precision), p.v.to(precision), bias, sinks)
 
 
 def _with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
