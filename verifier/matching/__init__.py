@@ -74,7 +74,7 @@ def match(graph: Graph, tensors: Tensors, settings: Settings, entries: Mapping[s
     if not settings.mapping and all(name in given for name in graph.outputs):
         found.by_name = given
     sampled = _search(graph, given, pool, settings, barred, found)
-    weights = (key for key, entry in entries.items() if entry.role == "weight")
+    weights = (key for key, entry in entries.items() if entry.role != "output")  # and the inputs of each call
     found.tensors = merged(under_names({*pool.accounted_for(), *weights} - weight_keys(graph, given)), sampled)
     return found
 

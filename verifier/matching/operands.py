@@ -38,11 +38,12 @@ class Operands:
         self.confirmed: set[str] = set()
         """Those from which a tensor of the dump follows, whether they were found or sampled."""
 
-    def settle(self, state: State) -> None:
+    def settle(self, state: State, *, again: bool = False) -> None:
         """Choose the unknown operands of the next node. The inputs work together, so they are chosen together."""
         walk, inputs = self._walk, self._walk.graph.inputs
-        names = {x.name for x in walk.nodes[state.position].inputs if x.name not in self._tried} & self.unknown.keys()
-        if not names:
+        read = {value.name for value in walk.nodes[state.position].inputs}
+        names = {name for name in read if name in self.unknown and name not in walk.pins and name not in self.confirmed}
+        if not (names := names if again else names - self._tried):
             return
         self._tried |= names
         values = [v for v in self.unsettled() if v.name in names or (v.name in inputs and names & inputs.keys())]

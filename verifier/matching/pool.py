@@ -138,10 +138,14 @@ class Pool:
         coarsest = 1.0 if value.dtype is self._graph.dtype or not value.dtype.is_float else value.dtype.roundoff
         if (key := (self.size(value), shape, coarsest)) not in self._misfits:
             views = self._read(key[0])
-            fits = {own: regroups(own, shape) for own in {view.shape for view in views}}
-            self._misfits[key] = torch.tensor(
-                [0 if fits[v.shape] and v.roundoff <= coarsest else math.inf for v in views]
-            )
+            ways = {(view.shape, view.place.swapped) for view in views}
+            # A tensor that is stored in the right shape is not one whose axes are swapped.
+            fits = {
+                (own, turned): regroups(own, shape) and (own == shape or not turned or swapped(own) != shape)
+                for own, turned in ways
+            }
+            good = [fits[view.shape, view.place.swapped] and view.roundoff <= coarsest for view in views]
+            self._misfits[key] = torch.tensor([0 if each else math.inf for each in good])
         return self._misfits[key]
 
     def fitting(self, value: Value) -> list[View]:

@@ -127,6 +127,8 @@ class Search:
             names = {value.name for value in walk.nodes[state.position].outputs}
             if names & left:
                 changed |= self._try(state, 2 * self.reach, deep=bool(names & deep))
+            if changed:
+                self.operands.settle(state, again=True)
             left -= names
             walk.step(state)
 
@@ -137,10 +139,7 @@ class Search:
         now = {seen.value.name: seen for seen in walk.step(state.copy())}
         for guess in self._guesses(state, node, now, deep=deep):
             verdict = test(guess)
-            is_last = guess.is_likely and all(
-                n in self.results and self.pool.is_spare(v) for n, v in guess.pins.items()
-            )
-            if verdict == "follows" or (verdict == "unknown" and is_last):
+            if verdict == "follows" or (verdict == "unknown" and self._needs_no_witness(guess)):
                 for name, view in guess.pins.items():
                     if (seen := now[name]).view == view and seen.distance < NEAR and verdict == "follows":
                         walk.slack[kind_of(seen.value)] = min(NEAR, 2 * seen.distance)
@@ -149,6 +148,13 @@ class Search:
             if verdict == "does not follow":
                 self.refuted |= {(name, view.content) for name, view in guess.pins.items()}
         return False
+
+    def _needs_no_witness(self, guess: Guess) -> bool:
+        """A result has none. Nor does a tensor that the other layers have too, if a known mistake gives its values."""
+        if not guess.is_likely or not all(map(self.pool.is_spare, guess.pins.values())):
+            return False
+        expected = {value.name for value in self.missing()} if guess.is_explained else set()
+        return all(name in self.results or name in expected for name in guess.pins)
 
     def _guesses(self, state: State, node: Node, now: dict[str, Seen], *, deep: bool) -> Iterator[Guess]:
         walk, pool = self.walk, self.pool
