@@ -68,7 +68,9 @@ def batches_of(dump: Dump) -> list[Batch]:
     if not first.real.any():
         raise GraphcError(f"the attention mask in {dump} marks every token as padding")
     found = [first]
-    if len(first.ids.unique(dim=0)) == len(first.ids) == len(first.sequences()):  # beam search reorders equal rows
+    if (
+        len(set(map(tuple, first.ids.tolist()))) == len(first.ids) == len(first.sequences())
+    ):  # beam search reorders equal rows
         for later in map(_batch, dump.later):
             if not later or len(later.ids) != len(first.ids) or later.past != sum(b.ids.shape[1] for b in found):
                 break
@@ -96,9 +98,9 @@ def _batch(dump: Dump) -> Batch | None:
     holders = (*keys(lambda e: e.role == "input" and e.port == "input_ids"), *looked_up)
     if (key := next((k for k in holders if dump.dtype(k) in _INTEGERS and len(dump.shape(k)) in (1, 2)), None)) is None:
         return None
-    ids = torch.atleast_2d(dump.tensors[key]).long()
-    if not ids.numel():
+    if 0 in (shape := dump.shape(key)):
         return None
+    ids = dump.tensors[key].reshape(-1, shape[-1]).long()
     rows, columns = ids.shape
 
     def fitting(tensors: Iterator[Tensor]) -> Iterator[Tensor]:
@@ -135,7 +137,7 @@ def _sees_itself(dump: Dump, keys: Sequence[str], rows: int, columns: int, past:
     for key in keys:
         shape, is_named = dump.shape(key), dump.entries[key].port in _MASKS
         if len(shape) == 4 and shape[:3] == (rows, 1, columns) and shape[3] >= past + columns:
-            mask = dump.tensors[key][:, 0]
+            mask: Tensor = dump.tensors[key][:, 0]
             if mask.dtype is torch.bool and is_named:
                 return mask.diagonal(past, 1, 2)
             if mask.is_floating_point() and ((mask == 0) | (mask < _MASKED)).all():

@@ -76,7 +76,7 @@ def _others(shape: Shape, axis: int) -> Shape:
 
 def _real_rows(parts: Sequence[Callable[[], Tensor]], axis: int, real: Tensor) -> Tensor:
     def by_row(tensor: Tensor) -> Tensor:
-        tensor = tensor.unflatten(0, (len(real), -1)) if axis == _MERGED else tensor.movedim(axis, 1)
+        tensor = torch.unflatten(tensor, 0, (len(real), -1)) if axis == _MERGED else tensor.movedim(axis, 1)
         return tensor.expand(len(real), *tensor.shape[1:])
 
     return torch.cat([by_row(read()) for read in parts], 1)[real]
