@@ -8,7 +8,7 @@ import pytest
 import torch
 from conformance.cases import CASES, DTYPES, TRAPS, refusals
 from generated import STALE
-from support import SLOW_TO_COMPILE, assert_verified, case
+from support import SLOW_TO_COMPILE, assert_verified, case, golden
 
 import graphc
 from graphc.compiler.targets import NAMES, Options, get_target
@@ -50,3 +50,11 @@ def test_case_matches_the_golden(verify_on, target, name, dtype):
             actual = results[tensor]
             rtol = 4 * torch.finfo(actual.dtype).eps if actual.is_floating_point() else 0
             torch.testing.assert_close(actual.double(), torch.as_tensor(values).double(), rtol=rtol, atol=rtol / 8)
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_the_golden_gives_the_known_values_of_a_trap(name):
+    trap = TRAPS[name]
+    results = golden(graphc.load(trap.spec, dtype="float32"), trap.inputs)
+    for tensor, values in trap.expected.items():
+        torch.testing.assert_close(results[tensor].float(), torch.as_tensor(values).float())

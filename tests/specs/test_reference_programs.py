@@ -1,7 +1,6 @@
 """The shipped specs against the programs that they replace, which share nothing with graphc."""
 
 import ast
-import json
 
 import pytest
 import torch
@@ -34,15 +33,6 @@ def test_the_models_golden_is_the_programs_torch_model_on_weights_under_its_name
     renamed = {(weight.sources or [name])[0]: weights[name] for name, weight in graph.weights.items()}
     theirs = llama["LlamaTorchModel"](3, 2, 32).forward({**inputs, **renamed})
     torch.testing.assert_close(golden(graph, inputs, renamed)["model_out"], theirs, rtol=1e-4, atol=1e-4)
-
-
-def test_the_golden_gives_the_known_values_of_the_traps(reference_programs):
-    traps = json.loads((reference_programs.parent / "cases" / "op_traps.json").read_text())
-    assert traps
-    for trap in traps:
-        results = golden(graphc.load(trap["spec"]), trap["inputs"])
-        for name, values in trap["expected"].items():
-            torch.testing.assert_close(results[name], torch.tensor(values).to(results[name].dtype), msg=trap["name"])
 
 
 @pytest.mark.slow
