@@ -59,7 +59,11 @@ def paged_caches(graph: Graph) -> dict[str, dict[str, list[str]]]:
                 if source in graph.inputs:
                     continue
             others.add(value.state)
-        others.update(value.state for value in node.outputs if not isinstance(node.op, RowWrite))
+        if isinstance(node.op, RowWrite):  # a result that is not the cache itself is a copy of all its blocks
+            pairs = zip((node.inputs[position].state for position in node.op.caches), node.outputs, strict=True)
+            others.update(name for old, new in pairs if old != new.state for name in (old, new.state))
+        else:
+            others.update(value.state for value in node.outputs)
     return {name: entry for name, entry in paged.items() if name not in others}
 
 
