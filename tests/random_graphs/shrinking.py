@@ -14,7 +14,7 @@ def shrunk(case, fails, seconds):
     deadline, before = time.monotonic() + seconds, None
     while case != before:
         before = case
-        for edits in (_fewer_outputs, _fewer_nodes, _fewer_rounds, _smaller_sizes):
+        for edits in (_fewer_outputs, _fewer_nodes, _bypassed_nodes, _fewer_rounds, _smaller_sizes):
             place = 0
             while spec := next((each for n, each in enumerate(edits(case.spec)) if n == place), None):
                 if time.monotonic() > deadline:
@@ -70,30 +70,57 @@ def _fewer_outputs(spec):
 
 
 def _fewer_nodes(spec):
-    """In the outermost graph, new inputs stand for the results of dropped nodes, and their operands become outputs."""
+    """New tensors stand for the results of dropped nodes. In the outermost graph, their operands become outputs."""
 
-    def drop(new, body, run):
-        dropped = body["nodes"][run]
+    def drop(new, body, index, run):
+        dropped, types = body["nodes"][run], _types(spec, index)
         del body["nodes"][run]
+        declared = {name for key in _DECLARED for name in body.get(key, ())}
+        gone = [name for node in dropped for name in node["out"] if name in types and name not in declared]
+        for name in gone:
+            shape = [str(size) if dims.symbols(size) else size for size in types[name].shape]
+            section = body.setdefault("weights" if index else "inputs", {})  # a callee's inputs are its callers' work
+            section[name] = {"shape": shape, "dtype": types[name].dtype.value}
         if body is new:
-            values = {value.name: value for value in graphc.load(spec).computed()}
-            gone = [name for node in dropped for name in node["out"] if name not in new.get("state", ())]
-            for value in filter(None, map(values.get, gone)):
-                shape = [str(size) if dims.symbols(size) else size for size in value.shape]
-                new.setdefault("inputs", {})[value.name] = {"shape": shape, "dtype": value.dtype.value}
-            read = [name for node in dropped for name in node["in"] if name in values]
+            read = [name for node in dropped for name in node["in"] if name in types and name not in declared]
             new["outputs"] = [name for name in dict.fromkeys([*new["outputs"], *read]) if name not in gone]
 
     for index, body in enumerate(_bodies(spec)):
-        yield from (_edit(spec, index, drop, run) for run in _runs(len(body["nodes"])))
+        yield from (_edit(spec, index, drop, index, run) for run in _runs(len(body["nodes"])))
+
+
+def _types(spec, index):
+    """Of the tensors that one body computes, by its own names for them."""
+    nodes = graphc.load(spec).nodes
+    if not index:
+        return {value.name: value.type for node in nodes for value in node.outputs}
+    callee = list(spec["graphs"])[index - 1]
+    found = ((f, value) for node in nodes for f in node.scope if f.callee == callee for value in node.outputs)
+    return {f.local_names.get(value.name, value.name.removeprefix(f.prefix)): value.type for f, value in found}
+
+
+def _bypassed_nodes(spec):
+    """The readers of a node read one of its operands instead."""
+
+    def bypass(_, body, place, operand):
+        (result,) = body["nodes"].pop(place)["out"]
+        for names in (body["outputs"], *(node["in"] for node in body["nodes"][place:])):
+            names[:] = [operand if name == result else name for name in names]
+
+    for index, body in enumerate(_bodies(spec)):
+        for place, node in enumerate(body["nodes"]):
+            operands = [each for each in node["in"][:2] if isinstance(each, str) and len(node["out"]) == 1]
+            yield from (_edit(spec, index, bypass, place, operand) for operand in operands)
 
 
 def _fewer_rounds(spec):
-    def halve(_, body, place):
-        body["nodes"][place]["repeat"] //= 2
+    def repeat(_, body, place, rounds):
+        body["nodes"][place]["repeat"] = rounds
 
     for index, body in enumerate(_bodies(spec)):
-        yield from (_edit(spec, index, halve, n) for n, node in enumerate(body["nodes"]) if node.get("repeat", 0) > 1)
+        for place, node in enumerate(body["nodes"]):
+            if (rounds := node.get("repeat", 0)) > 1:
+                yield from (_edit(spec, index, repeat, place, fewer) for fewer in (rounds // 2, rounds - 1))
 
 
 def _smaller_sizes(spec):
