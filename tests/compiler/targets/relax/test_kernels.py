@@ -1,6 +1,7 @@
 """The tiled kernels at sizes that are off every tile and block boundary, against torch in float64."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -213,6 +214,20 @@ def test_one_library_serves_any_row_count_and_compacts_only_exact_weights():
             x = random(rows, 204)
             x[:, -1] = 1 / 16
             assert_accurate(run(x), x.double() @ each.double().T)
+
+
+@pytest.mark.parametrize("threads", [3, case(1, slow=True)])
+def test_decoding_merges_the_pieces_of_a_context(threads):
+    """A piece may be empty, or hold only a key whose score is minus infinity."""
+    function, reference, _, (keys, values) = PROBLEMS["paged attention"]
+    q, tables, keys = random(1, 4, 21).abs(), torch.tensor([[3, 1, 0]]), keys.clone()
+    keys[3, 0] = -torch.inf
+    machine, weights = replace(kernels.Machine.cpu(), threads=threads), [keys, values]
+    run = runner(build(machine, function, [q, tables, torch.tensor([1])], weights), weights)
+    assert not run(q, tables, torch.tensor([0])).any()
+    assert run(q, tables, torch.tensor([1])).isnan().all()
+    for length in torch.tensor([[2], [3], [17], [48]]):
+        assert_accurate(run(q, tables, length), reference(q.double(), tables, length, keys.double(), values.double()))
 
 
 def test_experts_serve_any_row_count_and_compact_only_exact_weights():

@@ -6,7 +6,9 @@ from functools import partial
 
 import pytest
 import torch
-from support import case
+from support import case, spec
+
+import graphc
 
 tvm = pytest.importorskip("tvm")
 from support.relax_kernels import assert_accurate, build, random, runner  # noqa: E402
@@ -15,7 +17,7 @@ from graphc.compiler.targets.relax import shipped as kernels  # noqa: E402
 from graphc.compiler.targets.relax.shipped.codegen.integer_dots import IntegerDot  # noqa: E402
 from graphc.compiler.targets.relax.shipped.formulas.dtypes import convert, even_and_odd_lanes  # noqa: E402
 
-ROWS = (1, 2, 3, 5, 131)
+ROWS = (1, 2, 7, 27, 131, 290)
 
 
 def integers(*shape, bound=128):
@@ -49,6 +51,9 @@ def weight_only(bits, groups, *shape):
         (4, 23, 531, 23 * 96),
         (8, 1, 67, 1101),
         (4, 3, 5, 18),
+        case(4, 18, 21, 576, slow=True),
+        case(4, 3, 70, 1536, slow=True),
+        case(8, 9, 70, 144, slow=True),
         case(4, 1, 6, 1102, slow=True),
         case(8, 7, 3, 7, slow=True),
     ],
@@ -63,6 +68,57 @@ def test_weight_only_layer_serves_any_row_count(bits, groups, columns, depth):
         assert_accurate(run(x), x.double() @ matrix.T + bias)
 
 
+def hard_rows(depth):
+    """Rows of x that one int16 part cannot hold, or no integer at all. The weights ignore the columns `::64`."""
+    x = random(12, depth)
+    x[1, 64], x[2, ::64], x[3, 128], x[4] = 30_000, 3000, 200, x[4] * 1e-3
+    x[5, 1::2], x[5, 0], x[6] = 0, 500, 0
+    x[7] *= 10 ** torch.linspace(-3, 3, depth)
+    x[8, 5], x[9, 64], x[10, 7], x[10, 300], x[11, 9] = torch.inf, torch.inf, -torch.inf, torch.inf, torch.nan
+    return x
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [("float16", 4), case("bfloat16", 8, slow=True), case("float32", 4, slow=True)]
+)
+def test_outliers_and_sparse_weights_cost_no_accuracy(dtype, bits):
+    """Each result is within a few roundings of its own terms, however large the elements that its weights skip."""
+    depth, kind = 576, getattr(torch, dtype)
+    dense = integers(40, depth, bound=1 << bits - 1)
+    dense[:, ::64] = 0
+    scale, zero, x = 0.01 + random(40, 9).abs() / 100, torch.zeros(40, 9, dtype=torch.int8), hard_rows(depth).to(kind)
+    layer, executable = partial(kernels.weight_only_linear, bits=bits), None
+    for levels in (dense, torch.eye(depth, dtype=torch.int8)[5:45]):
+        weights = [levels if bits == 8 else (levels[:, ::2] & 15) | (levels[:, 1::2] << 4), scale, zero]
+        executable = executable or build(kernels.Machine.cpu(), layer, [x], weights)
+        terms = x.double()[:, None] * levels * scale.double().repeat_interleave(64, 1)
+        expected, run = terms.sum(2), runner(executable, weights)
+        limit = (
+            4 * torch.finfo(kind).eps * terms.norm(dim=2) + torch.finfo(kind).smallest_normal * torch.finfo(kind).eps
+        )
+        for actual in (torch.cat([run(row.clone()) for row in x.split(1)]), run(x.repeat(2, 1))[12:]):
+            assert ((actual - expected).abs() <= limit)[:8].all()
+            torch.testing.assert_close(actual[8:].double(), expected[8:], equal_nan=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_outliers_of_every_size_pass_the_verifier(dtype):
+    """Somewhere in this range an outlier is just too small to get a second part."""
+    (packed, scale, zero), _ = weight_only(4, 9, 160, 576)
+    packed[:, ::32], x = 0, random(96, 576)
+    x[:, ::64] = 1.1 ** torch.arange(96)[:, None]
+    weights = {"w": packed, "s": scale / 100, "z": zero * 0}
+    declared = {name: {"shape": list(each.shape), "dtype": str(each.dtype)[6:]} for name, each in weights.items()}
+    nodes = [{"op": "weight_only_linear", "in": ["x", *weights], "out": "y", "bits": 4}]
+    graph = graphc.load(spec(nodes, dtype=dtype, dims={"n": 1}, inputs={"x": ["n", 576]}, weights=declared))
+    model, x = graphc.compile(graph, "relax", weights), x.to(getattr(torch, dtype))
+    for y in (model(x=x)["y"], torch.cat([model(x=row)["y"] for row in x.split(1)])):
+        for rows in torch.arange(96).split(8):
+            report = graphc.verify(graph, weights=weights, inputs={"x": x[rows]}, against={"y": y[rows]})
+            assert report.passed, report
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("lanes", [4, 16])
 def test_layers_with_the_tiles_of_other_cpus(lanes):
@@ -71,6 +127,7 @@ def test_layers_with_the_tiles_of_other_cpus(lanes):
     (weights, matrix), levels = weight_only(4, 23, 67, 23 * 96), integers(67, 4501)
     problems = [
         (partial(kernels.weight_only_linear, bits=4), random, weights, matrix),
+        (partial(kernels.weight_only_linear, bits=4), random, *weight_only(4, 20, 67, 640)),
         (partial(kernels.static_linear, dtype="float32"), integers, [levels, torch.ones(67)], levels.double()),
     ]
     for layer, sample, operands, expected in problems:
@@ -96,7 +153,7 @@ class UnsignedBytes(IntegerDot):
 def test_integer_sums_are_exact(dot):
     """The bias takes away all but a little of sums that float32 cannot hold."""
     machine = replace(kernels.Machine.cpu(), integer_dot=dot) if dot else kernels.Machine.cpu()
-    weight, q = integers(37, 4501), integers(131, 4501)
+    weight, q = integers(37, 4501), integers(290, 4501)
     weight[0], weight[1], q[0], q[1] = -128, 127, -128, 127
     sums = q.double() @ weight.double().T
     layer = partial(kernels.static_linear, dtype="float32")
@@ -141,7 +198,8 @@ def test_the_weights_are_read_where_they_lie():
     weights, _ = weight_only(4, 5, 4, 70, 160)
     executable = build(kernels.Machine.cpu(), four_bit_experts, [random(1, 160), choices(1)], weights)
     prepared = tvm.relax.VirtualMachine(executable, tvm.cpu())["prepare"](*map(tvm.runtime.from_dlpack, weights))
-    assert {torch.from_dlpack(each).data_ptr() for each in prepared} == {each.data_ptr() for each in weights}
+    large = [tensor for tensor in map(torch.from_dlpack, prepared) if tensor.numel() > 2]
+    assert {each.data_ptr() for each in large} == {each.data_ptr() for each in weights}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, case(torch.float64, slow=True)], ids=str)
@@ -181,6 +239,22 @@ def test_int8_attention_is_attention_over_the_restored_cache(new, dtype):
 def test_integer_layer_compiles_to_the_cpus_dot_product(cpu, triple, instruction):
     layer, weights = partial(kernels.static_linear, dtype="float16"), [integers(8, 256), random(8)]
     executable = build(kernels.Machine.cpu(cpu, triple), layer, [integers(1, 256)], weights)
+    assert re.search(instruction, executable.mod.imports[0].inspect_source("asm"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cpu", "triple", "instruction"),
+    [
+        ("cascadelake", "x86_64-linux-gnu", r"vpdpwssd.*zmm"),
+        ("skylake-avx512", "x86_64-linux-gnu", r"vpmaddwd.*zmm"),
+        ("x86-64-v2", "x86_64-linux-gnu", r"pmaddwd"),
+        ("neoverse-n1", "aarch64-linux-gnu", r"smull2?\s+v\d+\.4s"),
+    ],
+)
+def test_weight_only_layer_compiles_to_the_cpus_dot_product(cpu, triple, instruction):
+    layer, (weights, _) = partial(kernels.weight_only_linear, bits=4), weight_only(4, 9, 8, 576)
+    executable = build(kernels.Machine.cpu(cpu, triple), layer, [random(1, 576).half()], weights)
     assert re.search(instruction, executable.mod.imports[0].inspect_source("asm"))
 
 

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from operator import add
 
 from tvm import tirx
 
 from ..building.module import Tensor
 from ..codegen.arrays import ITEM_BYTES, Array
-from ..codegen.maths import multiply_add
-from ..codegen.program import Program
+from ..codegen.maths import LEAST_NORMAL, multiply_add, softmax_weight
+from ..codegen.program import Program, joined
 from ..formulas.dtypes import spread
-from ..formulas.shapes import Expr, ceil_div, equals, is_known, larger, product, ravel, smaller
+from ..formulas.scalars import higher
+from ..formulas.shapes import Expr, ceil_div, is_known, larger, product, ravel, smaller
 from ..ops.elementwise import widened
 from ..ops.softmax import room_for_scores, soften
 from .paging import KEYS, VALUES, Paged
 from .scoring import Scoring
+
+TILE = 4
+"""For each of its heads, a register tile has the scores of so many tokens, or so many vectors of the result."""
+PAGES_AHEAD = 2
+LOWEST = -(2 - 2**-23) * 2.0**127
 
 
 def paged_attention(
@@ -42,109 +48,155 @@ def attend_one_query(problem: Paged) -> Tensor:
         return problem.by_formulas()
     problem = replace(problem, q=widened(q))
 
+    heads = problem.group if is_known(problem.group) else 1
+    sets, threads = q.shape[0] * (q.shape[1] // heads), module.machine.threads
+    pieces = threads // math.gcd(threads, module.typical(sets)) if module.typical(sets) < 4 * threads else 1
+
     def body(program: Program, out: Array) -> None:
-        heads = _heads_per_task(q, problem.keys)
-        with program.tasks(product(q.shape[:2]) // heads) as task:
-            _Heads(program, problem, program.let(task * heads), heads).attend(out)
+        partials = program.scratch("partials", product(q.shape[:2]) * pieces * (problem.value_size + 2))
+        with program.tasks(pieces * sets) as task:
+            piece, number = program.unravel(task, (pieces, sets))
+            _Heads(program, problem, program.let(number * heads), heads, piece, pieces).attend(partials)
+        with program.tasks(product(q.shape[:2]), product(problem.shape) * pieces) as head:
+            _merge(program, problem, partials, head, pieces, out)
 
     operands = [module.store(operand) for operand in problem.operands]
     return module.launch(problem.op, operands, module.tensor(problem.shape, q.dtype), body, problem.settings)
 
 
-def _heads_per_task(q: Tensor, keys: Tensor) -> int:
-    """Heads with the same keys go together, as far as that leaves every core an even share."""
-    if not is_known(q.shape[1], keys.shape[2]):
-        return 1
-    total, group = q.module.typical(product(q.shape[:2])), q.shape[1] // keys.shape[2]
-    sizes = [size for size in range(1, group + 1) if group % size == 0]
-    return min(sizes, key=lambda size: ceil_div(total // size, q.module.machine.threads) * (size + 0.5))
+def _merge(program: Program, problem: Paged, partials: Array, head: Expr, pieces: int, out: Array) -> None:
+    """For each piece of the context, `partials` has a head's weighted values, the sum of the weights, and the peak."""
+    size, sinks = problem.value_size, problem.scoring.sinks
+    first = program.let(head * pieces * (size + 2))
+    sink = program.read(sinks, [head % problem.q.shape[1]]) if sinks else program.constant(-math.inf, 1)
+    peak, shares = program.variable(sink), program.scratch("shares", pieces)
+    with program.loop(pieces, "piece") as piece:
+        peak.value = higher(peak.value, program.let(partials.load(first + piece * (size + 2) + size + 1)))
+    total = program.variable(softmax_weight(program, sink - peak.value, LEAST_NORMAL))
+    with program.loop(pieces, "piece") as piece:
+        own_total, own_peak = (program.let(partials.load(first + piece * (size + 2) + size + n)) for n in (0, 1))
+        shares.store(piece, softmax_weight(program, own_peak - peak.value, LEAST_NORMAL))
+        total.value = multiply_add(shares.load(piece), own_total, total.value)
+
+    def write(at: Expr, lanes: int) -> None:
+        value = program.variable(program.constant(0, lanes))
+        with program.loop(pieces, "piece") as piece:
+            own = partials.load(first + piece * (size + 2) + at, lanes)
+            value.value = multiply_add(spread(shares.load(piece), lanes), own, value.value)
+        out.store(head * size + at, value.value / spread(total.value, lanes))
+
+    program.each_vector(size, write)
 
 
 class _Heads:
-    """Query heads of one sequence that share their keys. Their scores, one a token, stay in scratch memory."""
+    """The query heads of one sequence that share their keys, over one piece of the context.
 
-    def __init__(self, program: Program, problem: Paged, first: Expr, count: int) -> None:
+    So each row of the cache is read once, and the cores have even shares however few the heads are.
+    """
+
+    def __init__(self, program: Program, problem: Paged, first: Expr, count: int, piece: Expr, pieces: int) -> None:
         self.program, self.problem, self.first, self.count = program, problem, first, count
-        self.sequence, self.first_head = program.unravel(first, problem.q.shape[:2])
-        self.kv_head = program.let(self.first_head // problem.group)
-        self.stop = problem.length(program, self.sequence)
-        self.start = program.let(problem.scoring.first_key(0, self.stop))
+        self.sequence, first_head = program.unravel(first, problem.q.shape[:2])
+        self.kv_head = program.let(first_head // problem.group)
+        self.height = max(n for n in range(1, program.machine.registers // (TILE + 1) + 1) if count % n == 0)
+        self.length = stop = problem.length(program, self.sequence)
+        start = program.let(problem.scoring.first_key(0, stop))
+        self.start, self.stop = (program.let(start + (stop - start) * n // pieces) for n in (piece, piece + 1))
+        self.partial_stride = pieces * (problem.value_size + 2)
+        self.first_partial = program.let(first * self.partial_stride + piece * (problem.value_size + 2))
 
     @contextmanager
     def _pages(self, cache: Tensor) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-        """Loop over the window's pages, and the heads within that, giving (head, first position, block, next block)."""
-        program = self.program
-        skipped = 0 if equals(self.start, 0) else program.let(self.start // cache.shape[1])
-        pages = program.let(ceil_div(self.stop, cache.shape[1]))
-        with program.loop(pages - skipped, "page") as step:
+        """Loop over the piece's pages, giving (place in the piece, tokens, first row, first row of a later page)."""
+        program, size = self.program, cache.shape[1]
+        skipped, pages = program.let(self.start // size), program.let(ceil_div(self.stop, size))
+        with program.when(self.stop > self.start), program.loop(pages - skipped, "page") as step:
             page = skipped + step
             block, upcoming = (
-                self.problem.block(program, self.sequence, number) for number in (page, smaller(page + 1, pages - 1))
+                self.problem.block(program, self.sequence, n) for n in (page, smaller(page + PAGES_AHEAD, pages - 1))
             )
-            with program.loop(self.count, "head") as head:
-                yield head, program.let(page * cache.shape[1]), block, upcoming
+            start = program.let(larger(page * size, self.start))
+            yield (
+                program.let(start - self.start),
+                program.let(smaller(page * size + size, self.stop) - start),
+                program.let(ravel([block, start - page * size, self.kv_head, 0], cache.shape)),
+                program.let(ravel([upcoming, 0, self.kv_head, 0], cache.shape)),
+            )
 
-    @contextmanager
-    def _tokens(
-        self, cache: Tensor, head: Expr, start: Expr, block: Expr, upcoming: Expr
-    ) -> Iterator[tuple[Expr, Expr]]:
-        """Loop over a page, giving (place in the window, offset of its row). The heads share fetching the next page."""
-        program, line = self.program, 64 // ITEM_BYTES[cache.dtype]
-        lines = ceil_div(cache.shape[3], line * self.count)
-        skipped = 0 if equals(self.start, 0) else program.let(larger(self.start - start, 0))
-        with program.loop(smaller(cache.shape[1], self.stop - start) - skipped, "token") as step:
-            token = skipped + step
-            for number in range(lines):
-                ahead = [upcoming, token, self.kv_head, (head * lines + number) * line]
-                program.arrays[cache].prefetch(ravel(ahead, cache.shape), 2)
-            yield start + token - self.start, program.let(ravel([block, token, self.kv_head, 0], cache.shape))
+    def _prefetch(self, cache: Tensor, row: Expr, size: int) -> None:
+        for at in range(0, size, 64 // ITEM_BYTES[cache.dtype]):
+            self.program.arrays[cache].prefetch(row + at, 1)
 
-    def attend(self, out: Array) -> None:
-        program, lanes, scoring = self.program, self.program.lanes, self.problem.scoring
-        keys, values, size = self.problem.keys, self.problem.values, self.problem.value_size
+    def attend(self, partials: Array) -> None:
+        program, scoring, size = self.program, self.problem.scoring, self.problem.value_size
         seen = program.let(self.stop - self.start)
-        length = seen + 1 if scoring.sinks else seen
-        stride = program.let(room_for_scores(program, length))
-        scores, totals = program.scratch("scores", self.count * stride), program.scratch("totals", self.count)
-        with self._pages(keys) as (head, *page), self._tokens(keys, head, *page) as (position, row):
-            scores.store(head * stride + position, self._dot(head, row) * program.constant(scoring.scale, 1))
+        self.stride = program.let(room_for_scores(program, seen + 1))
+        self.scores = scores = program.scratch("scores", self.count * self.stride)
+        self._score()
         with program.loop(self.count, "head") as head:
+            start, place = program.let(head * self.stride), self.first_partial + head * self.partial_stride
             if scoring.softcap is not None:
                 with program.loop(seen) as at:
-                    scores.store(head * stride + at, scoring.capped(program, scores.load(head * stride + at)))
-            if scoring.sinks:
-                scores.store(head * stride + seen, program.read(scoring.sinks, [self.first_head + head]))
-            total = soften(program, scores, head * stride, length)
-            totals.store(head, tirx.Select(seen > 0, total, program.constant(1, 1)))
+                    scores.store(start + at, scoring.capped(program, scores.load(start + at)))
+            # This last score keeps the peak finite. Its weight counts only in an empty context, which gives zeros.
+            scores.store(start + seen, program.constant(LOWEST, 1))
+            total, peak = soften(program, scores, start, seen + 1)
+            is_unseen = tirx.And(peak <= program.constant(LOWEST, 1), self.length > 0)
+            partials.store(place + size, tirx.Select(is_unseen, program.constant(0, 1), total))
+            partials.store(place + size + 1, peak)
+        results = self._weigh_values()
+        with program.loop(self.count, "head") as head:
+            program.copy(partials, self.first_partial + head * self.partial_stride, results, head * size, size)
 
-        results = program.scratch("results", self.count * size)
+    def _score(self) -> None:
+        """Tokens past the last of a page repeat it. The next page then overwrites their scores."""
+        program, lanes, keys, size = self.program, self.program.lanes, self.problem.keys, self.problem.q.shape[2]
+        query, stride = program.arrays[self.problem.q], product(keys.shape[2:])
+        with self._pages(keys) as (position, tokens, first, upcoming), program.loop(ceil_div(tokens, TILE)) as tile:
+            rows = [program.let(first + smaller(tile * TILE + n, tokens - 1) * stride) for n in range(TILE)]
+            for token in range(TILE):
+                self._prefetch(keys, upcoming + (tile * TILE + token) * stride, size)
+            with program.loop(self.count // self.height, "heads") as heads:
+                own = [heads * self.height + n for n in range(self.height)]
+                sums = [[program.variable(program.constant(0, lanes)) for _ in rows] for _ in own]
+
+                def visit(at: Expr, width: int) -> None:
+                    queries = [self._padded(query.load((self.first + head) * size + at, width), width) for head in own]
+                    for token, row in enumerate(rows):
+                        key = self._padded(self._cached(KEYS, row, at, width), width)
+                        for totals, each in zip(sums, queries, strict=True):
+                            totals[token].value = multiply_add(each, key, totals[token].value)
+
+                program.each_vector(size, visit)
+                for head, totals in zip(own, sums, strict=True):
+                    scaled = program.each_sum(totals) * program.constant(self.problem.scoring.scale, TILE)
+                    self.scores.store(head * self.stride + position + tile * TILE, scaled)
+
+    def _weigh_values(self) -> Array:
+        program, lanes, values, size = self.program, self.program.lanes, self.problem.values, self.problem.value_size
+        results, stride = program.scratch("results", self.count * size), product(values.shape[2:])
         program.fill(results, 0, self.count * size, 0)
-        pieces = [(start, min(lanes, size - start)) for start in range(0, size, lanes)]
-        with self._pages(values) as (head, *page):
-            sums = [program.variable(program.constant(0, width)) for _, width in pieces]
-            with self._tokens(values, head, *page) as (position, row):
-                weight = program.let(scores.load(head * stride + position))
-                for (start, width), part in zip(pieces, sums, strict=True):
-                    value = self._cached(VALUES, row, start, width)
-                    part.value = multiply_add(spread(weight, width), value, part.value)
-            for (start, width), part in zip(pieces, sums, strict=True):
-                results.store(head * size + start, results.load(head * size + start, width) + part.value)
-        with program.loop(self.count, "head") as head, program.loop(size) as at:
-            out.store((self.first + head) * size + at, results.load(head * size + at) / totals.load(head))
+        vectors = [(at, min(lanes, size - at)) for at in range(0, size, lanes)]
+        with self._pages(values) as page, program.loop(self.count // self.height, "heads") as heads:
+            (position, tokens, first, upcoming), own = page, [heads * self.height + n for n in range(self.height)]
+            for tile in (vectors[n : n + TILE] for n in range(0, len(vectors), TILE)):
+                sums = [[program.variable(program.constant(0, width)) for _ in own] for _, width in tile]
+                with program.loop(tokens, "token") as token:
+                    self._prefetch(values, upcoming + token * stride + tile[0][0], sum(width for _, width in tile))
+                    weights = [program.let(self.scores.load(head * self.stride + position + token)) for head in own]
+                    for (at, width), totals in zip(tile, sums, strict=True):
+                        value = program.let(self._cached(VALUES, first + token * stride, at, width))
+                        for total, weight in zip(totals, weights, strict=True):
+                            total.value = multiply_add(spread(weight, width), value, total.value)
+                for (at, width), totals in zip(tile, sums, strict=True):
+                    for head, total in zip(own, totals, strict=True):
+                        results.store(head * size + at, results.load(head * size + at, width) + total.value)
+        return results
 
-    def _cached(self, side: int, row: Expr, at: int, lanes: int = 1) -> Expr:
+    def _cached(self, side: int, row: Expr, at: Expr, lanes: int) -> Expr:
         stored = self.program.arrays[self.problem.cache(side)].load(row + at, lanes)
         return self.problem.restored(self.program, stored, side, self.kv_head, at)
 
-    def _dot(self, head: Expr, row: Expr) -> Expr:
-        program, lanes, size = self.program, self.program.lanes, self.problem.q.shape[2]
-        query, start = program.arrays[self.problem.q], (self.first + head) * size
-        # Wider vectors split the one long chain of sums into several.
-        lanes *= next(factor for factor in (4, 2, 1) if size % (factor * lanes) == 0 or factor == 1)
-        partial = program.constant(0, lanes)
-        for at in range(0, size - lanes + 1, lanes):
-            partial = multiply_add(query.load(start + at, lanes), self._cached(KEYS, row, at, lanes), partial)
-        total = program.fold_lanes(partial, add)
-        for at in range(size // lanes * lanes, size):
-            total = multiply_add(query.load(start + at), self._cached(KEYS, row, at), total)
-        return total
+    def _padded(self, vector: Expr, width: int) -> Expr:
+        missing = self.program.lanes - width
+        return self.program.let(joined(vector, self.program.constant(0, missing)) if missing else vector)

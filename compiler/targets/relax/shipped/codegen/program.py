@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
+from operator import add
 from typing import Any
 
 import tvm
@@ -157,6 +159,10 @@ class Program(Memory):
             vector = self.let(vector)
             vector = combine(pick(range(lanes // 2), vector), pick(range(lanes // 2, lanes), vector))
         return self.let(vector)
+
+    def each_sum(self, totals: Sequence[Array]) -> Expr:
+        """A vector with the sum of each register's lanes. The number of registers is a power of two."""
+        return reduce(add, self.transposed([self.fold_lanes(total.value, add, len(totals)) for total in totals]))
 
     def transposed(self, rows: Sequence[Expr]) -> list[Expr]:
         """The columns of a square of vectors, by swapping ever smaller blocks across the diagonal."""

@@ -64,3 +64,9 @@ def convert(value: Expr, dtype: str) -> Expr:
 
 def reinterpret(value: Expr, dtype: str) -> Expr:
     return tirx.reinterpret(vector_type(dtype, lanes_of(value)), value)
+
+
+def reinterpret_all(value: Expr, dtype: str) -> Expr:
+    """The same bits, cut into elements of another size."""
+    size, other = (numpy.dtype(each).itemsize for each in (type_of(value), dtype))
+    return tirx.reinterpret(vector_type(dtype, lanes_of(value) * size // other), value)

@@ -24,8 +24,8 @@ def room_for_scores(program: Program, length: Expr) -> Expr:
     return length + INTERLEAVED * program.lanes
 
 
-def soften(program: Program, scores: Array, start: Expr, length: Expr) -> Expr:
-    """Replace the scores by their weights relative to the peak, and return the weights' sum."""
+def soften(program: Program, scores: Array, start: Expr, length: Expr) -> tuple[Expr, Expr]:
+    """Replace the scores by their weights relative to the peak, and return the weights' sum and the peak."""
     lanes = INTERLEAVED * program.lanes
     while is_known(length) and lanes >= 2 * max(length, 1):
         lanes //= 2
@@ -34,16 +34,16 @@ def soften(program: Program, scores: Array, start: Expr, length: Expr) -> Expr:
     peaks, totals = program.variable(nothing), program.variable(program.constant(0, lanes))
     with program.loop(steps) as step:
         peaks.value = higher(peaks.value, program.let(scores.load(start + step * lanes, lanes)))
-    peak = spread(program.fold_lanes(peaks.value, higher), lanes)
+    peak = program.fold_lanes(peaks.value, higher)
     with program.loop(ceil_div(steps, SUM_BLOCK), "block") as block:
         subtotals = program.variable(program.constant(0, lanes))
         with program.loop(smaller(SUM_BLOCK, steps - block * SUM_BLOCK)) as step:
             at = program.let(start + (block * SUM_BLOCK + step) * lanes)
-            weights = softmax_weight(program, scores.load(at, lanes) - peak, LEAST_NORMAL)
+            weights = softmax_weight(program, scores.load(at, lanes) - spread(peak, lanes), LEAST_NORMAL)
             scores.store(at, weights)
             subtotals.value = subtotals.value + weights
         totals.value = totals.value + subtotals.value
-    return program.fold_lanes(totals.value, add)
+    return program.fold_lanes(totals.value, add), peak
 
 
 def softmax_of_rows(x: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def softmax_of_rows(x: Tensor) -> Tensor:
             index = program.unravel(row, tuple(outer))
             with program.loop(length) as at:
                 scores.store(at, program.read(x, [*index, at]))
-            share = program.let(program.constant(1, 1) / soften(program, scores, 0, length))
+            share = program.let(program.constant(1, 1) / soften(program, scores, 0, length)[0])
             program.each_vector(
                 length, lambda at, lanes: out.store(row * length + at, scores.load(at, lanes) * spread(share, lanes))
             )

@@ -6,11 +6,11 @@ shares them. So a register tile here holds dot products, with its vectors along 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial, reduce
-from operator import add
+from functools import partial
 
 from tvm import tirx
 
@@ -18,16 +18,28 @@ from ..building.module import Tensor
 from ..codegen.arrays import ITEM_BYTES, Array
 from ..codegen.maths import multiply_add
 from ..codegen.program import Program, joined
-from ..formulas.dtypes import compute_type, spread
+from ..formulas.dtypes import compute_type, pick, spread
 from ..formulas.formula import Reduction, Scope
-from ..formulas.shapes import Expr, Index, as_index, ceil_div, clamped, is_known, product, round_up, smaller, unravel
-from .gemv import FEW_ROWS
+from ..formulas.shapes import (
+    Expr,
+    Index,
+    as_index,
+    ceil_div,
+    clamped,
+    is_known,
+    larger,
+    product,
+    round_up,
+    smaller,
+    unravel,
+)
+from .gemv import FEW_ROWS, PREFETCH_LINES
 from .linear import STREAMED_WEIGHTS
 from .panels import find_lost_bits, is_compact
 from .tile import row_stride
 
 TILE_COLUMNS = 4
-TASK_COLUMNS = 256
+TASK_COLUMNS = 1024
 BLOCK_ELEMENTS = 1 << 16
 """The size of the rows that are copied together, which stay in the second-level cache."""
 BLOCK_ROWS = 96
@@ -160,7 +172,7 @@ class _Layer:
         program, machine = self.program, self.program.machine
         self.weights, self.stride = weights, row_stride(self.depth)
         # Each row of a tile needs one register for its inputs, beside those of its sums.
-        self.heights = (3, 2, 1) if machine.registers <= 16 else (6, 3, 1)
+        self.heights = (3, 2) if machine.registers <= 16 else (6, 3)
         capacity = max(1, min(BLOCK_ROWS, BLOCK_ELEMENTS // self.stride) // self.heights[0]) * self.heights[0]
         tiles = ceil_div(self.columns, TILE_COLUMNS)
         shares = min(round_up(ceil_div(self.columns, TASK_COLUMNS), machine.threads), tiles)
@@ -174,10 +186,42 @@ class _Layer:
                 first = program.let(start + block * capacity)
                 count = program.let(smaller(capacity, end - first))
                 self._copy_rows(first, count)
-                with program.loop(end_tile - first_tile, "column") as step:
-                    # A ragged last tile overlaps the one before.
-                    column = program.let(smaller((first_tile + step) * TILE_COLUMNS, self.columns - TILE_COLUMNS))
-                    self._sweep(program.let(expert * self.columns + column), column, first, count)
+                place = (expert, first_tile, program.let(end_tile - first_tile), first)
+                program.either(count <= 1, partial(self._one_row, *place), partial(self._several_rows, *place, count))
+
+    def _one_row(self, expert: Expr, first_tile: Expr, tiles: Expr, first: Expr) -> None:
+        """A core draws the most bandwidth from several long streams, so a tile's rows of weights lie far apart."""
+        program, lanes, weights = self.program, self.program.lanes, self.weights
+        left = program.let(smaller(first_tile * TILE_COLUMNS, self.columns - tiles * TILE_COLUMNS))
+        line, vectors = 64 // ITEM_BYTES[weights.dtype], self.depth // lanes
+        unroll, totals = math.gcd(vectors, line // lanes), program.scratch("totals", TASK_COLUMNS)
+        with program.loop(tiles, "tile") as tile:
+            columns = [tile + stream * tiles for stream in range(TILE_COLUMNS)]
+            starts = [program.let((expert * self.columns + larger(left + each, 0)) * self.depth) for each in columns]
+            sums = [program.variable(program.constant(0, lanes)) for _ in columns]
+            with program.loop(vectors // unroll, "round") as iteration:
+                places = [(iteration * unroll + each) * lanes for each in range(unroll)]
+                inputs = [program.let(self.rows.load(at, lanes)) for at in places]
+                for start, total in zip(starts, sums, strict=True):
+                    weights.prefetch(start + places[0] + PREFETCH_LINES * line, 1)
+                    for at, each in zip(places, inputs, strict=True):
+                        total.value = multiply_add(weights.load(start + at, lanes), each, total.value)
+            results = program.let(program.each_sum(sums))
+            for stream, column in enumerate(columns):
+                totals.store(column, pick([stream], results))
+        with program.loop(tiles, "tile") as tile:
+            column = self._column(first_tile + tile)
+            total = self._finished(totals.load(column - left, TILE_COLUMNS), 0, expert * self.columns + column)
+            self.out.store(self._choice(first) * self.columns + column, total)
+
+    def _several_rows(self, expert: Expr, first_tile: Expr, tiles: Expr, first: Expr, count: Expr) -> None:
+        with self.program.loop(tiles, "column") as tile:
+            column = self._column(first_tile + tile)
+            self._sweep(self.program.let(expert * self.columns + column), column, first, count)
+
+    def _column(self, tile: Expr) -> Expr:
+        """A ragged last tile overlaps the one before."""
+        return self.program.let(smaller(tile * TILE_COLUMNS, self.columns - TILE_COLUMNS))
 
     def _choice(self, place: Expr) -> Expr:
         return self.program.read(self.groups, [place])
@@ -190,7 +234,7 @@ class _Layer:
 
     def _sweep(self, weight_row: Expr, column: Expr, first: Expr, count: Expr) -> None:
         """Multiply the copied rows by one tile's rows of weights. The tiles share the fetching of the next ones."""
-        program, (tall, middle, short) = self.program, self.heights
+        program, (tall, short) = self.program, self.heights
         tiles = program.let(ceil_div(count, tall))
         pace = program.let(ceil_div(TILE_COLUMNS * program.lanes, tiles))
         ahead = program.variable(as_index((weight_row + TILE_COLUMNS) * self.depth))
@@ -199,11 +243,7 @@ class _Layer:
             top = program.let(number * tall)
             left = program.let(smaller(tall, count - top))
             tile = partial(self._tile, weight_row, top, left, totals, ahead, pace)
-            program.either(
-                left > middle,
-                partial(tile, tall),
-                lambda: program.either(left > short, partial(tile, middle), partial(tile, short)),
-            )
+            program.either(left > short, partial(tile, tall), partial(tile, short))
             with program.loop(left, "row") as row:
                 total = self._finished(totals.load(row * TILE_COLUMNS, TILE_COLUMNS), top + row, weight_row)
                 self.out.store(self._choice(first + top + row) * self.columns + column, total)
@@ -226,8 +266,7 @@ class _Layer:
                 for row, each in zip(sums, inputs, strict=True):
                     row[column].value = multiply_add(factor, each, row[column].value)
         for number, row in enumerate(sums):
-            square = program.transposed([program.fold_lanes(total.value, add, TILE_COLUMNS) for total in row])
-            totals.store(number * TILE_COLUMNS, reduce(add, square))
+            totals.store(number * TILE_COLUMNS, program.each_sum(row))
 
     def _finished(self, sums: Expr, row: Expr, weight_row: Expr) -> Expr:
         """One row's sums, with the inputs that fill no vector, and the bias."""

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-from functools import partial, reduce
-from operator import add
-
-from tvm import tirx
+import math
+from functools import partial
 
 from ..codegen.arrays import ITEM_BYTES, Array
 from ..codegen.machine import SUMS_IN_FLIGHT
 from ..codegen.maths import multiply_add
 from ..codegen.program import Program
 from ..formulas.dtypes import spread
-from ..formulas.shapes import Expr, as_index, ceil_div, is_known, smaller
+from ..formulas.shapes import Expr, ceil_div, is_known, smaller
 from .epilogue import Writer
 from .gemm import DEPTH_BLOCK
 from .panels import Panels
 from .tile import Prefetch, Tile, unroll_for
 
 FEW_ROWS = 16
-PREFETCH_BYTES = 1024
+PREFETCH_LINES = 8
+STREAM_COSTS = {4: 1.0, 3: 1.03, 2: 1.2}
+"""The time to read a byte, by the number of streams."""
 
 
 def multiply(program: Program, left: Array, rows: Expr, panels: Panels, writer: Writer) -> None:
-    """One task a panel. Half-precision weights are widened in registers, and never copied."""
+    """Half-precision weights are widened in registers, and never copied."""
     if left.dtype != "float32":
         left, narrow = program.scratch("left", (rows if is_known(rows) else FEW_ROWS) * panels.depth), left
         program.copy(left, 0, narrow, 0, rows * panels.depth)
@@ -39,35 +39,41 @@ def _cycles(program: Program, panels: Panels) -> Expr:
 
 
 def _one_row(program: Program, left: Array, panels: Panels, writer: Writer) -> None:
-    """A core draws more bandwidth from several streams, so a panel is read in parts at once."""
-    vectors = panels.width // program.lanes
-    streams = next(count for count in (4, 2, 1) if panels.depth % count == 0 and count * vectors <= 8)
+    """A core draws the most bandwidth from several long streams, so a task takes panels that lie far apart."""
+    vectors, width, depth = panels.width // program.lanes, panels.width, panels.depth
+    count, threads = panels.data.module.typical(panels.count), program.machine.threads
+    costs = {n: cost for n, cost in STREAM_COSTS.items() if n * vectors <= program.machine.registers * 3 // 4}
+    streams = min(costs, key=lambda n: ceil_div(ceil_div(count, n), threads) * n * costs[n])
+    length = ceil_div(panels.count, streams)
 
-    with program.tasks(panels.count, _cycles(program, panels)) as panel:
-        tile = Tile(program, streams, vectors)
-        panels.with_array(program, lambda array: _stream(tile, left, panels, array, panel))
-        sums = program.scratch("sums", panels.width)
-        for vector, parts in enumerate(zip(*tile.sums, strict=True)):
-            sums.store(vector * program.lanes, reduce(add, (part.value for part in parts)))
-        writer.write(sums, 0, panels.width, 0, panel, 0, 1)
+    with program.tasks(length, _cycles(program, panels)) as task:
+        starts = [program.let(smaller(task + n * length, panels.count - 1) * (depth * width)) for n in range(streams)]
+        sums = program.scratch("sums", streams * width)
+        program.fill(sums, 0, streams * width, 0)
+        with program.loop(ceil_div(depth, DEPTH_BLOCK), "block") as block:
+            first, tile = program.let(block * DEPTH_BLOCK), Tile(program, streams, vectors)
+            panels.with_array(program, partial(_stream, tile, left, panels, starts, first))
+            tile.add(sums, 0)
+            tile.store(sums, 0)
+        with program.loop(ceil_div(panels.count - task, length), "stream") as stream:
+            writer.write(sums, stream * width, width, 0, program.let(task + stream * length), 0, 1)
 
 
-def _stream(tile: Tile, left: Array, panels: Panels, weights: Array, panel: Expr) -> None:
+def _stream(tile: Tile, left: Array, panels: Panels, starts: list[Expr], first: Expr, weights: Array) -> None:
     program, lanes, width = tile.program, tile.program.lanes, panels.width
-    length = panels.depth // len(tile.sums)
-    item_bytes = ITEM_BYTES[weights.dtype]
-    ahead = max(1, PREFETCH_BYTES // item_bytes // width)
-    with program.loop(length, "step") as step:
-        # Near its end a stream looks ahead into its own part of the next panel.
-        skip = tirx.Select(as_index(step) < length - ahead, as_index(ahead), as_index(ahead + panels.depth - length))
-        lead = program.let(skip * width)
-        for stream, sums in enumerate(tile.sums):
-            start = program.let((panel * panels.depth + stream * length + step) * width)
-            for line in () if panels.stay_in_cache else range(0, width, 64 // item_bytes):
-                weights.prefetch(start + lead + line, 1)
-            factor = program.let(spread(left.load(stream * length + step), lanes))
-            for vector, total in enumerate(sums):
-                total.value = multiply_add(factor, weights.load(start + vector * lanes, lanes), total.value)
+    line = 64 // ITEM_BYTES[weights.dtype]
+    unroll = math.gcd(panels.depth, ceil_div(line, width))
+    with program.loop(smaller(DEPTH_BLOCK, panels.depth - first) // unroll, "round") as iteration:
+        steps = [first + iteration * unroll + each for each in range(unroll)]
+        for start in () if panels.stay_in_cache else starts:
+            for offset in range(0, unroll * width, line):
+                weights.prefetch(start + steps[0] * width + PREFETCH_LINES * line + offset, 1)
+        for step in steps:
+            factor = program.let(spread(left.load(step), lanes))
+            for start, sums in zip(starts, tile.sums, strict=True):
+                for vector, total in enumerate(sums):
+                    column = weights.load(start + step * width + vector * lanes, lanes)
+                    total.value = multiply_add(factor, column, total.value)
 
 
 def _several_rows(program: Program, left: Array, rows: Expr, panels: Panels, writer: Writer) -> None:

@@ -9,6 +9,7 @@ from ..formulas.formula import Reduction, Scope
 from ..formulas.shapes import Expr, Index, Shape, product, simplify
 from ..products.experts import checked_ids, sorted_choices
 from .arithmetic import Arithmetic, Integers, WeightOnly
+from .parts import weight_traits
 from .tiles import Kernel, fits_tiles
 
 
@@ -23,13 +24,13 @@ def weight_only_linear(
     ids: Tensor | None = None,
 ) -> Tensor:
     layer = WeightOnly(
-        _matrix(x), _matrix(weight), _matrix(scale), bias and _vector(bias), x.dtype, _matrix(zero), bits
+        _matrix(x), _matrix(weight), _matrix(scale), bias and _vector(bias), x.dtype, bits, _matrix(zero)
     )
     return _apply("weight_only_linear", layer, x.shape[:-1], weight.shape[-2], ids)
 
 
 def static_linear(q: Tensor, weight: Tensor, scale: Tensor, int_bias: Tensor | None = None, *, dtype: str) -> Tensor:
-    layer = Integers(_matrix(q), _matrix(weight), _vector(scale), None, dtype, int_bias=int_bias and _vector(int_bias))
+    layer = Integers(_matrix(q), _matrix(weight), _vector(scale), None, dtype, 8, int_bias and _vector(int_bias))
     return _apply("static_linear", layer, q.shape[:-1], weight.shape[-2], None)
 
 
@@ -44,7 +45,7 @@ def dynamic_linear(
     ids: Tensor | None = None,
 ) -> Tensor:
     operands = _matrix(q), _matrix(weight), _vector(scale), bias and _vector(bias)
-    layer = Integers(*operands, dtype, token_scale=_vector(token_scale))
+    layer = Integers(*operands, dtype, 8, token_scale=_vector(token_scale))
     return _apply("dynamic_linear", layer, q.shape[:-1], weight.shape[-2], ids)
 
 
@@ -73,11 +74,12 @@ def _apply(op: str, layer: Arithmetic, rows: Shape, columns: Expr, ids: Tensor |
             module.compute(f"{op}_dot", operands, (results, columns), layer.dtype, reduction, settings), shape
         )
     choices = ids and sorted_choices(op, module.store(ids), layer.weight.shape[0] // columns)
+    traits = weight_traits(layer) if isinstance(layer, WeightOnly) else None
 
     def body(program: Program, out: Array) -> None:
-        Kernel(program, layer, columns, results, fan_out, choices).write(out)
+        Kernel(program, layer, columns, results, fan_out, choices, traits).write(out)
 
-    operands = [*layer.operands, *filter(None, [choices])]
+    operands = [*layer.operands, *filter(None, [choices, traits])]
     return module.launch(op, operands, module.tensor(shape, layer.dtype), body, settings)
 
 
