@@ -63,6 +63,7 @@ bench: .venv/.dev .venv-relay
 	$(BIN)/python benchmarks/onnx_quantized.py
 	$(WITH_RELAY) $(BIN)/python benchmarks/packed_attention.py
 	$(BIN)/python benchmarks/detection/table.py
+	$(BIN)/python benchmarks/detection/nameless.py
 	$(BIN)/python benchmarks/detection/real.py
 	$(WITH_RELAY) $(BIN)/python benchmarks/detection/honest.py
 

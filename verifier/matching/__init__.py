@@ -56,7 +56,9 @@ def match(graph: Graph, tensors: Tensors, settings: Settings, entries: Mapping[s
         tensors, dict(mapping_file.load(Path(settings.mapping), types, tensors)) if settings.mapping else {}
     )
     strangers = named.strangers(graph, tensors)
-    headers = headers_of(tensors, (key for key in strangers if key not in entries or entries[key].role != "weight"))
+    weights = {key for key, entry in entries.items() if entry.role == "weight"}
+    has_weights = settings.weights is not None or bool(weight_keys(graph, tensors))
+    headers = headers_of(tensors, (key for key in strangers if not (has_weights and key in weights)))
     if not headers and not found.places:
         return found
     graph = _sized(graph, tensors, settings, headers.values())
@@ -71,11 +73,12 @@ def match(graph: Graph, tensors: Tensors, settings: Settings, entries: Mapping[s
     given = under_names()
     pool = Pool(graph, tensors, {key: header for key, header in headers.items() if key in given}, entries)
     barred = [name for name, places in found.places.items() if not places]
-    if not settings.mapping and all(name in given for name in graph.outputs):
+    chosen = chosen_nodes(graph, settings.nodes)
+    if not settings.mapping and all(name in given for name in (handed_on(graph, chosen) if chosen else graph.outputs)):
         found.by_name = given
     sampled = _search(graph, given, pool, settings, barred, found)
-    weights = (key for key, entry in entries.items() if entry.role != "output")  # and the inputs of each call
-    found.tensors = merged(under_names({*pool.accounted_for(), *weights} - weight_keys(graph, given)), sampled)
+    operands = (key for key, entry in entries.items() if entry.role != "output")
+    found.tensors = merged(under_names({*pool.accounted_for(), *operands} - weight_keys(graph, given)), sampled)
     return found
 
 

@@ -81,12 +81,13 @@ class Operands:
             is_decided = best.is_close and (due & read <= agreed or count >= 2 * self._reach)
             if is_decided or count == most or (base.is_close and base.total > best.total + _LEAST_GAIN):
                 break
-            count = min(most, 4 * count)
+            count = min(most, 4 * count, max(2 * self._reach, 2 * count))
             if len(left) * sum(walk.costs[state.position :][:count]) > self._work_left + walk.budget // 10:
                 break
         if base.total > best.total + _LEAST_GAIN or not (best.is_close if self._only_sure else best.is_near):
             self.confirmed |= due if base.is_close else set()
             return
+        self._tried |= read if best.is_close and count >= self._reach else set()  # a tie so far on makes no difference
         for name in agreed | (due & read if best.total > base.total + _LEAST_GAIN else set()):
             walk.pin(name, left[0][name])
             self.confirmed |= {name} if best.is_close else set()

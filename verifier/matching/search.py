@@ -46,7 +46,8 @@ class Search:
 
     def run(self) -> None:
         self._first_pass()
-        if self.operands.take_leftovers():
+        outputs = (self.walk.seen.get(value.name) for value in self.walk.graph.outputs.values())
+        if self.operands.take_leftovers() and not all(seen and seen.is_matched and seen.is_close for seen in outputs):
             self._first_pass()
         self._second_pass()
 
