@@ -122,7 +122,8 @@ def _records(index: Path) -> tuple[Mapping[str, Any], bool]:
         try:
             found = json.loads(content)
         except json.JSONDecodeError as error:
-            if not (records := dict(_whole_records(error.doc))) or error.doc.rstrip().endswith("\n}"):
+            is_cut = error.doc.startswith("{") and not error.doc.rstrip().endswith("\n}")
+            if not is_cut or not (records := dict(_whole_records(error.doc))):
                 raise GraphcError(complaint(index, ".json", error)) from None
             return records, False
     if not isinstance(found, dict) or not isinstance(found.get("data"), dict):
