@@ -48,8 +48,9 @@ class Struct:
     _values: dict[str, Any]
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
-        defaults = {key: [] if isinstance(like, list) else copy.deepcopy(like) for key, like in self._fields.items()}
-        vars(self)["_values"] = defaults
+        vars(self)["_values"] = {
+            key: [] if isinstance(like, list) else copy.deepcopy(like) for key, like in self._fields.items()
+        }
         positional = dict(zip(self._fields, args, strict=False))
         if len(args) > len(self._fields) or positional.keys() & keywords.keys():
             raise TypeError(f"{type(self).__name__} takes each of its fields once: {', '.join(self._fields)}")
