@@ -27,8 +27,12 @@ def steps(d, nodes):
     for _ in range(20 * nodes):
         if d.count >= nodes:
             return
-        with contextlib.suppress(UnfitError):
+        before = set(d.unread)
+        try:
             _step(d, nodes - d.count)
+        except UnfitError:  # a result halfway through an idiom may depend on the order of a router's choices
+            kept = before.union(x.name for x in d.loose_ends())
+            d.unread = {name: x for name, x in d.unread.items() if name in kept}
 
 
 def _step(d, room):

@@ -27,8 +27,8 @@ def versions() -> dict[str, str | None]:
     found |= {"torch": torch.__version__, "numpy": np.__version__}
     found |= {"system": f"{platform.system()} {platform.machine()}", "driver": _version_in(_DRIVER)}
     for key, package in (("cann", CANN), ("nnal", NNAL), ("atb_models", ATB_MODELS)):
-        folder = Path(home) if (home := os.environ.get(package.variable)) else None
-        found[key] = folder and _version_in(folder, folder / "opp", *list(folder.parents)[:2])
+        folder = Path(home := os.environ.get(package.variable, ""))
+        found[key] = _version_in(folder, folder / "opp", *list(folder.parents)[:2]) if home else None
     return found
 
 
