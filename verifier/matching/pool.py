@@ -78,7 +78,7 @@ class Pool:
         self._parts: dict[Size, dict[Place, Header]] = {}
         self._views: dict[Size, list[View]] = {}
         self._tables: dict[tuple[Size, Probe], Tensor] = {}
-        self._contents: dict[tuple[int, bytes], int] = {}
+        self._contents: dict[tuple[Size, int, bytes], int] = {}
         self._misfits: dict[tuple[Size, Shape, float], Tensor] = {}
         self._taken, self._used = Counter[int](), Counter[Place]()
         self.shapes = {v.name: concrete(v.shape, graph.dims) for v in graph.computed()}
@@ -123,7 +123,7 @@ class Pool:
                 if other := swapped(shape):
                     ways.append((part._replace(swapped=True), other, tensor.transpose(-3, -2)))
                 rows += (taken := [Probe().take(read) for _, _, read in ways])
-                marks = ((checksum, row.numpy().tobytes()) for row in taken)
+                marks = ((size, checksum, row.numpy().tobytes()) for row in taken)
                 contents = tuple(self._contents.setdefault(mark, len(self._contents)) for mark in marks)
                 views += [View(*way[:2], roundoff, own, contents) for way, own in zip(ways, contents, strict=True)]
             self._views[size] = views

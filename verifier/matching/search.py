@@ -120,7 +120,9 @@ class Search:
         deep |= {
             name for name in read if name in walk.pins and name in walk.writers and len(walk.writers[name].outputs) > 1
         }
-        left = deep | {s.value.name for s in seen if walk.is_open(s.value) and self._is_near_leftover(s)}
+        left = deep | {
+            s.value.name for s in seen if walk.is_open(s.value) and s.distance < NEAR and spare[self.pool.size(s.value)]
+        }
         self._note_claims(self.values)
         self._most_work = walk.work + walk.budget
         changed = False
@@ -194,10 +196,10 @@ class Search:
         return seen.view is not None and seen.distance <= self._claims.get(seen.view.content, NEAR) * 1.001
 
     def is_near(self, seen: Seen) -> bool:
-        return self._is_near_leftover(seen) and self._is_claimed(seen)
-
-    def _is_near_leftover(self, seen: Seen) -> bool:
-        return seen.view is not None and seen.distance < NEAR and self.pool.is_spare(seen.view)
+        """Whether a leftover tensor is near, and is no nearer to another value."""
+        return (
+            seen.view is not None and seen.distance < NEAR and self.pool.is_spare(seen.view) and self._is_claimed(seen)
+        )
 
     def _has_unused(self, value: Value) -> bool:
         return any(map(self.pool.is_unused, self.pool.fitting(value)))
