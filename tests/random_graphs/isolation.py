@@ -1,5 +1,6 @@
 """Runs the checks in one long-lived process, so that imports are paid once and a crash is one verdict."""
 
+import gc
 import multiprocessing
 import os
 
@@ -19,6 +20,7 @@ def _check(case, target):
 
 def _serve(pipe, check):
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # on tensors this small, more threads only spin
+    gc.set_threshold(100_000)  # the collector would walk the frameworks' objects several times for each graph
     while True:
         try:
             job = pipe.recv()
