@@ -73,7 +73,7 @@ def _by_masks(yardsticks: Tensor, values: Sequence[Tensor]) -> Tensor | None:
     if last - first >= _FEW_GROUPS or not 1 / SQUARABLE < extremes[0] <= extremes[1] < SQUARABLE:
         return None
     sums = torch.zeros(1 + len(values), last + 1, dtype=torch.float64)
-    for own, *blocks in zip(*(x.reshape(-1).split(_BLOCK) for x in (yardsticks, *values)), strict=True):
+    for own, *blocks in zip(*(torch.split(x.reshape(-1), _BLOCK) for x in (yardsticks, *values)), strict=True):
         groups, squares, mask = _groups(own).float(), [block * block for block in blocks], torch.empty_like(own)
         for group in range(first, last + 1):
             torch.eq(groups, group, out=mask)
