@@ -43,7 +43,7 @@ def make_equal(tensor: Tensor, source: Tensor) -> None:
 
 
 def write_changes(path: Path, tensors: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> None:
-    changes = {}
+    changes: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         places = differing_rows(_pieces(tensor), _pieces(before[name]))
         changes |= {_PLACES + name: places, _PIECES + name: _pieces(tensor)[places]}

@@ -28,4 +28,4 @@ def suits(node: Node, operands: Sequence[Held]) -> bool:
 def _is_moderate(x: Held) -> bool:
     if not isinstance(x, Tensor) or not x.is_floating_point() or x.dtype == torch.float16 or not x.numel():
         return True
-    return all(abs(float(bound)) < _LARGEST for bound in x.aminmax())
+    return all(abs(float(bound)) < _LARGEST for bound in (x.min(), x.max()))

@@ -32,6 +32,11 @@ def test_rows_are_compared_bit_for_bit(width):
     assert changes.differing_rows(a, b).tolist() == [2, 4]
 
 
+def test_one_element_may_have_any_stride():
+    x = torch.arange(4.0).view(2, 2).T
+    assert changes.differing_rows(x[:1, :1], x[1:, 1:]).tolist() == [0]
+
+
 def test_the_verdict_is_that_of_whole_tensors():
     graph, worker = graphc.load("llama_decode", params=SMALL["llama_decode"] | {"depth": 1}), InThisProcess()
     whole = verify_targets(graph, ["torch"], Settings(), {"torch": worker})
