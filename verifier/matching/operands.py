@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...compiler.ir import Value
+from ...compiler.ir import Value, leading_to
 from .fingerprints import NEAR
 from .places import squeezed
 from .pool import View
-from .walk import Pins, State, Walk
+from .walk import Pins, Seen, State, Walk
 
 _RELATED = 0.8
 _LEAST_GAIN = 0.2
@@ -27,6 +27,8 @@ class Gain(NamedTuple):
     is_near: bool
     is_close: bool
     """Some result equals a tensor of the dump but for rounding."""
+    witnessed: frozenset[str]
+    """The unknown operands that such a result depends on."""
 
 
 class Operands:
@@ -35,6 +37,9 @@ class Operands:
         self._only_sure, self._work_left = only_sure, walk.budget
         self._walk, self._reach, self.unknown = walk, reach, {value.name: value for value in unknown}
         self._tried: set[str] = set()
+        needed = leading_to(walk.nodes, [value.name for value in walk.graph.outputs.values()]) if unknown else ()
+        self._idle = self.unknown.keys() - {value.name for node in needed for value in node.inputs}
+        """Those that no output depends on, such as the slots of a prefill."""
         self.confirmed: set[str] = set()
         """Those from which a tensor of the dump follows, whether they were found or sampled."""
 
@@ -71,26 +76,34 @@ class Operands:
         rest, count = len(walk.nodes) - state.position, 1
         most = rest if options.keys() & walk.graph.inputs.keys() else min(rest, 2 * self._reach)
         while True:
-            read = options.keys() & {x.name for node in walk.nodes[state.position :][:count] for x in node.inputs}
-            self._work_left -= (count > 1) * len(left) * sum(walk.costs[state.position :][:count])
+            read, work = self._read_within(state, count, left)
+            self._work_left -= work * (count > 1)
             base, gains = self._gain(state, {}, count), self._gains(state, left, sorted(read), count)
-            best = max(gains)
-            if best.is_near or best.total > min(gains).total + 1:
-                left = [pins for pins, gain in zip(left, gains, strict=False) if gain.total > best.total - _LEAST_GAIN]
+            best = max(gains, key=lambda gain: gain.total)
+            least = best.total - _LEAST_GAIN if best.is_close or count == most else min(best.total, 0) - _LEAST_GAIN
+            left = [pins for pins, gain in zip(left, gains, strict=False) if gain.total > least]
+            chosen = left[[gain for gain in gains if gain.total > least].index(best)]
             agreed = {name for name in read if len({pins[name] for pins in left}) == 1}
-            is_decided = best.is_close and (due & read <= agreed or count >= 2 * self._reach)
+            decided = agreed.union(*(best.witnessed, self._idle) * (count >= self._reach))
+            is_decided = best.is_close and due & read <= decided
             if is_decided or count == most or (base.is_close and base.total > best.total + _LEAST_GAIN):
                 break
             count = min(most, 4 * count, max(2 * self._reach, 2 * count))
-            if len(left) * sum(walk.costs[state.position :][:count]) > self._work_left + walk.budget // 10:
+            if self._read_within(state, count, left)[1] > self._work_left + walk.budget // 10:
                 break
         if base.total > best.total + _LEAST_GAIN or not (best.is_close if self._only_sure else best.is_near):
-            self.confirmed |= due if base.is_close else set()
+            self.confirmed |= due & base.witnessed
             return
-        self._tried |= read if best.is_close and count >= self._reach else set()  # a tie so far on makes no difference
+        self._tried |= read & decided - agreed if best.is_close else set()  # their ties make no difference
         for name in agreed | (due & read if best.total > base.total + _LEAST_GAIN else set()):
-            walk.pin(name, left[0][name])
-            self.confirmed |= {name} if best.is_close else set()
+            walk.pin(name, chosen[name])
+            self.confirmed |= {name} & best.witnessed
+
+    def _read_within(self, state: State, count: int, left: Sequence[Pins]) -> tuple[set[str], int]:
+        """The operands that so many nodes read, and the work of trying each assignment of those."""
+        ahead = slice(state.position, state.position + count)
+        read = left[0].keys() & {value.name for node in self._walk.nodes[ahead] for value in node.inputs}
+        return read, len({tuple(pins[name] for name in read) for pins in left}) * sum(self._walk.costs[ahead])
 
     def _gains(self, state: State, left: Sequence[Pins], read: Sequence[str], count: int) -> list[Gain]:
         """Of each assignment. Only the right operands give a product's result, so the list ends at those."""
@@ -105,11 +118,26 @@ class Operands:
         return gains
 
     def _gain(self, state: State, pins: Pins, count: int) -> Gain:
-        """A node that cannot be computed counts against the pins."""
-        seen = [each for _, found in self._walk.ahead(state, pins, count) for each in found]
+        """A slice or an activation of the wrong tensor may be in the dump too. So a result counts only if it depends on
+        a weight, or is one of the graph's. A node that cannot be computed counts against the pins."""
+        graph, seen, witnessed = self._walk.graph, list[Seen](), set[str]()
+        sources: dict[str, frozenset[str]] = {name: frozenset([name]) for name in self.unknown}
+        weighted, penalty = set[str](), 0
+        for node, found in self._walk.ahead(state, pins, count):
+            read = frozenset[str]().union(*(sources.get(x.name, ()) for x in node.inputs))
+            is_weighted = any(
+                x.name in graph.weights or x.name in weighted or x.name in state.live for x in node.inputs
+            )
+            for each in found:
+                sources[name := each.value.name] = read
+                weighted |= {name} if is_weighted else set()
+                if is_weighted or not graph.weights or name in graph.outputs:
+                    seen.append(each)
+                    witnessed |= read if each.is_close else set()
+                penalty = penalty if each.limit else 2
         related = [max(each.distance, each.limit / 100) for each in seen if each.distance < _RELATED]
-        total = sum(math.log(_RELATED / distance) for distance in related) - 2 * any(not each.limit for each in seen)
-        return Gain(total, min(related, default=1) < NEAR, any(each.is_close for each in seen))
+        total = sum(math.log(_RELATED / distance) for distance in related) - penalty
+        return Gain(total, min(related, default=1) < NEAR, any(each.is_close for each in seen), frozenset(witnessed))
 
     def unsettled(self) -> list[Value]:
         return [value for name, value in self.unknown.items() if name not in self._walk.pins]

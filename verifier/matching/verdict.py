@@ -16,17 +16,23 @@ def add_matching(result: Result, matching: Matching) -> None:
     paths = paths | {value: paths[state] for state, value in final.items() if state in paths}
     unsure = {doubt.tensor: doubt for doubt in matching.unsure_operands}
 
+    def unsure_in(finding: Finding) -> list[str]:
+        span = finding.span if finding.status == "failed" else ()
+        return [x.name for name in span for x in result.scope.nodes[name].inputs if x.name in unsure]
+
+    # A wrong operand also misleads the matching of other tensors. Only a known mistake is then proof of a fault.
+    misleading = [name for finding in result.nodes for name in unsure_in(finding)]
+    at_fault = dict.fromkeys([*misleading, *(name for finding in result.end_to_end for name in unsure_in(finding))])
+
     def placed(finding: Finding) -> Finding:
         finding = replace(finding, dump_path=paths.get(finding.tensor))
-        span = finding.span if finding.status == "failed" else ()
-        read = [x.name for name in span for x in result.scope.nodes[name].inputs if x.name in unsure]
-        result.doubts += [unsure[name] for name in dict.fromkeys(read) if unsure[name] not in result.doubts]
-        if not read:
+        is_unexplained = finding.status == "failed" and finding.cause_node is None
+        if not (names := unsure_in(finding) or misleading * is_unexplained):
             return finding
         finding = replace(finding, cause=None, cause_kind=None, cause_node=None)
-        return finding.inconclusive(f"it depends on '{read[0]}', which has no sure match in the dump")
+        return finding.inconclusive(f"it differs from the golden, but '{names[0]}' has no sure match in the dump")
 
-    result.doubts = list(matching.doubts)
+    result.doubts = matching.doubts + [unsure[name] for name in at_fault]
     result.nodes, result.end_to_end = list(map(placed, result.nodes)), list(map(placed, result.end_to_end))
 
 
