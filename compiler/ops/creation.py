@@ -17,7 +17,7 @@ from .contract.tensors import Array, Numpy, Tensor, Torch
 
 
 class Constant(Op):
-    """`value`, a number or a nested list."""
+    """A tensor that holds `value`, which is a number or a nested list."""
 
     name, operands, exact = "constant", (), True
     value: Nested
@@ -45,7 +45,7 @@ class Constant(Op):
 
 
 class Arange(Op):
-    """`start`, `start + step` and so on, up to but without `stop`. The bounds may hold free dims."""
+    """The numbers `start`, `start + step` and so on. `stop` is excluded. The bounds can contain free dims."""
 
     name, operands = "arange", ()
     start: NumberOrSize = 0

@@ -40,7 +40,7 @@ class Lookup(Movement):
 
 
 class Gather(Lookup):
-    """Entries of `table` along `axis`, as `numpy.take`. A negative index counts from the end."""
+    """Looks up `indices` in `table` along `axis`, like `numpy.take`. A negative index counts from the end."""
 
     name = "gather"
     cases = (
@@ -78,9 +78,9 @@ class Gather(Lookup):
 
 
 class TakeAlong(Lookup):
-    """One element of `x` for each index, as `torch.gather`. A negative index counts from the end.
+    """Takes one element of `x` for each index, like `torch.gather`. A negative index counts from the end.
 
-    `indices` has the rank of `x`, and is no larger on any axis but `axis`.
+    `indices` has as many axes as `x`. On every axis except `axis`, `indices` must not be larger than `x`.
     """
 
     name, operands = "take_along", ("x", "indices")

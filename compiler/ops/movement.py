@@ -80,7 +80,7 @@ class _Reshaping(Movement):
 
 
 class Reshape(_Reshaping):
-    """The same elements in `shape`, where one size may be -1."""
+    """The elements of `x` in the new `shape`. One size can be -1, and is then inferred."""
 
     name = "reshape"
     shape: tuple[Size, ...]
@@ -123,7 +123,7 @@ class Reshape(_Reshaping):
 
 
 class Flatten(_Reshaping):
-    """The axes from `start_axis` on, merged into one."""
+    """Merges `start_axis` and all later axes into one axis."""
 
     name = "flatten"
     start_axis: Int = 1
@@ -148,7 +148,7 @@ class Flatten(_Reshaping):
 
 
 class Expand(Movement):
-    """`x` broadcast to `shape`, where -1 keeps a size."""
+    """`x` broadcast to `shape`. A size of -1 keeps the size that `x` has."""
 
     name, view, repeats_elements = "expand", True, True
     shape: tuple[Size, ...]
@@ -226,7 +226,7 @@ class Transpose(Movement):
 
 
 class Slice(Movement):
-    """`x[start:stop:step]` along `axis`. A bound that holds a dim must be in range, which is checked at run time."""
+    """`x[start:stop:step]` along `axis`. A bound with a free dim must be in range. Each call checks this."""
 
     name, view, internal = "slice", True, ("resolved",)
     resolved: bool = False
@@ -325,7 +325,7 @@ class Slice(Movement):
 
 
 class Split(Movement):
-    """`x` cut along `axis` into `sizes`; by default into equal parts, one for each output."""
+    """Splits `x` along `axis` into parts of `sizes`. By default, each output gets an equal part."""
 
     name, view, internal = "split", True, ("parts",)
     axis: Int = 0
@@ -391,7 +391,7 @@ class Split(Movement):
 
 
 class Concat(Movement):
-    """The operands joined along `axis`."""
+    """The operands, concatenated along `axis`."""
 
     name, operands = "concat", ("x...",)
     axis: Int = 0

@@ -117,7 +117,7 @@ class TrailingNorm(_SelfNorm):
 class RmsNorm(TrailingNorm):
     """`x / sqrt(mean(x ** 2) + eps) * weight`, over the trailing axes that `weight` covers.
 
-    With `plus_one` the gain is `1 + weight`, and that sum is not rounded to half precision.
+    With `plus_one`, the op multiplies by `1 + weight` instead. That sum is not rounded to half precision.
     """
 
     name, operands, centres = "rms_norm", ("x", "weight"), False
@@ -183,7 +183,7 @@ class LayerNorm(TrailingNorm):
 
 
 class GroupNorm(_SelfNorm):
-    """`layer_norm` over each of `groups` groups of the channels of `x` `[N, C, ...]`, with a gain for each channel."""
+    """Normalises each of the `groups` channel groups of `x` `[N, C, ...]`. `weight` and `bias` are per channel."""
 
     name, operands = "group_norm", ("x", "weight", "bias?")
     groups: Count
@@ -250,7 +250,7 @@ class GroupNorm(_SelfNorm):
 
 
 class BatchNorm(Norm):
-    """`(x - mean) / sqrt(var + eps) * weight + bias` along axis 1: the inference form."""
+    """Batch norm for inference: `(x - mean) / sqrt(var + eps) * weight + bias`, with the channels on axis 1."""
 
     name, operands = "batch_norm", ("x", "weight", "bias", "mean", "var")
     not_learnt = (3, 4)

@@ -21,9 +21,10 @@ _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 class Pad(Movement):
-    """`x` inside a border. `pads` has one `[before, after]` for each axis.
+    """Pads `x`. `pads` has one pair `[before, after]` for each axis.
 
-    By `mode`, the border is `value`, the mirror image of `x` about its edge, that edge, or the other end of `x`.
+    The mode `constant` fills with `value`. `reflect` mirrors `x` about its edge. `replicate` repeats the edge.
+    `circular` wraps round to the other end of `x`.
     """
 
     name, repeats_elements = "pad", True

@@ -109,7 +109,7 @@ def product_mistakes(op: Op, *types: TensorType) -> Iterator[Mistake]:
 
 
 class Matmul(Op):
-    """`a @ b`, with broadcast batch axes and vectors as in torch."""
+    """`a @ b`. Batch axes are broadcast, and vectors are treated as in `torch.matmul`."""
 
     name, operands, mixes, linear_in = "matmul", ("a", "b"), True, (0,)
     cases = (
@@ -161,7 +161,7 @@ class Matmul(Op):
 
 
 class Linear(Op):
-    """`x @ weight.T + bias`, with `weight` as `[out, in]`."""
+    """`x @ weight.T + bias`. `weight` is `[out, in]`."""
 
     name, operands, mixes, linear_in = "linear", ("x", "weight", "bias?"), True, (0,)
     cases = (

@@ -74,7 +74,7 @@ class Reduction(Op):
 
 
 class Sum(Reduction):
-    """The sum over `axes` (by default all), in the dtype of `x`."""
+    """The sum over `axes`. The default is all axes. The result has the dtype of `x`."""
 
     name, mixes, linear_in = "sum", True, (0,)
     cases = (*Reduction.cases, Case("int32[n, 5]", axes=1))
@@ -87,7 +87,7 @@ class Sum(Reduction):
 
 
 class Mean(Reduction):
-    """The mean over `axes` (by default all)."""
+    """The mean over `axes`. The default is all axes."""
 
     name, mixes, linear_in = "mean", True, (0,)
 
@@ -104,7 +104,7 @@ class Mean(Reduction):
 
 
 class Max(Reduction):
-    """The largest element over `axes` (by default all)."""
+    """The largest element over `axes`. The default is all axes."""
 
     name, exact, piecewise_gradient = "max", True, True
     cases = (*Reduction.cases, Case("int32[n, 5]", axes=1))
@@ -114,7 +114,7 @@ class Max(Reduction):
 
 
 class Min(Reduction):
-    """The smallest element over `axes` (by default all)."""
+    """The smallest element over `axes`. The default is all axes."""
 
     name, exact, piecewise_gradient = "min", True, True
     cases = (Case("[2, n, 5]", axes=[0, 2], keepdims=True), Case("int32[n, 5]", axes=1))
@@ -163,7 +163,7 @@ class AlongAxis(Op):
 
 
 class Argmax(AlongAxis):
-    """The int64 position of the largest element along `axis`."""
+    """The int64 index of the largest element along `axis`."""
 
     name = "argmax"
 
@@ -207,7 +207,7 @@ class Argmax(AlongAxis):
 
 
 class Argmin(Argmax):
-    """The int64 position of the smallest element along `axis`."""
+    """The int64 index of the smallest element along `axis`."""
 
     name = "argmin"
     cases = (Case("[2, n, 5]", axis=-2),)
@@ -229,7 +229,7 @@ class Argmin(Argmax):
 
 
 class Cumsum(AlongAxis):
-    """The running sum along `axis`, in the dtype of `x`."""
+    """The cumulative sum along `axis`. The result has the dtype of `x`."""
 
     name, mixes, linear_in = "cumsum", True, (0,)
     cases = (
@@ -277,7 +277,7 @@ class Cumsum(AlongAxis):
 
 
 class Softmax(AlongAxis):
-    """`exp(x)` over its sum along `axis`."""
+    """`exp(x)` divided by its sum along `axis`."""
 
     name, mixes, gradient_cancels = "softmax", True, True
 
@@ -306,7 +306,7 @@ class Softmax(AlongAxis):
 
 
 class LogSoftmax(AlongAxis):
-    """The logarithm of softmax, without its underflow."""
+    """The logarithm of softmax. It does not underflow where softmax does."""
 
     name = "log_softmax"
 

@@ -16,9 +16,9 @@ from .contract.tensors import Accepted, Array, Candidate, Numpy, Outputs, Tensor
 
 
 class TopK(Op):
-    """The `k` largest elements along `axis`, largest first, and their int64 positions: two outputs.
+    """The `k` largest elements along `axis`, in descending order. The second output holds their int64 indices.
 
-    NaN counts as larger than any number. Equal elements may come in any order, and a target may pick any of them.
+    NaN counts as larger than any number. Equal elements can come in any order, and a target can pick any of them.
     """
 
     name, operands = "topk", ("x",)

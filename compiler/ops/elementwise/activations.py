@@ -69,7 +69,7 @@ class Elu(_Activation):
 
 
 class Softplus(_Activation):
-    """`log(1 + exp(x))`, and `x` itself above 20."""
+    """`log(1 + exp(x))`. Where `x` is above 20, the result is `x`."""
 
     name, absolute = "softplus", 1.0
     lookalikes: ClassVar[Lookalikes] = {"ReLU in place of softplus": lambda torch, x: x.relu()}
@@ -80,7 +80,7 @@ class Softplus(_Activation):
 
 
 class Hardsigmoid(_Activation):
-    """`x / 6 + 1 / 2`, kept from 0 to 1."""
+    """`x / 6 + 1 / 2`, clamped to the range from 0 to 1."""
 
     name, absolute, piecewise_gradient = "hardsigmoid", 1.0, True
     lookalikes: ClassVar[Lookalikes] = {
@@ -121,7 +121,7 @@ class Silu(_Gated):
 
 
 class Gelu(_Gated):
-    """`x` times the normal distribution function at `x`, or the tanh approximation of that."""
+    """`x` times the standard normal CDF of `x`. `approximate: tanh` selects the tanh approximation."""
 
     name = "gelu"
     lookalikes: ClassVar[Lookalikes] = {

@@ -110,7 +110,7 @@ class Mul(Binary):
 
 
 class Div(Binary):
-    """`a / b`, rounded down or toward zero if `rounding` says so. Integers need one of those."""
+    """`a / b`. With `rounding`, `floor` rounds down and `trunc` rounds toward zero. Integers need one of the two."""
 
     name, scales = "div", True
     rounding: Annotated[Literal["none", "floor", "trunc"], Word] = "none"
@@ -240,7 +240,7 @@ class Where(Elementwise):
 
 
 class Clip(Elementwise):
-    """`x`, kept from `min` to `max`. Either may be left out."""
+    """`x` clamped to the range from `min` to `max`. Each bound is optional."""
 
     name, operands, exact, piecewise_gradient = "clip", ("x",), True, True
     min: Number | None = None
@@ -280,7 +280,7 @@ class Clip(Elementwise):
 
 
 class Cast(Elementwise):
-    """`x` in the dtype `to`. A float becomes an integer by truncation."""
+    """Converts `x` to the dtype `to`. A float that becomes an integer is rounded toward zero."""
 
     name, operands, view = "cast", ("x",), True
     to: Dtype

@@ -113,19 +113,19 @@ class Logical(Binary):
 
 
 class LogicalAnd(Logical):
-    """True where both are."""
+    """True where both `a` and `b` are true."""
 
     name = function = "logical_and"
 
 
 class LogicalOr(Logical):
-    """True where either is."""
+    """True where at least one of `a` and `b` is true."""
 
     name = function = "logical_or"
 
 
 class LogicalXor(Logical):
-    """True where exactly one is."""
+    """True where exactly one of `a` and `b` is true."""
 
     name = function = "logical_xor"
 

@@ -40,14 +40,14 @@ class Step(Unary):
 
 
 class Floor(Step):
-    """The largest whole number that is not above `x`."""
+    """`x` rounded down to a whole number."""
 
     name = "floor"
     lookalikes: ClassVar[Lookalikes] = {"rounded toward zero": lambda torch, x: x.trunc()}
 
 
 class Ceil(Step):
-    """The smallest whole number that is not below `x`."""
+    """`x` rounded up to a whole number."""
 
     name = "ceil"
     lookalikes: ClassVar[Lookalikes] = {"rounded down": lambda torch, x: x.floor()}
@@ -57,7 +57,7 @@ class Ceil(Step):
 
 
 class Round(Step):
-    """The nearest whole number. A half goes to the even one."""
+    """`x` rounded to the nearest whole number. A tie rounds to the even number."""
 
     name = "round"
 
@@ -73,7 +73,7 @@ class Round(Step):
 
 
 class Sign(Step):
-    """1, -1 or, for zero and NaN, 0."""
+    """1 where `x` is positive, -1 where `x` is negative, and 0 where `x` is zero or NaN."""
 
     name = "sign"
     cases = (Case("[n, 5]"), Rejects("bool[2]", error="must not be bool"))
@@ -93,7 +93,7 @@ class Sign(Step):
 
 
 class Mod(Binary):
-    """What `div` with this `rounding` leaves over. It has the sign of `b` with floor, and that of `a` with trunc."""
+    """The remainder of `div` with the same `rounding`. It has the sign of `b` with `floor`, and of `a` with `trunc`."""
 
     name = "mod"
     rounding: Annotated[Literal["floor", "trunc"], Word] = "floor"

@@ -30,10 +30,10 @@ _STEPS = ("weight float32[2, 2, 16]", "weight int8[2, 2, 16]")
 
 
 class Int8Attention(Paged, Windowed):
-    """`paged_attention` over int8 caches, in which a stored `c` stands for `(c - zero) * scale`.
+    """`paged_attention` over int8 KV caches. A stored value `c` stands for `(c - zero) * scale`.
 
-    `scales` is float32 `[2, Hk, D]` and `zeros` is int8 `[2, Hk, D]`. Index 0 is for the keys, and 1 for the values.
-    With `seq_len` it is `extend_attention`. `window` and `softcap` are those of `attention`.
+    `scales` is float32 `[2, Hk, D]`, and `zeros` is int8 `[2, Hk, D]`. Index 0 is for the keys, and index 1 is for the
+    values. With `seq_len`, the op works like `extend_attention`. `window` and `softcap` work as in `attention`.
     """
 
     name = "int8_attention"

@@ -120,9 +120,10 @@ class _OfExperts(Op):
 
 
 class ExpertDynamicLinear(_OfExperts):
-    """`dynamic_linear` by each of a token's experts, as in `expert_linear`: `[T, k, N]` in `dtype`.
+    """Applies `dynamic_linear` with each expert that `ids` chooses for a token, like `expert_linear`.
 
-    `q` is `[T, K]` or `[T, k, K]`. `weight` is `[E, N, K]`, and `scale` and `bias` are `[E, N]`.
+    `q` is `[T, K]` or `[T, k, K]`. `weight` is `[E, N, K]`. `scale` and `bias` are `[E, N]`. The result is `[T, k, N]`
+    in `dtype`.
     """
 
     name, operands = "expert_dynamic_linear", ("q", "token_scale", "weight", "scale", "ids", "bias?")
@@ -167,9 +168,10 @@ class ExpertDynamicLinear(_OfExperts):
 
 
 class ExpertWeightOnlyLinear(_OfExperts):
-    """`weight_only_linear` by each of a token's experts, as in `expert_linear`: `[T, k, N]`.
+    """Applies `weight_only_linear` with each expert that `ids` chooses for a token, like `expert_linear`.
 
-    `x` is `[T, K]` or `[T, k, K]`. `weight`, `scale`, `zero` and `bias` have a first axis of E experts.
+    `x` is `[T, K]` or `[T, k, K]`. `weight`, `scale`, `zero` and `bias` have an extra first axis of E experts. The
+    result is `[T, k, N]`.
     """
 
     name, operands = "expert_weight_only_linear", ("x", "weight", "scale", "zero", "ids", "bias?")

@@ -82,10 +82,11 @@ def _of_the_offset(weight: Tensor, int_bias: Tensor) -> Tensor:
 
 
 class StaticLinear(Op):
-    """`(q @ weight.T + int_bias) * scale` in `dtype`, from int8 `q` and int8 `weight` `[N, K]`. The bracket is exact.
+    """W8A8 linear layer with a static input scale: `(q @ weight.T + int_bias) * scale` in `dtype`.
 
-    `scale` is float32 `[N]`: the input's scale times the weight's. `int_bias` is int32 `[N]`, and holds the layer's
-    bias and the input's offset.
+    `q` is int8, and `weight` is int8 `[N, K]`. The integer sum in the brackets is exact. `scale` is float32 `[N]`, and
+    is the input's scale times the weight's scale. `int_bias` is int32 `[N]`. It holds the layer's bias and the
+    correction for the input's offset.
     """
 
     name, operands = "static_linear", ("q", "weight", "scale", "int_bias?")
@@ -159,9 +160,10 @@ class StaticLinear(Op):
 
 
 class DynamicLinear(Op):
-    """`q @ weight.T * scale * token_scale + bias` in `dtype`, from int8 `q` and int8 `weight` `[N, K]`.
+    """W8A8 linear layer with per-token scales: `q @ weight.T * scale * token_scale + bias` in `dtype`.
 
-    `q` and `token_scale` are the outputs of `quantize_per_token`. `scale` is float32 `[N]`, and `bias` is in `dtype`.
+    The int8 `q` and `token_scale` are the outputs of `quantize_per_token`. `weight` is int8 `[N, K]`, and `scale` is
+    float32 `[N]`. `bias` has the dtype `dtype`.
     """
 
     name, operands = "dynamic_linear", ("q", "token_scale", "weight", "scale", "bias?")

@@ -115,9 +115,10 @@ class _Quantizer(Op):
 
 
 class Quantize(_Quantizer):
-    """`x / scale + offset` as int8: rounded half to even, and kept from -128 to 127.
+    """Quantises `x` to int8: `x / scale + offset`, rounded half to even, and clamped to the range from -128 to 127.
 
-    `scale` is `[1]` or has the last axes of `x`. It is float32 or has the dtype of `x`. `offset` is int8, of its shape.
+    The shape of `scale` is `[1]`, or the last axes of `x`. `scale` is float32, or has the dtype of `x`. `offset` is
+    int8, and has the shape of `scale`.
     """
 
     name, operands, wide_operands = "quantize", ("x", "scale", "offset?"), (1,)
@@ -182,9 +183,10 @@ class Quantize(_Quantizer):
 
 
 class QuantizePerToken(_Quantizer):
-    """Each row of `x` as int8, and the float32 scale of each row: two outputs.
+    """Quantises each row of `x` to int8. The two outputs are the int8 tensor and the float32 scale of each row.
 
-    The scale is the row's largest magnitude over `levels`, which is 127 or 127.5. A row of zeros gives zeros, and 0.
+    The scale is the largest magnitude in the row, divided by `levels`. `levels` is 127 or 127.5. A row of zeros gives
+    zeros and a scale of 0.
     """
 
     name, operands, wide_outputs = "quantize_per_token", ("x",), (1,)
@@ -261,7 +263,7 @@ def _divisor(x: Tensor) -> Tensor:
 
 
 class Dequantize(Op):
-    """`(q - offset) * scale` in `dtype`. The operands are as those of `quantize`."""
+    """`(q - offset) * scale` in `dtype`. `scale` and `offset` follow the rules of `quantize`."""
 
     name, operands, wide_operands, has_gradient = "dequantize", ("q", "scale", "offset?"), (1,), False
     dtype: Dtype = Field(default="default", validate_default=True)

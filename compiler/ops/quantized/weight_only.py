@@ -51,10 +51,11 @@ def dequantized(b: Builder, weight: Value, scale: Value, zero: Value, bits: int,
 
 
 class WeightOnlyLinear(Op):
-    """`x @ ((weight - zero) * scale).T + bias`, from an int8 `weight` that holds values of `bits` bits: 8 or 4.
+    """W8A16 or W4A16 linear layer: `x @ ((weight - zero) * scale).T + bias`. `bits` is 8 or 4.
 
-    `weight` is `[N, K]`, or `[N, K / 2]` with two values in a byte: two's complement, the even index in the low nibble.
-    `scale` and the int8 `zero` are `[N, G]`, for G equal runs of K. `scale` is float32 or has the dtype of `x`.
+    `weight` is int8 `[N, K]`. With 4 bits it is `[N, K / 2]`, and each byte holds two values in two's complement. The
+    value with the even index is in the low 4 bits. `scale` and `zero` are `[N, G]`, for G equal groups along K. `zero`
+    is int8. `scale` is float32, or has the dtype of `x`.
     """
 
     name, operands = "weight_only_linear", ("x", "weight", "scale", "zero", "bias?")

@@ -19,7 +19,7 @@ from .windows import Conv2d, Convolution, Correlation
 
 
 class Conv1d(Correlation):
-    """Cross-correlation of `x` `[N, C, L]` with `weight` `[out, in / groups, k]`, padded with zeros."""
+    """1-D convolution of `x` `[N, C, L]` with `weight` `[out, in / groups, k]`. The padding is zeros."""
 
     name = "conv1d"
     stride: Count = 1
@@ -54,7 +54,7 @@ class Conv1d(Correlation):
 
 
 class ConvTranspose2d(Convolution):
-    """The transpose of `conv2d`, on NCHW `x` with `weight` `[in, out / groups, kh, kw]`."""
+    """Transposed 2-D convolution of NCHW `x` with `weight` `[in, out / groups, kh, kw]`."""
 
     name = "conv_transpose2d"
     stride: CountPair = (1, 1)

@@ -69,7 +69,10 @@ class AdaptivePool2d(Planar):
 
 
 class AdaptiveAvgPool2d(AdaptivePool2d):
-    """The mean of each of `size` windows. Window i of n spans `floor(i * H / n)` up to `ceil((i + 1) * H / n)`."""
+    """Average pooling to the output size `size`.
+
+    Along an axis of length H with n windows, window i spans `floor(i * H / n)` up to `ceil((i + 1) * H / n)`.
+    """
 
     name, reduction, pool = "adaptive_avg_pool2d", Mean, AvgPool2d
     mixes, linear_in = True, (0,)
@@ -85,7 +88,7 @@ class AdaptiveAvgPool2d(AdaptivePool2d):
 
 
 class AdaptiveMaxPool2d(AdaptivePool2d):
-    """The largest element of each of the windows that `adaptive_avg_pool2d` has."""
+    """Max pooling to the output size `size`, with the same windows as `adaptive_avg_pool2d`."""
 
     name, reduction, pool, exact = "adaptive_max_pool2d", Max, MaxPool2d, True
     piecewise_gradient = repeats_elements = True
@@ -98,7 +101,10 @@ class AdaptiveMaxPool2d(AdaptivePool2d):
 
 
 class Resize(Planar):
-    """NCHW `x` at `size`, which may hold free dims, as `torch.nn.functional.interpolate` without antialiasing."""
+    """Resizes NCHW `x` to `size`, like `torch.nn.functional.interpolate` without antialiasing.
+
+    `size` can contain free dims.
+    """
 
     name, mixes, linear_in = "resize", True, (0,)
     size: SizePair

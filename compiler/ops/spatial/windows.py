@@ -75,7 +75,7 @@ class Correlation(Convolution):
 
 
 class Conv2d(Correlation):
-    """Cross-correlation of NCHW `x` with `weight` `[out, in / groups, kh, kw]`, padded with zeros."""
+    """2-D convolution of NCHW `x` with `weight` `[out, in / groups, kh, kw]`. The padding is zeros."""
 
     name = "conv2d"
     stride: CountPair = (1, 1)
@@ -179,7 +179,7 @@ class Pool2d(Planar):
 
 
 class MaxPool2d(Pool2d):
-    """The largest element of each window. Padding never wins. `stride` defaults to `kernel`."""
+    """The largest element of each window. The padding is ignored. The default `stride` is `kernel`."""
 
     name, exact, piecewise_gradient = "max_pool2d", True, True
 
@@ -202,7 +202,7 @@ class MaxPool2d(Pool2d):
 
 
 class AvgPool2d(Pool2d):
-    """The mean of each window. `stride` defaults to `kernel`."""
+    """The mean of each window. The default `stride` is `kernel`."""
 
     name, mixes, linear_in = "avg_pool2d", True, (0,)
     count_include_pad: Flag = True

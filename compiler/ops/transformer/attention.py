@@ -25,12 +25,13 @@ from .attending import SINKS, Attending, Problem, Windowed, checked_lengths, row
 
 
 class Attention(Windowed):
-    """Attention of `q` `[T, H, D]` over `k` and `v` `[T, Hk, D]`, for sequences packed end to end.
+    """Attention over packed sequences. `q` is `[T, H, D]`, and `k` and `v` are `[T, Hk, D]`.
 
-    `seq_len` `[B]` holds their lengths, and `scale` defaults to `1 / sqrt(D)`. Head h reads kv head `h // (H / Hk)`.
-    `v` may have another head size. With a `window`, which needs `causal`, a query sees only that many keys, its own
-    included. `softcap` c turns each scaled score s into `c * tanh(s / c)`. For both, `inf` means none. `sinks` `[H]`
-    gives each head one more score, whose value is zero.
+    `seq_len` `[B]` holds the length of each sequence. The default `scale` is `1 / sqrt(D)`. Query head h reads KV head
+    `h // (H / Hk)`. `v` can have a different head size. `window` is a sliding window, and needs `causal`: a query sees
+    the last `window` keys, including its own. `softcap` c replaces each scaled score s by `c * tanh(s / c)`. The value
+    `inf` turns `window` or `softcap` off. `sinks` `[H]` adds one more score to the softmax of each head. The value
+    vector of that score is zero.
     """
 
     name, operands = "attention", ("q", "k", "v", "seq_len", "sinks?")
@@ -88,10 +89,10 @@ class Attention(Windowed):
 
 
 class Sdpa(Attending):
-    """torch's scaled_dot_product_attention on `[B, H, S, D]`, fewer kv heads included.
+    """torch's `scaled_dot_product_attention` on `[B, H, S, D]`. `k` and `v` can have fewer heads than `q`.
 
-    `mask` is bool (true keeps) or is added to the scores. `causal` counts from the top left and may go with a mask.
-    A fully masked row gives zeros.
+    A bool `mask` keeps the positions where it is true. A float `mask` is added to the scores. The `causal` mask is
+    aligned at the top left, and can be combined with `mask`. A fully masked row gives zeros.
     """
 
     name, operands = "sdpa", ("q", "k", "v", "mask?")

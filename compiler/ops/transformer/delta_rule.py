@@ -30,10 +30,10 @@ _PROMPT, _CONTEXT = ("int32[n]", "int32[b]"), ("int64[n]", "int32[b]", "int32[b,
 class GatedDeltaRule(Recurrent):
     """For each token and head: `S *= exp(log_decay)`, `S += outer(k, beta * (v - k @ S))`, `y = scale * q @ S`.
 
-    `q` and `k` are `[T, Hk, Dk]`, `v` is `[T, Hv, Dv]`, and `log_decay` and `beta` are `[T, Hv]`. Head h reads key
-    head `h // (Hv / Hk)`. `scale` is `1 / sqrt(Dk)` by default. `normalize` first divides each head of `q` and `k` by
-    `sqrt(sum of squares + 1e-6)`. `state` `[blocks, Hv, Dk, Dv]` keeps S, and is read and written as that of
-    `causal_conv`. `log_decay`, `beta` and `state` may be float32 beside another dtype.
+    `q` and `k` are `[T, Hk, Dk]`. `v` is `[T, Hv, Dv]`. `log_decay` and `beta` are `[T, Hv]`. Value head h reads key
+    head `h // (Hv / Hk)`. The default `scale` is `1 / sqrt(Dk)`. `normalize` first divides each head of `q` and `k` by
+    `sqrt(sum of squares + 1e-6)`. `state` `[blocks, Hv, Dk, Dv]` holds S, and is read and written like the state of
+    `causal_conv`. `log_decay`, `beta` and `state` can be float32 when the other operands are not.
     """
 
     name, operands = "gated_delta_rule", ("q", "k", "v", "log_decay", "beta", *PLACES)

@@ -26,9 +26,10 @@ from ..reductions import Argmax, Cumsum, Sum
 
 
 class ExpertLinear(Op):
-    """`linear` by each of a token's experts: `[T, k, N]` from `weight` `[E, N, K]`, `ids` `[T, k]` and `bias` `[E, N]`.
+    """Applies `linear` with each expert that `ids` `[T, k]` chooses for a token. The result is `[T, k, N]`.
 
-    `x` is `[T, K]`, or `[T, k, K]` with a row for each choice. An id is from 0 to E - 1.
+    `weight` is `[E, N, K]`, and `bias` is `[E, N]`. An id is from 0 to E - 1. `x` is `[T, K]`, or `[T, k, K]` with one
+    row for each chosen expert.
     """
 
     name, operands, mixes, linear_in = "expert_linear", ("x", "weight", "ids", "bias?"), True, (0,)
@@ -187,7 +188,7 @@ def _tiles(b: Builder, ids: Value, experts: Size) -> tuple[Value, Value, Value]:
 
 
 class ExpertSum(Op):
-    """The sum of `y` `[T, k, N]` over each token's choices, with the `weights` `[T, k]`."""
+    """The weighted sum of `y` `[T, k, N]` over the k experts of each token. `weights` is `[T, k]`."""
 
     name, operands, mixes, linear_in = "expert_sum", ("y", "weights"), True, (0,)
     takes_partial_sums = True

@@ -23,9 +23,9 @@ def _check_cache(cache: TensorType) -> None:
 
 
 class LatentWrite(RowWrite):
-    """`cache` `[blocks, block_size, 1, D]`, with token t of `x` `[T, 1, D]` in row `slots[t]`.
+    """Writes token t of `x` `[T, 1, D]` to row `slots[t]` of `cache` `[blocks, block_size, 1, D]`.
 
-    A negative slot is skipped.
+    The result is the updated cache. A token with a negative slot is skipped.
     """
 
     name, operands = "latent_write", ("x", "cache", "slots")
@@ -45,10 +45,10 @@ class LatentWrite(RowWrite):
 
 
 class LatentAttention(Paged):
-    """Attention of `q` `[T, H, D]` over a latent cache. A row is the key, and its first `value_size` columns the value.
+    """Attention of `q` `[T, H, D]` over a paged latent cache, as in multi-head latent attention (MLA).
 
-    Without `seq_len` there is one query for each sequence, as in `paged_attention`. With it, this is as
-    `extend_attention`.
+    Each row of the cache is a key. The first `value_size` columns of the row are the value. Without `seq_len`, each
+    sequence has one query, as in `paged_attention`. With `seq_len`, the op works like `extend_attention`.
     """
 
     name, operands = "latent_attention", ("q", "cache", "block_tables", "context_lens", "seq_len?")

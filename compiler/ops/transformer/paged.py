@@ -64,9 +64,10 @@ class RowWrite(Op):
 
 
 class CacheWrite(RowWrite):
-    """Both caches `[blocks, block_size, Hk, D]`, with token t of `k` and `v` in row `slots[t]`.
+    """Writes token t of `k` and `v` to row `slots[t]` of the paged KV caches, and returns both caches.
 
-    A negative slot is skipped. The four tensors have one float dtype, or are int8 for `int8_attention`.
+    Each cache is `[blocks, block_size, Hk, D]`. A token with a negative slot is skipped. `k`, `v` and the caches have
+    the same dtype: a float dtype, or int8 for `int8_attention`.
     """
 
     name, operands = "cache_write", ("k", "v", "k_cache", "v_cache", "slots")
@@ -216,9 +217,10 @@ class _TwoCaches(Paged, Windowed):
 
 
 class PagedAttention(_TwoCaches):
-    """One query `[B, H, D]` for each sequence, over the first `context_lens[b]` rows of its `block_tables[b]`.
+    """Decode attention over the paged KV caches. `q` `[B, H, D]` has one query for each sequence.
 
-    `window`, `softcap` and `sinks` are those of `attention`. The query belongs to the last of those rows.
+    Sequence b reads the first `context_lens[b]` rows of the blocks in `block_tables[b]`. The query belongs to the last
+    of those rows. `window`, `softcap` and `sinks` work as in `attention`.
     """
 
     name, operands = "paged_attention", ("q", "k_cache", "v_cache", "block_tables", "context_lens", "sinks?")
@@ -234,10 +236,11 @@ class PagedAttention(_TwoCaches):
 
 
 class ExtendAttention(_TwoCaches):
-    """Causal attention of several new tokens of each sequence, packed in `q` `[T, H, D]`, over the paged caches.
+    """Causal attention of several new tokens of each sequence over the paged KV caches, as in chunked prefill.
 
-    `seq_len` `[B]` counts the new tokens. They are already in the caches, as the last of the `context_lens[b]` rows.
-    `window`, `softcap` and `sinks` are those of `attention`.
+    `q` `[T, H, D]` holds the packed new tokens, and `seq_len` `[B]` counts them for each sequence. Their keys and
+    values must already be in the caches, at the end of the `context_lens[b]` rows of sequence b. `window`, `softcap`
+    and `sinks` work as in `attention`.
     """
 
     name = "extend_attention"

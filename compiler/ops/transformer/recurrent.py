@@ -166,11 +166,12 @@ def _rows(torch: Torch, state: Any, blocks: Tensor) -> Tensor:
 
 
 class CausalConv(Recurrent):
-    """Each channel of `x` `[T, C]` convolved over the last W tokens of its sequence, with `weight` `[C, W]`.
+    """Causal depthwise convolution of `x` `[T, C]` with `weight` `[C, W]`, over the last W tokens of each sequence.
 
-    The last tap meets the newest token. `state` `[blocks, W - 1, C]` keeps the last rows of `x`, the oldest first.
-    A sequence reads it at the block of its last cached token, and starts from zeros if it has none, or if there are no
-    `block_tables`. It writes it at the block of its last slot, unless that slot is negative.
+    The last column of `weight` multiplies the newest token. `state` `[blocks, W - 1, C]` holds the last rows of `x`,
+    with the oldest row first. A sequence reads the state at the block of its last cached token. It starts from zeros if
+    it has no cached token, or if there is no `block_tables`. A sequence writes the state at the block of its last slot,
+    unless that slot is negative.
     """
 
     name, operands = "causal_conv", ("x", "weight", *PLACES)

@@ -21,10 +21,12 @@ from ..movement import Concat, Split
 
 
 class Rope(Op):
-    """Each head of `q` and `k` (`[T, H * D]` or `[T, H, D]`) rotated by `cos` and `sin` (`[T, D]`, may be float32).
+    """Rotary position embedding (RoPE). Rotates each head of `q` and `k` by the tables `cos` and `sin`.
 
-    With `half`, a row of the tables holds the angles and then the same again; with `interleaved`, each twice running.
-    A `[T, H, D]` may be wider than the tables. Then the first columns of each head are rotated, and the rest pass.
+    `q` and `k` are `[T, H * D]` or `[T, H, D]`. The tables are `[T, D]`, and can be float32. With the style `half`, a
+    row of a table has the layout `a b c a b c`. With `interleaved`, the layout is `a a b b c c`. In the form
+    `[T, H, D]`, a head can be wider than the tables. Then only the first columns of each head are rotated, and the
+    other columns stay unchanged.
     """
 
     name, operands, never_gathers = "rope", ("q", "k", "cos", "sin"), True

@@ -32,11 +32,13 @@ _STEPS_OFF = 6
 
 
 class Route(Op):
-    """The `k` experts with the best `score` for each row of `logits` `[T, E]`: their weights and their int64 ids.
+    """MoE router. Chooses the `k` experts with the highest scores for each row of `logits` `[T, E]`.
 
-    `bias` `[E]` is added to the scores for the choice only, and may be float32. With `groups`, only the experts of the
-    best `kept_groups` can be chosen, and a group ranks by the sum of its `group_top` best. The weights are the scores,
-    divided by their total if `renormalize`, times `scale`. A token's choices may come in any order.
+    The two outputs are the weights of those experts and their int64 ids. The scores are the softmax or the sigmoid of
+    the logits, as `score` says. `bias` `[E]` is added to the scores only for the choice, and can be float32. With
+    `groups`, only experts in the best `kept_groups` groups can be chosen. A group is ranked by the sum of its
+    `group_top` highest scores. The weights are the chosen scores times `scale`. With `renormalize`, the chosen scores
+    are first divided by their sum. The experts of a token can come in any order.
     """
 
     name, operands = "route", ("logits", "bias?")
