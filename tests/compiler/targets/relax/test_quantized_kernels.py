@@ -72,7 +72,7 @@ def hard_rows(depth):
     """Rows of x that one int16 part cannot hold, or no integer at all. The weights ignore the columns `::64`."""
     x = random(12, depth)
     x[1, 64], x[2, ::64], x[3, 128], x[4] = 30_000, 3000, 200, x[4] * 1e-3
-    x[5, 1::2], x[5, 0], x[6] = 0, 500, 0
+    x[5, 1::2], x[5, 0], x[6], x[6, ::64], x[6, 1] = 0, 500, 0, 1000, 0.01
     x[7] *= 10 ** torch.linspace(-3, 3, depth)
     x[8, 5], x[9, 64], x[10, 7], x[10, 300], x[11, 9] = torch.inf, torch.inf, -torch.inf, torch.inf, torch.nan
     return x

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from tvm import tirx
 
@@ -13,17 +12,15 @@ from ..building.module import Tensor
 from ..codegen.arrays import ITEM_BYTES, Array
 from ..codegen.maths import LEAST_NORMAL, multiply_add, softmax_weight
 from ..codegen.program import Program, joined
-from ..formulas.dtypes import spread
+from ..formulas.dtypes import convert, spread
 from ..formulas.scalars import higher
 from ..formulas.shapes import Expr, ceil_div, is_known, larger, product, ravel, smaller
-from ..ops.elementwise import widened
 from ..ops.softmax import room_for_scores, soften
 from .paging import KEYS, VALUES, Paged
 from .scoring import Scoring
 
 TILE = 4
 """For each of its heads, a register tile has the scores of so many tokens, or so many vectors of the result."""
-PAGES_AHEAD = 2
 LOWEST = -(2 - 2**-23) * 2.0**127
 
 
@@ -46,7 +43,6 @@ def attend_one_query(problem: Paged) -> Tensor:
     module, q = problem.q.module, problem.q
     if not problem.is_tiled:
         return problem.by_formulas()
-    problem = replace(problem, q=widened(q))
 
     heads = problem.group if is_known(problem.group) else 1
     sets, threads = q.shape[0] * (q.shape[1] // heads), module.machine.threads
@@ -107,13 +103,13 @@ class _Heads:
 
     @contextmanager
     def _pages(self, cache: Tensor) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-        """Loop over the piece's pages, giving (place in the piece, tokens, first row, first row of a later page)."""
+        """Loop over the piece's pages, giving (place in the piece, tokens, first row, first row of the next page)."""
         program, size = self.program, cache.shape[1]
         skipped, pages = program.let(self.start // size), program.let(ceil_div(self.stop, size))
         with program.when(self.stop > self.start), program.loop(pages - skipped, "page") as step:
             page = skipped + step
             block, upcoming = (
-                self.problem.block(program, self.sequence, n) for n in (page, smaller(page + PAGES_AHEAD, pages - 1))
+                self.problem.block(program, self.sequence, n) for n in (page, smaller(page + 1, pages - 1))
             )
             start = program.let(larger(page * size, self.start))
             yield (
@@ -146,12 +142,14 @@ class _Heads:
             partials.store(place + size + 1, peak)
         results = self._weigh_values()
         with program.loop(self.count, "head") as head:
-            program.copy(partials, self.first_partial + head * self.partial_stride, results, head * size, size)
+            self._copy_scaled(VALUES, partials, self.first_partial + head * self.partial_stride, results, head * size)
 
     def _score(self) -> None:
         """Tokens past the last of a page repeat it. The next page then overwrites their scores."""
         program, lanes, keys, size = self.program, self.program.lanes, self.problem.keys, self.problem.q.shape[2]
-        query, stride = program.arrays[self.problem.q], product(keys.shape[2:])
+        query, stride = program.scratch("query", self.count * size), product(keys.shape[2:])
+        with program.loop(self.count, "head") as head:
+            self._copy_scaled(KEYS, query, head * size, program.arrays[self.problem.q], (self.first + head) * size)
         with self._pages(keys) as (position, tokens, first, upcoming), program.loop(ceil_div(tokens, TILE)) as tile:
             rows = [program.let(first + smaller(tile * TILE + n, tokens - 1) * stride) for n in range(TILE)]
             for token in range(TILE):
@@ -161,7 +159,7 @@ class _Heads:
                 sums = [[program.variable(program.constant(0, lanes)) for _ in rows] for _ in own]
 
                 def visit(at: Expr, width: int) -> None:
-                    queries = [self._padded(query.load((self.first + head) * size + at, width), width) for head in own]
+                    queries = [self._padded(query.load(head * size + at, width), width) for head in own]
                     for token, row in enumerate(rows):
                         key = self._padded(self._cached(KEYS, row, at, width), width)
                         for totals, each in zip(sums, queries, strict=True):
@@ -194,8 +192,19 @@ class _Heads:
         return results
 
     def _cached(self, side: int, row: Expr, at: Expr, lanes: int) -> Expr:
-        stored = self.program.arrays[self.problem.cache(side)].load(row + at, lanes)
-        return self.problem.restored(self.program, stored, side, self.kv_head, at)
+        """The scales of an int8 cache are left to `_copy_scaled`, which applies them once to a query or a result."""
+        stored, steps = self.program.arrays[self.problem.cache(side)].load(row + at, lanes), self.problem.steps
+        return convert(stored, "float32") - self._own(steps.zeros, side, at, lanes) if steps else stored
+
+    def _own(self, table: Tensor, side: int, at: Expr, lanes: int) -> Expr:
+        return self.program.arrays[table].load(ravel([side, self.kv_head, at], table.shape), lanes)
+
+    def _copy_scaled(self, side: int, to: Array, to_start: Expr, source: Array, start: Expr) -> None:
+        def visit(at: Expr, lanes: int) -> None:
+            value, steps = source.load(start + at, lanes), self.problem.steps
+            to.store(to_start + at, value * self._own(steps.scales, side, at, lanes) if steps else value)
+
+        self.program.each_vector(self.problem.q.shape[2] if side == KEYS else self.problem.value_size, visit)
 
     def _padded(self, vector: Expr, width: int) -> Expr:
         missing = self.program.lanes - width

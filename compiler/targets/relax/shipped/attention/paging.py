@@ -10,9 +10,9 @@ from tvm import tirx
 from ..building.module import Tensor
 from ..codegen.arrays import Array
 from ..codegen.program import Program
-from ..formulas.dtypes import compute_type, convert, lanes_of, scalar
+from ..formulas.dtypes import compute_type, scalar
 from ..formulas.formula import Scope
-from ..formulas.shapes import Expr, Index, as_index, clamped, is_known, product, ravel
+from ..formulas.shapes import Expr, Index, as_index, clamped, is_known, product
 from .scoring import Scoring
 from .sequences import by_head, sequence_numbers
 from .stored_scores import Attention, attend_by_formulas
@@ -47,15 +47,6 @@ class Steps:
 
     scales: Tensor
     zeros: Tensor
-
-    def restored(self, scope: Scope, stored: Expr, index: Index) -> Expr:
-        """On a CPU, `stored` may be a vector, which starts at `index`."""
-        if isinstance(scope, Program):
-            offset = ravel(index, self.scales.shape)
-            scale, zero = (scope.arrays[each].load(offset, lanes_of(stored)) for each in (self.scales, self.zeros))
-        else:
-            scale, zero = (scope.read(each, index) for each in (self.scales, self.zeros))
-        return (convert(stored, self.scales.dtype) - zero) * scale
 
 
 @dataclass(frozen=True)
@@ -115,7 +106,10 @@ class Paged:
 
     def restored(self, scope: Scope, stored: Expr, side: int, head: Expr, at: Expr) -> Expr:
         """The floats that what was read from a cache stands for."""
-        return self.steps.restored(scope, stored, [side, head, at]) if self.steps else stored
+        if self.steps is None:
+            return stored
+        scale, zero = (scope.read(each, [side, head, at]) for each in self._steps)
+        return (stored.astype(self.steps.scales.dtype) - zero) * scale
 
     def tokens(self, scope: Scope, sequence: Expr) -> tuple[Expr, Expr]:
         """Where a sequence's queries start and stop."""

@@ -17,7 +17,7 @@ from .panels import Panels
 from .tile import Prefetch, Tile, unroll_for
 
 FEW_ROWS = 16
-PREFETCH_LINES = 8
+PREFETCH_LINES = 4
 STREAM_COSTS = {4: 1.0, 3: 1.03, 2: 1.2}
 """The time to read a byte, by the number of streams."""
 

@@ -22,7 +22,7 @@ from .parts import HAS_ZERO_POINTS, Parts, inputs
 from .task import Task, whole_steps
 
 STREAMS = 4
-PREFETCH_BYTES = 512
+PREFETCH_BYTES = 256
 MOST_STEPS = 4
 
 

@@ -24,9 +24,9 @@ from .arithmetic import Arithmetic, WeightOnly
 MOST_PARTS = 4
 ROUNDOFF = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2.0**-24}
 NEGLIGIBLE = 3
-"""A remainder of so many roundings of the row's typical element is dropped. Typical is the geometric mean."""
+"""A remainder of so many roundings of a typical element is dropped: the geometric mean of a row, without its zeros."""
 FEWEST_TERMS = 64
-"""A row of weights is sparse if fewer than so many, or than a quarter, are not zero."""
+"""A row is sparse if fewer elements than this are not zero. A row of weights also if fewer than a quarter are."""
 IS_SPARSE, HAS_ZERO_POINTS = 0, 1
 INFINITY = 0x7F800000
 
@@ -66,15 +66,17 @@ def magnitude(value: Expr) -> Expr:
 
 
 def measure_row(program: Program, layer: Arithmetic, row: Expr, traits: Tensor) -> tuple[Expr, Expr]:
-    """The magnitudes of a row's peak, and of the largest remainder that may be dropped."""
-    peak, logarithms = program.variable(tirx.const(0, "int32")), program.variable(tirx.const(0, "int32"))
+    """The magnitudes of a row's peak, and of the largest remainder that may be dropped. A sparse row drops none."""
+    peak, logarithms, terms = (program.variable(tirx.const(0, "int32")) for _ in range(3))
     shift = max(20, layer.depth.bit_length())
     with program.loop(layer.depth) as at:
         bits = program.let(magnitude(program.read(layer.x, [row, at])))
         peak.value, logarithms.value = tirx.max(peak.value, bits), logarithms.value + (bits >> shift)
-    typical = reinterpret((logarithms.value // layer.depth) << shift, "float32")
+        terms.value = terms.value + (bits > 0).astype("int32")
+    typical = reinterpret(tirx.truncdiv(logarithms.value, tirx.max(terms.value, 1)) << shift, "float32")
     limit = magnitude(typical * number_like(NEGLIGIBLE * ROUNDOFF[layer.x.dtype], typical))
-    return peak.value, limit * (1 - program.read(traits, [IS_SPARSE]))
+    is_sparse = tirx.Or(terms.value < FEWEST_TERMS, program.read(traits, [IS_SPARSE]) > 0)
+    return peak.value, tirx.Select(is_sparse, number_like(0, limit), limit)
 
 
 class Parts:
