@@ -51,7 +51,7 @@ test-oldest:
 	--ignore tests/runtimes/files/quantized/test_decoders.py
 	$(OLDEST)/bin/pytest --quiet tests/conformance/test_ops.py tests/specs/test_shipped_specs.py -k '[atb-'
 
-bench: .venv/.dev .venv-relay .venv/.llama-cpp
+bench: .venv/.dev .venv-relay .venv/.openvino .venv/.llama-cpp
 	$(BIN)/python benchmarks/compile_and_verify.py
 	$(BIN)/python benchmarks/bounded_memory.py
 	$(BIN)/python benchmarks/quantized_memory.py
@@ -59,6 +59,7 @@ bench: .venv/.dev .venv-relay .venv/.llama-cpp
 	$(BIN)/python benchmarks/large_decoders.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/cpu_speed.py
+	$(BIN)/python benchmarks/imported_speed.py
 	$(BIN)/python benchmarks/llm_speed.py
 	$(BIN)/python benchmarks/exported_models.py
 	$(BIN)/python benchmarks/onnx_quantized.py
@@ -103,6 +104,11 @@ $(BIN)/python:
 # llama.cpp is compiled for this processor, which takes about 25 minutes of one core. A generic build would flatter relax.
 .venv/.llama-cpp: | .venv/.dev
 	CMAKE_ARGS=-DGGML_NATIVE=ON $(PIP) --no-cache-dir --no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf==0.19.0
+	touch $@
+
+# Only a benchmark uses OpenVINO. It needs numpy; its other dependency sends telemetry, and is left out.
+.venv/.openvino: | .venv/.dev
+	$(PIP) --no-deps openvino==2026.4.1
 	touch $@
 
 # Relay left TVM in 0.20, so it cannot share .venv with the TVM of the relax target.
