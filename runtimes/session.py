@@ -64,13 +64,13 @@ class InputChecks:
         """The shapes of the last call, and its dims. They are one value, because several threads may call."""
 
     def __call__(self, given: Mapping[str, Any], stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        inputs = {}
+        inputs, shapes = {}, {}
         for name, value in given.items():
-            if name not in self._dtypes:
+            if (dtype := self._dtypes.get(name)) is None:
                 raise GraphcError(f"there is no input '{name}'" + suggest(name, self._dtypes, list_up_to=12))
-            ready = type(value) is Tensor and value.dtype == self._dtypes[name] and not value.requires_grad
-            inputs[name] = (value if ready else conform(value, self._dtypes[name], f"the input '{name}'")).contiguous()
-        shapes = {name: tensor.shape for name, tensor in inputs.items()}
+            is_ready = type(value) is Tensor and value.dtype is dtype and not value.requires_grad
+            tensor = value if is_ready else conform(value, dtype, f"the input '{name}'")
+            inputs[name], shapes[name] = tensor.contiguous(), tensor.shape
         try:
             known, sizes = self._last
             if shapes != known:

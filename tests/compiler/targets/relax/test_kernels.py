@@ -82,6 +82,10 @@ def convolution(channels, filters, kernel, size, **options):
     )
 
 
+def padded_image(x):
+    return kernels.pad(kernels.transpose(x, (0, 3, 1, 2)), [(0, 0), (0, 0), (0, 3), (2, 1)])
+
+
 PROBLEMS = {
     "linear": (
         lambda x, r, w, b: kernels.linear(x, w, b, residual=r, activation="gelu"),
@@ -128,6 +132,36 @@ PROBLEMS = {
         lambda x, w, b: F.relu6(F.conv2d(x, w, b, **DEPTHWISE)),
         [random(3, 147, 11, 9)],
         [random(147, 1, 5, 3), random(147)],
+    ),
+    "depthwise convolution after a pad": (
+        lambda x, w: kernels.conv2d(padded_image(x), w, stride=(2, 2), padding=(0, 1), dilation=(1, 2), groups=21),
+        lambda x, w: F.conv2d(F.pad(x.permute(0, 3, 1, 2), (2, 1, 0, 3)), w, None, 2, (0, 1), (1, 2), 21),
+        [random(3, 12, 61, 21)],
+        [random(21, 1, 3, 4)],
+    ),
+    "winograd and patches after a pad": (
+        lambda x, w: kernels.concat([kernels.conv2d(padded_image(x), w, dilation=(1, n)) for n in (1, 2)], 3),
+        lambda x, w: torch.cat(
+            [F.conv2d(F.pad(x.permute(0, 3, 1, 2), (2, 1, 0, 3)), w, dilation=(1, n)) for n in (1, 2)], 3
+        ),
+        [random(3, 12, 9, 21)],
+        [random(19, 21, 3, 3)],
+    ),
+    "pointwise convolution": (
+        lambda x, r, w: kernels.conv2d(x, w, padding=(1, 0), residual=r, activation="silu"),
+        lambda x, r, w: F.silu(F.conv2d(x, w, padding=(1, 0)) + r),
+        [random(3, 20, 9, 13), random(3, 48, 11, 13)],
+        [random(48, 20, 1, 1)],
+    ),
+    "layer norm between transpositions": (
+        lambda x, w, b: kernels.apply(
+            "add",
+            x,
+            kernels.transpose(kernels.layer_norm(kernels.transpose(x, (0, 2, 3, 1)), w, b, 1e-5), (0, 3, 1, 2)),
+        ),
+        lambda x, w, b: x + F.layer_norm(x.permute(0, 2, 3, 1), [48], w, b).permute(0, 3, 1, 2),
+        [random(3, 48, 5, 7) + 2],
+        [random(48), random(48).flip(0)],
     ),
     "attention": (
         lambda q, k, v, lengths: kernels.attention(q, k, v, lengths, 0.1, causal=True),
@@ -323,6 +357,16 @@ def test_polynomials_are_within_two_units_in_the_last_place():
     expected = torch.cat([x.double().exp(), x.double().tanh(), x.double().erf()]).float()
     actual = runner(build(kernels.Machine.cpu(), every, [x]), [])(x)
     torch.testing.assert_close(actual, expected, rtol=2 * torch.finfo(torch.float32).eps, atol=0, equal_nan=True)
+
+
+def test_gelu_is_within_two_roundings_of_its_input_and_its_tail_reaches_zero():
+    x = torch.cat([torch.linspace(-16, 16, 50_001), torch.tensor([1e-30, -1e30, 1e30, torch.inf, torch.nan])])
+    actual = runner(build(kernels.Machine.cpu(), partial(kernels.apply, "gelu"), [x]), [])(x)
+    error = actual[:-2] - F.gelu(x[:-2].double())
+    assert (error.abs() <= torch.finfo(torch.float32).eps * x[:-2].abs()).all()
+    assert not actual[x < -12].any()
+    assert actual[-2] == torch.inf
+    assert actual[-1].isnan()
 
 
 @pytest.mark.parametrize(

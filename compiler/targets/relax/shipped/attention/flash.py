@@ -22,7 +22,8 @@ from ..formulas.shapes import Expr, ceil_div, round_up, smaller
 from ..products.tile import Tile, row_stride, unroll_for
 from .scoring import Scoring
 
-KEY_BLOCK = 96
+BLOCK_ELEMENTS, FEWEST_KEYS, MOST_KEYS = 1 << 15, 96, 264
+"""A block has as many keys as fit in that many elements with their values, within these bounds."""
 TASK_QUERIES = 256
 TASK_ELEMENTS = 1 << 17
 """The most that a task's queries and results may hold, so that wide heads stay in the cache too."""
@@ -82,6 +83,8 @@ class Kernel:
         self.vectors = 1 if run_queries <= machine.lanes else 2
         self.width = self.vectors * machine.lanes
         self.rows = machine.tile_rows(self.vectors)
+        fitting_keys = BLOCK_ELEMENTS // max(key_size + value_size, 1)
+        self.key_block = round_up(min(max(fitting_keys, FEWEST_KEYS), MOST_KEYS), self.rows)
         share, room = ceil_div(all_queries, 2 * machine.threads), TASK_ELEMENTS // max(key_size + value_size, 1)
         self.capacity = max(1, min(TASK_QUERIES, share, room) // self.width) * self.width
 
@@ -94,9 +97,9 @@ class Kernel:
         program.fill(self.results, 0, panels * (self.width * self.value_size), 0, self.width)
         self._load_queries(panels)
         start, stop = self._key_range(first, self.capacity)
-        with program.loop(ceil_div(stop - start, KEY_BLOCK), "block") as step:
-            first_key = program.let(start + step * KEY_BLOCK)
-            keys = program.let(smaller(KEY_BLOCK, stop - first_key))
+        with program.loop(ceil_div(stop - start, self.key_block), "block") as step:
+            first_key = program.let(start + step * self.key_block)
+            keys = program.let(smaller(self.key_block, stop - first_key))
             self._load_keys(first_key, keys)
             with program.loop(panels, "panel") as panel:
                 own_start, own_stop = self._key_range(first + panel * self.width, self.width)
@@ -111,12 +114,12 @@ class Kernel:
     def _allocate(self, capacity: int) -> None:
         program = self.program
         self.queries = program.scratch("queries", capacity * self.key_size + program.lanes * self.width)
-        self.keys = program.scratch("keys", (KEY_BLOCK + self.rows) * self.key_stride)
+        self.keys = program.scratch("keys", (self.key_block + self.rows) * self.key_stride)
         if self.source.values_lie_in_keys():
             self.values, self.value_stride = self.keys, self.key_stride
         else:
-            self.values = program.scratch("values", KEY_BLOCK * self.value_stride)
-        self.scores = program.scratch("scores", (KEY_BLOCK + self.rows) * self.width)
+            self.values = program.scratch("values", self.key_block * self.value_stride)
+        self.scores = program.scratch("scores", (self.key_block + self.rows) * self.width)
         self.results = program.scratch("results", capacity * self.value_size + program.lanes * self.width)
         self.peaks, self.totals = program.scratch("peaks", capacity), program.scratch("totals", capacity)
         self.decays = program.scratch("decays", self.width)

@@ -32,15 +32,15 @@ class Binding:
         self._main = machine["main"]
         self._prepared = machine["prepare"](*(self._shared(weights[name]) for name in record["weights"]))
         self._lock = threading.Lock()
-        self._seen_shapes: set[tuple[Any, ...]] = set()
+        self._seen_shapes: list[list[Any]] = []
         _release_pooled_memory()
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         given = [inputs[name] for name in self._inputs]
         if any(map(_is_torch, (*given, *self.state.values()))):
-            return self.call_with_torch(inputs)
+            return self.call_with_torch({name: self._placed(inputs[name]) for name in self._inputs})
         state = [self._shared(self.state[name]) for name in self._state]
-        results = self._run([*map(self._shared, given), *state])
+        results = self._run([*map(self._shared, given), *state], [numpy.shape(each) for each in given])
         for name, written in zip(self._state, state, strict=True):
             if not (self._is_cpu and self.state[name].flags.carray):
                 self.state[name] = written.numpy()
@@ -48,27 +48,33 @@ class Binding:
         return {name: self._to_numpy(result) for name, result in zip(self._outputs, results, strict=True)}
 
     def call_with_torch(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """TVM takes torch tensors as they are, and gives one back for a single result."""
-        arguments = [self._placed(inputs[name]) for name in self._inputs]
+        """The inputs must be contiguous, and have no gradients. TVM gives back a torch tensor for a single result.
+
+        A small model runs in microseconds, so this does as little as it can.
+        """
+        arguments, shapes = [], []
+        for name in self._inputs:
+            tensor = inputs[name]
+            arguments.append(tensor if self._is_cpu and tensor.is_cpu else self._placed(tensor))
+            shapes.append(tensor.shape)
         for name in self._state:
             tensor = self.state[name]
             if (placed := self._placed(tensor)) is not tensor:
                 self.state[name] = placed
             arguments.append(placed)
-        results = self._run(arguments)
-        if len(self._outputs) == 1:
-            return {self._outputs[0]: _to_torch(results)}
-        return dict(zip(self._outputs, map(_to_torch, results), strict=True))
+        results = self._run(arguments, shapes)
+        if len(self._outputs) > 1:
+            return dict(zip(self._outputs, map(_to_torch, results), strict=True))
+        return {self._outputs[0]: results if arguments else _to_torch(results)}
 
-    def _run(self, arguments: list[Any]) -> Any:
+    def _run(self, arguments: list[Any], shapes: list[Any]) -> Any:
         """One call at a time, as the virtual machine is not re-entrant."""
-        shapes = tuple([tensor.shape for tensor in arguments[: len(self._inputs)]])
         with self._lock:
             if shapes not in self._seen_shapes:
                 if len(self._seen_shapes) == POOLED_SHAPES:
                     self._seen_shapes.clear()
                     _release_pooled_memory()
-                self._seen_shapes.add(shapes)
+                self._seen_shapes.append(shapes)
             return self._main(*arguments, self._prepared)
 
     def _placed(self, tensor: Any) -> Any:

@@ -31,8 +31,16 @@ class Tensor(Operand):
     is_read: bool = False
     base: Tensor | None = None
     """For a view, the tensor that owns the memory."""
-    channels_last: Tensor | None = None
-    """For an NCHW image, the same values in NHWC order."""
+    transposed_from: tuple[Tensor, tuple[int, ...]] | None = None
+    """For a transposition, the tensor that it reads, and the order of the axes."""
+    padded_from: tuple[Tensor, Sequence[Sequence[Expr]]] | None = None
+    """For a tensor that was padded with zeros, the tensor inside, and the zeros before and after each axis."""
+
+    @property
+    def channels_last(self) -> Tensor | None:
+        """For an NCHW image, the same values in NHWC order."""
+        source, axes = self.transposed_from or (None, ())
+        return source if axes == (0, 3, 1, 2) else None
 
 
 class Module:

@@ -14,6 +14,7 @@ CACHE_LINE = 16
 """In float32 elements."""
 SUMS_IN_FLIGHT = 8
 """A tile with fewer sums than this waits on the latency of each multiply-add."""
+SPARE_ADDERS = ("znver3", "znver4", "znver5")
 LLVM_OPTIONS = ["-unroll-runtime=false", "-unroll-allow-partial=false", "-force-vector-interleave:uint=1"]
 """The hot loops are unrolled by hand. Unrolling the others makes compiling slower and running no faster."""
 
@@ -37,6 +38,8 @@ class Machine:
     registers: int
     threads: int
     integer_dot: IntegerDot
+    has_spare_adders: bool = False
+    """Whether vector additions run on units of their own, beside a full load of multiply-adds."""
 
     @classmethod
     def cpu(cls, name: str | None = None, triple: str | None = None) -> Machine:
@@ -51,7 +54,9 @@ class Machine:
                 lanes, target = 16, tvm.target.Target({**options, "mattr": ["-prefer-256-bit"]})
             else:
                 lanes, registers = (8 if tvm.target.codegen.target_has_features("avx", target) else 4), 16
-        return cls(target, lanes, registers, usable_cores(), best_integer_dot(target, triple, lanes))
+        return cls(
+            target, lanes, registers, usable_cores(), best_integer_dot(target, triple, lanes), name in SPARE_ADDERS
+        )
 
     @classmethod
     def cuda(cls, architecture: str = "sm_80") -> Machine:

@@ -1,6 +1,6 @@
 """The maths library on a CPU. float32 exp, tanh and erf are branch-free polynomials, so that they vectorise.
 
-The coefficients are minimax fits, highest power first; each function is within about one unit in the last place.
+The coefficients are minimax fits, highest power first; exp, tanh and erf are within about one unit in the last place.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from tvm import tirx
 
 from ..formulas.dtypes import number_like, reinterpret, type_of
 from ..formulas.formula import Scope
+from ..formulas.scalars import normal_cdf
 from ..formulas.shapes import Expr
 
 EXP = (0.00138146018, 0.00836871522, 0.0416683879, 0.166665206, 0.499999934, 1.0, 1.0)
@@ -26,6 +27,19 @@ LOG_ERFC_PAST_ONE = (
     -2.63896682,
     -1.84960552,
 )
+POWER_OF_TWO = (0.000153533721, 0.00133988773, 0.00961843692, 0.0555033237, 0.240226477, 0.693147182, 1.0)
+LOG_TWO_OF_NORMAL_TAIL = (
+    -2.68823533e-06,
+    3.78905424e-05,
+    -0.000180277348,
+    -0.000148644613,
+    0.0070756916,
+    -0.0525027737,
+    -0.459206581,
+    -1.15110528,
+    -1.0,
+)
+"""Fitted for the absolute error of the tail, which is below 1e-8. It falls for every positive argument."""
 
 LOG_TWO_HEAD = 45426 / 65536
 """ln 2 in few enough bits that its product with any exponent is exact."""
@@ -45,6 +59,8 @@ def call(scope: Scope, function: str, *arguments: Expr) -> Expr:
         return _intrinsic(f"llvm.{function}", *arguments)
     if dtype == "float32" and function in POLYNOMIALS:
         return POLYNOMIALS[function](scope, *arguments)
+    if function == "normal_cdf":
+        return normal_cdf(scope, *arguments)
     return tirx.call_pure_extern(dtype, function + ("f" if dtype == "float32" else ""), *arguments)
 
 
@@ -118,4 +134,16 @@ def _erf(scope: Scope, x: Expr) -> Expr:
     return tirx.Select(size < one, near, _intrinsic("llvm.copysign", far, x))
 
 
-POLYNOMIALS = {"exp": _exp, "tanh": _tanh, "erf": _erf}
+def _normal_cdf(scope: Scope, x: Expr) -> Expr:
+    """One polynomial and one power of two, in half the instructions of `_erf`. The far tail is exactly zero."""
+    power = scope.let(_polynomial(scope.let(_intrinsic("llvm.fabs", x)), LOG_TWO_OF_NORMAL_TAIL))
+    least, shift = number_like(-127.0, x), number_like(ROUNDING_SHIFT + 127, x)
+    power = scope.let(tirx.Select(power < least, least, power))
+    shifted = scope.let(power + shift)
+    bits = reinterpret(shifted, "int32")
+    whole = reinterpret(bits << number_like(23, bits), "float32")
+    tail = scope.let(_polynomial(scope.let(power - scope.let(shifted - shift)), POWER_OF_TWO) * whole)
+    return tirx.Select(x < number_like(0.0, x), tail, number_like(1.0, x) - tail)
+
+
+POLYNOMIALS = {"exp": _exp, "tanh": _tanh, "erf": _erf, "normal_cdf": _normal_cdf}

@@ -11,6 +11,7 @@ from tvm import te, tirx
 
 from ..formulas.dtypes import compute_type
 from ..formulas.formula import Operand, Reduction
+from ..formulas.scalars import normal_cdf
 from ..formulas.shapes import Expr, Index, as_index
 from .loops import combine, identity
 
@@ -73,4 +74,6 @@ class Stages:
         return value.astype(dtype).astype(compute_type(dtype))
 
     def call(self, function: str, *arguments: Expr) -> Expr:
+        if function == "normal_cdf":
+            return normal_cdf(self, *arguments)
         return getattr(tirx, FUNCTION_NAMES.get(function, function))(*arguments)

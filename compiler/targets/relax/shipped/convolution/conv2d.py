@@ -11,7 +11,7 @@ from ..codegen.program import Program
 from ..formulas.dtypes import compute_type, lanes_of
 from ..formulas.formula import Reduction, Scope
 from ..formulas.scalars import Activation
-from ..formulas.shapes import Expr, Index, Shape, is_known, product, simplify
+from ..formulas.shapes import Expr, Index, Shape, equals, is_known, product, simplify
 from ..ops.elementwise import apply, widened
 from ..ops.images import from_channels_last, to_channels_last, transpose
 from ..ops.pooling import Pool, pool2d
@@ -50,6 +50,7 @@ def conv2d(
     """pool(activation(norm(convolution + bias) + residual)), on NCHW tensors."""
     image, geometry = to_channels_last(x), Geometry(stride, padding, dilation, groups)
     shape = geometry.output_shape(image, weight)
+    image, geometry = _without_padding(image, geometry)
     scale = None
     if norm is not None:
         scale = batch_norm_scale(norm.weight, norm.variance, norm.eps)
@@ -69,7 +70,7 @@ def conv2d(
         epilogue, pool = replace(epilogue, pool=pool), None
 
     if tile_size is not None:
-        result = winograd.convolve(image, weight, padding, tile_size, epilogue, shape)
+        result = winograd.convolve(image, weight, geometry.padding, tile_size, epilogue, shape)
     elif is_tiled:
         result = patches.convolve(image, weight, geometry, epilogue, shape)
     elif can_slide(image) and is_known(*weight.shape) and weight.shape[0] == groups == image.shape[3]:
@@ -77,6 +78,19 @@ def conv2d(
     else:
         result = epilogue.as_ops(_as_sums(geometry.padded(image), weight, geometry, shape), x.dtype)
     return pool2d(from_channels_last(result), pool) if pool else from_channels_last(result)
+
+
+def _without_padding(image: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry]:
+    """Zeros that a `pad` put round the image become the convolution's own padding, which is seldom stored."""
+    if image.padded_from is None:
+        return image, geometry
+    inner, (images, *sides, channels) = image.padded_from
+    sizes = [size for pair in sides for size in pair]
+    if not all(equals(size, 0) for size in (*images, *channels)) or not is_known(*sizes) or min(sizes) < 0:
+        return image, geometry
+    top, bottom, left, right = sizes
+    padding = (geometry.padding[0] + top, geometry.padding[1] + left)
+    return inner, replace(geometry, padding=padding, surplus=(bottom - top, right - left))
 
 
 def _can_fuse(pool: Pool, tile_size: int | None) -> bool:

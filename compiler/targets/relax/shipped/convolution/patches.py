@@ -16,7 +16,10 @@ from ..ops.windows import Pair
 from ..products import gemm
 from ..products.epilogue import Epilogue, Writer
 from ..products.panels import CACHED_ELEMENTS, pack
-from ..products.tile import Tile
+from ..products.tile import Tile, unroll_for
+
+PIECE_TILES = 10
+"""A longer row of the result is cut into pieces, so that the input of a piece stays in the cache for all panels."""
 
 
 @dataclass(frozen=True)
@@ -25,18 +28,24 @@ class Geometry:
     padding: Pair
     dilation: Pair
     groups: int
+    surplus: Pair = (0, 0)
+    """How much longer the padding is after the image than before it."""
 
     def output_shape(self, image: Tensor, weight: Tensor) -> Shape:
         sizes = [
-            simplify((size + (2 * padding - dilation * (kernel - 1) - 1)) // stride + 1)
+            simplify((size + (sum(padding) - dilation * (kernel - 1) - 1)) // stride + 1)
             for size, kernel, stride, padding, dilation in zip(
-                image.shape[1:3], weight.shape[2:], self.stride, self.padding, self.dilation, strict=True
+                image.shape[1:3], weight.shape[2:], self.stride, self._sides, self.dilation, strict=True
             )
         ]
         return (image.shape[0], *sizes, weight.shape[0])
 
     def padded(self, image: Tensor) -> Tensor:
-        return image.module.store(pad(image, [(0, 0), *((size, size) for size in self.padding), (0, 0)]))
+        return image.module.store(pad(image, [(0, 0), *self._sides, (0, 0)]))
+
+    @property
+    def _sides(self) -> list[Pair]:
+        return [(size, size + surplus) for size, surplus in zip(self.padding, self.surplus, strict=True)]
 
 
 def convolve(image: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue, shape: Shape) -> Tensor:
@@ -65,7 +74,12 @@ class _Patches:
         self.vectors = machine.tile_vectors(self.columns)
         depth = product(self.patch)
         is_small = depth <= gemm.DEPTH_BLOCK and depth * filters <= CACHED_ELEMENTS * machine.lanes
-        self.tile_pixels = self._tile_pixels(machine.registers) if is_small else None
+        is_paired = gemm.gains_from_pairs(machine, image.module.typical(self.rows), depth, filters, self.run)
+        is_pointwise = (height, width, *geometry.stride, *self.window) == (1,) * 6
+        if is_pointwise and is_known(*shape[1:3]):  # the rows of an image join into one, which fills whole tiles
+            self.shape = (shape[0], 1, shape[1] * shape[2], shape[3])
+        is_in_place = is_small and not (is_paired and groups == 1)
+        self.tile_pixels = self._tile_pixels(machine.registers) if is_in_place else None
         if self.tile_pixels:
             image, weight = widened(image), widened(weight)
         self.image = geometry.padded(image)
@@ -77,6 +91,8 @@ class _Patches:
         self.panels = pack(
             "pack_filters", [weight], (groups, depth, self.columns), self.vectors * machine.lanes, element
         )
+        if not self.tile_pixels:
+            self.panels = gemm.prepared(self.panels, self.rows, self.run)
 
     def _tile_pixels(self, registers: int) -> int | None:
         """How many neighbouring pixels of the result a tile should cover, if a row of it can fill one."""
@@ -122,20 +138,29 @@ class _Patches:
         """For few weights, where copying a patch would cost as much as multiplying it: tiles read the image itself."""
         panels, pixels, window = self.panels, self.tile_pixels or 1, self.epilogue.window
         image, filters = program.arrays[self.image], program.arrays[panels.data]
-        grid, width = (*self.shape[:2], self.geometry.groups, panels.count), self.shape[2]
+        width, tiles = self.shape[2], ceil_div(self.shape[2], pixels)
+        pieces = ceil_div(tiles, PIECE_TILES)
+        grid = (*self.shape[:2], pieces, self.geometry.groups, panels.count)
         offsets = [self._corner(0, [0, 0, *unravel(row, (pixels, *self.window))]) for row in range(pixels * window)]
-        cycles = product(grid) * width * window * self.vectors * (panels.depth + 8) // 2
+        cycles = product(grid) * (width // pieces) * window * self.vectors * (panels.depth + 8) // 2
 
-        with program.tasks(product(grid), cycles) as task, program.loop(ceil_div(width, pixels), "tile") as step:
-            number, y, group, panel = program.unravel(task, grid)
-            x = program.let(smaller(step * pixels, width - pixels))  # the last tile overlaps the one before
+        def one_tile(number: Expr, y: Expr, x: Expr, group: Expr, panel: Expr) -> None:
             corner = program.let(self._corner(group, [number, y, x, 0, 0]))
-            tile = Tile(program, len(offsets), self.vectors)
+            tile, unroll = Tile(program, len(offsets), self.vectors), unroll_for(self.run)
             with program.loop(panels.depth // self.run, "run") as part:
                 start = program.let(corner + self._within(part * self.run))
                 weights = ((group * panels.count + panel) * panels.depth + part * self.run) * panels.width
-                tile.accumulate(self.run, lambda at, row: image.load(start + at + offsets[row]), filters, weights)
+                tile.accumulate(
+                    self.run, lambda at, row: image.load(start + at + offsets[row]), filters, weights, unroll
+                )
             sums = program.scratch("sums", len(offsets) * panels.width)
             tile.store(sums, 0)
             first_row = ravel([number, y, x], self.shape[:3]) * window
             self._writer(program, out).write(sums, 0, panels.width, group, panel, first_row, len(offsets))
+
+        with program.tasks(product(grid), cycles) as task:
+            number, y, piece, group, panel = program.unravel(task, grid)
+            first = program.let(piece * tiles // pieces)
+            with program.loop((piece + 1) * tiles // pieces - first, "tile") as step:
+                x = program.let(smaller((first + step) * pixels, width - pixels))  # the last overlaps the one before
+                one_tile(number, y, x, group, panel)

@@ -16,7 +16,7 @@ from tvm import tirx
 
 from ..building.module import Module, Tensor
 from ..codegen.arrays import Array
-from ..codegen.machine import CACHE_LINE
+from ..codegen.machine import CACHE_LINE, SUMS_IN_FLIGHT, Machine
 from ..codegen.maths import multiply_add
 from ..codegen.program import Program
 from ..formulas.formula import Reduction, Scope
@@ -47,6 +47,13 @@ def best_tile_size(module: Module, shape: Shape, channels: int) -> int | None:
             tiles = round_up(batch * ceil_div(height, size) * ceil_div(width, size), 6)
             costs[size] = (size + 2) ** 2 * math.hypot(tiles * 1.3, rows_per_read)
     return min(costs, key=costs.__getitem__)
+
+
+def _tile_rows(machine: Machine, vectors: int, tiles: int) -> int:
+    """The height of a register tile. A lower one loads more for each multiply-add, but may leave fewer rows unused."""
+    tallest = machine.tile_rows(vectors)
+    heights = range(tallest, min(tallest, ceil_div(SUMS_IN_FLIGHT, vectors)) - 1, -1)
+    return min(heights, key=lambda rows: ceil_div(tiles, rows) * (rows + 0.25))
 
 
 def transforms(size: int) -> tuple[Any, Any, Any]:
@@ -106,7 +113,8 @@ class _Kernel:
         panels, self.points, self.channels, self.width = self.filters.shape
         self.window = self.epilogue.pool.kernel if self.epilogue.pool else (1, 1)
         self.grid = (self.shape[0], *(ceil_div(self.shape[1 + axis] * self.window[axis], self.size) for axis in (0, 1)))
-        self.rows = machine.tile_rows(self.width // machine.lanes)
+        typical_tiles = self.image.module.typical(product(self.grid))
+        self.rows = _tile_rows(machine, self.width // machine.lanes, typical_tiles)
         self.stride = row_stride(self.channels)
         fitting_tiles = BLOCK_ELEMENTS * machine.lanes // (self.points * self.channels)
         block_units = min(max(fitting_tiles, FEWEST_TILES), MOST_TILES) // self.rows
@@ -115,7 +123,6 @@ class _Kernel:
 
         tiles = program.let(product(self.grid))
         units = program.let(ceil_div(tiles, self.rows))
-        typical_tiles = self.image.module.typical(product(self.grid))
         has_few_tiles = typical_tiles < machine.threads * block_units * self.rows
         groups = min(panels, machine.threads) if has_few_tiles else 1
         self.typical_units = max(1, min(block_units, typical_tiles // self.rows))

@@ -28,7 +28,7 @@ class Scope(Protocol):
         """The value after a round trip through a stored type."""
 
     def call(self, function: str, *arguments: Expr) -> Expr:
-        """A function of C's maths library, by its name there."""
+        """A function of C's maths library, by its name there, or `normal_cdf`."""
 
 
 @dataclass(frozen=True)

@@ -43,8 +43,13 @@ def hardsigmoid(scope: Scope, x: Expr) -> Expr:
     return (activate(scope, Clip(-3, 3), x) + number_like(3, x)) * number_like(1 / 6, x)
 
 
+def normal_cdf(scope: Scope, x: Expr) -> Expr:
+    """For a scope that has no faster form of it."""
+    return number_like(0.5, x) * (number_like(1, x) + scope.call("erf", x * number_like(math.sqrt(0.5), x)))
+
+
 def gelu(scope: Scope, x: Expr) -> Expr:
-    return x * number_like(0.5, x) * (number_like(1, x) + scope.call("erf", x * number_like(math.sqrt(0.5), x)))
+    return x * scope.call("normal_cdf", x)
 
 
 def gelu_tanh(scope: Scope, x: Expr) -> Expr:

@@ -90,9 +90,11 @@ def pad(x: Tensor, pads: Sequence[Sequence[Expr]], number: float = 0) -> Tensor:
 
     shape = [before + size + after for size, (before, after) in zip(x.shape, pads, strict=True)]
     settings = (str(pads), repr(number))
-    return x.module.compute(
+    result = x.module.compute(
         "pad", [x], shape, x.dtype, definition, settings, reads_once=True, memory_axis=lambda: x.memory_axis
     )
+    result.padded_from = (x, pads) if number == 0 and not x.is_state else None
+    return result
 
 
 def _positions(name: str, indices: Tensor, size: Expr) -> Tensor:

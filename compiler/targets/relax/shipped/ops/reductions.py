@@ -12,6 +12,7 @@ from ..formulas.dtypes import compute_type, is_float, number_like
 from ..formulas.formula import Reduction, Scope
 from ..formulas.shapes import Expr, Index, as_index, broadcast_index, product
 from .elementwise import apply, broadcast, cast, widened
+from .layer_norm import fits, layer_norm_of_rows
 from .softmax import softmax_of_rows
 
 
@@ -121,6 +122,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, plus_one: bool = False) -> T
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    if fits(x, weight):
+        return layer_norm_of_rows(x, weight, bias, eps)
     axes = range(x.rank - weight.rank, x.rank)
     x = x.module.store(x)
     mean = _mean(x, axes, compute_type(x.dtype))

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 
 from ..building.module import Tensor
 from ..codegen.arrays import Array
-from ..codegen.machine import SUMS_IN_FLIGHT
+from ..codegen.machine import CACHE_LINE, SUMS_IN_FLIGHT
 from ..codegen.program import Program
 from ..formulas.shapes import Expr, Index, Shape, as_index, ceil_div, is_known, larger, product, ravel, smaller
 
 Pair = tuple[int, int]
+CACHED_IMAGE = 1 << 17
+"""An image with fewer elements is likely to be in the cache already."""
+WIDEST_UNROLLED = 9
+"""A wider window is walked by a loop, one pixel of the result at a time."""
 
 
 def can_slide(image: Tensor) -> bool:
@@ -35,37 +40,109 @@ class Window:
 
     def slide(self, program: Program, image: Tensor, out: Array, shape: Shape) -> None:
         """`image` and `shape`, which is the result's, are channels-last."""
-        group = SUMS_IN_FLIGHT * program.lanes
-        groups, rest = divmod(shape[3], group)
         cycles = product(shape) * (product(self.kernel) + 4) // program.lanes
-        with program.tasks(product(shape[:2]), cycles) as task, program.loop(shape[2], "x") as x:
-            pixel = [*program.unravel(task, shape[:2]), x]
+        is_narrow = self.kernel[1] * self.dilation[1] <= WIDEST_UNROLLED
+        in_runs = is_narrow and is_known(image.shape[2]) and shape[2] >= SUMS_IN_FLIGHT // 2
+        with program.tasks(product(shape[:2]), cycles) as task:
+            row = _Row(self, program, image, out, shape, program.unravel(task, shape[:2]))
+            row.write_runs() if in_runs else row.write_pixels()
+
+
+class _Row:
+    """Writes one row of the result."""
+
+    def __init__(self, window: Window, program: Program, image: Tensor, out: Array, shape: Shape, row: Index) -> None:
+        self.window, self.program, self.image, self.out, self.shape, self.row = window, program, image, out, shape, row
+        self.top, self.first_tap_row, self.tap_rows = self._taps(0, row[1])
+
+    def write_runs(self) -> None:
+        """Neighbouring results are made together, so each input and each tap is loaded once for all of them.
+
+        The runs at the edges have code of their own, which leaves out the columns in the padding.
+        """
+        window, width = self.window, self.shape[2]
+        length = ceil_div(width, ceil_div(width, SUMS_IN_FLIGHT))
+
+        def reach(first: int) -> tuple[int, range]:
+            """How many results a run has, and which columns from its corner on lie in the image."""
+            count, corner = min(length, width - first), first * window.stride[1] - window.padding[1]
+            span = (count - 1) * window.stride[1] + (window.kernel[1] - 1) * window.dilation[1] + 1
+            return count, range(max(0, -corner), min(span, self.image.shape[2] - corner))
+
+        for (count, columns), alike in groupby(range(0, width, length), reach):
+            firsts = list(alike)
+            with self.program.loop(len(firsts), "run") as run:
+                self._run(self.program.let(firsts[0] + run * length), count, columns)
+
+    def _run(self, first: Expr, count: int, columns: range) -> None:
+        program, window, channels = self.program, self.window, self.shape[3]
+
+        def visit(channel: Expr, lanes: int) -> None:
+            self._prefetch(first * channels + channel * count, count * lanes)
+            totals = [program.variable(program.constant(window.initial, lanes)) for _ in range(count)]
+            with program.loop(self.tap_rows, "down") as down:
+                start = self._source(down, first * window.stride[1] - window.padding[1], channel)
+                first_tap = program.let((self.first_tap_row + down) * window.kernel[1])
+                for column in columns:
+                    value = program.let(program.arrays[self.image].load(start + column * channels, lanes))
+                    for pixel, total in enumerate(totals):
+                        tap, between = divmod(column - pixel * window.stride[1], window.dilation[1])
+                        if not between and 0 <= tap < window.kernel[1]:
+                            total.value = window.absorb(total.value, value, first_tap + tap, channel)
+            for pixel, total in enumerate(totals):
+                self._finish(total, first + pixel, channel)
+
+        program.each_vector(channels, visit)
+
+    def _prefetch(self, start: Expr, count: int) -> None:
+        """Fetch a share of what the next row of the result needs. A run reads with a stride that hides the order."""
+        (down, across), image = self.window.stride, self.program.arrays[self.image]
+        if self.image.module.typical(product(self.image.shape)) < CACHED_IMAGE:
+            return
+        for row in range(down):
+            upcoming = self._source(self.tap_rows - 1, 0, 0) + (1 + row) * product(self.image.shape[2:])
+            for line in range(0, count * across, CACHE_LINE):
+                image.prefetch(upcoming + start * across + line, 2)
+        for line in range(0, count, CACHE_LINE):
+            self.out.prefetch(ravel([self.row[0], self.row[1] + 1, 0, 0], self.shape) + start + line, 2)
+
+    def write_pixels(self) -> None:
+        program, group = self.program, SUMS_IN_FLIGHT * self.program.lanes
+        groups, rest = divmod(self.shape[3], group)
+        with program.loop(self.shape[2], "x") as x:
             if groups:
                 with program.loop(groups, "group") as number:
-                    self._channels(program, image, out, shape, [*pixel, number * group], group)
+                    self._channels(x, number * group, group)
             if rest:
-                self._channels(program, image, out, shape, [*pixel, groups * group], rest)
+                self._channels(x, groups * group, rest)
 
-    def _channels(self, program: Program, image: Tensor, out: Array, shape: Shape, index: Index, count: int) -> None:
-        *pixel, first = index
+    def _channels(self, x: Expr, first: Expr, count: int) -> None:
+        program, window = self.program, self.window
         pieces = [(first + at, min(program.lanes, count - at)) for at in range(0, count, program.lanes)]
-        totals = [program.variable(program.constant(self.initial, lanes)) for _, lanes in pieces]
-        (top, first_row, rows), (left, first_column, columns) = (
-            self._taps(program, axis, pixel[1 + axis], image.shape[1 + axis]) for axis in range(2)
-        )
-        with program.loop(rows, "down") as down, program.loop(columns, "across") as across:
-            y, x = top + down * self.dilation[0], left + across * self.dilation[1]
-            start = program.let(ravel([pixel[0], y, x, 0], image.shape))
-            tap = program.let((first_row + down) * self.kernel[1] + first_column + across)
+        totals = [program.variable(program.constant(window.initial, lanes)) for _, lanes in pieces]
+        left, first_column, columns = self._taps(1, x)
+        with program.loop(self.tap_rows, "down") as down, program.loop(columns, "across") as across:
+            start = self._source(down, left + across * window.dilation[1], 0)
+            tap = program.let((self.first_tap_row + down) * window.kernel[1] + first_column + across)
             for (channel, lanes), total in zip(pieces, totals, strict=True):
-                total.value = self.absorb(total.value, program.arrays[image].load(start + channel, lanes), tap, channel)
+                value = program.arrays[self.image].load(start + channel, lanes)
+                total.value = window.absorb(total.value, value, tap, channel)
         for (channel, _), total in zip(pieces, totals, strict=True):
-            offset = program.let(ravel([*pixel, channel], shape))
-            out.store(offset, self.finish(total.value, [*pixel, channel], offset))
+            self._finish(total, x, channel)
 
-    def _taps(self, program: Program, axis: int, position: Expr, size: Expr) -> tuple[Expr, Expr, Expr]:
+    def _source(self, down: Expr, x: Expr, channel: Expr) -> Expr:
+        y = self.top + down * self.window.dilation[0]
+        return self.program.let(ravel([self.row[0], y, x, channel], self.image.shape))
+
+    def _finish(self, total: Array, x: Expr, channel: Expr) -> None:
+        index = [*self.row, x, channel]
+        offset = self.program.let(ravel(index, self.shape))
+        self.out.store(offset, self.window.finish(total.value, index, offset))
+
+    def _taps(self, axis: int, position: Expr) -> tuple[Expr, Expr, Expr]:
         """Along one axis: the first position within the image, its number in the window, and how many there are."""
-        corner, dilation = program.let(as_index(position * self.stride[axis] - self.padding[axis])), self.dilation[axis]
+        program, window, dilation = self.program, self.window, self.window.dilation[axis]
+        corner = program.let(as_index(position * window.stride[axis] - window.padding[axis]))
         first = program.let(ceil_div(larger(0 - corner, 0), dilation))
-        stop = smaller(ceil_div(size - corner, dilation), self.kernel[axis])
+        stop = smaller(ceil_div(self.image.shape[1 + axis] - corner, dilation), window.kernel[axis])
         return program.let(corner + first * dilation), first, program.let(stop - first)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
 
 from ..building.module import Tensor
-from ..codegen.arrays import Array
+from ..codegen.arrays import ITEM_BYTES, Array
 from ..codegen.maths import multiply_add
-from ..codegen.program import Program
+from ..codegen.program import Program, joined
 from ..formulas import scalars
-from ..formulas.shapes import Expr, is_multiple, smaller
+from ..formulas.dtypes import pick
+from ..formulas.shapes import Expr, ceil_div, equals, is_multiple, smaller
 from ..ops.elementwise import apply, cast, clip, widened
 from ..ops.pooling import Pool
+from ..ops.softmax import INTERLEAVED
 
 INCREASING = (None, "relu", "sigmoid", "tanh")
 
@@ -39,6 +41,11 @@ class Epilogue:
     @property
     def settings(self) -> Hashable:
         return bool(self.scale), bool(self.bias), bool(self.residual), self.activation, self.pool, self.is_gated
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether the activation takes a polynomial."""
+        return self.activation in ("sigmoid", "silu", "tanh", "gelu", "gelu_tanh")
 
     @property
     def window(self) -> int:
@@ -99,16 +106,15 @@ class Writer:
     ) -> None:
         """Finish `count` rows of one panel, which lie in `sums` from `start`."""
         program, epilogue, window = self.program, self.epilogue, self.epilogue.window
-        span = width // 2 if epilogue.is_gated else width
-        first = program.let(panel * span)
-        length = span if is_multiple(self.columns, span) else program.let(smaller(span, self.columns - first))
+        span, first = self._columns_of(width, batch, panel)
+        is_whole = is_multiple(self.columns, span)
+        length = span if is_whole else program.let(smaller(span, self.columns - panel * span))
+        if is_whole and epilogue.is_slow and window == 1 and span & (span - 1) == 0:
+            self._activate(sums, start, width, batch, first, first_row, count)
+            epilogue = Epilogue(is_gated=epilogue.is_gated)
         with program.loop(count // window, "row") as step:
             row = program.let(first_row // window + step)
-            if self.side_by_side:
-                first = program.let(first + batch * self.columns)
-                row_start = program.let(row * (self.side_by_side * self.columns))
-            else:
-                row_start = program.let((batch * self.rows + row) * self.columns)
+            row_start = self._row_start(batch, row)
 
             def visit(at: Expr, lanes: int) -> None:
                 source, column = program.let(start + step * (window * width) + at), program.let(first + at)
@@ -119,6 +125,44 @@ class Writer:
                 self.put(row, row_start, column, value, lanes)
 
             program.each_vector(length, visit, self.columns)
+
+    def _activate(
+        self, sums: Array, start: Expr, width: int, batch: Expr, first: Expr, first_row: Expr, count: Expr
+    ) -> None:
+        """Apply the epilogue in place, to several rows as one vector, so that their long chains of steps overlap."""
+        program, span = self.program, width // 2 if self.epilogue.is_gated else width
+        together = 1 if equals(count, 1) else max(1, INTERLEAVED * program.lanes // span)
+        before = replace(self.epilogue, activation=None)
+        with program.loop(ceil_div(count, together), "rows") as group:
+            steps = [program.let(smaller(group * together + step, count - 1)) for step in range(together)]
+            parts = []
+            for step in steps:
+                offset = self._row_start(batch, first_row + step) + first
+                parts.append(before.finish(program, [sums.load(start + step * width, span)], first, offset, span))
+            activation = Epilogue(activation=self.epilogue.activation)
+            values = activation.finish(program, [joined(*parts)], 0, 0, together * span)
+            for place, step in enumerate(steps):
+                sums.store(start + step * width, pick(range(place * span, (place + 1) * span), values))
+
+    def prefetch(self, width: int, batch: Expr, panel: Expr, first_row: Expr, count: int) -> None:
+        """Fetch what `write` will touch. Those lines lie a whole row apart, so the processor does not foresee them."""
+        span, first = self._columns_of(width, batch, panel)
+        residual, window = self.epilogue.residual, self.epilogue.window
+        with self.program.loop(ceil_div(count, window), "row") as step:
+            start = self._row_start(batch, first_row // window + step) + first
+            for array in (self.out, *([self.program.arrays[residual]] if residual else [])):
+                for line in range(0, span, 64 // ITEM_BYTES[array.dtype]):
+                    array.prefetch(start + line, 2)
+
+    def _columns_of(self, width: int, batch: Expr, panel: Expr) -> tuple[int, Expr]:
+        """How many columns of the result a panel makes, and the first of them."""
+        span = width // 2 if self.epilogue.is_gated else width
+        return span, self.program.let(panel * span + (batch * self.columns if self.side_by_side else 0))
+
+    def _row_start(self, batch: Expr, row: Expr) -> Expr:
+        return self.program.let(
+            (row * self.side_by_side if self.side_by_side else batch * self.rows + row) * self.columns
+        )
 
     def put(self, row: Expr, row_start: Expr, column: Expr, value: Expr, lanes: int) -> None:
         self.out.store(row_start + column, value)
@@ -137,6 +181,9 @@ class ProjectingWriter(Writer):
         size = self.capacity * self.outputs * self.program.lanes
         self.dots = self.program.scratch("dots", size)
         self.program.fill(self.dots, 0, size, 0)
+
+    def prefetch(self, width: int, batch: Expr, panel: Expr, first_row: Expr, count: int) -> None:
+        """The wide result is never written."""
 
     def _slot(self, row: Expr, output: Expr) -> Expr:
         return self.program.let((row % self.capacity * self.outputs + output) * self.program.lanes)

@@ -165,6 +165,7 @@ def _stored_rows(program: Program, x: Tensor, rows: Expr, own_batch: Callable[[E
 
 def _multiply(x: Tensor, panels: Panels, columns: Expr, epilogue: Epilogue, head: Head | None = None) -> Tensor:
     module, rows, depth = x.module, _row_count(x), x.shape[-1]
+    panels = gemm.prepared(panels, rows)
     extras = [module.store(tensor) for tensor in ((head.weight, head.bias) if head else ()) if tensor]
 
     def body(program: Program, out: Array) -> None:

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+
+import tvm
+from tvm import tirx
 
 from ..codegen.arrays import ITEM_BYTES, Array
 from ..codegen.machine import CACHE_LINE
@@ -10,6 +14,14 @@ from ..codegen.maths import multiply_add
 from ..codegen.program import Program
 from ..formulas.dtypes import spread
 from ..formulas.shapes import Expr, as_index, ceil_div, is_multiple, smaller
+
+_IN_PLACE = """
+define <8 x float> @multiply_add_in_place(<8 x float> %a, <8 x float> %b, <8 x float> %c) "target-features"="+fma" {
+  %y = call <8 x float> asm "vfmadd231ps $2, $1, $0", "=x,x,x,0"(<8 x float> %a, <8 x float> %b, <8 x float> %c) #0
+  ret <8 x float> %y
+}
+attributes #0 = { nounwind memory(none) }
+"""
 
 
 class Prefetch:
@@ -72,6 +84,18 @@ class Tile:
     def store(self, array: Array, start: Expr) -> None:
         for offset, total in self._cells(start):
             array.store(offset, total.value)
+
+
+def multiply_add_in_place(program: Program) -> Callable[[Expr, Expr, Expr], Expr]:
+    """A `multiply_add` whose result stays in the register of the sum.
+
+    Where both factors are temporaries, LLVM puts the result in one of their registers. The sums then wander, and a tile
+    that needs all 16 registers of AVX2 spills. So the instruction is written out for that case.
+    """
+    if (program.lanes, program.machine.registers) != (8, 16):
+        return multiply_add
+    program.emit(tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(_IN_PLACE), tirx.Evaluate(0)))
+    return partial(tirx.call_pure_extern, "float32x8", "multiply_add_in_place")
 
 
 def unroll_for(*depths: Expr) -> int:
