@@ -21,7 +21,6 @@ from ..runtimes.files.lazy import Lazy, merged, picked
 from ..runtimes.files.tensor_files import BEFORE, TensorSource, is_simulated, ranks_of, read_tensors
 from ..runtimes.process.worker import DEFAULT_TIMEOUT
 from ..runtimes.tensors import as_tensor, conform, name_of
-from .data import named
 from .data.binding import given_sizes, weight_keys
 from .data.dump import at_the_sizes_of, readable
 from .data.part import Part, chosen_nodes, part_of, with_sources
@@ -32,7 +31,7 @@ from .header import describe, new_report, scope_of
 from .judge import choices
 from .judge.ranks import divided
 from .judge.tensors import EndToEnd, NodeByNode
-from .matching import mapping_file, match
+from .matching import mapping_file, match, named
 from .matching.verdict import add_matching, keep_verdict_of_names
 from .progress import ticker, unheard
 from .report.verification import Report, Result

@@ -15,7 +15,6 @@ from ...compiler.ir import Graph, Node, Value
 from ...runtimes.files.dumps import Entry
 from ...runtimes.files.lazy import Lazy, merged, picked
 from ...runtimes.files.tensor_files import BEFORE
-from ..data import named
 from ..data.binding import bind_inputs, given_sizes, weight_keys
 from ..data.dump import at_the_sizes_of, readable
 from ..data.part import chosen_nodes, handed_on, with_sources
@@ -24,7 +23,7 @@ from ..execute import footprint
 from ..progress import ticker
 from ..report.matches import Doubt
 from ..settings import Settings
-from . import leftovers, mapping_file
+from . import leftovers, mapping_file, named
 from .places import Place, joined
 from .pool import Header, Pool, headers_of
 from .search import Search
@@ -98,7 +97,7 @@ def _search(
     """Add to `found`. Returns sampled values for the inputs or the weights that are missing among matched ones."""
     keys, chosen = named.keys_among(graph, given), chosen_nodes(graph, settings.nodes)
     nodes = with_sources(graph, chosen, lambda value: value.name in keys) if chosen else graph.nodes
-    results = handed_on(graph, chosen) | graph.updates if chosen else graph.results()
+    results = {**handed_on(graph, chosen), **graph.updates} if chosen else graph.results()
     sought = [value for node in nodes for value in node.outputs if value.name not in keys]
     sought += [declaration.value for name, declaration in graph.inputs.items() if name not in given]
     if not any(map(pool.count, sought)):

@@ -67,7 +67,7 @@ def distances(own: Tensor, others: Tensor) -> Tensor:
 def distance(a: Tensor, b: Tensor) -> float:
     """Between whole tensors, where fingerprints cannot decide: the mean of the same bounded differences."""
     total = 0.0
-    for parts in zip(a.reshape(-1).split(_AT_ONCE), b.reshape(-1).split(_AT_ONCE), strict=True):
+    for parts in zip(_pieces(a), _pieces(b), strict=True):
         x, y = (part.float().clamp(-_HUGE, _HUGE).nan_to_num_(_HUGE / 3) for part in parts)
         total += float((x - y).abs_().div_(x.abs_().add_(y.abs_()).add_(1e-36)).sum())
     return total / a.numel()
@@ -75,5 +75,9 @@ def distance(a: Tensor, b: Tensor) -> float:
 
 def checksum(tensor: Tensor) -> int:
     """The same for equal values in any order and in any float dtype."""
-    parts = tensor.reshape(-1).split(_AT_ONCE)
+    parts = _pieces(tensor)
     return sum(int((part.float().view(torch.int32) if part.is_floating_point() else part).sum()) for part in parts)
+
+
+def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    return torch.split(tensor.reshape(-1), _AT_ONCE)

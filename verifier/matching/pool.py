@@ -63,7 +63,7 @@ def headers_of(tensors: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Hea
             if (header := known.get(key)) is None:
                 tensor = as_tensor(tensors[key], key)
                 header = name_of(tensor.dtype), tuple(tensor.shape)
-            if header[0] in _ROUNDOFF and math.prod(header[1]):
+            if header[0] in _ROUNDOFF and 0 not in header[1]:
                 found[key] = Header(tuple(header[1]), _ROUNDOFF[header[0]])
     return found
 

@@ -8,8 +8,8 @@ from typing import Any
 from ...compiler.ir import Graph, TensorType
 from ...runtimes.files.lazy import merged, picked
 from ...runtimes.files.tensor_files import BEFORE
+from ..data.binding import weight_keys
 from ..judge.ranks import copies_of
-from .binding import weight_keys
 
 Tensors = Mapping[str, Any]
 
