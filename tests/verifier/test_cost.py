@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import SMOLLM2, quantizing
-from support.browser import in_browser
+from support.browser import opened
 from support.decoders import tiny_config, tiny_model
 from support.tiny_llama import write_tokenizer
 
@@ -212,11 +212,12 @@ def test_the_page_shows_it_and_a_path_stays_text(floats, static, tmp_path):
     report.cost = dataclasses.replace(report.cost, baseline='<img src="x"></script>')
     report.results.append(Result("torch", "cpu"))
     (tmp_path / "r.html").write_text(page(loaded(static.folder), report))
-    steps = """const cost = document.getElementById("cost"); cost.querySelector("button").click();
-        return [cost.textContent, document.images.length, document.querySelector("#detail h2").textContent]"""
-    text, images, picked = in_browser(tmp_path / "r.html", steps)
-    assert str(report.cost) in text and report.cost.baseline in text and "clipped" in text and images == 0
-    assert picked.startswith("static_linear 'layers.")
+    browser = opened(tmp_path / "r.html")
+    text = browser.text("#cost")
+    assert str(report.cost) in text and report.cost.baseline in text and "clipped" in text and not browser.texts("img")
+    assert len(browser.texts("#shares .bar")) == len(report.cost.layers)
+    browser.click("#cost button", report.cost.saturation[0].node)
+    assert browser.text("#detail h2") == f"quantize '{report.cost.saturation[0].node}' on torch"
 
 
 def test_the_terminal_shows_it(floats, static, capsys):

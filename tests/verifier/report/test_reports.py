@@ -1,12 +1,12 @@
-"""The HTML and JUnit reports. The page is run in headless Chromium."""
+"""The HTML and JUnit reports of the command. The page is run in headless Chromium."""
 
 import json
 from xml.etree import ElementTree
 
 import pytest
 from safetensors.torch import save_file
-from support import golden, spec
-from support.browser import in_browser
+from support import ROOT, golden, spec
+from support.browser import opened
 from support.tiny_llama import write_checkpoint
 
 import graphc
@@ -30,31 +30,26 @@ def failing(command, tmp_path):
 
 
 def test_the_page_opens_at_the_bad_node_and_its_calls_fold(failing):
-    found = in_browser(
-        failing / "r.html",
-        """const all = (selector) => [...document.querySelectorAll(selector)], text = (s) => all(s)[0].textContent;
-        const map = all("canvas")[0], red = (x) => map.getContext("2d").getImageData(x, 0, 1, 1).data[1] < 120;
-        const seen = {title: text("h1"), detail: text("#detail"), images: all("img").length, red: [red(0), red(31)],
-            points: [all("#depth circle").length, all("#depth circle.failed").length], open: all(".row").length,
-            band: all("#depth .band").length, edges: all("#drawing path").length};
-        all(".row[aria-expanded=true]")[0].click();
-        return {...seen, folded: all(".row").map((row) => [row.firstChild.textContent, row.matches(".failed")])};""",
-    )
-    assert found["title"] == f"{MARKUP}: failed" and found["images"] == 0
+    browser = opened(failing / "r.html")
+    assert browser.text("h1") == f"{MARKUP}: failed" and not browser.texts("img")
     for text in (f"silu 'layers.1.{MARKUP}'", "only the last 3 columns are wrong", "cosine", "yardsticks", "m.json:"):
-        assert text in found["detail"]
-    assert found["red"] == [False, True] and found["points"] == [6, 2] and found["band"] == 6
-    assert (found["open"], found["edges"]) == (7, 5) and found["folded"] == [
-        ["x", False],
-        ["\u25b8 layers \u2717", True],
-    ]
+        assert text in browser.text("#detail")
+    red = '[0, 31].map((x) => one("canvas").getContext("2d").getImageData(x, 0, 1, 1).data[1] < 120)'
+    assert browser.value(red) == [False, True]
+    counted = ("#errors circle", "#errors circle.failed", "#errors .band", ".row", "#drawing path")
+    assert [len(browser.texts(selector)) for selector in counted] == [6, 2, 1, 7, 5]
+    browser.click(".row[aria-expanded=true]")
+    assert browser.texts(".row > :first-child") == ["x", "\u25b8 layers \u2717"]
+    assert len(browser.texts(".row.failed")) == 1
 
 
 def test_check_draws_the_graph_alone_under_a_policy_that_loads_nothing(command, tmp_path):
     command("check", "llama_model", "--html", "graph.html")
-    drawn = in_browser(tmp_path / "graph.html", None)
-    assert "default-src 'none'" in drawn and drawn.count('class="row ') == 12
-    assert '<section id="targets"></section>' in drawn
+    browser = opened(tmp_path / "graph.html")
+    assert "default-src 'none'" in (tmp_path / "graph.html").read_text() and len(browser.texts(".row")) == 12
+    assert browser.texts("#targets") == [""]
+    browser.press("/", *"layers.17", "Enter")
+    assert "'layers.17." in browser.text("#detail h2")
 
 
 def test_junit_has_a_case_for_each_node_and_keeps_names_as_text(failing):
@@ -65,22 +60,26 @@ def test_junit_has_a_case_for_each_node_and_keeps_names_as_text(failing):
     assert "only the last 3 columns" in failed[f"layers.1.{MARKUP}"]
 
 
-def test_the_page_opens_at_a_cause_inside_a_span_and_says_how_much_it_shows(command, tmp_path):
-    nodes = [{"op": "silu", "in": "x", "out": "gate"}, {"op": "add", "in": ["x", "gate"], "out": "y"}]
-    (tmp_path / "m.yaml").write_text(json.dumps(spec(nodes, inputs={"x": [8, 40]})).replace('{"op"', '\n {"op"'))
-    x = golden(graphc.load(tmp_path / "m.yaml"))["x"]
-    save_file({"y": x + x.sigmoid(), "a": x + 1, "b": x + 2}, tmp_path / "d.safetensors")
-    command("verify", "m.yaml", "--against", "d.safetensors", "--html", "r.html", status=1)
-    steps = 'return ["#verdict", "#detail", ".row.picked.failed"].map((s) => document.querySelector(s).textContent);'
-    verdict, detail, row = in_browser(tmp_path / "r.html", steps)
-    for text in (
-        "failed (most tensors unmatched)",
-        "wrong at gate, seen at y",
-        'm.yaml:2  {"op": "silu"',
-        "0 of 2 nodes",
-    ):
-        assert text in verdict
-    assert detail.startswith("silu 'gate'") and "Cause: it equals sigmoid" in detail and row.startswith("gate")
+def test_every_report_blames_a_cause_inside_a_span(command, tmp_path):
+    """The dump has nothing between the attention's operands and the output."""
+    text = (source := ROOT / "examples" / "attention.yaml").read_text()
+    (tmp_path / "wrong.yaml").write_text(text.replace("out: attended}", "out: attended, scale: 1}"))
+    wrong = golden(graphc.load(tmp_path / "wrong.yaml"))
+    kept = {name: tensor.clone() for name, tensor in wrong.items() if name not in ("attended", "merged")}
+    save_file({name: tensor.contiguous() for name, tensor in kept.items()}, tmp_path / "d.safetensors")
+    printed = command("verify", source, "--against", "d.safetensors", "--html", "r.html", "--junit", "r.xml", status=1)
+    place = f"attention.yaml:{text[: text.index('op: attention')].count(chr(10)) + 1}"
+    junit = next(ElementTree.parse(tmp_path / "r.xml").iter("failure")).get("message")
+    browser = opened(tmp_path / "r.html")
+    for report in (printed, junit):
+        assert "failed at 'attended'" in report
+    for report in (printed, junit, browser.text(".outcome"), browser.text("#detail")):
+        assert place in report and "scale" in report and "0.125" in report
+    assert "wrong at attended." in browser.text(".outcome") and "first seen at y" in browser.text(".outcome")
+    assert browser.text("#detail h2").startswith("attention 'attended'")
+    assert browser.text(".row.failed[aria-selected]").startswith("attended")
+    browser.click(".row.suspect", "merged")
+    assert "in a span that ends at y" in browser.text("#detail") and "span that failed" in browser.text("#colours")
 
 
 @pytest.mark.slow
@@ -88,8 +87,7 @@ def test_the_page_opens_at_the_first_bad_step_of_a_prompt(tmp_path, command, sab
     sabotage("context_lens, scale=0.25", "context_lens, scale=0.3")
     options = "--prompt-ids", "5,9,2", "--generate", 1, "-p", "last_logits=true", "--html", "r.html"
     command("verify", write_checkpoint(tmp_path / "model"), "-t", "torch", *options, status=1)
-    texts = 'return ["#verdict", "#targets", "#detail"].map((id) => document.querySelector(id).textContent);'
-    verdict, targets, detail = in_browser(tmp_path / "r.html", texts)
-    assert "torch first goes wrong in decode 1 at layers.0.attended" in verdict
-    assert "extend1 to 2passed" in targets and "decode 13 to 3failed" in targets
-    assert "paged_attention 'layers.0.attended'" in detail
+    browser = opened(tmp_path / "r.html")
+    assert "torch first goes wrong in decode 1 at layers.0.attended" in browser.text("#verdict")
+    assert "extend\tpassed\t1 to 2" in browser.text("#steps") and "decode 1\tfailed\t3" in browser.text("#steps")
+    assert "paged_attention 'layers.0.attended'" in browser.text("#detail")
