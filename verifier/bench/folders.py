@@ -49,7 +49,10 @@ class Folder(Entry):
         self._tolerance = astuple(settings.tolerance) if settings.tolerance else (None, None)
         seed = settings.seed
         self._seeds = [seed if random or not dataset_file(folder, "input", size).exists() else None for size in sizes]
-        self.rows = [Row(label, str(folder), "tensorflow", device, {"batch": size}, size) for size in sizes]
+        dtype = " and ".join(dict.fromkeys(listed.dtype for listed in read_table(folder / "output_tensors.csv")))
+        self.rows = [
+            Row(label, str(folder), "tensorflow", device, {"batch": size}, size, dtype=dtype) for size in sizes
+        ]
 
     def start(self, worker: Worker, timeout: float, *, first: bool) -> None:
         worker.ask("verifier.bench.worker.frozen:Frozen", timeout, self._folder, self._device)

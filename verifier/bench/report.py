@@ -46,6 +46,8 @@ class Row:
     ratio: Estimate | None = None
     """Its time over that of the first contender at this size."""
     profile: list[Step] | None = None
+    dtype: str = ""
+    """As the page names it. For a frozen graph, those of its outputs."""
 
     @property
     def within_noise(self) -> bool | None:

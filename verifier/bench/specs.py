@@ -121,7 +121,11 @@ class Build(Entry):
         self.generation_seconds = timing.seconds(lambda: files.update(get_target(target).generate(built, options)))
         write_files(folder / "artifact", files)
         variants = workload.data.variants
-        self.rows = [Row(label, graph.name, target, device, dict(t.sizes), workload.queries(t.sizes)) for t in variants]
+        dtype = f"{graph.dtype} mixed with {half.dtype}" if half else str(graph.dtype)
+        self.rows = [
+            Row(label, graph.name, target, device, dict(t.sizes), workload.queries(t.sizes), dtype=dtype)
+            for t in variants
+        ]
 
     def start(self, worker: Worker, timeout: float, *, first: bool) -> None:
         options: dict[str, object] = {"finished": not first}

@@ -30,7 +30,7 @@ def test_a_sweep_on_two_targets_in_every_format(bench, tmp_path):
         }
     assert "{op: conv2d, in: [pool1" in shown and "before the run" in shown
     assert [row["dim_batch"] for row in csv.DictReader((tmp_path / "b.csv").open())] == ["1", "1", "3", "3"]
-    assert (tmp_path / "b.html").read_text().count("<polyline") == 2
+    assert (page := (tmp_path / "b.html").read_text()).count("<polyline") == 2 and "<h1>lenet5 (float32)<" in page
 
 
 @pytest.mark.slow
