@@ -1,6 +1,7 @@
 """Judges dumps whose tensors have random names, in a random order.
 
-`faults` plants each fault of `table.py` and dumps every tensor of one run, with its inputs and its starting state.
+`faults` plants each fault of `table.py` and dumps every tensor of a run, with its inputs and its starting state.
+As in that table, the rounds of data are tried until one fails.
 `honest` dumps the unharmed code and the honest twins, whole and in part. `time` matches and judges a 30-layer dump.
 """
 
@@ -15,8 +16,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from faults import FAULTS, TWINS, Fault, Twin
@@ -43,25 +45,38 @@ SPARSE = ("layer outputs", "outputs")
 """In these dumps the inputs and the starting state keep their names."""
 
 
-def dump_of(graph: graphc.Graph, edit: Fault | Twin | None, seed: int) -> tuple[Tensors, Tensors]:
-    """What the run was given, and what it computed. The weights are those of seed 0, and the inputs are not."""
-    sampler = Sampler(graph, seed)
-    inputs = sampler.inputs(graph.dims, negative=True)
+class Round(NamedTuple):
+    weights: Tensors
+    given: Tensors
+    """The inputs and the starting state."""
+
+
+def rounds_of(graph: graphc.Graph, seed: int) -> Iterator[Round]:
+    """The rounds of data that `graphc verify` runs by default. Some faults show only in one of the later rounds."""
+    data = next(Settings(weights=dict(Sampler(graph, 0)), seed=seed).each_data(graph))
+    for variant in data.variants:
+        tensors = data.tensors(variant)
+        given = {name + BEFORE * (name in graph.updates): tensors[name] for name in (*graph.inputs, *graph.state)}
+        yield Round({name: tensors[name] for name in graph.weights}, given)
+
+
+def run(graph: graphc.Graph, edit: Fault | Twin | None, data: Round) -> Tensors:
+    """Every tensor that the torch target computes, and its final state."""
     exposed = expose(graph, [value.name for value in graph.computed() if not value.state])
     with planted(edit) if edit else contextlib.nullcontext():
-        model = graphc.compile(exposed, "torch")
-    model.state.update({name: sampler.state(name) for name in graph.state})
-    before = {name + BEFORE * (name in graph.updates): sampler.state(name) for name in graph.state}
-    return inputs | before, model(inputs) | {name: model.state[name] for name in graph.updates}
+        model = graphc.compile(exposed, "torch", data.weights)
+    start = {key.removesuffix(BEFORE): tensor.clone() for key, tensor in data.given.items()}
+    model.state.update({name: start[name] for name in graph.state})
+    return model({name: start[name] for name in graph.inputs}) | {name: model.state[name] for name in graph.updates}
 
 
 def nameless(tensors: Tensors, chance: random.Random) -> Tensors:
     return {f"{chance.getrandbits(48):012x}": tensor for tensor in chance.sample(list(tensors.values()), len(tensors))}
 
 
-def judged(graph: graphc.Graph, tensors: Tensors) -> Result:
+def judged(graph: graphc.Graph, tensors: Tensors, data: Round) -> Result:
     """Without the advice on precision, which is no part of the verdict."""
-    return verify_given(graph, tensors, Settings(), ()).results[0]
+    return verify_given(graph, tensors, Settings(data.weights), ()).results[0]
 
 
 def faults(chosen: Callable[[str], bool], seed: int) -> bool:
@@ -69,13 +84,16 @@ def faults(chosen: Callable[[str], bool], seed: int) -> bool:
     print("| fault | dtype | without names | with names |\n|---|---|---|---|")
     for fault, dtype in ((f, dtype) for f in FAULTS for dtype in f.dtypes if chosen(f"{f.name}, {dtype}")):
         graph = load(fault.model, dtype)
-        given, computed = dump_of(graph, fault, seed)
-        result = judged(graph, nameless(given | computed, chance))
+        for data in rounds_of(graph, seed):
+            tensors = data.given | run(graph, fault, data)
+            if (result := judged(graph, nameless(tensors, chance), data)).status == "failed":
+                break
         counts.update(all=1, found=result.first_bad_node == fault.node)
         if result.first_bad_node != fault.node:
-            by_name = judged(graph, given | computed)
-            counts.update(by_name=by_name.first_bad_node == fault.node)
-            cells = (f"{r.status} at {r.first_bad_node}" if r.first_bad else r.status for r in (result, by_name))
+            named = (judged(graph, data.given | run(graph, fault, data), data) for data in rounds_of(graph, seed))
+            by_name = next((each for each in named if each.status == "failed"), None)
+            counts.update(by_name=by_name is not None and by_name.first_bad_node == fault.node)
+            cells = (f"failed at {r.first_bad_node}" if r and r.first_bad else "not found" for r in (result, by_name))
             print(f"| {fault.name} | {dtype} | {' | '.join(cells)} |", flush=True)
     print(f"\nOf {counts['all']} faults, {counts['found']} are found at their node without names.")
     print(f"Of the others, {counts['by_name']} are found with names.\n")
@@ -89,14 +107,15 @@ def honest(chosen: Callable[[str], bool], seed: int) -> bool:
         if not chosen(f"{name}, {dtype}"):
             continue
         graph = load(model, dtype)
-        given, computed = dump_of(graph, twin, seed)
+        data = next(rounds_of(graph, seed))
+        given, computed = data.given, run(graph, twin, data)
         for part, keeps in list(PARTS.items())[: 1 if twin else None]:
             kept = {key: x for key, x in computed.items() if key in graph.results() or keeps(key, chance)}
             dump = given | nameless(kept, chance) if part in SPARSE else nameless(given | kept, chance)
-            result = judged(graph, dump)
+            result = judged(graph, dump, data)
             counts[part].update([result.status, "runs"])
             if not result.passed:
-                by_name = judged(graph, given | kept).status
+                by_name = judged(graph, given | kept, data).status
                 print(f"{name}, {dtype}, {part}: {result.summary} With names: {by_name}.", file=sys.stderr)
     print("| dump | honest runs | passed | inconclusive | failed |\n|---|---|---|---|---|")
     for part, own in counts.items():
@@ -114,8 +133,8 @@ def timed(chosen: Callable[[str], bool], seed: int) -> bool:
         if not chosen(name):
             continue
         graph = graphc.load("llama_prefill", params, "bfloat16")
-        settings = Settings(weights=dict(Sampler(graph, 0)))
-        given, computed = dump_of(graph, None, seed)
+        data = next(rounds_of(graph, seed))
+        settings, given, computed = Settings(data.weights), data.given, run(graph, None, data)
         for part in ("every tensor", "layer outputs"):
             kept = {key: x for key, x in computed.items() if key in graph.outputs or PARTS[part](key, chance)}
             kept |= {key: x for key, x in given.items() if key in graph.inputs or key.removesuffix(BEFORE) in kept}
