@@ -36,7 +36,7 @@ def summary(graph: Graph) -> str:
     widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
     lines += [f"  {kind:<{widths[0]}}  {name:<{widths[1]}}  {type}" for kind, name, type in rows]
     if len(shown) < len(graph.nodes):
-        lines.append(f"  and {len(graph.nodes) - len(shown)} nodes in the later rounds of repeats")
+        lines.append(f"  and {len(graph.nodes) - len(shown)} nodes in the later iterations of repeats")
     return "\n".join(lines)
 
 

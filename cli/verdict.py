@@ -19,6 +19,11 @@ _COLOURS = {"passed": "green", "failed": "bold red", "inconclusive": "yellow", "
 _FINDINGS_SHOWN = 3
 _ADVICE_SHOWN = 10
 _COSTS_SHOWN = 8
+_GOLDEN = "the golden (graphc's reference run in float64)"
+_LEGEND = (
+    "The table counts the tensors that passed. It also gives the largest RMS error, in yardsticks.",
+    "One yardstick is the rounding error that a correct kernel makes in the model's dtype.",
+)
 
 
 def _console() -> Console:
@@ -27,44 +32,67 @@ def _console() -> Console:
 
 def show(report: Report) -> None:
     console = _console()
-    console.print(report.title, soft_wrap=True)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    graded = any(result.gradients for result in report.results)
-    for heading in (
-        "target",
-        "device",
-        "verdict",
-        "end to end",
-        "rel. L2",
-        "node by node",
-        *["gradients"] * graded,
-        "first bad node",
-    ):
-        table.add_column(heading, overflow="fold")
+    console.print(_lead(report), report.title, sep="\n", soft_wrap=True)
+    table = _table("target", "device", "verdict", "stage", "passed", "yardsticks", "rel. L2", "first bad node")
     for result in report.results:
+        device = "simulated" if result.simulated else result.device or "-"
         errors = [finding.relative_error for finding in result.end_to_end if finding.relative_error is not None]
         table.add_row(
-            result.target,
-            "simulated" if result.simulated else result.device or "-",
-            _verdict(result, part_only=bool(report.part)),
-            _tally(result.end_to_end),
+            *(result.target, device, _verdict(result, part_only=bool(report.part))),
+            *("end to end", _tally(result.end_to_end), _yardsticks(result.end_to_end)),
             f"{max(errors):.1e}" if errors else "-",
-            _tally(result.nodes),
-            *[_tally(result.gradients)] * graded,
             _first_bad(result),
         )
+        for stage, findings in (("node by node", result.nodes), ("gradients", result.gradients)):
+            if findings:
+                table.add_row("", "", "", stage, _tally(findings), _yardsticks(findings))
     for each in (table, *(_steps(result) for result in report.results if result.steps)):
         console.line()
         console.print(each)
     console.line()
-    lines = [f"{result.label}: {result.summary}" for result in report.results if result.error is None]
+    lines = []
+    for result in (result for result in report.results if result.error is None):
+        lines += [f"{result.label}: {result.verdict}", *(f"  {line}" for line in result.headline.sentences())]
     lines += [""] * bool(lines)
-    lines += [f"Tensors passed, and the largest RMS error in yardsticks. The rule: {report.rule}.", *report.notes]
-    lines += [f"{target} was left out: {reason}" for target, reason in report.left_out.items()]
+    lines += [*_LEGEND, f"The rule: {report.rule}."]
+    if any(len(finding.span) > 1 for result in report.results for finding in result.nodes):
+        lines.append("A span is a group of nodes that were judged together. A node judged alone gets a stricter limit.")
+    lines += [*report.notes, *(f"{target} was left out: {reason}" for target, reason in report.left_out.items())]
     lines += [line for result in report.results for line in _details(result)]
     console.print("\n".join(lines), soft_wrap=True)
     if report.cost:
         _show_cost(console, report.cost)
+
+
+def _lead(report: Report) -> str:
+    """The verdict in one sentence. If any result did not pass, the sentence is about those results alone."""
+    clauses, golden = [], _GOLDEN
+    statuses = [s for s in ("failed", "crashed", "inconclusive") if any(r.status == s for r in report.results)]
+    for status in statuses or ["passed"]:
+        results = [result for result in report.results if result.status == status]
+        *others, last = (result.label for result in results)
+        names = f"{', '.join(others)} and {last}" if others else last
+        if status == "failed":
+            blamed, *more = {result.blamed for result in results}
+            place = f", first at the node '{blamed}'" if blamed and not more else ""
+            clauses.append(f"{names} {'differ' if others else 'differs'} from {golden}{place}")
+        elif status == "crashed":
+            clauses.append(f"the run of {names} stopped with an error")
+        elif status == "inconclusive":
+            clauses.append(f"this run cannot show whether {names} {'match' if others else 'matches'} {golden}")
+        else:
+            part = " in the selected nodes" * bool(report.part)
+            warned = ", but read the warning below" * any(result.headline.warnings for result in results)
+            clauses.append(f"{names} {'match' if others else 'matches'} {golden}{part}{warned}")
+        golden = golden if status == "crashed" else "the golden"
+    return f"{(statuses or ['passed'])[0].capitalize()}: {'; '.join(clauses)}."
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    return table
 
 
 def show_advice(report: Report, *, all_advice: bool) -> None:
@@ -75,9 +103,7 @@ def show_advice(report: Report, *, all_advice: bool) -> None:
 def _show_cost(console: Console, cost: Cost) -> None:
     console.print(f"\nWhat did quantising cost?\n{cost}\n", soft_wrap=True)
     for headings, rows in cost.listings():
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-        for heading in headings:
-            table.add_column(heading, overflow="fold")
+        table = _table(*headings)
         for row in rows[:_COSTS_SHOWN]:
             table.add_row(*row)
         console.print(table)
@@ -94,15 +120,11 @@ def _first_bad(result: Result) -> str:
 
 
 def _steps(result: Result) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    prompted = ["positions", "next token", "logits apart"] if result.steps[0].positions else []
-    for heading in (f"step on {result.label}", "verdict", "end to end", "node by node", *prompted, "first bad node"):
-        table.add_column(heading, overflow="fold")
+    prompted = ["positions", "next token", "golden's token", "logits error"] if result.steps[0].positions else []
+    table = _table(f"step on {result.label}", "verdict", "end to end", "node by node", *prompted, "first bad node")
     for step in result.steps:
-        own, tokens = step.result, ["-", "-"]
-        if step.drift is not None:
-            other = f" (the golden's is {step.golden_token})" * (step.token != step.golden_token)
-            tokens = [f"{step.token}{other}", f"{step.drift:.1e}"]
+        own = step.result
+        tokens = ["-"] * 3 if step.drift is None else [str(step.token), str(step.golden_token), f"{step.drift:.1e}"]
         read = step.positions and "-".join(map(str, dict.fromkeys((step.positions[0], step.positions[-1]))))
         table.add_row(
             *(step.name, _verdict(own, part_only=False), _tally(own.end_to_end), _tally(own.nodes)),
@@ -131,9 +153,9 @@ def _precision(report: Report, *, all_advice: bool) -> Iterator[str]:
 
 def _advice(advice: Sequence[Advice]) -> Iterator[str]:
     if advice:
-        yield "\nPrecision: the nodes that need a wider dtype first"
+        yield "\nPrecision: these nodes gain most from a wider dtype"
     for item in advice[:_ADVICE_SHOWN]:
-        others = f" and {len(item.nodes) - 1} more of its line" if len(item.nodes) > 1 else ""
+        others = f" and {len(item.nodes) - 1} more from the same spec line" if len(item.nodes) > 1 else ""
         yield f"  {item.op} '{item.nodes[0]}'{others}: {item.message}"
         yield from _spec_line(item.source)
     if rest := advice[_ADVICE_SHOWN:]:
@@ -146,11 +168,12 @@ def _spec_line(source: Span | None) -> Iterator[str]:
 
 
 def _tally(findings: Sequence[Finding]) -> str:
-    if not findings:
-        return "-"
-    passed = sum(finding.status == "passed" for finding in findings)
+    return f"{sum(finding.status == 'passed' for finding in findings)}/{len(findings)}" if findings else "-"
+
+
+def _yardsticks(findings: Sequence[Finding]) -> str:
     errors = [finding.rms_yardsticks for finding in findings if finding.rms_yardsticks is not None]
-    return f"{passed}/{len(findings)}" + (f", {max(errors):.3g}" if errors else "")
+    return f"{max(errors):.3g}" if errors else "-"
 
 
 def _details(result: Result) -> Iterator[str]:
@@ -181,7 +204,7 @@ def _details(result: Result) -> Iterator[str]:
                     yield f"  and {listing(dict.fromkeys(finding.tensor for finding in rest))}"
     if any(finding.status == "inconclusive" for finding in result.end_to_end):
         if result.passed:
-            yield "It passes because every node was judged and passed."
+            yield "The verdict is still a pass, because every node was judged and passed."
         elif result.status == "inconclusive":
             yield f"To pass, every node must be judged. These were not: {listing(result.unjudged) or 'those above'}."
 
@@ -195,14 +218,14 @@ def _describe(finding: Finding, cause: Node | None, *, placed: bool) -> Iterator
     if earlier:
         yield f"  {earlier.op.name} '{earlier.name}' is the cause: {finding.cause}"
         yield from _spec_line(earlier.span)
-    yield f"    it shows in {seen}" if earlier else f"  {seen}"
+    yield f"    the error shows in {seen}" if earlier else f"  {seen}"
     if finding.dump_path:
-        yield f"    in the dump it is {finding.dump_path}"
+        yield f"    its path in the dump is {finding.dump_path}"
     if finding.at is not None:
-        yield f"    at {list(finding.at)} it is {finding.actual:.7g}, and the golden has {finding.expected:.7g}"
+        yield f"    at {list(finding.at)} the value is {finding.actual:.7g}, and the golden has {finding.expected:.7g}"
     if placed and len(finding.span) > 1:
         first, *_, last = finding.span
-        yield f"    tensors are missing, so the span is the {len(finding.span)} nodes from '{first}' to '{last}'"
+        yield f"    tensors are missing, so the {len(finding.span)} nodes from '{first}' to '{last}' form one span"
     if finding.cause is not None and not earlier:
         yield f"    cause: {finding.cause}"
     if placed and not earlier:

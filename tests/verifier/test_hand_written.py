@@ -90,7 +90,10 @@ def test_a_right_program_passes_with_every_node_judged(dump, command, tmp_path, 
 def test_a_wrong_program_gets_its_node_and_cause(dump, command):
     dump("ACTIVATION_SIGMOID", "split")
     shown = command("verify", "m.yaml", "--against", "dump.safetensors", *RENAME, status=1)
-    assert "from silu 'layers.1.activated'" in shown and "cause: it equals sigmoid, without the factor x" in shown
+    assert (
+        "from silu 'layers.1.activated'" in shown
+        and "cause: the values match a run with sigmoid, without the factor x" in shown
+    )
 
 
 def test_a_file_that_matches_no_tensor_is_an_error():

@@ -192,7 +192,7 @@ def test_the_mapping_is_saved_and_edited(command, tmp_path, files):
     assert (tmp_path / "saved.yaml").read_text().endswith('a: "第1 #层: a"\ny: "null"\n')
     assert "2 of 2 nodes" in command(*files, "--mapping", "saved.yaml")
     (tmp_path / "edited.yaml").write_text("a: {from: 7, columns: [0, 8]}\n")
-    assert "in the dump it is 7[..., 0:8]" in command(*files, "--mapping", "edited.yaml", status=1)
+    assert "its path in the dump is 7[..., 0:8]" in command(*files, "--mapping", "edited.yaml", status=1)
     (tmp_path / "edited.yaml").write_text("a: null\n")
     assert "0 of 2 nodes" in command(*files, "--mapping", "edited.yaml")
 

@@ -19,7 +19,8 @@ def heading(report: Benchmark) -> list[str]:
     blocks = "epoch(s)" if report.mode == "train" else f"block(s) of {method['block_seconds']:g} s"
     return [
         ", ".join([machine["processor"], *devices, f"{machine['cores']} cores{load}"]),
-        f"{method['threads']} thread(s); each in {method['processes']} process(es) of {method['rounds']} {blocks}",
+        f"Each contender ran on {method['threads']} thread(s), in {method['processes']} process(es) of "
+        f"{method['rounds']} {blocks}.",
     ]
 
 
@@ -38,20 +39,21 @@ def _cells(row: Row, report: Benchmark) -> dict[str, str]:
     median, low, high, p90, p99 = (
         _figure(figures[k] * 1e3) for k in ("median", "median_low", "median_high", "p90", "p99")
     )
-    cells |= {f"{unit}, ms": f"{median} [{low}, {high}]", "p90": p90, "p99": p99, "queries/s": _figure(figures["qps"])}
+    cells |= {f"{unit}, ms": median, "interval, ms": f"[{low}, {high}]", "p90, ms": p90, "p99, ms": p99}
+    cells["queries/s"] = _figure(figures["qps"])
     if report.mode == "train":
         losses, steps = figures["losses"], len(row.timing.blocks[0])
         cells["s/epoch"] = _figure(figures["epoch_seconds"])
-        cells["loss, first to last epoch"] = " to ".join(
-            f"{statistics.fmean(e):.4g}" for e in (losses[:steps], losses[-steps:])
+        cells["first loss"], cells["last loss"] = (
+            f"{statistics.fmean(epoch):.4g}" for epoch in (losses[:steps], losses[-steps:])
         )
     cells["build, s"] = f"{figures['build_seconds']:.2f}"
     for key, column in (("peak_memory", "peak MiB"), ("peak_device_memory", "device MiB")):
         cells |= {column: f"{figures[key] / 2**20:,.0f}"} if figures.get(key) else {}
     if (ratio := row.ratio) is not None:
         verdict = f"{1 / ratio.value:.2f}x faster" if ratio.value < 1 else f"{ratio.value:.2f}x slower"
-        interval = f"{ratio.value:.3g} [{ratio.low:.3g}, {ratio.high:.3g}]"
-        cells["time over the first's"] = f"{interval} {'within the noise' if row.within_noise else verdict}"
+        cells |= {"time ratio": f"{ratio.value:.3g}", "ratio interval": f"[{ratio.low:.3g}, {ratio.high:.3g}]"}
+        cells["vs. baseline"] = "within the noise" if row.within_noise else verdict
     return cells
 
 

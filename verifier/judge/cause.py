@@ -85,7 +85,8 @@ def explain(
     exact, fittable, noisy = _shortlist(experiment, tried)
     if found := experiment.best(exact) or experiment.best([experiment.fitted(node) for node in fittable]):
         node, mistake = found
-        cause = f"it equals {mistake.says}" + _ACCEPT_TF32 * mistake.of_device + _dropped_weight(graph, node, mistake)
+        cause = f"the values match a run with {mistake.says}" + _ACCEPT_TF32 * mistake.of_device
+        cause += _dropped_weight(graph, node, mistake)
         return replace(finding, cause=cause, cause_kind=mistake.kind, cause_node=node.name)
     if (finding.relative_error or 1) < _LARGEST_OF_A_DEVICE and (planted := experiment.most_alike(settings)):
         (node, mistake), *others = planted.items()

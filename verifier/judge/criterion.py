@@ -237,15 +237,15 @@ def _judge_floats(
     if rms.failed:
         reason = f"its RMS error is {rms.figure:.3g} yardsticks"
         reason += f" in {rms.elements} of its {error.numel()} elements" * (rms.elements < error.numel())
-        reason += f", and {RMS_LIMIT:g} are allowed"
+        reason += f", and the limit is {RMS_LIMIT:g}"
     elif worst > WORST_LIMIT:
         count = int((ratios > PEAK * WORST_LIMIT).sum())
         reason = f"{count} of {error.numel()} elements are off by up to {worst:.3g} yardsticks"
-        reason += f", and {WORST_LIMIT:g} are allowed"
+        reason += f", and the limit is {WORST_LIMIT:g}"
     elif overflows:
-        return finding.inconclusive(f"honest kernels overflow {dtype} on the way here")
+        return finding.inconclusive(f"even correct kernels overflow {dtype} before this tensor")
     elif signal and RMS_LIMIT * max(rows.whole, rows.median) >= 1:
-        return finding.inconclusive("honest rounding errors are as large as the values")
+        return finding.inconclusive("even correct kernels make rounding errors as large as the values")
     elif zeroed > signal / 2 and truth.to(torch_dtype(dtype)).any():
         return finding.inconclusive(f"most of it is zero, as on a device that flushes the subnormal numbers of {dtype}")
     else:

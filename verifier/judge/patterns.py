@@ -27,7 +27,7 @@ def pattern(truth: Tensor, actual: Tensor, wrong: Tensor, allowed: float, weight
         return float((off(truth) * shape).sum() / shape.square().sum())
 
     if not actual.any():
-        return "unwritten", "it is all zeros"
+        return "unwritten", "the tensor is all zeros"
     if place := _place(wrong, norm(off(truth).nan_to_num(0, 0, 0).where(~wrong, 0)) <= 2 * allowed, actual):
         return place
     if truth.numel() < 4:
@@ -35,18 +35,18 @@ def pattern(truth: Tensor, actual: Tensor, wrong: Tensor, allowed: float, weight
     for dtype in (torch.bfloat16, torch.float16):
         if torch.equal(actual.to(dtype).double(), actual) and equals(truth.to(dtype).double(), math.inf):
             name = str(dtype).removeprefix("torch.")
-            return "precision", f"it is the golden rounded to {name}, as from a node that runs in half precision"
+            return "precision", f"the tensor is the golden rounded to {name}, as if the node ran in half precision"
     factor = 1 + fit(truth)
     if equals(truth * factor, max(1.0, abs(factor))):
-        return "factor", f"it is the golden times {factor:.4g}"
+        return "factor", f"the tensor is the golden times {factor:.4g}"
     if equals(truth + (offset := fit(torch.ones_like(truth))), 2):
-        return "offset", f"it is the golden plus {offset:.4g}"
+        return "offset", f"the tensor is the golden plus {offset:.4g}"
     if truth.ndim > 1 and equals(truth.mT.reshape(truth.shape)):
-        return "layout", "it is the golden with its last two axes transposed"
+        return "layout", "the tensor is the golden with its last two axes transposed"
     for axis in range(truth.ndim):
         for shift in (1, -1):
             if equals(truth.roll(shift, axis), 2):
-                return "offset", f"it is the golden shifted by {shift} along axis {axis}"
+                return "offset", f"the tensor is the golden shifted by {shift} along axis {axis}"
     return None
 
 

@@ -65,33 +65,34 @@ class Headline:
         if self.mostly_unmatched:
             yield (
                 f"Most of the dump matched nothing in the graph, and was not judged: {self.unmatched} of its "
-                f"{self.unmatched + self.matched} tensors, apart from inputs and weights. --rename maps names."
+                f"{self.unmatched + self.matched} tensors, apart from inputs and weights. "
+                "Use --rename to map the dump's names to the graph's."
             )
         if self.doubtful:
             yield f"{self.doubtful} tensor(s) have a doubtful match in the dump, and were not judged."
         if self.left_out:
             yield (
-                f"{percent(self.left_out.size)} of '{self.left_out.tensor}' could not be judged: it is NaN, "
-                "a close call, or lost in rounding."
+                f"{percent(self.left_out.size)} of '{self.left_out.tensor}' could not be judged. Those elements are "
+                "NaN, depend on a near tie, or are lost in rounding."
             )
         if self.nodes:
             share = 100 * self.alone // self.nodes  # rounded down, so that 100% means every node
-            rest = f", and {self.unjudged} not even in a span" * bool(self.unjudged)
-            yield f"{self.alone} of {self.nodes} nodes ({share}%) were judged alone{rest}."
+            rest = f" The node-by-node stage could not judge {self.unjudged} node(s)." * bool(self.unjudged)
+            yield f"{self.alone} of {self.nodes} nodes ({share}%) were judged alone.{rest}"
         stages = (("node by node", self.hidden_at_node), ("end to end", self.hidden_end_to_end))
         if hidden := [
             f"{_amount(error)} {stage}" + f" ('{error.tensor}')" * bool(error.size) for stage, error in stages if error
         ]:
-            yield f"The largest error that could have hidden: {', '.join(hidden)}."
+            yield f"The largest relative error that would still pass: {', '.join(hidden)}."
 
     def _of_drift(self, drift: Error) -> str:
         off = f"'{drift.tensor}' is off by {percent(drift.size)} end to end" + f" with {drift.variant}" * bool(
             drift.variant
         )
         if not self.by_yardstick:
-            return f"It is within the given tolerance, but {off}."
+            return f"The run is within the given tolerance, but {off}."
         right = "Every kernel is right" if self.alone == self.nodes else "No kernel was found wrong"
-        return f"{right}, but {self.dtype} cannot carry this model on this data: {off}."
+        return f"{right}, but {self.dtype} is not precise enough for this model on this data: {off}."
 
 
 def _amount(error: Error) -> str:

@@ -64,7 +64,7 @@ def _facts(result: Result, finding: Finding) -> list[str | None]:
         return [
             f"'{cause.name}' is the cause: {finding.cause}",
             str(cause.span or ""),
-            f"it shows in {seen}",
+            f"the error shows in {seen}",
             finding.sizes,
         ]
     return [seen, finding.cause, finding.sizes, str(finding.source or "")]

@@ -280,8 +280,8 @@ class Result:
         )
 
     @property
-    def summary(self) -> str:
-        """The verdict, where its cause is, and how much it shows."""
+    def verdict(self) -> str:
+        """The status, and where the cause of a failure is."""
         status = f"{step.result.status} in {step.name}" if (step := self.first_bad_step) else self.status
         verdict = f"{status}."
         if bad := self.first_bad:
@@ -290,7 +290,12 @@ class Result:
             seen = f", seen at '{bad.node}'" if self.blamed != bad.node else ""
             verdict = f"{status} at '{self.blamed}'{place}{seen}: {bad.cause or bad.reason}."
             verdict += f" The wrong tensor is {bad.dump_path} in the dump." * bool(bad.dump_path)
-        return " ".join([verdict, *(self.headline.sentences() if self.error is None else ())])
+        return verdict
+
+    @property
+    def summary(self) -> str:
+        """The verdict, and how much it shows."""
+        return " ".join([self.verdict, *(self.headline.sentences() if self.error is None else ())])
 
     def to_dict(self) -> dict[str, Any]:
         headline, cause = self.headline, self.cause_of(self.first_bad)

@@ -178,7 +178,7 @@ def test_each_known_mistake_fails_and_is_named(name, dtype):
         y, after = replay.apply(only, interpreter.operands_of(only, tensors), graph.dims, mistake, exact=True)
         dump = {"y0": interpreter.dense(y, graph.dtype), state: interpreter.dense(after, declared.type.dtype)}
         result = graphc.verify(graph, inputs=given, against=dump).to_dict()["results"][0]
-        assert not result["passed"] and result["cause"] == f"it equals {mistake.says}"
+        assert not result["passed"] and result["cause"] == f"the values match a run with {mistake.says}"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -58,7 +58,10 @@ def test_honest_targets_pass_every_round(verify_on, target, name):
 def test_the_default_exposes_a_wrong_eps_in_half_precision(verify_on, sabotage):
     sabotage("self.post_norm, eps=1e-05", "self.post_norm, eps=1e-06")
     bad = verify_on("torch", PREFILL).first_bad
-    assert (bad.node, bad.cause) == ("layers.0.mlp_in", "it equals eps 1e-06 instead of 1e-05") and "small" in bad.sizes
+    assert (bad.node, bad.cause) == (
+        "layers.0.mlp_in",
+        "the values match a run with eps 1e-06 instead of 1e-05",
+    ) and "small" in bad.sizes
 
 
 def test_trials_vary_the_seed(verify_on):

@@ -27,7 +27,10 @@ def test_a_wrong_kernel_shrinks_to_its_node_and_a_small_size(command, tmp_path, 
     sabotage("scale=0.25", "scale=0.5")
     params = [word for item in SMALL["llama_decode"].items() for word in ("-p", "{}={}".format(*item))]
     shown = command("verify", "llama_decode", *params, "-t", "torch", "--repro", "repro", status=1)
-    assert "cause: it equals scale 0.5 instead of 0.25" in shown and "graphc verify spec.yaml --target torch" in shown
+    assert (
+        "cause: the values match a run with scale 0.5 instead of 0.25" in shown
+        and "graphc verify spec.yaml --target torch" in shown
+    )
     graph = rerun(command, tmp_path, 1)
     assert [node.name for node in graph.nodes] == ["layers.0.attended"] and graph.dims == {"batch": 1, "max_blocks": 1}
 

@@ -38,7 +38,7 @@ def test_every_declared_mistake_computes_and_keeps_the_shape(name):
 def test_tanh_gelu():
     graph = one_node("gelu", "float32")
     wrong = torch.nn.functional.gelu(golden(graph)["x"], approximate="tanh")
-    assert cause(graph, {"y": wrong}) == "it equals tanh GELU"
+    assert cause(graph, {"y": wrong}) == "the values match a run with tanh GELU"
 
 
 def test_overflow_in_the_sum_of_squares():
@@ -52,7 +52,7 @@ def test_an_eps_that_no_list_has():
     graph = one_node("rms_norm")
     x, gain = golden(graph)["x"] / 128, golden(graph)["gain"]
     wrong = torch.nn.functional.rms_norm(x.float(), [256], gain.float(), 3e-5).half()
-    assert cause(graph, {"y": wrong}, {"x": x}) == "it equals eps 3e-05 instead of 1e-05"
+    assert cause(graph, {"y": wrong}, {"x": x}) == "the values match a run with eps 3e-05 instead of 1e-05"
 
 
 NOISE = torch.randn(24, 24, generator=torch.Generator().manual_seed(0))
@@ -63,11 +63,11 @@ NOISE = torch.randn(24, 24, generator=torch.Generator().manual_seed(0))
     [
         (lambda y: torch.cat([y[:, :-3], NOISE[:, :3]], 1), "only the last 3 columns are wrong"),
         (lambda y: y.index_fill(0, torch.arange(8, 16), 0), "only rows 8 to 15 are wrong (all zeros)"),
-        (lambda y: y * 0, "it is all zeros"),
-        (lambda y: y / 2, "it is the golden times 0.5"),
-        (lambda y: y + 1, "it is the golden plus 1"),
-        (lambda y: y.T, "it is the golden with its last two axes transposed"),
-        (lambda y: y.roll(1, 0), "it is the golden shifted by 1 along axis 0"),
+        (lambda y: y * 0, "the tensor is all zeros"),
+        (lambda y: y / 2, "the tensor is the golden times 0.5"),
+        (lambda y: y + 1, "the tensor is the golden plus 1"),
+        (lambda y: y.T, "the tensor is the golden with its last two axes transposed"),
+        (lambda y: y.roll(1, 0), "the tensor is the golden shifted by 1 along axis 0"),
         (lambda y: NOISE, None),
         (lambda y: y + NOISE / 30, None),
         (lambda y: y + NOISE / 400, None),

@@ -90,7 +90,10 @@ def test_a_fault_of_the_quantiser_is_named_from_the_cache_alone():
     graph = decoding_step("bfloat16")
     tensors, _ = sample(graph)
     finding = failed(verdict(graph, tensors, port(tensors, torch.bfloat16, written_zero=-1)))["cache_write"]
-    assert (finding.cause, finding.cause_node) == ("it equals the offset with the wrong sign", "v_rows")
+    assert (finding.cause, finding.cause_node) == (
+        "the values match a run with the offset with the wrong sign",
+        "v_rows",
+    )
 
 
 @pytest.mark.parametrize(

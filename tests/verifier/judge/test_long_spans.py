@@ -65,7 +65,7 @@ def test_a_cause_is_still_named_deep_in_the_span(place, op, says):
     mistakes = replay.mistakes_of(node, graph.dims)
     mistake = next(m for m in mistakes if says in m.says) if says else experiment.setting(node, 0.1)
     bad = graphc.verify(graph, against=logits_with(graph, {node: mistake})).results[0].first_bad
-    assert (bad.cause_node, bad.cause) == (node.name, f"it equals {mistake.says}")
+    assert (bad.cause_node, bad.cause) == (node.name, f"the values match a run with {mistake.says}")
 
 
 def test_the_verdict_comes_before_the_search():

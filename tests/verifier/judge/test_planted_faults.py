@@ -107,7 +107,7 @@ def test_with_tensors_missing_the_span_holds_the_fault():
     assert result["first_bad_node"] == "layers.5.y"
     assert "layers.5.attended" in result["first_bad_span"]
     bad = next(finding for finding in result["nodes"] if finding["status"] == "failed")
-    assert (bad["cause"], bad["cause_node"]) == ("it equals no causal mask", "layers.5.attended")
+    assert (bad["cause"], bad["cause_node"]) == ("the values match a run with no causal mask", "layers.5.attended")
     assert not any(name.startswith(("layers.4.", "layers.6.")) for name in result["first_bad_span"])
 
 

@@ -39,7 +39,7 @@ def judged(names, more=(), **options):
         ("abcy", {}, "4 of 4 nodes (100%) were judged alone."),
         ("acy", {}, "2 of 4 nodes (50%) were judged alone."),
         ("y", {}, "0 of 4 nodes (0%) were judged alone."),
-        ("a", {}, "1 of 4 nodes (25%) were judged alone, and 3 not even in a span."),
+        ("a", {}, "1 of 4 nodes (25%) were judged alone. The node-by-node stage could not judge 3 node(s)."),
         ("ay", {"nodes": ["a"]}, "1 of 1 nodes (100%) were judged alone."),
     ],
 )
@@ -62,7 +62,7 @@ def test_what_could_hide_is_the_largest_allowed_error_and_none_where_all_is_exac
     result = judged("abcy")[1]
     assert result["could_hide"]["node_by_node"]["error"] == max(f["allowed_error"] for f in result["nodes"])
     moved = spec([{"op": "identity", "in": "x", "out": "y"}], inputs={"x": [3]})
-    assert "hidden: none node by node, none end to end." in str(
+    assert "would still pass: none node by node, none end to end." in str(
         graphc.verify(moved, against=golden(graphc.load(moved)))
     )
 
@@ -88,8 +88,9 @@ def test_a_dtype_that_cannot_carry_the_model_is_named():
     (result,) = report.to_dict()["results"]
     off = percent(result["end_to_end"][0]["relative_error"])
     assert report.passed and result["dtype_too_narrow"] and f"but off by {off}" in repr(report)
-    assert f"Every kernel is right, but bfloat16 cannot carry this model on this data: 'y' is off by {off}" in str(
-        report
+    assert (
+        f"Every kernel is right, but bfloat16 is not precise enough for this model on this data: 'y' is off by {off}"
+        in str(report)
     )
     assert "No kernel was found wrong, but bfloat16" in str(report_in("bfloat16", ["y"]))
     assert "off by" not in str(report_in("float16"))
@@ -114,3 +115,18 @@ def test_a_cause_inside_a_span_leads_the_table_the_json_and_junit(command, tmp_p
 
 def test_percentages():
     assert [percent(share) for share in (0.2912, 0.00089, 1.76, 2.4e-7)] == ["29%", "0.089%", "180%", "2.4e-07"]
+
+
+@pytest.mark.parametrize(
+    ("tensors", "status", "lead"),
+    [
+        ({"y": TENSORS["y"]}, 0, "Passed: d.safetensors matches the golden (*)."),
+        ({"a": -TENSORS["a"]}, 1, "Failed: d.safetensors differs from the golden (*), first at the node 'a'."),
+        ({"a": TENSORS["a"]}, 1, "Inconclusive: this run cannot show whether d.safetensors matches the golden (*)."),
+    ],
+)
+def test_the_terminal_leads_with_one_sentence(tensors, status, lead, command, tmp_path):
+    (tmp_path / "m.json").write_text(json.dumps(CHAIN))
+    save_file(tensors, tmp_path / "d.safetensors")
+    shown = command("verify", "m.json", "--against", "d.safetensors", status=status)
+    assert shown.splitlines()[0] == lead.replace("*", "graphc's reference run in float64")

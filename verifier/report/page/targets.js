@@ -76,8 +76,7 @@ function drawTargets() {
   ]);
   const statuses = results.flatMap((result) => judged(result, null).map((node) => node.status));
   show("targets", tableWithLines(headings, rows), statusKey(statuses),
-    faint("The table counts the tensors that passed. Each strip shows every node, in order. Click a strip to see a node. ",
-      "An error could have hidden if it is small enough to pass."),
+    faint("The table counts the tensors that passed. Each strip shows every node, in order. Click a strip to see a node."),
     results.some((result) => result.nodes.some((finding) => finding.span.length > 1)) &&
       faint("A ", html("dfn", {}, "span"), " is a group of nodes that were judged together, because the tensors between them were not recorded. ",
         "A node that is judged alone gets a stricter limit."));
