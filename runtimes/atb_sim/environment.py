@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .device import NpuMode, to_npu
-from .stand_ins import LIBATB_TORCH, NPU, TORCH_ATB, TORCH_NPU
+from .stand_ins import ACL, LIBATB_TORCH, NPU, TORCH_ATB, TORCH_NPU
 
 _HOME_VARIABLE = "ATB_SPEED_HOME_PATH"
 
@@ -38,7 +38,7 @@ class _Installation:
 
     def _install(self) -> None:
         modules = {"torch_npu": TORCH_NPU, "torch_npu.npu": NPU, "torch.npu": NPU}
-        modules |= {"_libatb_torch": LIBATB_TORCH, "torch_atb": TORCH_ATB}
+        modules |= {"_libatb_torch": LIBATB_TORCH, "torch_atb": TORCH_ATB, "acl": ACL}
         for name, module in modules.items():
             self._set_item(sys.modules, name, module)
         self._set_attribute(torch, "npu", NPU)

@@ -1,4 +1,4 @@
-"""The module objects that a program gets from `import torch_npu`, `import _libatb_torch` and `import torch_atb`."""
+"""The module objects that a program gets when it imports `torch_npu`, `_libatb_torch`, `torch_atb` or `acl`."""
 
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -15,6 +15,8 @@ from .formats import NCHW, ND, format_of
 
 class Stream:
     """Simulated launches finish before they return, so there is never anything to wait for."""
+
+    npu_stream = 1  # the raw handle
 
     def synchronize(self) -> None:
         """Return at once."""
@@ -88,6 +90,9 @@ TORCH_NPU = _module(
     npu_format_cast=_npu_format_cast,
     npu_format_cast_=_npu_format_cast,
 )
+
+# CANN's own module. Programs for `torch_atb` make their streams with it. The status 0 means success.
+ACL = _module("acl", rt=_module("acl.rt", create_stream=lambda: (Stream.npu_stream, 0), destroy_stream=lambda _: 0))
 
 TORCH_ATB = _module("torch_atb", **torch_atb.MEMBERS)
 

@@ -77,6 +77,13 @@ def test_masks_per_sequence(check, mask_type, dtype, shape):
     check("SelfAttention", {**PREFILL, "maskType": f"MASK_TYPE_{mask_type}"}, inputs, [4], torch.cat(parts))
 
 
+@pytest.mark.parametrize("shape", ["4x4", "1x4x4", "1x4x4x4", "2x1x4x4"])
+def test_an_alibi_mask_is_not_broadcast(run_case, shape):
+    with pytest.raises(RuntimeError, match="an ALiBi mask must be"):
+        tensors = f"f16:8x4x8 f16:8x2x8 f16:8x2x8 f16:{shape} i32:2=4*"
+        run_case("SelfAttention", {**PREFILL, "maskType": "MASK_TYPE_ALIBI"}, tensors)
+
+
 @pytest.mark.parametrize(("suffix", "is_tile"), [("", True), ("", False), ("_SQRT", True)])
 def test_compressed_alibi(check, suffix, is_tile):
     q, k, v = make_qkv(300, 300)

@@ -158,6 +158,18 @@ def test_the_builder_that_names_its_outputs(atb):
     assert [result.tolist() for result in results] == [[[-4]], [[-1, -1], [-1, -1]]]
 
 
+def test_streams_come_from_acl_or_from_torch(atb):
+    import acl
+
+    (stream, status), builder = acl.rt.create_stream(), atb.Builder("g")
+    builder.set_execute_streams([torch.npu.current_stream().npu_stream, stream])
+    node = builder.add_node([builder.add_input("x")], elewise(atb, "NEG"))
+    node.set_stream_id(1)
+    builder.mark_output(node.get_output(0))
+    assert builder.build().forward([ones(2)])[0].tolist() == [-1, -1]
+    assert status == acl.rt.destroy_stream(stream) == 0
+
+
 def test_the_int8_linear_with_a_scale_for_each_token(atb):
     param = atb.LinearParam(out_data_type=atb.ACL_FLOAT16, quant_mode=atb.LinearParam.QuantMode.PER_TOKEN)
     with pytest.raises(AtbRefusalError, match="has_bias False"):

@@ -47,10 +47,10 @@ class Masking:
                 mask.shape[:-2] in ((), (sequences,)),
                 f"a rank-3 mask needs one entry for each of the {sequences} sequences; got {mask}",
             )
-        else:
+        else:  # the kernel does not broadcast it
             require(
-                mask.rank >= 2 and mask.shape[:-2] in ((), (heads,), (1, heads), (sequences, heads), (sequences, 1)),
-                f"an ALiBi mask must be [S, S], [{heads}, S, S] or [{sequences}, {heads}, S, S]; got {mask}",
+                mask.shape[:-2] in ((heads,), (sequences, heads)) or mask.shape == (_ALIBI_TILE, _ALIBI_TILE),
+                f"an ALiBi mask must be [{heads}, S, S], [{sequences}, {heads}, S, S] or [256, 256]; got {mask}",
             )
         rows, columns = mask.shape[-2:]
         if self.is_causal and self.kind != "ALIBI" and columns == _TILE and rows >= _TILE:
@@ -73,7 +73,7 @@ class Masking:
         if slopes is not None:
             return lambda rows: self._expand_alibi(mask, slopes, rows, keys)
         if mask.dim() == (4 if self.kind == "ALIBI" else 3):
-            mask = mask[sequence if len(mask) > 1 else 0]
+            mask = mask[sequence]
         corner = mask[..., :queries, :keys]
         factor = _BLOCKING_FACTOR if is_binary and self.kind != "ALIBI" else 1.0
         if self.is_causal:
