@@ -27,7 +27,6 @@ from table import planted
 
 import graphc
 from graphc.compiler.passes.expose import expose
-from graphc.golden.sample import Sampler
 from graphc.runtimes.files.tensor_files import BEFORE, read_tensors, write_tensors
 from graphc.verifier.against import verify_given, verify_tensors
 from graphc.verifier.matching import match
@@ -53,7 +52,7 @@ class Round(NamedTuple):
 
 def rounds_of(graph: graphc.Graph, seed: int) -> Iterator[Round]:
     """The rounds of data that `graphc verify` runs by default. Some faults show only in one of the later rounds."""
-    data = next(Settings(weights=dict(Sampler(graph, 0)), seed=seed).each_data(graph))
+    data = next(Settings(seed=seed).each_data(graph))
     for variant in data.variants:
         tensors = data.tensors(variant)
         given = {name + BEFORE * (name in graph.updates): tensors[name] for name in (*graph.inputs, *graph.state)}
@@ -157,7 +156,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", help="Only the rows whose name or dtype holds one of these.")
     parser.add_argument("--stage", choices=STAGES, action="append", help="Only these. By default, all.")
-    parser.add_argument("--seed", type=int, default=1, help="Of the inputs, the names and the order.")
+    parser.add_argument("--seed", type=int, default=1, help="Of the data, the names and the order.")
     options = parser.parse_args()
     pattern = re.compile("|".join(options.patterns))
     met = [STAGES[stage](lambda row: bool(pattern.search(row)), options.seed) for stage in options.stage or STAGES]
