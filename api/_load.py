@@ -68,7 +68,7 @@ def load_spec(
     """Without `with_weights`, those of a model on the Hub are not fetched."""
     if not is_checkpoint(spec) or isinstance(spec, Mapping):
         if step is not None:
-            raise GraphcError("a step is one of the three specs of a checkpoint, and this is a spec already")
+            raise GraphcError("--step picks one of the three specs of a checkpoint, but this model is a single spec")
         return loader.load(spec, params, dtype, precision)
     if step not in (None, *STEPS):
         raise GraphcError(f"unknown step '{step}'" + suggest(step, STEPS, list_up_to=len(STEPS)))

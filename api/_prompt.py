@@ -32,7 +32,7 @@ class Prompt:
         self.is_chat = bool(self._tokenizer is not None and self._tokenizer.chat_template) and not raw
         self.tokens = self._encoded(prompt) if isinstance(prompt, str) else _whole_numbers(prompt)
         if not self.tokens:
-            raise GraphcError("the prompt is empty, and a model needs at least one token to go on from")
+            raise GraphcError("the prompt is empty, and a model needs at least one token to continue from")
         checks = [check for check in describe(graph)["checks"] if check["role"] == "indices"]
         rows = {check["tensor"]: check["high"] + 1 for check in checks if isinstance(check["high"], int)}
         for token in self.tokens:

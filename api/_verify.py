@@ -151,7 +151,7 @@ def _report(
         return verify_dump(graph, dump, settings, rename)
     report = verifier.verify(graph, targets, against, settings, rename)
     if is_whole_model(graph):
-        report.notes.append(f"{of_one_spec[0]} is about one spec, so this is the prefill. --step picks another.")
+        report.notes.append(f"{of_one_spec[0]} works on one spec, so the prefill was checked. --step picks another.")
     return report
 
 

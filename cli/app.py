@@ -18,9 +18,19 @@ def _show_version(asked: bool) -> None:
 
 
 @app.callback()
-def graphc(version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False) -> None:
-    """Describe a model once, lower it to accelerator backends, and find the node that is wrong.
+def graphc(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show graphc's version.")
+    ] = False,
+) -> None:
+    """Compile a model for accelerator backends, verify the result, and find the node that is wrong.
 
-    Exit status: 0 success; 1 a verification failed; 2 a wrong spec, file or option, or a graph that the target
-    cannot express; 3 a target or device is missing, or crashed.
+    A spec is a YAML or JSON file that describes a model. A target is a backend, such as torch, onnx or atb.
+
+    \b
+    Exit status:
+      0  Success.
+      1  A verification did not pass.
+      2  A spec, a file or an option is wrong, or the target cannot run the model.
+      3  A target or a device is missing, or crashed.
     """

@@ -31,28 +31,43 @@ MOST_SIZES = 1000
 @app.command()
 def bench(
     specs: Annotated[
-        list[str], typer.Argument(metavar="SPEC...", help="Specs, checkpoints, or folders with model.pb.")
+        list[str],
+        typer.Argument(metavar="SPEC...", help="Specs, checkpoints, or folders with a frozen TensorFlow model.pb."),
     ],
     targets: common.Targets = None,
-    devices: Annotated[list[str] | None, typer.Option("--device", help="cpu, cuda or npu. May be repeated.")] = None,
-    mode: Annotated[str, typer.Option(help="forward, backward (forward plus backward) or train.")] = "forward",
-    sweep: Annotated[str | None, typer.Option(metavar="DIM=SIZES", help="As in batch=1,2,4,...,2048.")] = None,
+    devices: Annotated[
+        list[str] | None, typer.Option("--device", help="The device: cpu, cuda or npu. May be repeated.")
+    ] = None,
+    mode: Annotated[
+        str, typer.Option(help="What to time: forward, backward (forward plus backward) or train.")
+    ] = "forward",
+    sweep: Annotated[
+        str | None, typer.Option(metavar="DIM=SIZES", help="Time several sizes of one dim, as in batch=1,2,4,...,2048.")
+    ] = None,
     unfused: Annotated[bool, typer.Option("--no-fuse", help="Also time each build with no fusion.")] = False,
-    amp: Annotated[bool, typer.Option("--amp", help="Also time mixed precision, in backward or train.")] = False,
+    amp: Annotated[bool, typer.Option("--amp", help="For backward and train: also time mixed precision.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Also show the time of each node.")] = False,
     json_file: common.Json = None,
-    csv_file: Annotated[Path | None, typer.Option("--csv", metavar="FILE", help="Also write the table here.")] = None,
+    csv_file: Annotated[
+        Path | None, typer.Option("--csv", metavar="FILE", help="Also write the figures to this file, as CSV.")
+    ] = None,
     html: common.Html = None,
-    threads: Annotated[int | None, typer.Option(help="For every contender. By default, one for each core.")] = None,
-    processes: Annotated[int, typer.Option(help="How many times each contender is started afresh.")] = 3,
-    rounds: Annotated[int, typer.Option(help="Blocks of each contender, in each process.")] = 4,
-    block: Annotated[float, typer.Option(metavar="SECONDS", help="The length of a block.")] = 0.15,
-    epochs: Annotated[int, typer.Option(min=1, help="For train.")] = 3,
-    steps: Annotated[int, typer.Option(min=1, help="For train: the batches in an epoch of sampled data.")] = 10,
-    loss: Annotated[str | None, typer.Option(help="For train: cross_entropy or mse.")] = None,
+    threads: Annotated[
+        int | None, typer.Option(help="The threads of each contender. The default is one for each core.")
+    ] = None,
+    processes: Annotated[int, typer.Option(help="The number of fresh processes for each contender.")] = 3,
+    rounds: Annotated[int, typer.Option(help="The number of timed blocks of calls in each process.")] = 4,
+    block: Annotated[float, typer.Option(metavar="SECONDS", help="The duration of one timed block of calls.")] = 0.15,
+    epochs: Annotated[int, typer.Option(min=1, help="For train: the number of epochs.")] = 3,
+    steps: Annotated[
+        int, typer.Option(min=1, help="For train: the number of batches in an epoch of sampled data.")
+    ] = 10,
+    loss: Annotated[str | None, typer.Option(help="For train: the loss, cross_entropy or mse.")] = None,
     rate: Annotated[float, typer.Option("--lr", min=0, help="For train: Adam's learning rate.")] = 1e-3,
     save: Annotated[Path | None, typer.Option(metavar="FILE", help="For train: write the trained weights.")] = None,
-    random: Annotated[bool, typer.Option("--random", help="For a folder: random inputs, and not its dataset.")] = False,
+    random: Annotated[
+        bool, typer.Option("--random", help="For a folder: use random inputs instead of its dataset.")
+    ] = False,
     params: common.Params = None,
     dtype: common.Dtype = None,
     precision: common.Precision = None,
@@ -68,7 +83,11 @@ def bench(
     timeout: common.Timeout = DEFAULT_TIMEOUT,
     step: common.Step = None,
 ) -> None:
-    """Verify contenders and time them side by side. By default, every installed target that is not simulated."""
+    """Time a model on several targets, side by side.
+
+    Each build that is timed is called a contender, and is verified first. Without --target, every installed target that
+    is not simulated is timed.
+    """
     from ..verifier.bench.worker import timing
 
     load_before, swept = timing.load(), None if sweep is None else read_sweep(sweep)
@@ -145,7 +164,7 @@ def read_sweep(text: str) -> tuple[str, list[int]]:
         raise GraphcError(f"a size must be at least 1, and --sweep has {min(sizes + rest)}")
     if dots:
         if len(sizes) < 2 or not sizes[-2] < sizes[-1] < rest[0]:
-            raise GraphcError("in --sweep, ... goes on from two or three rising sizes to a larger one")
+            raise GraphcError("in --sweep, ... needs two or three rising sizes before it, and a larger one after it")
         by_ratio = len(sizes) > 2 and sizes[-3] * sizes[-1] == sizes[-2] ** 2
         while (size := math.ceil(sizes[-1] ** 2 / sizes[-2]) if by_ratio else 2 * sizes[-1] - sizes[-2]) < rest[0]:
             sizes.append(size)

@@ -52,7 +52,11 @@ def check(
     fuse: common.Fuse = True,
     step: common.Step = None,
 ) -> None:
-    """Show a spec's shapes and parameter count, and whether a target can take it and the files fit it."""
+    """Show a spec's shapes and parameter count.
+
+    With --target, also check that the target can compile the spec. With --weights or --inputs, also check that those
+    files fit the spec.
+    """
     from .summary import division, show_passes, summary
 
     graph = load_graph(spec, params, dtype, precision, tensor_parallel, step, with_weights=False)
@@ -113,7 +117,11 @@ def build(
     targets: common.SomeTargets,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="Default: build/NAME/TARGET. Several targets each get a folder in it."),
+        typer.Option(
+            "--output",
+            "-o",
+            help="The folder to write, by default build/NAME/TARGET. Several targets each get a subfolder.",
+        ),
     ] = None,
     params: common.Params = None,
     dtype: common.Dtype = None,
@@ -135,7 +143,10 @@ def build(
     ] = None,
     step: common.Step = None,
 ) -> None:
-    """Write each target's artifact: readable source that runs without graphc. A checkpoint gives three."""
+    """Compile a spec to source code that runs without graphc.
+
+    Each target gets a folder, called an artifact. A checkpoint gives three artifacts: prefill, extend and decode.
+    """
     graph = load_graph(spec, params, dtype, precision, tensor_parallel, step, with_weights=weights is None)
     whole = origin.pretrained if (origin := origin_of(graph)) and origin.step is None else None
     title = whole.name if whole else graph.name
@@ -169,9 +180,11 @@ def build(
 @app.command()
 def run(
     spec: common.Spec,
-    target: Annotated[str, typer.Option("--target", "-t", help="A target, or golden.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A .safetensors or .npz file.")],
-    dump: Annotated[bool, typer.Option("--dump", help="Write every named tensor.")] = False,
+    target: Annotated[str, typer.Option("--target", "-t", help="A backend, or `golden` for graphc's reference.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .safetensors or .npz file to write.")],
+    dump: Annotated[
+        bool, typer.Option("--dump", help="Write every named tensor, not only the outputs and state.")
+    ] = False,
     params: common.Params = None,
     dtype: common.Dtype = None,
     precision: common.Precision = None,
@@ -219,12 +232,13 @@ def _on_ranks(graph: Graph) -> str:
 
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def simulate(
-    script: Annotated[Path, typer.Argument(metavar="SCRIPT")],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG]...")] = None,
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="The Python program to run.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG]...", help="The program's arguments.")] = None,
     dump: Annotated[
         Path | None,
         typer.Option(
-            metavar="PATH", help="Record its tensors: a file, or a folder in msprobe's format. Before SCRIPT."
+            metavar="PATH",
+            help="Record the tensors in a file, or in a folder in msprobe's format. Put this before SCRIPT.",
         ),
     ] = None,
 ) -> None:
@@ -256,7 +270,10 @@ def simulate(
 
 @app.command("targets")
 def list_targets() -> None:
-    """Show which targets can run here, on which devices, and how to get the rest."""
+    """Show which targets and devices can run on this machine.
+
+    For a target that is missing, the list says how to install it.
+    """
     for name in NAMES:
         runtime = get_runtime(name)
         for device in sorted(get_target(name).devices):

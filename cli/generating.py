@@ -19,10 +19,13 @@ from .options import load_graph, prompt_in, target_options
 @app.command()
 def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A checkpoint folder or hf:OWNER/MODEL.")],
-    target: Annotated[str, typer.Option("--target", "-t", help="See `graphc targets`.")],
+    target: Annotated[str, typer.Option("--target", "-t", help="A backend from `graphc targets`.")],
     prompt: common.Prompt = None,
     max_new_tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="By default 128, or as many as the model has positions for.")
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help="Stop after N tokens. The default is 128, or fewer if the context is full."
+        ),
     ] = None,
     raw: common.Raw = False,
     prompt_ids: common.PromptIds = None,
@@ -38,9 +41,12 @@ def generate(
     xla: common.Xla = False,
     atb_api: common.AtbApi = None,
 ) -> None:
-    """Print the model's most likely text after a prompt, as it is computed. After --prompt-ids, print token ids."""
+    """Generate text from a checkpoint, with greedy decoding.
+
+    The text is printed as it is computed. With --prompt-ids, the output is token ids.
+    """
     if (given := prompt_in(prompt, prompt_ids, raw)) is None:
-        raise GraphcError("give the text to go on from with --prompt, or its token ids with --prompt-ids")
+        raise GraphcError("give the prompt with --prompt, or its token ids with --prompt-ids")
     get_target(target).check_device(device)
     graph = load_graph(model, params, dtype, precision, tensor_parallel, with_weights=weights is None)
 

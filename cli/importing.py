@@ -24,19 +24,37 @@ def import_model(
             help="A .pt2, .onnx or frozen .pb file, file.py:Name, a Hugging Face folder or hf:OWNER/MODEL.",
         ),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="SPEC", help="The weights go beside it.")],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", metavar="SPEC", help="The spec to write. The weights go in the same folder."),
+    ],
     shapes: Annotated[
         list[str] | None,
-        typer.Option("--input", metavar="NAME=SHAPE[:DTYPE]", help="As in x=batch,3,224,224; a word is a free dim."),
+        typer.Option(
+            "--input",
+            metavar="NAME=SHAPE[:DTYPE]",
+            help="An input's shape, as in x=batch,3,224,224. A word is a dynamic dim.",
+        ),
     ] = None,
-    weights: Annotated[str | None, typer.Option(metavar="FILE", help="The checkpoint of file.py:Name.")] = None,
-    inputs: Annotated[str | None, typer.Option(metavar="FILE", help="Example inputs, to trace and check on.")] = None,
-    from_tensors: Annotated[_Tensors, typer.Option(metavar="NAMES", help="Start at these tensors instead.")] = None,
-    to_tensors: Annotated[_Tensors, typer.Option(metavar="NAMES", help="End at these tensors instead.")] = None,
-    check: Annotated[bool, typer.Option(help="Run the original against the spec's golden.")] = True,
+    weights: Annotated[
+        str | None, typer.Option(metavar="FILE", help="For file.py:Name: the checkpoint to load.")
+    ] = None,
+    inputs: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Example inputs, for tracing and for the check.")
+    ] = None,
+    from_tensors: Annotated[
+        _Tensors, typer.Option(metavar="NAMES", help="Make these tensors the spec's inputs.")
+    ] = None,
+    to_tensors: Annotated[
+        _Tensors, typer.Option(metavar="NAMES", help="Make these tensors the spec's outputs.")
+    ] = None,
+    check: Annotated[bool, typer.Option(help="Check that the spec gives the original model's outputs.")] = True,
     seed: Seed = 0,
 ) -> None:
-    """Turn an existing model into a spec, and check the spec against it."""
+    """Convert an existing model to a spec.
+
+    The command then checks that the spec gives the same outputs as the original model.
+    """
     from .. import _import
     from ..compiler.spec.loader import load
     from ..runtimes.files.tensor_files import read_tensors

@@ -17,52 +17,82 @@ from ..compiler.ir import Graph
 
 Spec = Annotated[
     str,
-    typer.Argument(metavar="SPEC", help="A YAML or JSON file, a shipped spec, a checkpoint folder or hf:OWNER/MODEL."),
+    typer.Argument(
+        metavar="SPEC", help="A spec file, the name of a shipped spec, a checkpoint folder or hf:OWNER/MODEL."
+    ),
 ]
-Step = Annotated[str | None, typer.Option("--step", help="Of a checkpoint, only prefill, extend or decode.")]
-Prompt = Annotated[str | None, typer.Option("--prompt", metavar="TEXT", help="Text for the checkpoint's tokenizer.")]
+Step = Annotated[
+    str | None, typer.Option("--step", help="Use only one step of a checkpoint: prefill, extend or decode.")
+]
+Prompt = Annotated[
+    str | None,
+    typer.Option("--prompt", metavar="TEXT", help="The prompt as text. The checkpoint's tokenizer reads it."),
+]
 PromptIds = Annotated[
     str | None, typer.Option("--prompt-ids", metavar="IDS", help="The prompt as token ids, as in 5,9,2.")
 ]
-Raw = Annotated[bool, typer.Option("--raw", help="Take --prompt as it is, without the chat template.")]
+Raw = Annotated[bool, typer.Option("--raw", help="Do not apply the chat template to --prompt.")]
 Params = Annotated[
-    list[str] | None, typer.Option("--param", "-p", metavar="NAME=VALUE", help="Override a param or a dim.")
+    list[str] | None,
+    typer.Option("--param", "-p", metavar="NAME=VALUE", help="Set a param of the spec, or the sample size of a dim."),
 ]
-Dtype = Annotated[str | None, typer.Option("--dtype", help="Replace the spec's default dtype.")]
+Dtype = Annotated[str | None, typer.Option("--dtype", help="Replace the spec's default dtype, such as with float16.")]
 Precision = Annotated[
     list[str] | None,
-    typer.Option("--precision", metavar="PATTERN=DTYPE", help="Run these nodes in another dtype. May be repeated."),
+    typer.Option(
+        "--precision", metavar="PATTERN=DTYPE", help="Run the matching nodes in another dtype. May be repeated."
+    ),
 ]
-_TARGETS = typer.Option("--target", "-t", help="May be repeated. See `graphc targets`.")
+_TARGETS = typer.Option("--target", "-t", help="A backend from `graphc targets`. May be repeated.")
 SomeTargets = Annotated[list[str], _TARGETS]
 Targets = Annotated[list[str] | None, _TARGETS]
 Weights = Annotated[
-    str | None, typer.Option("--weights", metavar="FILE", help="A tensor file, a checkpoint folder or hf:OWNER/MODEL.")
+    str | None,
+    typer.Option(
+        "--weights", metavar="FILE", help="Read the weights from a tensor file, a checkpoint folder or hf:OWNER/MODEL."
+    ),
 ]
 Inputs = Annotated[
-    str | None, typer.Option("--inputs", metavar="FILE", help="A tensor file of inputs, and of starting state.")
+    str | None,
+    typer.Option("--inputs", metavar="FILE", help="Read the inputs and the initial state from this tensor file."),
 ]
-Seed = Annotated[int, typer.Option("--seed", help="For the data that no file gives.")]
-Device = Annotated[str, typer.Option("--device", help="cpu, cuda or npu. ATB on cpu is the simulator.")]
-Fuse = Annotated[bool, typer.Option("--fuse/--no-fuse", help="Merge nodes into fused kernels where they fit.")]
-Expose = Annotated[list[str] | None, typer.Option("--expose", metavar="PATTERN", help="Also output these tensors.")]
+Seed = Annotated[int, typer.Option("--seed", help="The random seed for weights and inputs that no file gives.")]
+Device = Annotated[str, typer.Option("--device", help="The device: cpu, cuda or npu. On cpu, ATB is simulated.")]
+Fuse = Annotated[bool, typer.Option("--fuse/--no-fuse", help="Fuse nodes into one kernel where the target can.")]
+Expose = Annotated[
+    list[str] | None, typer.Option("--expose", metavar="PATTERN", help="Add the matching tensors to the outputs.")
+]
 Timeout = Annotated[float, typer.Option("--timeout", metavar="SECONDS", help="Stop a target's run after this long.")]
-Opset = Annotated[int | None, typer.Option("--opset", help="For onnx: the opset. 17 by default; 23 has fused ops.")]
+Opset = Annotated[
+    int | None, typer.Option("--opset", help="For onnx: the opset. The default is 17. Opset 23 has fused ops.")
+]
 StaticShapes = Annotated[
-    bool, typer.Option("--static-shapes", help="For onnx: no shape depends on data. Packed attention is then slower.")
+    bool,
+    typer.Option("--static-shapes", help="For onnx: avoid shapes that depend on data. This slows packed attention."),
 ]
 Xla = Annotated[bool, typer.Option("--xla", help="For tensorflow: compile with XLA.")]
 AtbApi = Annotated[
-    str | None, typer.Option("--atb-api", metavar="NAME", help="For atb: libatb_torch, the default, or torch_atb.")
+    str | None,
+    typer.Option(
+        "--atb-api", metavar="NAME", help="For atb: the Python interface, libatb_torch (default) or torch_atb."
+    ),
 ]
 TensorParallel = Annotated[
     int | None,
-    typer.Option("--tensor-parallel", metavar="N", help="Divide the tensors that say `shard` among N ranks."),
+    typer.Option("--tensor-parallel", metavar="N", help="Shard the model across N ranks, as its `shard` keys say."),
 ]
-Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the report here.")]
-Rtol = Annotated[float | None, typer.Option("--rtol", help="With --atol, replaces the yardstick.")]
-Atol = Annotated[float | None, typer.Option("--atol", help="With --rtol, replaces the yardstick.")]
-Html = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write a page that works offline.")]
+Json = Annotated[
+    Path | None, typer.Option("--json", metavar="FILE", help="Also write the report to this file, as JSON.")
+]
+Rtol = Annotated[
+    float | None, typer.Option("--rtol", help="A relative tolerance, to use in place of the automatic error limits.")
+]
+Atol = Annotated[
+    float | None, typer.Option("--atol", help="An absolute tolerance, to use in place of the automatic error limits.")
+]
+Html = Annotated[
+    Path | None, typer.Option("--html", metavar="FILE", help="Also write an HTML page that works offline.")
+]
 
 
 def check_outputs(*paths: Path | None, read: Iterable[str | Path | None] = ()) -> None:

@@ -28,16 +28,23 @@ _DTYPES = ("float16", "bfloat16", "float32")
 
 @app.command()
 def selftest(
-    device: Annotated[str, typer.Option("--device", help="npu or npu:N. cpu is the simulator.")] = "npu",
+    device: Annotated[
+        str, typer.Option("--device", help="The device: npu or npu:N. On cpu, ATB is simulated.")
+    ] = "npu",
     output: Annotated[Path, typer.Option("--output", "-o", help="The zip file to write.")] = Path(
         "graphc-selftest.zip"
     ),
-    ops: Annotated[list[str] | None, typer.Option("--op", metavar="NAMES", help="Only these ops.")] = None,
-    dtypes: Annotated[list[str] | None, typer.Option("--dtype", metavar="NAMES", help="Only these dtypes.")] = None,
+    ops: Annotated[list[str] | None, typer.Option("--op", metavar="NAMES", help="Test only these ops.")] = None,
+    dtypes: Annotated[
+        list[str] | None, typer.Option("--dtype", metavar="NAMES", help="Test only these dtypes.")
+    ] = None,
     atb_api: common.AtbApi = None,
     timeout: Annotated[float, typer.Option("--timeout", metavar="SECONDS", help="Stop a case after this long.")] = 300,
 ) -> None:
-    """Run every ATB op case on an Ascend device, and write one file to send to graphc's developers."""
+    """Test every ATB op on an Ascend device.
+
+    The results go into one zip file, which you can send to graphc's developers.
+    """
     from ..runtimes.backends import ascend
     from ..runtimes.backends.base import get_runtime
     from ..verifier.selftest.archive import CONTENTS, write_archive

@@ -24,10 +24,14 @@ if TYPE_CHECKING:
     from ..verifier.report.verification import Report
     from ..verifier.settings import Settings
 
-Trials = Annotated[int, typer.Option("--trials", metavar="N", help="Run this many seeds.")]
+Trials = Annotated[int, typer.Option("--trials", metavar="N", help="Repeat the check with N random seeds.")]
 Data = Annotated[
     list[str] | None,
-    typer.Option("--data", metavar="[KINDS]", help="Add harder data: small, large, ragged, odd, outliers. Alone, all."),
+    typer.Option(
+        "--data",
+        metavar="[KINDS]",
+        help="Also test on harder data: small, large, ragged, odd or outliers. Without KINDS, on all.",
+    ),
 ]
 
 
@@ -48,26 +52,37 @@ def with_bare_data(arguments: list[str]) -> list[str]:
 def verify(
     spec: common.Spec,
     targets: common.Targets = None,
-    against: Annotated[str | None, typer.Option(metavar="FILE", help="Judge these tensors, and run no target.")] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Check this tensor file or dump folder, instead of running a target."),
+    ] = None,
     rename: Annotated[
-        list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename tensors of --against; * matches any text.")
+        list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename tensors of --against. A * matches any text.")
     ] = None,
     mapping: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Where the tensors of the spec are in --against.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Read which tensor of --against belongs to each name in the spec."),
     ] = None,
     save_mapping: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the matches of --against, to edit for --mapping.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Write how the tensors of --against were matched, for --mapping."),
     ] = None,
     nodes: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATTERN", help="Check only these nodes, as 'layers.3.*'. May be repeated."),
+        typer.Option(metavar="PATTERN", help="Check only the matching nodes, such as 'layers.3.*'. May be repeated."),
     ] = None,
     json_file: common.Json = None,
-    junit_file: Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML.")] = None,
+    junit_file: Annotated[
+        Path | None, typer.Option("--junit", metavar="FILE", help="Also write the report as JUnit XML.")
+    ] = None,
     html: common.Html = None,
-    repro: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the smallest spec that still fails.")] = None,
-    grad: Annotated[bool, typer.Option("--grad", help="Also judge the gradients of inputs and weights.")] = False,
-    advice: Annotated[bool, typer.Option("--advice", help="Show advice on precision, however long it takes.")] = False,
+    repro: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="After a failure, write the smallest spec that still fails.")
+    ] = None,
+    grad: Annotated[bool, typer.Option("--grad", help="Also check the gradients of inputs and weights.")] = False,
+    advice: Annotated[
+        bool, typer.Option("--advice", help="Always show which nodes need a wider dtype. This can be slow.")
+    ] = False,
     params: common.Params = None,
     dtype: common.Dtype = None,
     precision: common.Precision = None,
@@ -80,7 +95,7 @@ def verify(
     rtol: common.Rtol = None,
     atol: common.Atol = None,
     allow_tf32: Annotated[
-        bool, typer.Option("--allow-tf32", help="Accept float32 products in TF32 or HF32 in the tensors of --against.")
+        bool, typer.Option("--allow-tf32", help="Accept TF32 or HF32 rounding in the float32 tensors of --against.")
     ] = False,
     fuse: common.Fuse = True,
     tensor_parallel: common.TensorParallel = None,
@@ -94,14 +109,23 @@ def verify(
     prompt_ids: common.PromptIds = None,
     raw: common.Raw = False,
     generate: Annotated[
-        int | None, typer.Option(metavar="N", min=0, help="The steps of decode after the prompt. 3 by default.")
+        int | None,
+        typer.Option(metavar="N", min=0, help="The number of decode steps after the prompt. The default is 3."),
     ] = None,
     baseline: Annotated[
         str | None,
-        typer.Option(metavar="FLOAT", help="The float checkpoint of a quantised one. Shows what quantising cost."),
+        typer.Option(
+            metavar="FLOAT", help="Compare a quantised model with this float checkpoint, to measure the accuracy lost."
+        ),
     ] = None,
 ) -> None:
-    """Compare targets with the golden, end to end and node by node. By default, every installed target."""
+    """Check that targets, or a dump, compute the right values.
+
+    Each tensor is compared with the golden, which is graphc's reference run in float64. The comparison is made end to
+    end and node by node. Without --target or --against, every installed target is checked.
+
+    Errors are measured in yardsticks. One yardstick is the rounding error that a correct kernel makes.
+    """
     given = prompt_in(prompt, prompt_ids, raw)
     graph = load_graph(spec, params, dtype, precision, tensor_parallel, step, with_weights=weights is None)
     renames = [_renaming(text) for text in rename or ()]
@@ -157,10 +181,16 @@ def audit(
     device: common.Device = "cpu",
     rtol: common.Rtol = None,
     atol: common.Atol = None,
-    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Run every fault end to end, however long.")] = False,
+    exhaustive: Annotated[
+        bool, typer.Option("--exhaustive", help="Run every fault end to end. This can be slow.")
+    ] = False,
     step: common.Step = None,
 ) -> None:
-    """Plant each op's known mistakes, and show those that `verify` with these options would not see."""
+    """Show which bugs `verify` would miss.
+
+    The audit plants each op's known mistakes in the model. It lists the mistakes that `verify` would not detect with
+    the same options.
+    """
     graph = load_graph(spec, params, dtype, precision, step=step, with_weights=weights is None)
     if device != "cpu":
         raise GraphcError("the audit runs the golden alone, on the CPU")

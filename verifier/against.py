@@ -46,9 +46,9 @@ def verify_given(
     graph: Graph, against: TensorSource | Dump, settings: Settings, rename: Sequence[tuple[str, str]]
 ) -> Report:
     if settings.options.device != "cpu":
-        raise GraphcError("tensors that are given are judged on the CPU, so there is no device to choose")
+        raise GraphcError("the tensors of --against are judged on the CPU, so there is no device to choose")
     if settings.data or settings.seeds != 1 or settings.grad:
-        raise GraphcError("tensors that are given came from one run, so no other data or gradient can be tried")
+        raise GraphcError("the tensors of --against came from one run, so no other data or gradient can be tried")
     flags = [name.replace("_", "-") for name in settings.options.settings]
     flags += ["no-fuse"] * (not settings.options.fuse)
     flags += ["timeout"] * (settings.timeout != DEFAULT_TIMEOUT)
@@ -113,7 +113,7 @@ def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Setting
         usual = whole.dims
         whole = at_the_sizes_of(whole, [(type, tensors[name].shape) for name, type in types.items()])
         if other := [f"{name}={size}" for name, size in whole.dims.items() if size != usual[name]]:
-            result.notes.append(f"The inputs were sampled at the sizes that its tensors have: {', '.join(other)}.")
+            result.notes.append(f"The inputs were sampled at the sizes of the dump's tensors: {', '.join(other)}.")
     # The golden's own operands would differ from the run's by all the rounding before them, so it bridges those.
     needed = chosen and with_sources(whole, chosen, lambda value: value.name in keys)
     part = part_of(whole, needed, chosen) if needed else None
@@ -124,14 +124,19 @@ def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Setting
     data = Data(whole, weights, inputs, settings.seed, random_state=False, only=needed)
     result.matched, result.unmatched = list(types), list(named.strangers(whole, tensors))
     if result.unmatched:
-        result.notes.append(f"Not in the graph, and so not judged: {listing(result.unmatched)}.")
+        result.notes.append(
+            f"These tensors are not in the graph, so they were not judged: {listing(result.unmatched)}."
+        )
     tensors, reshaped = _in_the_graphs_shapes(whole, needed or whole.nodes, tensors, sizes)
     if reshaped:
-        result.notes.append(f"Taken as views of the shapes that the graph has: {listing(reshaped)}.")
+        result.notes.append(f"These tensors were reshaped to the graph's shapes: {listing(reshaped)}.")
     if part and chosen:
         data, tensors = _of_the_part(part, data, tensors, keys, label)
         if before := len(graph.nodes) - len(chosen):
-            result.notes.append(f"It lacks operands of the part, so the golden bridged {before} node(s) outside it.")
+            result.notes.append(
+                "The dump lacks some inputs of the selected nodes, "
+                f"so the golden computed them from {before} earlier node(s)."
+            )
     _judge(report, result, data, _without_unknown_orders(data.graph, tensors, result), settings)
     _explain_by_dtype(result, given, types, label)
     return replace(report, results=[result], ranks=whole.ranks)
@@ -153,9 +158,11 @@ def _judge(report: Report, result: Result, data: Data, tensors: Tensors, setting
     if result.status == "failed":
         result.failing = data, variant, Lazy({name: partial(_tensor, tensors, name) for name in tensors})
     if absent := [name for name in graph.updates if name not in tensors]:
-        result.notes.insert(0, f"The state was not there to judge: {listing(absent)}.")
+        result.notes.insert(0, f"The dump lacks these state tensors, so they were not judged: {listing(absent)}.")
     if not result.passed and (sampled := [kind for kind, made in data.sampled.items() if made]):
-        result.notes.append(f"The {' and '.join(sampled)} were sampled. If the tensors came from others, pass those.")
+        result.notes.append(
+            f"The {' and '.join(sampled)} were sampled. If the dumped run used others, give those instead."
+        )
 
 
 def _without_unknown_orders(graph: Graph, tensors: Tensors, result: Result) -> Tensors:
@@ -165,7 +172,9 @@ def _without_unknown_orders(graph: Graph, tensors: Tensors, result: Result) -> T
     if not lost:
         return tensors
     lacking = listing(dict.fromkeys(lost.values()))
-    result.notes.append(f"Not judged, because their order is that of {lacking}, which it lacks: {listing(lost)}.")
+    result.notes.append(
+        f"These tensors were not judged, because the dump lacks {lacking}, which gives their order: {listing(lost)}."
+    )
     return picked(tensors, {name: name for name in tensors if name not in lost})
 
 

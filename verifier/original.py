@@ -39,7 +39,9 @@ def check_original(graph: Graph, weights: Mapping[str, Any], original: Original,
         flat &= {name for name in flat if name in outputs and not as_tensor(outputs[name], name).any()}
         result.end_to_end += EndToEnd(data, variant, lambda: None).judge(outputs, None)
     if flat and result.error is None:
-        result.notes.append(f"All zeros in every round, which shows little: {listing(sorted(flat))}.")
+        result.notes.append(
+            f"These outputs were all zeros in every run, so the check shows little: {listing(sorted(flat))}."
+        )
     return Report(graph.name, graph.dtype.value, "; ".join(labels), Settings().criterion, results=[result])
 
 

@@ -249,7 +249,7 @@ class _Run:
                         break
         except UnsupportedError as error:
             for result in results:
-                result.notes.append(f"It could not be judged node by node: {error.message}")
+                result.notes.append(f"The target could not be judged node by node: {error.message}")
         except TargetError as error:
             results[0].error = str(error)
         for result, judge in zip(results, judges, strict=True):
@@ -265,8 +265,8 @@ class _Run:
         whole = joined(self._steps)
         if whole.passed and (far := next((step for step in self._steps if (step.drift or 0) > MOST_DRIFT), None)):
             whole.notes.append(
-                f"Each call is right by itself, but in {far.name} the logits are {percent(far.drift or 0)} from those "
-                "of the golden that read the prompt whole and kept its own caches."
+                f"Each call is right by itself, but rounding errors add up. In {far.name}, the logits have a relative "
+                f"error of {percent(far.drift or 0)} against a golden run that kept its own caches."
             )
         if self._wrong_from:
             result, data = self._wrong_from

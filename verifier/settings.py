@@ -73,7 +73,9 @@ class Settings:
             self.progress("preparing the data", 0, None)
             data = Data(graph, self.weights, self.inputs, seed, random_state=True, only=only)
             if self.seeds > 1 and not any(data.sampled.values()):
-                raise GraphcError("trials vary the seed of sampled data, and here every tensor is given")
+                raise GraphcError(
+                    "--trials varies the seed of sampled data, but every tensor is given, so nothing is sampled"
+                )
             data.label = f"seed {seed}" if self.seeds > 1 else ""
             add_variants(data, self.data)
             yield data

@@ -54,14 +54,14 @@ def verify(
 ) -> Report:
     if against is None:
         if rename:
-            raise GraphcError("renaming applies to the tensors that are given to be judged, and there are none")
+            raise GraphcError("--rename renames the tensors of --against, so it needs --against")
         if settings.mapping or settings.save_mapping:
-            raise GraphcError("a mapping is about the tensors of --against, and there are none")
+            raise GraphcError("a mapping describes the tensors of --against, so it needs --against")
         if settings.allow_tf32:
             raise GraphcError("--allow-tf32 is for the tensors of --against; graphc runs its targets with TF32 off")
         report = verify_targets(graph, names, settings)
     elif names:
-        raise GraphcError("give targets to run or tensors to judge, and not both")
+        raise GraphcError("give --target or --against, and not both")
     else:
         report = verify_given(graph, against, settings, rename)
     return replace(report, postponed=[(graph, report)])
@@ -184,7 +184,9 @@ def _verify_target(
     except UnsupportedError as error:
         if not result.end_to_end:
             result.error = str(error)
-        result.notes = [*dict.fromkeys([*result.notes, f"It could not be judged node by node: {error.message}"])]
+        result.notes = [
+            *dict.fromkeys([*result.notes, f"The target could not be judged node by node: {error.message}"])
+        ]
     except TargetError as error:
         result.error = str(error)
     result.nodes += [finding for nodes in judges for finding in nodes.findings]

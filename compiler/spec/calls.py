@@ -102,7 +102,9 @@ def _arguments(body: Body, callee: Callee, scope: Scope, form: NodeForm, key: Ke
     if missing := [name for name in kept if name not in given]:
         raise body.source.error(f"'{callee.name}' also needs {', '.join(missing)}", key)
     if form.repeat is not None and len(form.out) > len(kept):
-        raise body.source.error("with repeat, each output becomes an input of the next round: there are too few", key)
+        raise body.source.error(
+            "with repeat, each output becomes an input of the next round, but the graph has too few inputs", key
+        )
     return {name: (body.require(str(given[name][0]), given[name][1]), given[name][1]) for name in kept}
 
 

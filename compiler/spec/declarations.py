@@ -52,7 +52,10 @@ def declare(scope: Scope, section: str, name: str, full_name: str, form: TensorF
     if transpose and type.rank < 2:
         raise scope.source.error("transpose swaps the last two axes, and this weight has fewer", (*key, "transpose"))
     if transpose and sources == (full_name,) and type.shape[-1] == type.shape[-2] != 1:
-        message = f"a file would not show whether the square '{full_name}' is transposed yet; name it unlike its `from`"
+        message = (
+            f"a file would not show whether the square '{full_name}' is already transposed; "
+            "give the weight a name that differs from its `from`"
+        )
         raise scope.source.error(message, (*key, "transpose"))
     return Declaration(value, init, sources, transpose, span=span, shard=shard, stack=stack)
 

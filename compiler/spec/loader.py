@@ -59,7 +59,7 @@ def load(
     shapes = [size for declaration in model.inputs.values() for size in declaration.type.shape]
     found = {name for _, name, _, _ in dims.solving_order(shapes)}
     for name in set(dims.symbols(*shapes)) - found:
-        message = f"the size of '{name}' cannot be worked out from the shapes of the inputs; use it alone in one"
+        message = f"the size of '{name}' cannot be worked out from the inputs; make it a whole axis of one input"
         raise source.error(message, ("dims", name), name=True)
     scope.dims = {name: size for name, size in scope.dims.items() if name in found}
     check_expansion(body)

@@ -103,7 +103,7 @@ def test_verify_audit_and_bench(model, tmp_path, command):
     command("verify", model, "-t", "torch", "--json", "report.json")
     (result,) = json.loads((tmp_path / "report.json").read_text())["results"]
     assert [(step["name"], step["status"]) for step in result["steps"]] == [(step, "passed") for step in STEPS]
-    assert "this is the prefill" in command("verify", model, "-t", "torch", "--nodes", "layers.1.*")
+    assert "the prefill was checked" in command("verify", model, "-t", "torch", "--nodes", "layers.1.*")
     assert "given weights" in command("audit", model, "--step", "decode", "--data")
     assert "torch" in command("bench", model, "-t", "torch", "--processes", 1, "--rounds", 1, "--step", "decode")
 
@@ -144,7 +144,7 @@ def test_the_tensors_are_fetched_where_they_decide_the_specs(tmp_path, monkeypat
         (("build", "model", "-t", "torch", "--inputs", "x.npz"), "pick one with --step"),
         (("check", "model", "-p", "blokcs=2"), "did you mean 'blocks'"),
         (("check", "model", "--step", "decoder"), "did you mean 'decode'"),
-        (("check", "mlp", "--step", "decode"), "a spec already"),
+        (("check", "mlp", "--step", "decode"), "this model is a single spec"),
     ],
 )
 def test_refusals(model, command, arguments, message):

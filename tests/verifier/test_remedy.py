@@ -124,7 +124,7 @@ def test_an_awkward_name_survives_the_shell():
 def test_an_option_that_is_not_enough_gets_another_to_add():
     nodes = [node("mul", "a", "x", "x"), node("neg", "b", "a"), node("abs", "c", "b"), node("sqrt", "y", "c")]
     remedy = remedy_of(small(nodes, LARGE, precision="a,b=float32"), {"x": LARGE})
-    assert remedy["nodes"] == ["c", "y"] and "after those that you gave" in remedy["message"]
+    assert remedy["nodes"] == ["c", "y"] and "after your other --precision options" in remedy["message"]
     assert remedy_of(small(nodes, LARGE, precision={"a,b": "float32", **remedy["precision"]}), {"x": LARGE}) is None
 
 

@@ -124,7 +124,7 @@ def require_fit(need: Need, sizes: Mapping[str, int], ways: Sequence[str]) -> No
         if left and size > left.size:
             head = f"this run needs about {size_text(size)} of {kind}, and {size_text(left.size)} is left {left.bound}"
             ways = [*more, *ways, f"{SKIP}=1 in the environment starts it anyway"]
-            raise GraphcError(f"{head}: {why}. The ways out:" + "".join(f"\n  {way}" for way in ways))
+            raise GraphcError(f"{head}: {why}. You can do one of these:" + "".join(f"\n  {way}" for way in ways))
 
 
 def size_text(size: int) -> str:

@@ -41,8 +41,8 @@ def range_advice(graph: Graph, peaks: Mapping[str, float]) -> Iterator[Advice]:
                 found[node] = peak, dtype
         for nodes in _by_line(list(found)):
             peak, dtype = max(found[node] for node in nodes)
-            how = "which overflows" if kind == "overflow" else f"within {NEAR} times of overflow in"
-            yield _advice(kind, nodes, peak, f"reaches {peak:.4g}, {how} {dtype} (at most {dtype.largest:.5g})")
+            how = "which overflows" if kind == "overflow" else f"within a factor of {NEAR} of overflow in"
+            yield _advice(kind, nodes, peak, f"reaches {peak:.4g}, {how} {dtype} (the limit is {dtype.largest:.5g})")
 
 
 def error_advice(data: Data, variant: Variant, memory: int) -> Iterator[Advice]:

@@ -1,4 +1,4 @@
-"""Where half precision overflows or drifts, finds the option that mends it.
+"""Where half precision overflows or drifts, finds the option that fixes it.
 
 `search` picks sets of nodes, `naming` writes each as a pattern, `runs` measures it in the golden, and `limits` says
 what the targets take.
@@ -52,11 +52,11 @@ def _find_remedy(
     if overflow is None and seen <= MOST_DRIFT:
         return None
     problem = "overflow" if overflow else "drift"
-    cause = f"'{overflow.nodes[0]}' overflows." if overflow else f"Rounding moves the results by {percent(seen)}."
+    cause = f"'{overflow.nodes[0]}' overflows." if overflow else f"Rounding causes a relative error of {percent(seen)}."
     if report.part:
-        return Remedy(problem, f"{cause} Verify the whole model, and graphc searches for an option that mends it.")
+        return Remedy(problem, f"{cause} Verify the whole model, and graphc searches for an option that fixes it.")
     if overflow is None and not searches_drift:
-        way = "The model is large, so graphc searches for an option that mends it only with --advice."
+        way = "The model is large, so graphc searches for an option that fixes it only with --advice."
         return Remedy(problem, f"{cause} {way}") if settings.tolerance is None else None
     # A dump from the simulator is ATB's. Where any other came from is not known.
     targets = [r.target if r.device else "atb" for r in report.results if r.device or r.simulated]
@@ -64,7 +64,7 @@ def _find_remedy(
     try:
         runs = Runs(data, natural if overflow else [variant], settings.progress)
     except GraphcError as error:  # in float32 a close call went the other way, and made an index that is out of range
-        return Remedy(problem, f"{cause} The search for an option that mends it could not run: {error.message}")
+        return Remedy(problem, f"{cause} The search for an option that fixes it could not run: {error.message}")
     if overflow is None and settings.tolerance is not None and runs.error(data.graph) <= MOST_DRIFT:
         return None
     for name, value in graph.outputs.items():
@@ -75,15 +75,15 @@ def _find_remedy(
     where = f" on {' and '.join(targets)}" if targets else ""
     found = Search(graph, runs, limits, goal).best()
     if found is None or not found.error < (math.inf if overflow else runs.error(data.graph) / 2):
-        return Remedy(problem, f"{cause} No set of nodes was found that mends it in another dtype{where}.")
+        return Remedy(problem, f"{cause} No set of nodes was found that fixes it in another dtype{where}.")
     total = len((graph.unmixed or graph).nodes)
-    effect = "mends it" if found.error <= MOST_DRIFT else "is the best that was found"
+    effect = "fixes it" if found.error <= MOST_DRIFT else "is the best that was found"
     message = (
         f"{cause} This option {effect}{where}. It runs {len(found.nodes)} of {total} nodes in {found.dtype}, "
-        f"and leaves an error of {percent(found.error)} in the golden."
+        f"and leaves a relative error of {percent(found.error)} in the golden."
     )
     if graph.precision:
-        message += " Add it after those that you gave."
+        message += " Add it after your other --precision options."
     choice = f"{found.pattern}={found.dtype}"
     option = "--precision " + (quoted if (quoted := shlex.quote(choice)) != choice else f"'{choice}'")
     return Remedy(problem, message, option, {found.pattern: found.dtype.value}, found.nodes, found.error)

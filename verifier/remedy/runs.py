@@ -40,7 +40,7 @@ class Runs:
         self.data, self._progress = data, progress
         self.peaks: dict[str, float] = {}
         """The largest finite magnitude of each computed tensor, in any of the variants."""
-        progress("searching for a precision that mends it", 0, None)
+        progress("searching for a precision that fixes the error", 0, None)
         runs = ((*self._unrounded(variant), variant) for variant in variants)
         _, self._truth, self.variant = max(runs, key=lambda run: run[0])
         self._allowed = min(max(MOST_WORK // _work(data, self.variant), FEWEST_RUNS), MOST_RUNS)
@@ -53,7 +53,7 @@ class Runs:
     def error(self, graph: Graph) -> float:
         """The largest relative error of a result when each tensor is rounded to its dtype. An overflow is infinite."""
         if graph.precision not in self._errors:
-            self._progress("searching for a precision that mends it", len(self._errors), self._allowed)
+            self._progress("searching for a precision that fixes the error", len(self._errors), self._allowed)
             try:
                 self._errors[graph.precision] = self._measure(graph)
             except GraphcError:  # a value that overflowed or drifted made an index that is out of range

@@ -90,12 +90,12 @@ class Cost:
             )
 
     def remarks(self) -> list[str]:
-        found = ["KL divergence is in nats. These figures are no part of the verdict."]
+        found = ["KL divergence is in nats. These figures do not affect the verdict."]
         if any(len(each.nodes) > 1 for layer in self.layers for each in layer.linears):
             found.append("Nodes share a row where their errors cancel, as when smoothing moved a scale between them.")
         if self.saturation:
             clipping = sum(each.clipped > 0 for each in self.saturation)
-            found.append(f"{clipping} of {len(self.saturation)} static quantisers clip. A span of 1 fills the int8s.")
+            found.append(f"{clipping} of {len(self.saturation)} static quantisers clip. A span of 1 is the int8 range.")
         else:
             found.append("No quantiser has a static scale, so no activation saturates.")
         return [*found, *self.notes]

@@ -61,13 +61,13 @@ def places(model: Any, shapes: Shapes | None) -> dict[str, Place]:
     found, left = _assign(model, tensors, shapes)
     unused = _without_ignored(model, left, [keys[0] for each in found.values() for keys in each.keys.values()])
     if quantised := [key for key in unused if _QUANTISED.search(key)]:
-        raise UnsupportedError(f"the checkpoint is quantised, for it holds {listing(quantised, 2)}; dequantise it")
+        raise UnsupportedError(f"the checkpoint is quantised, because it holds {listing(quantised, 2)}; dequantise it")
     own = {name: _place(name, tuple(tensors[name].shape), each, shapes) for name, each in found.items()}
     if missing := [names[0] for names in groups if own.keys().isdisjoint(names)]:
         instead = f"; nothing reads {listing(unused, 3)}" if unused else ""
-        raise GraphcError(f"the checkpoint lacks what its config.json calls for: {listing(missing)}{instead}")
+        raise GraphcError(f"the checkpoint lacks tensors that its config.json needs: {listing(missing)}{instead}")
     if unused:
-        raise UnsupportedError(f"the checkpoint holds what its config.json has no use for: {listing(unused)}")
+        raise UnsupportedError(f"the checkpoint holds tensors that its config.json does not use: {listing(unused)}")
     result: dict[str, Place] = {}
     for names in groups:
         first, *others = (own[name] for name in names if name in own)
@@ -160,7 +160,7 @@ def _place(name: str, shape: tuple[int, ...], found: _Found, shapes: Shapes) -> 
             before, _, after = key.partition(ENTRY)
             wanted = [f"{before}{e}{after}" for e in range(shape[0])]
             if missing := [each for each in wanted if each not in shapes]:
-                raise GraphcError(f"the checkpoint lacks what its config.json calls for: {listing(missing)}")
+                raise GraphcError(f"the checkpoint lacks tensors that its config.json needs: {listing(missing)}")
             if extra := sorted(set(part).difference(wanted), key=dot_natural_key):
                 raise GraphcError(f"'{name}' has {shape[0]} experts, but the checkpoint also holds {listing(extra)}")
     else:

@@ -68,7 +68,7 @@ def _used(checkpoint: Mapping[str, Any], graph: Graph, folder: Path) -> Mapping[
     if _HEAD not in places and places[_EMBEDDING] not in checkpoint and _HEAD in checkpoint:
         places[_EMBEDDING] = _HEAD  # of two tied tensors, a checkpoint may keep either
     if missing := [key for key, place in places.items() if place not in checkpoint]:
-        raise GraphcError(f"the checkpoint of {folder} lacks what its config.json calls for: {listing(missing)}")
+        raise GraphcError(f"the checkpoint of {folder} lacks tensors that its config.json needs: {listing(missing)}")
     taken = set(places.values())
     unused = [key for key in checkpoint if key not in taken and not key.endswith(_BUFFERS)]
     if _HEAD in unused:
@@ -78,7 +78,7 @@ def _used(checkpoint: Mapping[str, Any], graph: Graph, folder: Path) -> Mapping[
         unused.remove(_HEAD)
     if unused:
         raise UnsupportedError(
-            f"the checkpoint of {folder} holds what its config.json has no use for: {listing(unused)}"
+            f"the checkpoint of {folder} holds tensors that its config.json does not use: {listing(unused)}"
         )
     return _Chosen(checkpoint, places)
 

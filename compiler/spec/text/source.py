@@ -125,7 +125,7 @@ def _decode(content: bytes, path: Path) -> str:
         return content.decode(encoding)
     except UnicodeDecodeError as error:
         if path.suffix.lower() in _MODEL_SUFFIXES:
-            raise GraphcError(f"{path} is a model, and not a spec; `graphc import` makes one of it") from None
+            raise GraphcError(f"{path} is a model, and not a spec; `graphc import` converts it to a spec") from None
         before = _lines(error.object[: error.start].decode(encoding, "replace"))
         span = Span(str(path), len(before), len(before[-1]) + 1, text=before[-1] + "?")
         cause = "UTF-8 text (it may be GBK or Latin-1)" if "8" in encoding else f"whole {encoding.upper()} text"

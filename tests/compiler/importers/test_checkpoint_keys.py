@@ -96,7 +96,7 @@ def test_the_text_model_of_a_multimodal_file(tmp_path):
     file = {key.replace("model.", "model.language_model."): x for key, x in saved(tmp_path, "qwen3_5_text").items()}
     others = ("model.visual.pos_embed.weight", "model.audio_tower.weight", "mtp.fc.weight")
     assert_as_loaded(tmp_path, "qwen3_5_text", file | {key: torch.ones(2) for key in others})
-    with pytest.raises(UnsupportedError, match=r"no use for: model.language_model.stray$"):
+    with pytest.raises(UnsupportedError, match=r"does not use: model.language_model.stray$"):
         places(build("qwen3_5_text"), shapes_of(file) | {"model.language_model.stray": (2,)})
 
 
@@ -104,19 +104,19 @@ def test_layers_that_predict_further_tokens_are_left_out(tmp_path):
     shapes = shapes_of(saved(tmp_path, "deepseek_v3"))
     model = build("deepseek_v3", num_nextn_predict_layers=1)
     assert places(model, shapes | {"model.layers.2.eh_proj.weight": (2,)}) == places(model, shapes)
-    with pytest.raises(UnsupportedError, match=r"no use for: model.layers.3.eh_proj.weight"):
+    with pytest.raises(UnsupportedError, match=r"does not use: model.layers.3.eh_proj.weight"):
         places(model, shapes | {"model.layers.3.eh_proj.weight": (2,)})
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({EXPERT.format(10): None}, f"lacks what its config.json calls for: {EXPERT.format(10)}"),
+        ({EXPERT.format(10): None}, f"lacks tensors that its config.json needs: {EXPERT.format(10)}"),
         ({"model.norm.weight": None, "model.nrom.weight": (16,)}, "model.norm.weight; nothing reads model.nrom"),
         ({EXPERT.format(12): (12, 16)}, f"has 12 experts, but the checkpoint also holds {EXPERT.format(12)}"),
         ({EXPERT.format(7): (16, 12)}, rf"'{EXPERT.format(7)}' is \[16, 12\]"),
         ({"model.norm.weight": (17,)}, r"makes 'model.norm.weight' \[16\], but in the checkpoint .* is \[17\]"),
-        ({EXPERT.format(0) + "_scale_inv": (1, 1)}, "is quantised, for it holds .*w3.weight_scale_inv"),
+        ({EXPERT.format(0) + "_scale_inv": (1, 1)}, "is quantised, because it holds .*w3.weight_scale_inv"),
         ({"model.layers.1.mlp.experts.down_proj": (12, 16, 12)}, "holds 'model.layers.1.mlp.experts.down_proj' twice"),
         ({"norm.weight": (16,)}, "holds 'model.norm.weight' twice"),
     ],

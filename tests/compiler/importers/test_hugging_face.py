@@ -151,7 +151,7 @@ def test_every_setting_that_is_not_implemented_is_listed(tmp_path):
         ({"rope_scaling": {**YARN, "truncate": False}}, "rope_scaling.truncate"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "rope_parameters.partial_rotary_factor"),
         ({"num_hidden_layers": 3}, "lacks .*model.layers.2"),
-        ({"attention_bias": False}, "no use for: model.layers.0.self_attn.k_proj.bias"),
+        ({"attention_bias": False}, "does not use: model.layers.0.self_attn.k_proj.bias"),
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
     ],
 )

@@ -151,7 +151,7 @@ def test_a_transposed_weight_named_as_its_key_is_read_in_either_layout_unless_it
         return graphc.load(spec([node("neg", ["w"], "y")], weights=weights))
 
     assert run(load([1, 2]), {}, {"w": [[1], [2]]}) == run(load([1, 2]), {}, {"w": [[1, 2]]}) == {"y": [[-1, -2]]}
-    with pytest.raises(graphc.GraphcError, match="name it unlike its `from`"):
+    with pytest.raises(graphc.GraphcError, match="a name that differs from its `from`"):
         load([2, 2])
 
 

@@ -17,7 +17,7 @@ def computed(graph):
 def test_sampled_inputs_take_the_sizes_of_the_dump():
     tensors = computed(graphc.load("llama_prefill", PARAMS | {"tokens": 7}))
     report = graphc.verify(graphc.load("llama_prefill", PARAMS), against={"logits": tensors["logits"]})
-    assert report.passed and "the sizes that its tensors have: tokens=7." in " ".join(report.results[0].notes)
+    assert report.passed and "the sizes of the dump's tensors: tokens=7." in " ".join(report.results[0].notes)
 
 
 def test_a_part_of_a_dump_with_a_batch_axis_and_fewer_tokens_than_sequences():

@@ -69,7 +69,7 @@ def test_a_dump_needs_only_the_parts_weights_and_is_blamed_only_for_the_part():
 def test_the_golden_supplies_the_operands_that_a_dump_lacks():
     dump = {name: tensor for name, tensor in golden(PREFILL).items() if name == "layers.1.y"}
     (result,) = graphc.verify(PREFILL, against=dump, nodes=["layers.1"]).results
-    assert result.passed and "bridged" in " ".join(result.notes)
+    assert result.passed and "the golden computed them from" in " ".join(result.notes)
     assert not graphc.verify(PREFILL, against={"layers.1.y": dump["layers.1.y"] * 1.1}, nodes=["layers.1"]).passed
 
 

@@ -55,4 +55,4 @@ def test_with_nothing_to_mend_the_terminal_shows_it_on_request(command, tmp_path
     command("run", "m.yaml", "-t", "golden", "-o", "y.npz")
     assert "Precision" not in command("verify", "m.yaml", "--against", "y.npz")
     shown = command("verify", "m.yaml", "--against", "y.npz", "--advice")
-    assert "within 4 times of overflow in float16" in shown and "m.yaml:5:3: - {op: mul" in shown
+    assert "within a factor of 4 of overflow in float16" in shown and "m.yaml:5:3: - {op: mul" in shown

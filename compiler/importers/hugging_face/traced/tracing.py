@@ -130,7 +130,7 @@ class _Survey(TorchFunctionMode):
             library = str(Path(torch.__file__).parent)
             caller = [each for each in traceback.extract_stack()[:-1] if not each.filename.startswith(library)][-1]
             line = f"{Path(caller.filename).name}:{caller.lineno}"
-            raise UnsupportedError(f"its code goes by the values in a tensor, at {line}") from None
+            raise UnsupportedError(f"its control flow depends on the values in a tensor, at {line}") from None
         tensors = [each for each in pytree.tree_leaves(result) if isinstance(each, Tensor)]
         if not tensors and function is not Tensor.__setitem__:
             return result
@@ -157,7 +157,7 @@ class _Survey(TorchFunctionMode):
             return id(argument) if isinstance(argument, FakeTensor) else _content(argument), form
         made_in, call, place, _ = self._made[id(argument)]
         if made_in not in (0, part):
-            raise UnsupportedError(f"layer {made_in - 1} hands on another tensor besides its result")
+            raise UnsupportedError(f"layer {made_in - 1} passes on another tensor besides its result")
         return made_in == part, call, place, form
 
     def kinds(self, forms: Sequence[Hashable]) -> list[list[int]]:
