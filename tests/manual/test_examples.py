@@ -21,7 +21,7 @@ from support import case
 from typer.main import get_command
 
 import graphc
-from graphc.cli import app, benching, commands, generating, importing, verifying  # noqa: F401 - they add the commands
+from graphc.cli import app, benching, commands, generating, importing, selftest, verifying  # noqa: F401 - they add the commands
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [path.relative_to(ROOT).as_posix() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))]
