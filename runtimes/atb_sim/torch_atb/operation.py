@@ -1,5 +1,6 @@
 """`torch_atb.Operation`: one kernel or a built graph, which takes a list of tensors and returns new ones."""
 
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -19,10 +20,11 @@ _TAKEN = "a builder has taken this Operation over; make a new one for each use"
 
 
 class Operation:
-    __slots__ = ("__weakref__", "_label", "_name", "_native")
+    __slots__ = ("__weakref__", "_label", "_name", "_native", "_thread")
 
     def __init__(self, param: Struct | SingleGraph, /) -> None:
         self._native: Native | None
+        self._thread: threading.Thread | None = None
         if isinstance(param, SingleGraph):
             self._name, self._label, self._native = param.wiring.name, f"graph '{param.wiring.name}'", param
         elif isinstance(param, PARAMS):
@@ -55,6 +57,7 @@ class Operation:
         with torch._C.DisableTorchFunction():
             with located(self._label):
                 native = self._owned()
+                self._check_first_thread()
                 count = native.input_count
                 require(len(tensors) == count, f"forward takes {count} tensors, and got {len(tensors)}")
                 input_names, output_names = _names(native)
@@ -68,6 +71,15 @@ class Operation:
             with torch.inference_mode(), torch.autocast("cpu", enabled=False), recorded:
                 run(launches, recorder.around, keep=storages)
         return results
+
+    def _check_first_thread(self) -> None:
+        """Kernels such as Rope take their runner from the context of the first thread, which ends with that thread."""
+        self._thread = self._thread or threading.current_thread()
+        require_unchecked(
+            self._thread is threading.main_thread() or self._thread.is_alive(),
+            "the thread that first called this Operation has ended, and has freed memory that the Operation uses; "
+            "make the first call on a thread that outlives the Operation",
+        )
 
     def _owned(self) -> Native:
         if self._native is None:

@@ -1,5 +1,7 @@
 """The front for `torch_atb`: typed params, operations that take lists, and the two builders."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from support import ROOT
@@ -156,6 +158,15 @@ def test_the_builder_that_names_its_outputs(atb):
         builder.add_input("z")
     results = builder.build().forward([ones(2, 2), ones(1, 4)])
     assert [result.tolist() for result in results] == [[[-4]], [[-1, -1], [-1, -1]]]
+
+
+def test_an_operation_does_not_outlive_the_thread_that_first_called_it(atb):
+    operation, x = elewise(atb, "NEG"), ones(2)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(operation.forward, [x]).result()
+        operation.forward([x])
+    with pytest.raises(AtbUncheckedError, match="has ended"):
+        operation.forward([x])
 
 
 def test_streams_come_from_acl_or_from_torch(atb):

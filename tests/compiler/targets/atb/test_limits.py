@@ -127,13 +127,15 @@ def test_the_causal_tile_is_used_only_where_it_is_right(size):
     torch.testing.assert_close(graphc.compile(graph, "atb")(x=x)["y"], expected)
 
 
-def test_calls_from_several_threads_take_turns():
-    """The state counts every call once, and each caller gets the result for its own sizes."""
+@pytest.mark.parametrize("api", ["libatb_torch", "torch_atb"])
+def test_calls_from_several_threads_take_turns(api):
+    """The state counts every call once, and each caller gets the result for its own sizes. The first callers end."""
     nodes = [{"op": "add", "in": ["count", 1], "out": "count"}, {"op": "neg", "in": "x", "out": "y"}]
-    model = graphc.compile(graph_of(nodes, state={"count": [1]}), "atb")
+    model = graphc.compile(graph_of(nodes, state={"count": [1]}), "atb", options={"atb_api": api})
     inputs = [torch.randn(1 + i % 5, 4).half() for i in range(200)]
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda x: model(x=x)["y"], inputs))
+        results = list(pool.map(lambda x: model(x=x)["y"], inputs[:-1]))
+    results.append(model(x=inputs[-1])["y"])
     assert all(torch.equal(y, -x) for x, y in zip(inputs, results, strict=True))
     assert model.state["count"].item() == len(inputs)
 
