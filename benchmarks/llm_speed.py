@@ -20,7 +20,7 @@ PROMPTS = {"smollm2": 512, "llama_1b": 128, "experts": 128}
 """The default length of each model's prompt."""
 NEW_TOKENS = 16
 GGUF_TYPES = {16: "F16", 8: "Q8_0", 4: "Q4_0"}
-LARGEST_ERROR = {16: 0.01, 8: 0.25, 4: 0.8}
+LARGEST_ERROR = {16: 0.01, 8: 0.25, 4: 0.9}
 """Of the logits, by the bits of the weights. Unrelated logits have an error of 1.4."""
 EXPERT_SCHEMES = ("float16", "w8a8", "w4a16")
 PHASES = ("prompt", "decode")

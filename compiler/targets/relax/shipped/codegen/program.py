@@ -75,6 +75,11 @@ class Program(Memory):
         with self._block(wrap):
             yield task
 
+    def threads(self) -> Expr:
+        """How many threads to divide work among. A library may run on more than it was built for."""
+        running = tirx.call_intrin("int32", "tirx.tvm_call_packed", "runtime.NumThreads")
+        return self.let(tirx.max(self.let(running).astype("int64"), as_index(self.machine.threads)))
+
     def unravel(self, offset: Expr, shape: Shape) -> list[Expr]:
         """The index at an offset in a row-major array, with each position computed once."""
         return [self.let(position) for position in unravel(offset, shape)]

@@ -175,7 +175,7 @@ class _Layer:
         self.heights = (3, 2) if machine.registers <= 16 else (6, 3)
         capacity = max(1, min(BLOCK_ROWS, BLOCK_ELEMENTS // self.stride) // self.heights[0]) * self.heights[0]
         tiles = ceil_div(self.columns, TILE_COLUMNS)
-        shares = min(round_up(ceil_div(self.columns, TASK_COLUMNS), machine.threads), tiles)
+        shares = program.let(smaller(round_up(ceil_div(self.columns, TASK_COLUMNS), program.threads()), tiles))
         with program.tasks(shares, product(self.ids.shape) * (self.columns * self.depth // program.lanes)) as share:
             self.rows = program.scratch("rows", capacity * self.stride)
             first_tile, end_tile = (program.let(number * tiles // shares) for number in (share, share + 1))

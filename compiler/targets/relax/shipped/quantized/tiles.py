@@ -49,7 +49,8 @@ class Kernel:
         self.panel = VECTORS * program.lanes
         self.capacity, self.few = BLOCK_PANELS * self.panel, self.panel * 5 // 8
         granules = ceil_div(self.columns, SLAB_GRANULE)
-        shares = min(round_up(ceil_div(self.columns, TASK_COLUMNS), program.machine.threads), granules)
+        fewest = ceil_div(self.columns, TASK_COLUMNS)
+        shares = program.let(smaller(round_up(fewest, program.threads()), granules))
         cycles = self.results * (self.columns * self.layer.depth // program.lanes)
         with program.tasks(shares, cycles if is_known(cycles) else None) as share, self._blocks() as block:
             start, end = (program.let(number * granules // shares * SLAB_GRANULE) for number in (share, share + 1))
@@ -73,7 +74,7 @@ class Kernel:
             task.measure_rows()
             program.either(
                 (is_known(self.results) and self.results <= self.few) or rows <= self.few,
-                FewRows(task, self.few, ceil_div(granules, shares) * SLAB_GRANULE).multiply,
+                FewRows(task, self.few, ceil_div(granules, fewest) * SLAB_GRANULE).multiply,
                 ManyRows(task).multiply,
             )
             if self.traits:
