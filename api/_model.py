@@ -37,6 +37,7 @@ class Model:
         self, graph: Graph, session: Session | RankSession, device: str, source: Mapping[str, Any] | None
     ) -> None:
         self._graph, self._session, self._source = graph, session, source
+        self._call = session.__call__  # as in `Session`, a bound method is the fastest to call
         self.target: str = session.manifest.data["target"]
         self.device = device
         self.simulated = session.simulated
@@ -46,7 +47,7 @@ class Model:
         if inputs is not None and not isinstance(inputs, Mapping):
             raise GraphcError(f"pass the inputs by name: {', '.join(self._graph.inputs)}")
         try:
-            return self._session({**inputs, **named} if inputs else named)
+            return self._call({**inputs, **named} if inputs else named)
         except GraphcError:
             raise
         except Exception as error:

@@ -96,7 +96,8 @@ class Session:
         }
         self.state = State(held)
         self.run = runtime.load(folder, self.weights, held, device)
-        self._inputs, self._stored = InputChecks(manifest), {**self.weights, **held}
+        # Python calls a bound method faster than it calls an object, and a small model runs in microseconds.
+        self._inputs, self._stored = InputChecks(manifest).__call__, {**self.weights, **held}
 
     def __call__(self, given: Mapping[str, Any]) -> dict[str, Tensor]:
         return dict(self.run(self._inputs(given, self._stored)))

@@ -61,15 +61,19 @@ def _import_model(folder: Path) -> ModuleType:
     return model
 
 
-def _blaming_operands(function: Callable[..., Any], *arguments: Any) -> Any:
+def _blaming_operands(function: Callable[..., Any]) -> Callable[..., Any]:
     """The kernels check the indices and divisors that a graph computes. Each thread that fails adds to the message."""
-    try:
-        return function(*arguments)
-    except (ValueError, RuntimeError) as error:
-        _, found, message = str(error).partition("invalid operand: ")
-        if found:
-            raise GraphcError(message.splitlines()[0].partition("Task ")[0].strip()) from None
-        raise
+
+    def call(argument: Any) -> Any:
+        try:
+            return function(argument)
+        except (ValueError, RuntimeError) as error:
+            _, found, message = str(error).partition("invalid operand: ")
+            if found:
+                raise GraphcError(message.splitlines()[0].partition("Task ")[0].strip()) from None
+            raise
+
+    return call
 
 
 def compile_library(folder: str | Path, device: str) -> None:
@@ -111,8 +115,8 @@ class RelaxRuntime(Runtime):
         return tensor.to(device)
 
     def load(self, folder: Path, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], device: str) -> Run:
-        loaded = _blaming_operands(_import_model(folder).load, weights, dict(state), device)
-        return functools.partial(_blaming_operands, loaded.call_with_torch)
+        bind = functools.partial(_import_model(folder).load, state=dict(state), device=device)
+        return _blaming_operands(_blaming_operands(bind)(weights).call_with_torch)
 
 
 RUNTIME = RelaxRuntime()

@@ -386,10 +386,34 @@ def test_kernel_compiles_to_the_cpus_widest_multiply_add(name, cpu, triple, inst
     assert re.search(instruction, executable.mod.imports[0].inspect_source("asm"))
 
 
+def test_a_small_model_is_one_call_that_serves_any_size_and_raises_its_errors():
+    def small(x, ids, w):
+        rows = kernels.gather(kernels.linear(kernels.reshape(x, [x.shape[0], 12]), w), ids, 0)
+        return kernels.flatten(kernels.softmax(rows, -1), 0)
+
+    weight, ids = random(9, 12), torch.tensor([0, -1, 1])
+    executable = build(kernels.Machine.cpu(), small, [random(2, 3, 4), ids], [weight])
+    assert "kernel_chain" in executable.mod.imports[0].inspect_source()
+    run = runner(executable, [weight])
+    for rows in (2, 30_000):
+        x = random(rows, 3, 4)
+        assert_accurate(run(x, ids), (x.flatten(1).double() @ weight.double().T)[ids].softmax(-1).flatten())
+    with pytest.raises((ValueError, RuntimeError), match="gather: an index is out of range"):
+        run(random(1, 3, 4), ids)
+
+
+def test_a_fused_max_pool_keeps_a_nan_from_any_place_in_its_window():
+    x, weight = random(4, 3, 4, 6), random(8, 3, 1, 1)
+    for image, (row, column) in enumerate([(0, 0), (0, 3), (1, 4), (3, 1)]):
+        x[image, 1, row, column] = torch.nan
+    run = runner(build(kernels.Machine.cpu(), partial(kernels.conv2d, pool=POOL), [x], [weight]), [weight])
+    torch.testing.assert_close(run(x), F.max_pool2d(F.conv2d(x, weight), 2), equal_nan=True)
+
+
 def test_a_repeated_layer_compiles_once():
     def kernel_count(depth):
         m = kernels.Module(kernels.Machine.cpu())
-        x = m.input("x", [m.dim("n", typical=4), 32], "float32")
+        x = m.input("x", [m.dim("n", typical=16_384), 32], "float32")
         for layer in range(depth):
             normed = kernels.rms_norm(x, m.weight(f"norm{layer}", [32], "float32"), 1e-5)
             x = kernels.linear(normed, m.weight(f"weight{layer}", [32, 32], "float32"), residual=x)

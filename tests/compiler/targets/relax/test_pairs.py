@@ -26,7 +26,7 @@ def machine(has_spare_adders=True, **changes):
     host = kernels.Machine.cpu()
     if host.tile_vectors(COLUMNS) != 2:
         pytest.skip("this processor's tiles are not two vectors wide")
-    return replace(host, has_spare_adders=has_spare_adders, **changes)
+    return replace(host, has_spare_adders=has_spare_adders, threads=1, **changes)
 
 
 def scaled(x, factor, rows=slice(None), columns=slice(None)):

@@ -41,7 +41,7 @@ class Step:
 
 
 def emit_functions(builder: Any, signature: Signature, steps: Sequence[Step]) -> None:
-    live = _live_steps(steps, [*signature.outputs.values(), *signature.state.values()])
+    live = live_steps(steps, [*signature.outputs.values(), *signature.state.values()])
     every_call = [step for step in live if not step.result.is_constant]
     prepared = list(dict.fromkeys(source for step in every_call for source in step.sources if source.is_constant))
 
@@ -63,7 +63,7 @@ def emit_functions(builder: Any, signature: Signature, steps: Sequence[Step]) ->
         builder.emit_func_output(results[0] if len(results) == 1 else relax.Tuple(results))
 
 
-def _live_steps(steps: Sequence[Step], roots: Iterable[Operand]) -> list[Step]:
+def live_steps(steps: Sequence[Step], roots: Iterable[Operand]) -> list[Step]:
     needed, live = set(roots), []
     for step in reversed(steps):
         if step.result in needed:

@@ -35,7 +35,7 @@ def compile_module(module: tvm.IRModule, machine: Machine) -> Any:
     is_short = not machine.is_gpu and sum(len(block.bindings) for block in module["main"].body.blocks) <= SHORT_MAIN
     mode = "compiled" if is_short else "bytecode"
     return relax.build(
-        module, machine.target, relax_pipeline=_relax_pipeline(is_short), tir_pipeline=tir_pipeline, exec_mode=mode
+        module, machine.target, relax_pipeline=_relax_pipeline(), tir_pipeline=tir_pipeline, exec_mode=mode
     )
 
 
@@ -48,11 +48,8 @@ def use_exact_cuda_math() -> None:
     os.environ.update(TVM_CUDA_COMPILE_MODE="nvcc", TVM_CUDA_NVCC_NO_FAST_MATH="1")
 
 
-def _relax_pipeline(is_short: bool) -> Any:
-    """TVM's default, less the passes for high-level ops: here every op is already a call of a kernel or a view.
-
-    A short `main` frees its few tensors when it returns, which saves a call for each of them.
-    """
+def _relax_pipeline() -> Any:
+    """TVM's default, less the passes for high-level ops: here every op is already a call of a kernel or a view."""
     passes = relax.transform
     return tvm.transform.Sequential(
         [
@@ -60,7 +57,7 @@ def _relax_pipeline(is_short: bool) -> Any:
             passes.CallTIRRewrite(),
             passes.StaticPlanBlockMemory(),
             passes.LowerAllocTensor(),
-            *([] if is_short else [passes.KillAfterLastUse()]),
+            passes.KillAfterLastUse(),
             passes.LowerRuntimeBuiltin(),
             passes.ComputePrimValue(),
             passes.VMShapeLower(),

@@ -17,7 +17,8 @@ from ..codegen.program import Program
 from ..codegen.stages import Stages
 from ..formulas.formula import Formula, Operand, Reduction, Scope
 from ..formulas.shapes import Expr, Index, Shape, as_index, is_known, product, simplify
-from .functions import Kernel, Signature, Step, emit_functions
+from . import chaining
+from .functions import Kernel, Signature, Step, emit_functions, live_steps
 
 LONGEST_CHAIN = 12
 """A formula that would evaluate more formulas than this has its operands stored first."""
@@ -112,8 +113,20 @@ class Module:
 
     def finish(self) -> tvm.IRModule:
         """The module, with the functions `prepare(weights)` and `main(inputs, state, prepared)`."""
+        if len(self.signature.outputs) == 1 and not self.signature.state and not self.machine.is_gpu:
+            self._chain(*self.signature.outputs)
         emit_functions(self._builder, self.signature, self._steps)
         return self._builder.get()
+
+    def _chain(self, name: str) -> None:
+        output = self.signature.outputs[name]
+        steps = [step for step in live_steps(self._steps, [output]) if not step.result.is_constant]
+        if chaining.is_worth_chaining(steps, self.typical):
+            result = self.tensor(output.shape, output.dtype)
+            define = partial(self._define_loops, result, partial(chaining.write_calls, steps, output))
+            self.signature.outputs[name] = self._call(
+                "chain", chaining.sources_of(steps), result, define, (), in_place=False, is_unique=True
+            )
 
     def compute(
         self,

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 from ..building.module import Tensor
 from ..codegen.arrays import Array
-from ..codegen.machine import SUMS_IN_FLIGHT
+from ..codegen.machine import CACHE_LINE, SUMS_IN_FLIGHT
 from ..codegen.program import Program
 from ..formulas.formula import Scope
 from ..formulas.shapes import Expr, Index, Shape, ceil_div, is_known, product, ravel, simplify, smaller, unravel
 from ..ops.elementwise import widened
 from ..ops.movement import pad
-from ..ops.windows import Pair
+from ..ops.windows import CACHED_IMAGE, Pair
 from ..products import gemm
+from ..products.blocking import DEPTH_BLOCK, gains_from_pairs, prepared
 from ..products.epilogue import Epilogue, Writer
 from ..products.panels import CACHED_ELEMENTS, pack
 from ..products.tile import Tile, unroll_for
@@ -69,12 +70,12 @@ class _Patches:
         self.window = epilogue.pool.kernel if epilogue.pool else (1, 1)
         self.rows = simplify(product(shape[:3]) * epilogue.window)
         contiguous = self.channels * (width if groups == 1 and geometry.dilation[1] == 1 else 1)
-        self.run = next(size for size in range(min(contiguous, gemm.DEPTH_BLOCK), 0, -1) if contiguous % size == 0)
+        self.run = next(size for size in range(min(contiguous, DEPTH_BLOCK), 0, -1) if contiguous % size == 0)
         """A patch is read in runs of this many consecutive elements."""
         self.vectors = machine.tile_vectors(self.columns)
         depth = product(self.patch)
-        is_small = depth <= gemm.DEPTH_BLOCK and depth * filters <= CACHED_ELEMENTS * machine.lanes
-        is_paired = gemm.gains_from_pairs(machine, image.module.typical(self.rows), depth, filters, self.run)
+        is_small = depth <= DEPTH_BLOCK and depth * filters <= CACHED_ELEMENTS * machine.lanes
+        is_paired = gains_from_pairs(machine, image.module.typical(self.rows), depth, filters, self.run)
         is_pointwise = (height, width, *geometry.stride, *self.window) == (1,) * 6
         if is_pointwise and is_known(*shape[1:3]):  # the rows of an image join into one, which fills whole tiles
             self.shape = (shape[0], 1, shape[1] * shape[2], shape[3])
@@ -92,7 +93,7 @@ class _Patches:
             "pack_filters", [weight], (groups, depth, self.columns), self.vectors * machine.lanes, element
         )
         if not self.tile_pixels:
-            self.panels = gemm.prepared(self.panels, self.rows, self.run)
+            self.panels = prepared(self.panels, self.rows, self.run)
 
     def _tile_pixels(self, registers: int) -> int | None:
         """How many neighbouring pixels of the result a tile should cover, if a row of it can fill one."""
@@ -131,8 +132,18 @@ class _Patches:
                 start = program.let(corner + self._within(first + part * self.run))
                 program.copy(scratch, offset + part * self.run, program.arrays[self.image], start, self.run)
 
-        rows = gemm.Rows(self.rows, copy, self.run)
+        def locate(group: Expr, row: Expr) -> tuple[Array, Expr]:
+            return program.arrays[self.image], self._corner(group, unravel(row, (*self.shape[:3], *self.window)))
+
+        rows = gemm.Rows(self.rows, copy, self.run, locate if self.patch[:2] == (1, 1) else None)
         gemm.multiply(program, rows, self.panels, self._writer(program, out), self.geometry.groups)
+
+    def _prefetch_input(self, program: Program, corner: Expr, panel: Expr, tiles_ahead: int) -> None:
+        """Each panel fetches its share of the first image row of a later tile."""
+        reach = self._corner(0, [0, 0, self.tile_pixels, 0, 0])
+        share = ceil_div(reach, CACHE_LINE * self.panels.count)
+        with program.loop(share, "line") as line:
+            program.arrays[self.image].prefetch(corner + reach * tiles_ahead + (panel * share + line) * CACHE_LINE, 2)
 
     def multiply_in_place(self, program: Program, out: Array) -> None:
         """For few weights, where copying a patch would cost as much as multiplying it: tiles read the image itself."""
@@ -143,9 +154,14 @@ class _Patches:
         grid = (*self.shape[:2], pieces, self.geometry.groups, panels.count)
         offsets = [self._corner(0, [0, 0, *unravel(row, (pixels, *self.window))]) for row in range(pixels * window)]
         cycles = product(grid) * (width // pieces) * window * self.vectors * (panels.depth + 8) // 2
+        is_large = self.image.module.typical(product(self.image.shape) + product(self.shape)) > CACHED_IMAGE
 
         def one_tile(number: Expr, y: Expr, x: Expr, group: Expr, panel: Expr) -> None:
             corner = program.let(self._corner(group, [number, y, x, 0, 0]))
+            first_row, writer = program.let(ravel([number, y, x], self.shape[:3]) * window), self._writer(program, out)
+            if is_large:
+                writer.prefetch(panels.width, group, panel, first_row + 2 * len(offsets), len(offsets))
+                self._prefetch_input(program, corner, panel, tiles // pieces if panels.count > 1 else 2)
             tile, unroll = Tile(program, len(offsets), self.vectors), unroll_for(self.run)
             with program.loop(panels.depth // self.run, "run") as part:
                 start = program.let(corner + self._within(part * self.run))
@@ -155,8 +171,7 @@ class _Patches:
                 )
             sums = program.scratch("sums", len(offsets) * panels.width)
             tile.store(sums, 0)
-            first_row = ravel([number, y, x], self.shape[:3]) * window
-            self._writer(program, out).write(sums, 0, panels.width, group, panel, first_row, len(offsets))
+            writer.write(sums, 0, panels.width, group, panel, first_row, len(offsets))
 
         with program.tasks(product(grid), cycles) as task:
             number, y, piece, group, panel = program.unravel(task, grid)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from operator import add
+
+from tvm import tirx
 
 from ..building.module import Tensor
 from ..codegen.arrays import ITEM_BYTES, Array
@@ -13,7 +17,7 @@ from ..codegen.maths import multiply_add
 from ..codegen.program import Program, joined
 from ..formulas import scalars
 from ..formulas.dtypes import pick
-from ..formulas.shapes import Expr, ceil_div, equals, is_multiple, smaller
+from ..formulas.shapes import Expr, as_index, ceil_div, equals, is_multiple, smaller
 from ..ops.elementwise import apply, cast, clip, widened
 from ..ops.pooling import Pool
 from ..ops.softmax import INTERLEAVED
@@ -56,7 +60,12 @@ class Epilogue:
         """The result at `offset` in memory, from one vector of sums for each place in the pooling window."""
 
         def greatest(values: Sequence[Expr]) -> Expr:
-            return reduce(partial(scalars.FUNCTIONS["maximum"], program), values)
+            """One instruction for each value passes over a NaN, so the NaNs are looked for apart."""
+            if len(values) == 1:
+                return values[0]
+            values = [program.let(value) for value in values]
+            peak = reduce(lambda a, b: program.let(scalars.higher(a, b)), values)
+            return tirx.Select(reduce(tirx.Or, map(tirx.isnan, values)), program.constant(math.nan, lanes), peak)
 
         if self.pool and self.pool.kind == "max" and self.scale is None and self.activation in INCREASING:
             sums = [greatest(sums)]
@@ -110,8 +119,8 @@ class Writer:
         is_whole = is_multiple(self.columns, span)
         length = span if is_whole else program.let(smaller(span, self.columns - panel * span))
         if is_whole and epilogue.is_slow and window == 1 and span & (span - 1) == 0:
-            self._activate(sums, start, width, batch, first, first_row, count)
-            epilogue = Epilogue(is_gated=epilogue.is_gated)
+            self._write_together(sums, start, width, batch, first, first_row, count)
+            return
         with program.loop(count // window, "row") as step:
             row = program.let(first_row // window + step)
             row_start = self._row_start(batch, row)
@@ -126,23 +135,29 @@ class Writer:
 
             program.each_vector(length, visit, self.columns)
 
-    def _activate(
+    def _write_together(
         self, sums: Array, start: Expr, width: int, batch: Expr, first: Expr, first_row: Expr, count: Expr
     ) -> None:
-        """Apply the epilogue in place, to several rows as one vector, so that their long chains of steps overlap."""
-        program, span = self.program, width // 2 if self.epilogue.is_gated else width
-        together = 1 if equals(count, 1) else max(1, INTERLEAVED * program.lanes // span)
-        before = replace(self.epilogue, activation=None)
+        """Activate several rows as one vector, so that their long chains of dependent instructions overlap."""
+        program, epilogue, lanes = self.program, self.epilogue, self.program.lanes
+        span = width // 2 if epilogue.is_gated else width
+        together = 1 if equals(count, 1) else max(1, INTERLEAVED * lanes // span)
+        before, activation = replace(epilogue, activation=None), Epilogue(activation=epilogue.activation)
         with program.loop(ceil_div(count, together), "rows") as group:
-            steps = [program.let(smaller(group * together + step, count - 1)) for step in range(together)]
-            parts = []
-            for step in steps:
-                offset = self._row_start(batch, first_row + step) + first
-                parts.append(before.finish(program, [sums.load(start + step * width, span)], first, offset, span))
-            activation = Epilogue(activation=self.epilogue.activation)
+            steps = [program.let(smaller(group * together + place, count - 1)) for place in range(together)]
+            row_starts = [self._row_start(batch, first_row + step) for step in steps]
+            parts = [
+                before.finish(program, [sums.load(start + step * width, span)], first, row_start + first, span)
+                for step, row_start in zip(steps, row_starts, strict=True)
+            ]
             values = activation.finish(program, [joined(*parts)], 0, 0, together * span)
-            for place, step in enumerate(steps):
-                sums.store(start + step * width, pick(range(place * span, (place + 1) * span), values))
+            for place, (step, row_start) in enumerate(zip(steps, row_starts, strict=True)):
+                with program.when(as_index(group * together + place) < count) if place else nullcontext():
+                    for at in range(0, span, lanes):
+                        value = pick(range(place * span + at, place * span + at + lanes), values)
+                        if epilogue.is_gated:
+                            value = value * sums.load(start + step * width + span + at, lanes)
+                        self.put(first_row + step, row_start, first + at, value, lanes)
 
     def prefetch(self, width: int, batch: Expr, panel: Expr, first_row: Expr, count: int) -> None:
         """Fetch what `write` will touch. Those lines lie a whole row apart, so the processor does not foresee them."""

@@ -11,8 +11,8 @@ from ..codegen.maths import multiply_add
 from ..codegen.program import Program
 from ..formulas.dtypes import spread
 from ..formulas.shapes import Expr, ceil_div, is_known, smaller
+from .blocking import DEPTH_BLOCK
 from .epilogue import Writer
-from .gemm import DEPTH_BLOCK
 from .panels import Panels
 from .tile import Prefetch, Tile, unroll_for
 

@@ -27,6 +27,7 @@ from ..formulas.shapes import (
 from ..ops.elementwise import apply
 from ..ops.images import transpose
 from . import gemm, gemv
+from .blocking import prepared
 from .epilogue import Epilogue, ProjectingWriter, Writer
 from .panels import CACHED_ELEMENTS, Panels, pack
 
@@ -160,12 +161,15 @@ def _stored_rows(program: Program, x: Tensor, rows: Expr, own_batch: Callable[[E
         start = program.let((own_batch(batch) * rows + row) * x.shape[-1] + first)
         program.copy(scratch, offset, program.arrays[x], start, length, x.shape[-1])
 
-    return gemm.Rows(rows, copy)
+    def locate(batch: Expr, row: Expr) -> tuple[Array, Expr]:
+        return program.arrays[x], (own_batch(batch) * rows + row) * x.shape[-1]
+
+    return gemm.Rows(rows, copy, locate=locate)
 
 
 def _multiply(x: Tensor, panels: Panels, columns: Expr, epilogue: Epilogue, head: Head | None = None) -> Tensor:
     module, rows, depth = x.module, _row_count(x), x.shape[-1]
-    panels = gemm.prepared(panels, rows)
+    panels = prepared(panels, rows)
     extras = [module.store(tensor) for tensor in ((head.weight, head.bias) if head else ()) if tensor]
 
     def body(program: Program, out: Array) -> None:
