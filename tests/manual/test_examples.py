@@ -25,7 +25,7 @@ from graphc.cli import app, benching, commands, generating, importing, selftest,
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [path.relative_to(ROOT).as_posix() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))]
-QUICK = ("docs/tutorial.md", "docs/spec.md", "docs/debugging.md", "docs/targets/torch.md")
+QUICK = ("docs/tutorial.md", "docs/spec.md", "docs/targets/torch.md")
 """The other pages build full-size models."""
 BLOCK = re.compile(r"^(?:<!-- ((?:not run|run with): [^\n]+) -->\n+)?```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
