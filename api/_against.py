@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -14,7 +15,7 @@ import torch
 from ._load import as_graph, is_whole_model, origin_of, sibling
 from .compiler.dims import concrete
 from .compiler.errors import GraphcError, listing
-from .compiler.ir import Graph
+from .compiler.ir import Graph, leading_to
 from .compiler.signature import paged_caches
 from .runtimes.files.dumps import Dump
 from .runtimes.files.lazy import merged, picked
@@ -34,17 +35,46 @@ _LEAST_SHARE = 0.2
 
 
 def verify_dump(graph: Graph, dump: Dump, settings: Settings, rename: Sequence[tuple[str, str]]) -> Report:
-    graph, dump, settings = fitted(graph, dump, settings)
-    report = verify(graph, None, dump, settings, rename)
+    fit = fitted(graph, dump, settings)
+    report = _verify_fit(fit, rename)
+    if report.passed and fit.lacks_logits_of_prompt:
+        prompt = fitted(graph, replace(dump, later=()), replace(settings, save_mapping=None, mapping=None))
+        if not (alone := _verify_fit(prompt, rename)).passed:
+            return replace(alone, notes=[*alone.notes, "This verdict is on the prompt. The decode steps passed."])
+        report.notes.append("The logits were judged for the prompt and for the last decode step, and for no others.")
+    return report
+
+
+def _verify_fit(fit: _Fit, rename: Sequence[tuple[str, str]]) -> Report:
+    graph, dump = fit.graph, fit.dump
+    report = verify(graph, None, dump, fit.settings, rename)
     if report.results[0].missing_outputs and all(entry.module for entry in dump.entries.values()):
-        report.notes.append(
-            'At the level "L0", msprobe does not record the outermost module, so its own last steps are not in the '
-            'dump. The level "mix" records them.'
-        )
+        _allow_for_outermost_module(graph, dump, report)
     return replace(report, drawn=graph)
 
 
-def fitted(graph: Graph, dump: Dump, settings: Settings) -> tuple[Graph, Dump, Settings]:
+def _allow_for_outermost_module(graph: Graph, dump: Dump, report: Report) -> None:
+    """At the level L0 the outermost module is not recorded, and it may end with steps such as a cap on the logits.
+
+    The dump is whole without those steps if they have no weights, and start from the result of its last call.
+    """
+    (result,) = report.results
+    judged = {finding.tensor for finding in result.nodes}
+    tail = leading_to(graph.nodes, [graph.outputs[n].name for n in result.missing_outputs], lambda v: v.name in judged)
+    read = {value.name for node in tail for value in node.inputs}
+    last = max(entry.call for entry in dump.entries.values())
+    starts = (dump.entries.get(result.dump_paths.get(name, "")) for name in read)
+    if any(entry and entry.call == last for entry in starts) and not (read & graph.weights.keys() or result.doubts):
+        result.missing_outputs = []
+        steps = listing(f"{node.op.name} '{node.name}'" for node in tail)
+        result.notes.append(f"The last step(s) of the model are not in the dump, and were not judged: {steps}.")
+    report.notes.append(
+        'At the level "L0", msprobe does not record the outermost module, so its own last steps are not in the '
+        'dump. The level "mix" records them.'
+    )
+
+
+def fitted(graph: Graph, dump: Dump, settings: Settings) -> _Fit:
     """What the user chose always stays. The dump's notes say what was taken."""
     fit = _Fit(graph, dump, settings)
     if is_whole_model(graph) and not fit.from_torch:
@@ -61,7 +91,8 @@ def fitted(graph: Graph, dump: Dump, settings: Settings) -> tuple[Graph, Dump, S
         fit.choose_ranks([])
     if fit.dump.ranks > 1:
         fit.dump = of_whole_tensors(fit.graph, given_sizes(fit.graph, fit.settings.inputs), fit.dump)
-    return fit.graph, fit.dump.noting(*fit.notes), fit.settings
+    fit.dump = fit.dump.noting(*fit.notes)
+    return fit
 
 
 def _is_decoder(graph: Graph) -> bool:
@@ -73,6 +104,8 @@ class _Fit:
     def __init__(self, graph: Graph, dump: Dump, settings: Settings) -> None:
         self.graph, self.dump, self.settings = graph, dump, settings
         self.notes: list[str] = []
+        self.lacks_logits_of_prompt = False
+        """The graph gives the logits of each sequence's last token, and that token is from a decode step."""
         self.from_torch = any(entry.module is not None or "." in (entry.op or "") for entry in dump.entries.values())
         self._first = dump.only(key for key, entry in dump.entries.items() if entry.rank == 0)
 
@@ -129,12 +162,15 @@ class _Fit:
         batch = joined(batches := batches_of(self.dump))
         block_size = (self._cache_shape() or (0, serving.BLOCK_SIZE))[1]
         last = {"last_logits": True} if self._has_only_last_logits(batches[0], batch) else {}
+        self.lacks_logits_of_prompt = bool(last) and len(batches) > 1
         self._reload(None, None, blocks=batch.blocks(block_size), **last)
         inputs = merged(batch.inputs(self.graph, block_size), self.settings.inputs or {})
         self.settings = replace(self.settings, inputs=inputs)
 
         lengths = listing(str(len(tokens)) for tokens, _ in batch.sequences())
         self.notes.append(f"The token ids are from {batch.key}. The lengths of the sequences are {lengths}.")
+        if any(b - a != 1 for _, positions in batch.sequences() for a, b in itertools.pairwise(positions)):
+            self.notes.append("The positions in the dump do not rise by 1 for each token. They were taken as they are.")
         if padding := int((~batch.real).sum()):
             self.notes.append(f"The {padding} position(s) of padding were not judged.")
         if steps := len(batches) - 1:

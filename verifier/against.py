@@ -16,7 +16,7 @@ from ..compiler.errors import GraphcError, listing
 from ..compiler.ir import Graph, Node, TensorType, Value
 from ..compiler.parallel import on_ranks
 from ..golden.interpreter import torch_dtype
-from ..runtimes.files.dumps import Dump, Entry
+from ..runtimes.files.dumps import Dump
 from ..runtimes.files.lazy import Lazy, merged, picked
 from ..runtimes.files.tensor_files import BEFORE, TensorSource, is_simulated, ranks_of, read_tensors
 from ..runtimes.process.worker import DEFAULT_TIMEOUT
@@ -54,7 +54,7 @@ def verify_given(
     flags += ["timeout"] * (settings.timeout != DEFAULT_TIMEOUT)
     label = "tensors" if isinstance(against, Mapping) else str(against)
     if isinstance(against, Dump):
-        report = verify_matched(graph, renamed(against.tensors, rename), label, settings, against.entries)
+        report = verify_matched(graph, renamed(against.tensors, rename), label, settings, against)
         report.results[0].simulated = against.simulated
         report.notes[:0] = against.notes
     else:
@@ -71,20 +71,20 @@ def _verify_file(
         if graph.ranks > 1:
             raise GraphcError(f"{label} came from {ranks} ranks, and --tensor-parallel says {graph.ranks}")
         graph = on_ranks(graph, ranks)
-    report = verify_matched(graph, tensors, label, settings, {})
+    report = verify_matched(graph, tensors, label, settings)
     report.results[0].simulated = is_simulated(against)
     return report
 
 
-def verify_matched(
-    graph: Graph, tensors: Tensors, label: str, settings: Settings, entries: Mapping[str, Entry]
-) -> Report:
-    """The tensors may have any names. `entries` say where they came from, if a vendor's tool dumped them."""
-    matching = match(graph, tensors, settings, entries)
+def verify_matched(graph: Graph, tensors: Tensors, label: str, settings: Settings, dump: Dump | None = None) -> Report:
+    """The tensors may have any names. `dump` says where they came from, if a vendor's tool dumped them."""
+    matching = match(graph, tensors, settings, dump.entries if dump else {})
+    if dump:
+        matching.add_copies(tensors, dump.copies)
     if settings.save_mapping:
         mapping_file.save(Path(settings.save_mapping), matching.places, matching.doubts + matching.unsure_operands)
-    if matching.by_name is not None and (matching.places or matching.doubts):  # a failure is then not yet the verdict
-        settings = replace(settings, announce=unheard)
+    if matching.unsure_operands or (matching.by_name is not None and (matching.places or matching.doubts)):
+        settings = replace(settings, announce=unheard)  # a failure is then not yet the verdict
     report = verify_tensors(graph, matching.tensors, label, settings)
     add_matching(result := report.results[0], matching)
     named_alone = matching.by_name if (matching.places or matching.doubts) and not result.passed else None
@@ -99,7 +99,7 @@ def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Setting
     whole = divided(whole)
     keys, chosen = named.keys_among(whole, tensors), chosen_nodes(whole, settings.nodes)
     if not (any(v.name in keys for n in chosen for v in n.outputs) if chosen else keys):
-        found, subject = listing(tensors) or "none", f"that part of {whole.name}" if chosen else whole.name
+        found, subject = listing(tensors, 4) or "none", f"that part of {whole.name}" if chosen else whole.name
         raise GraphcError(
             f"{label} holds no tensor that {subject} computes; it has {found}; --rename maps names. "
             "No tensor matches by value either, so check that the weights and the inputs are those of its run"

@@ -46,7 +46,8 @@ def llama(checkpoint):
 
 
 def fit(graph, folder):
-    graph, dump, settings = fitted(graph, read_dump(folder), Settings(weights_for(graph, None)))
+    found = fitted(graph, read_dump(folder), Settings(weights_for(graph, None)))
+    graph, dump, settings = found.graph, found.dump, found.settings
     return graph, dump, {name: tensor.tolist() for name, tensor in settings.inputs.items() if name in graph.inputs}
 
 
@@ -146,25 +147,27 @@ def test_inputs_of_one_shape_are_told_apart_by_their_results(tmp_path):
         fit(graphc.load(spec(nodes, inputs={"a": [8], "b": [4, 8]})), tmp_path)
 
 
-@pytest.mark.parametrize("wrong", [False, True])
-def test_the_slices_of_tensor_parallel_ranks_are_joined(tmp_path, wrong):
+@pytest.mark.parametrize(
+    ("wrong", "factor"), [(None, 1), ("a", 1), ("y", 1.02), ("y", -1), ("y", torch.tensor([1] * 7 + [torch.nan]))]
+)
+def test_tensor_parallel_ranks_are_joined_and_each_is_judged(tmp_path, wrong, factor):
     nodes = [{"op": "linear", "in": ["x", "up"], "out": "h"}, {"op": "tanh", "in": "h", "out": "a"}]
     nodes += [{"op": "linear", "in": ["a", "down"], "out": "y"}]
     declared = {"up": {"shape": [24, 8], "shard": 0}, "down": {"shape": [8, 24], "shard": 1}}
     torch.manual_seed(0)
     x, up, down = torch.randn(5, 8), torch.randn(24, 8) / 3, torch.randn(8, 24)
     h = (x @ up.T).chunk(2, 1)
-    a = [h[0].tanh(), h[1].sigmoid() if wrong else h[1].tanh()]
+    a = [h[0].tanh(), h[1].sigmoid() if wrong == "a" else h[1].tanh()]
     sums = [part @ weight.T for part, weight in zip(a, down.chunk(2, 1), strict=True)]
     for rank in range(2):
         run = tmp_path / f"data/{rank}_9{rank}/0"
         write_simulated(run / "0_Op/before/intensor0.bin", x)
-        for number, tensor in enumerate([h[rank], a[rank], sums[rank], sum(sums)]):
+        for number, tensor in enumerate([h[rank], a[rank], sums[rank], sum(sums) * (factor if rank else 1)]):
             write_simulated(run / f"{number}_Op/after/outtensor0.bin", tensor)
     model = spec(nodes, dtype="float32", dims={"n": 2}, inputs={"x": ["n", 8]}, weights=declared)
     report = graphc.verify(model, weights={"up": up, "down": down}, against=tmp_path)
     (result,) = report.results
-    assert report.ranks == 2 and len(result.nodes) == 3 and result.first_bad_node == ("a" if wrong else None)
+    assert report.ranks == 2 and len(result.nodes) == 3 and result.first_bad_node == wrong
     assert not wrong or list(result.first_bad.ranks) == [1]
 
 

@@ -23,6 +23,7 @@ CASES = [
     ("llama", "L0", "bfloat16", "generate", None, "sdpa", None),
     ("llama", "L0", "bfloat16", "generate", "weight", "sdpa", "linear"),
     ("llama", "L0", "float16", "generate", "decode", "sdpa", "attention"),
+    ("llama", "L0", "float32", "generate", "first logits", "sdpa", "linear"),
     ("llama", "L1", "float32", "left", None, "eager", None),
     ("llama", "L1", "float32", "generate", None, "sdpa", None),
     ("llama", "L1", "float16", "right", "norm", "eager", "rms_norm"),
@@ -35,6 +36,7 @@ CASES = [
     ("phi3", "L0", "bfloat16", "plain", None, "eager", None),
     ("phi3", "mix", "float32", "left", "weight", "eager", "linear"),
     ("gemma2", "mix", "float16", "left", None, "eager", None),
+    ("gemma2", "L0", "bfloat16", "generate", None, "eager", None),
     ("gemma2", "L0", "float32", "plain", "scale", "eager", "attention"),
     ("mixtral", "L0", "float32", "left", None, "eager", None),
     ("mixtral", "L0", "float16", "plain", "weight", "eager", "linear"),
@@ -64,7 +66,7 @@ def test_a_checkpoint_and_its_dump_need_no_other_option(command, tmp_path, dumps
     if op:
         blamed = result["cause_node"] or result["first_bad_node"]
         ops = {node.name: node.op.name for node in graphc.load(dumps / family, dtype=case[2]).nodes}
-        assert ".1." in blamed and ops[blamed] in op.split("|"), blamed
+        assert ("logits" if "logits" in case[4] else ".1.") in blamed and ops[blamed] in op.split("|"), blamed
 
 
 def test_logits_that_only_the_outermost_module_computes_are_asked_for(command, dumps):

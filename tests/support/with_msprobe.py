@@ -27,7 +27,7 @@ def run(*jobs):
 
 
 def plant(model, fault):
-    """In layer 1."""
+    """In layer 1, or in the logits."""
     layer = next(each for each in model.modules() if isinstance(each, torch.nn.ModuleList))[1]
     if fault == "activation":
         setattr(layer.mlp, next(name for name, _ in layer.mlp.named_children() if "act" in name), torch.nn.ReLU())
@@ -35,6 +35,8 @@ def plant(model, fault):
         (layer.self_attn if hasattr(layer, "self_attn") else layer.attn).scaling *= 1.5
     elif fault == "decode":  # right for the prompt, and wrong for each later token
         layer.self_attn.register_forward_hook(lambda module, *_: setattr(module, "scaling", 0.3))
+    elif fault == "first logits":  # wrong for the prompt alone
+        first = model.lm_head.register_forward_hook(lambda module, given, logits: first.remove() or logits * 1.3)
     elif fault == "weight":
         layer.self_attn.o_proj.weight[:, :8] = 0
     elif fault == "norm":

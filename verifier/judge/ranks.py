@@ -42,9 +42,13 @@ def divided(graph: Graph) -> Graph:
     return replace(graph, weights=weights, state=state, nodes=nodes, shardings=found.shardings)
 
 
+def copy_name(name: str, rank: int) -> str:
+    return f"{name}[rank {rank}]"
+
+
 def copies_of(name: str, ranks: int, tensors: Container[str]) -> dict[int, str]:
     """The names of the copies that differ from that of rank 0."""
-    return {rank: key for rank in range(1, ranks) if (key := f"{name}[rank {rank}]") in tensors}
+    return {rank: key for rank in range(1, ranks) if (key := copy_name(name, rank)) in tensors}
 
 
 def judge_on_ranks(

@@ -20,6 +20,7 @@ from ..data.dump import at_the_sizes_of, readable
 from ..data.part import chosen_nodes, handed_on, with_sources
 from ..data.variants import Data
 from ..execute import footprint
+from ..judge.ranks import copy_name
 from ..progress import ticker
 from ..report.matches import Doubt
 from ..settings import Settings
@@ -45,6 +46,18 @@ class Matching:
     notes: list[str] = field(default_factory=list)
     by_name: Tensors | None = None
     """The tensors without the matches, if the names alone give every output."""
+
+    def add_copies(self, dump: Tensors, copies: Mapping[int, Tensors]) -> None:
+        """A match holds on every rank. `copies` has, for each other rank, the tensors of the dump that differ there."""
+        matched = self.tensors
+
+        def read(name: str, own: Tensors) -> Tensor:
+            return joined(self.places[name], own, matched[name].shape, name)
+
+        for rank, differing in copies.items():
+            own = merged(dump, differing)
+            names = (name for name, places in self.places.items() if any(place.key in differing for place in places))
+            self.tensors = merged(self.tensors, Lazy({copy_name(n, rank): partial(read, n, own) for n in names}))
 
 
 def match(graph: Graph, tensors: Tensors, settings: Settings, entries: Mapping[str, Entry]) -> Matching:
@@ -167,6 +180,7 @@ def _place(search: Search, start: Collection[str], found: Matching) -> None:
     walk, graph = search.walk, search.walk.graph
     starts = list(leftovers.starting_caches(walk, start))
     leftovers.take_last_outputs(search)
+    found.doubts += leftovers.take_returned(search)
     places = {name: (view.place,) for name, view in (walk.aliases | walk.pins).items()}
     own: dict[str, tuple[Place, ...]] = places | {value.name: parts for value, parts in leftovers.fused(walk)}
     found.doubts += leftovers.doubts(search, own)
@@ -177,6 +191,13 @@ def _place(search: Search, start: Collection[str], found: Matching) -> None:
         names.setdefault(value.name, []).append(name)
     for value in (value for value in search.values if value.name in own):
         found.places |= dict.fromkeys(names.get(value.name, [value.name]), own[value.name])
+    read = {value.name for node in walk.nodes for value in node.inputs}
+    unread = [value for value in graph.updates.values() if value.name in own and value.name not in read]
+    if len({walk.pool.shapes[value.name] for value in unread}) < len(unread):
+        found.notes.append(
+            "The caches were matched by their values, and this step does not read them. "
+            "So a write of the keys to the value cache would pass. Verify a decode step too."
+        )
     if borrowed := [name for name, _, is_own in starts if not is_own]:
         found.notes.append(
             f"{len(borrowed)} cache(s) were found only as the run left them, so only their new rows were judged."

@@ -31,6 +31,29 @@ def take_last_outputs(search: Search) -> None:
             walk.pin(value.name, spare[0])
 
 
+def take_returned(search: Search) -> list[Doubt]:
+    """A program may compute an output rightly, change it, and return the changed tensor. That one is its output.
+
+    If recorded calls lie between the two, the program may only do more than the graph, so the match is doubtful.
+    """
+    walk, pool, entries, found = search.walk, search.pool, search.pool.entries, []
+    for value in walk.graph.outputs.values():
+        if not (view := walk.pins.get(value.name)) or view.place.key not in entries:
+            continue
+        same = (entries.get(each.place.key) for each in pool.fitting(value) if each.content in view.contents)
+        holder = max(filter(None, same), key=lambda entry: entry.call)
+        outermost = min((e.call for e in entries.values() if e.call >= holder.call and not e.depth), default=None)
+        keys = {key for key, entry in entries.items() if entry.call == outermost and entry.role == "output"}
+        if not holder.depth or not (returned := pool.spare(value, among=keys)):
+            continue
+        if len(returned) == 1 and holder.role == "output" and outermost == holder.call + 1:
+            walk.pin(value.name, returned[0])
+        else:
+            paths = tuple(str(each.place) for each in returned)
+            found.append(Doubt(value.name, paths, f"the program returns it in place of {view.place}"))
+    return found
+
+
 def starting_caches(walk: Walk, given: Collection[str]) -> Iterator[tuple[str, View, bool]]:
     """For each paged cache that was found after its write: the tensor that it started as, and if that is its own.
 

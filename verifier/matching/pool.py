@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -153,10 +153,11 @@ class Pool:
         misfit = self._misfit(value, self.shapes[value.name]).tolist()
         return [view for view, bad in zip(self._read(self.size(value)), misfit, strict=True) if not bad]
 
-    def spare(self, value: Value) -> list[View]:
+    def spare(self, value: Value, among: Container[str] | None = None) -> list[View]:
         """The tensors of its very shape that are left over, with one view for each content."""
         own = squeezed(self.shapes[value.name])
         views = (v for v in self.fitting(value) if self.is_spare(v) and not v.place.swapped and not v.place.columns)
+        views = (v for v in views if among is None or v.place.key in among)
         return list({v.content: v for v in reversed([v for v in views if squeezed(v.shape) == own])}.values())[::-1]
 
     def nearest(self, value: Value, held: Held, probe: Probe) -> Iterator[Sighting]:

@@ -42,6 +42,7 @@ class Search:
         self.operands = Operands(walk, unknown, self.reach, only_sure=only_sure)
         self.refuted: set[tuple[str, int]] = set()
         self._most_work = walk.budget
+        self._last_call = max((entry.call for entry in self.pool.entries.values()), default=None)
         self._claims: dict[int, float] = {}
 
     def run(self) -> None:
@@ -142,7 +143,8 @@ class Search:
         now = {seen.value.name: seen for seen in walk.step(state.copy())}
         for guess in self._guesses(state, node, now, deep=deep):
             verdict = test(guess)
-            if verdict == "follows" or (verdict == "unknown" and self._needs_no_witness(guess)):
+            is_taken = verdict == "follows" or (verdict == "unknown" and self._needs_no_witness(guess))
+            if is_taken or self._ends_the_dump(node, guess):
                 for name, view in guess.pins.items():
                     if (seen := now[name]).view == view and seen.distance < NEAR and verdict == "follows":
                         walk.slack[kind_of(seen.value)] = min(NEAR, 2 * seen.distance)
@@ -158,6 +160,15 @@ class Search:
             return False
         expected = {value.name for value in self.missing()} if guess.is_explained else set()
         return all(name in self.results or name in expected for name in guess.pins)
+
+    def _ends_the_dump(self, node: Node, guess: Guess) -> bool:
+        """No tensor follows from the result of the dump's last call. The module path alone then says what it is."""
+        entries, last = self.pool.entries, self._last_call
+        pins = ((value, guess.pins[value.name]) for value in node.outputs if value.name in guess.pins)
+        return all(
+            self.walk.is_hinted(value, view) and self.pool.is_spare(view) and entries[view.place.key].call == last
+            for value, view in pins
+        )
 
     def _guesses(self, state: State, node: Node, now: dict[str, Seen], *, deep: bool) -> Iterator[Guess]:
         walk, pool = self.walk, self.pool

@@ -285,8 +285,9 @@ class Walk:
         entry, node = self.pool.entries.get(view.place.key), self.writers.get(value.name)
         if not (entry and entry.module and entry.role == "output" and node):
             return False
-        weights = (self.graph.weights[x.name] for x in node.inputs if x.name in self.graph.weights)
-        paths = [value.name, *(key.rpartition(".")[0] for weight in weights for key in weight.sources)]
+        weights = self.graph.weights
+        keys = (key for x in node.inputs if x.name in weights for key in weights[x.name].sources or [x.name])
+        paths = [value.name, *(key.rpartition(".")[0] for key in keys)]
         return any(f".{entry.module}".endswith(f".{path}") or path.endswith(f".{entry.module}") for path in paths)
 
     def ahead(self, state: State, trial: Pins, count: int) -> Iterator[tuple[Node, list[Seen]]]:

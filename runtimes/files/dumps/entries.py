@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -51,6 +51,8 @@ class Dump:
     simulated: bool = False
     later: tuple[Dump, ...] = ()
     """The forward passes that followed this one in the same step, as the decode steps of `generate` do."""
+    copies: Mapping[int, Lazy] = field(default_factory=dict)
+    """Once the ranks are joined: for each rank after the first, its own values of the tensors where they differ."""
 
     def __str__(self) -> str:
         return self.label
