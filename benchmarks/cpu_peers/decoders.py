@@ -1,6 +1,6 @@
 """Checkpoints of language models, float and quantised, and relax's side of a race on one.
 
-Each file is made once, and stays in build/benchmarks/. All of them take 11 GB.
+Each file is made once, and stays in build/benchmarks/. All of them take about 15 GB.
 """
 
 from __future__ import annotations

@@ -129,7 +129,8 @@ class FewRows:
         program, layer, lanes = self.program, self.layer, self.lanes
         length, count = min(self.run, max(self.group, self.step)), ceil_div(self.step, self.group)
         group = run * (self.run // self.group) if self.run >= self.group else run // (self.group // self.run)
-        group, scaled = program.let(group if layer.groups > 1 else 0), {}
+        group = program.let(group if layer.groups > 1 else 0)
+        scaled: dict[int, Expr] = {}
         for at in range(0, self.run, length):
             sums = [program.variable(spread(tirx.const(0, "int32"), lanes)) for _ in outputs]
             self._add_products(sums, outputs, part, run, range(at, at + length, self.step))
