@@ -96,7 +96,7 @@ def evaluate_node(node: Node, operands: Sequence[Any]) -> list[Any] | None:
     with np.errstate(all="ignore"):
         if (result := node.op.fold(np, *arrays)) is not None:
             return list(per_output(result, len(node.outputs)))
-    b = Builder(node, set())
+    b = Builder(node, {value.name for value in (*node.inputs, *node.outputs)})  # no part may take an operand's name
     results = node.op.decompose(b, *node.inputs)
     if results is None:
         return None
