@@ -22,7 +22,7 @@ from ..formulas.shapes import Expr, ceil_div, round_up, smaller
 from ..products.tile import Tile, row_stride, unroll_for
 from .scoring import Scoring
 
-BLOCK_ELEMENTS, FEWEST_KEYS, MOST_KEYS = 1 << 15, 96, 264
+BLOCK_ELEMENTS, FEWEST_KEYS, MOST_KEYS = 1 << 15, 96, 132
 """A block has as many keys as fit in that many elements with their values, within these bounds."""
 TASK_QUERIES = 256
 TASK_ELEMENTS = 1 << 17
