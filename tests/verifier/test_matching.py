@@ -10,6 +10,10 @@ from support import SMALL, golden, sampled, spec
 
 import graphc
 from graphc.golden import interpreter, replay
+from graphc.verifier.matching import Matching
+from graphc.verifier.matching.places import Place
+from graphc.verifier.matching.verdict import add_matching
+from graphc.verifier.report.matches import Doubt
 
 LLAMA = graphc.load("llama_prefill", SMALL["llama_prefill"] | {"depth": 3, "blocks": 4})
 INPUTS, WEIGHTS = sampled(LLAMA)
@@ -146,6 +150,18 @@ def test_a_tensor_that_is_wrong_in_the_dump_alone_allows_no_pass():
     result = judged(HONEST | {"layers.1.gated": noise(HONEST["layers.1.gated"])})
     assert result["status"] == "inconclusive" and result["first_bad_node"] is None
     assert [doubt["tensor"] for doubt in result["doubtful_matches"]] == ["layers.1.gated"]
+
+
+@pytest.mark.parametrize(("path", "status"), [("a", "inconclusive"), ("copy of a", "failed")])
+def test_after_an_unsure_input_one_tensor_in_two_places_proves_no_fault(path, status):
+    nodes = [{"op": "exp", "in": "x", "out": "a"}, {"op": "add", "in": ["a", "w"], "out": "y"}]
+    graph = graphc.load(spec(nodes, inputs={"x": [4, 8]}, weights={"w": [4, 8]}))
+    wrong = noise(golden(graph)["a"])
+    (result,) = graphc.verify(graph, against={"a": wrong, "y": wrong}).results
+    places, unsure = {"a": (Place("a"),), "y": (Place(path),)}, [Doubt("x", ("other",), "nothing confirms it")]
+    result.end_to_end = []
+    add_matching(result, Matching({}, places, unsure_operands=unsure))
+    assert result.status == status
 
 
 def test_a_dump_that_passes_by_its_names_still_passes():

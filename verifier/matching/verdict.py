@@ -16,17 +16,22 @@ def add_matching(result: Result, matching: Matching) -> None:
     paths = paths | {value: paths[state] for state, value in final.items() if state in paths}
     unsure = {doubt.tensor: doubt for doubt in matching.unsure_operands}
 
-    def unsure_in(finding: Finding) -> list[str]:
+    def operands_of(finding: Finding) -> list[str]:
         span = finding.span if finding.status == "failed" else ()
-        return [x.name for name in span for x in result.scope.nodes[name].inputs if x.name in unsure]
+        return [x.name for name in span for x in result.scope.nodes[name].inputs]
+
+    def unsure_in(finding: Finding) -> list[str]:
+        return [name for name in operands_of(finding) if name in unsure]
 
     # A wrong operand also misleads the matching of other tensors. Only a known mistake is then proof of a fault.
+    # It is no proof if one tensor was taken for both an operand and the result: any such node seems to be left out.
     misleading = [name for finding in result.nodes for name in unsure_in(finding)]
     at_fault = dict.fromkeys([*misleading, *(name for finding in result.end_to_end for name in unsure_in(finding))])
 
     def placed(finding: Finding) -> Finding:
         finding = replace(finding, dump_path=paths.get(finding.tensor))
-        is_unexplained = finding.status == "failed" and finding.cause_node is None
+        is_its_operand = finding.dump_path in (paths[name] for name in operands_of(finding) if name in paths)
+        is_unexplained = finding.status == "failed" and (finding.cause_node is None or is_its_operand)
         if not (names := unsure_in(finding) or misleading * is_unexplained):
             return finding
         finding = replace(finding, cause=None, cause_kind=None, cause_node=None)
