@@ -14,10 +14,12 @@ from .compiler.errors import GraphcError
 from .compiler.ir import Graph
 from .compiler.precision import Precision
 from .compiler.spec.loader import SpecLike
+from .golden.full_float32 import full_float32
 from .runtimes.files.dumps import read_dump
 from .runtimes.files.tensor_files import TensorSource
 from .runtimes.process.worker import DEFAULT_TIMEOUT
 from .verifier import verify as verifier
+from .verifier.judge import first_pass
 from .verifier.prompt import SEQUENCES, Script, specs_for, verify_prompt
 from .verifier.remedy import with_advice
 from .verifier.report.verification import Report
@@ -101,8 +103,9 @@ def verify(
     )
     names = [targets] if isinstance(targets, str) else targets
     renames = [*(rename or {}).items()]
-    report = verified(graph, names, against, settings, renames, prompt, generate, raw=raw, baseline=baseline)
-    return with_advice(report, settings, asked=advice)
+    with full_float32():
+        report = verified(graph, names, against, settings, renames, prompt, generate, raw=raw, baseline=baseline)
+        return with_advice(report, settings, asked=advice)
 
 
 def verified(
@@ -121,6 +124,7 @@ def verified(
     compared = None if baseline is None else Baseline(graph, baseline, settings.weights, prompt, raw=raw)
     report = _report(graph, targets, against, settings, rename, prompt, steps, raw=raw)
     report.notes += origin.pretrained.caveats if (origin := origin_of(graph)) else ()
+    report.notes += [first_pass.NOTE] * report.has_first_pass
     return report if compared is None else compared.add_cost(report, settings.progress)
 
 

@@ -19,7 +19,6 @@ _COLOURS = {"passed": "green", "failed": "bold red", "inconclusive": "yellow", "
 _FINDINGS_SHOWN = 3
 _ADVICE_SHOWN = 10
 _COSTS_SHOWN = 8
-_GOLDEN = "the golden (graphc's reference run in float64)"
 _LEGEND = (
     "The table counts the tensors that passed. It also gives the largest RMS error, in yardsticks.",
     "One yardstick is the rounding error that a correct kernel makes in the model's dtype.",
@@ -66,7 +65,7 @@ def show(report: Report) -> None:
 
 def _lead(report: Report) -> str:
     """The verdict in one sentence. If any result did not pass, the sentence is about those results alone."""
-    clauses, golden = [], _GOLDEN
+    clauses, golden = [], f"the golden (graphc's reference run{' in float64' * (not report.has_first_pass)})"
     statuses = [s for s in ("failed", "crashed", "inconclusive") if any(r.status == s for r in report.results)]
     for status in statuses or ["passed"]:
         results = [result for result in report.results if result.status == status]

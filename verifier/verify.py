@@ -93,7 +93,8 @@ def verify_targets(
             runner = Runner(data, stack.enter_context(data.stored()), settings.options.device, settings.timeout)
             expected = _end_to_end(data, settings)
             if not number:
-                advised = data.kept() if settings.seeds == 1 else data
+                # Given weights are read again, so that their scratch file does not outlast this verification.
+                advised = data.kept() if settings.seeds == 1 and data.sampled["weights"] else data
                 describe(report, advised, {e.variant: e.peaks for e in expected}, settings)
             for name, files in builds.items():
                 if results[name].error is None:

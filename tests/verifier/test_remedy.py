@@ -91,6 +91,7 @@ def test_the_drift_of_a_large_model_is_searched_only_when_asked(monkeypatch):
     graph, inputs = small(CANCELLING, X, "bfloat16"), {"x": X}
     assert (remedy := remedy_of(graph, inputs))["option"] is None and "--advice" in remedy["message"]
     assert remedy_of(graph, inputs, advice=True)["option"]
+    assert "--advice" in remedy_of(graph, inputs, atol=1e6)["message"]
 
 
 def test_nothing_to_mend_gives_none_and_neither_does_a_wrong_kernel():

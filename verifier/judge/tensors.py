@@ -120,8 +120,9 @@ class EndToEnd:
             expected = _expected_results(errors, lambda: None if self.peaks else self._tick())
         found = self._findings(expected, tensors, tensors, tolerance)
         self.peaks = self.peaks or errors.peaks  # with `once`, this may be the golden's only run
-        doubtful = {name for name, (finding, _) in found.items() if finding.status == "failed" and errors.in_float32}
-        if doubtful := doubtful - _near(found):
+        first = {name: f for name, (f, _) in found.items() if not errors.in_float32.isdisjoint(f.span)}
+        found |= {name: (replace(finding, first_pass=True), found[name][1]) for name, finding in first.items()}
+        if doubtful := {name for name, f in first.items() if f.status == "failed" or is_near(f)} - _near(found):
             found |= self._findings(self._expected_in_float64, doubtful, tensors, tolerance)
         if self._has_few_draws and (near := _near(found)):
             if chosen:
@@ -243,7 +244,9 @@ class NodeByNode:
             copies = {rank: partial(read, own) for rank, own in copies_of(key, self._graph.ranks, tensors).items()}
             judge = partial(judge_on_ranks, self._graph, actual=actual, copies=copies, tolerance=self._tolerance)
             finding, judged = judge(expected, only_first=apart)
-            if node.name in self._errors.in_float32 and not _is_clear_pass(finding):
+            if node.name in self._errors.in_float32 and _is_clear_pass(finding):
+                finding = replace(finding, first_pass=True)
+            elif node.name in self._errors.in_float32:
                 expected = self._again(expected, live, tensors, self._errors.chosen, self._errors.draw_count)
                 finding, judged = judge(expected, only_first=apart)
             if _gains_from_draws(expected) and self._errors.draw_count < MOST_DRAWS and is_near(finding):

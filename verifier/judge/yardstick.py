@@ -112,13 +112,15 @@ class ErrorModel:
         """Compute the node, and give the expectation of each output that is `judged`. `quick` allows a first pass."""
         tracks = [self.track(value) for value in node.inputs]
         self.live.release(node)
+        decision: choices.Decision | None
         given, precision = [track.truth for track in tracks], torch.float64
-        if quick and self.draw_count < MOST_DRAWS and first_pass.suits(node, given):
+        if quick and self.draw_count < MOST_DRAWS and (found := first_pass.attempt(node, given, self.sizes)):
             self.in_float32.add(node.name)
-            precision = torch.float32
-        operands = prepare(node, given, precision)
-        decision = self._decide(node, tracks, operands, judged)
-        truths = evaluate(node, operands, self.sizes, precision, decision.truth if decision else None)
+            (operands, truths), precision, decision = found, torch.float32, None
+        else:
+            operands = prepare(node, given, precision)
+            decision = self._decide(node, tracks, operands, judged)
+            truths = evaluate(node, operands, self.sizes, precision, decision.truth if decision else None)
         uncertain = any(track.draws for track in tracks) or bool(decision and decision.is_open)
         bridged = frozenset({node.name}).union(*(track.bridged for track in tracks))
         kernel_errors = self._kernel_errors(node, operands, truths, self._noise(node, tracks))

@@ -56,8 +56,10 @@ def _find_remedy(
     if report.part:
         return Remedy(problem, f"{cause} Verify the whole model, and graphc searches for an option that fixes it.")
     if overflow is None and not searches_drift:
-        way = "The model is large, so graphc searches for an option that fixes it only with --advice."
-        return Remedy(problem, f"{cause} {way}") if settings.tolerance is None else None
+        if settings.tolerance is not None:  # a given tolerance may also let a target's own fault pass
+            cause = f"Rounding may be the cause of the relative error of {percent(seen)}."
+        way = "The model is large, so graphc searches for an option that fixes it only with --advice"
+        return Remedy(problem, f"{cause} {way} (advice=True in Python).")
     # A dump from the simulator is ATB's. Where any other came from is not known.
     targets = [r.target if r.device else "atb" for r in report.results if r.device or r.simulated]
     limits = Limits(graph, targets, settings.options)

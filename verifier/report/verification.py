@@ -63,6 +63,8 @@ class Finding:
     """The name of its step, if the result has steps."""
     dump_path: str | None = None
     """Where the tensor is in a dump that has other names than the graph."""
+    first_pass: bool = False
+    """Whether the golden that judged it was computed in float32, wholly or in part, and not in float64."""
 
     @classmethod
     def about(cls, value: Value, node: Node | None, span: Collection[str]) -> Finding:
@@ -411,6 +413,10 @@ class Report(Heading):
     @property
     def passed(self) -> bool:
         return bool(self.results) and all(result.passed for result in self.results)
+
+    @property
+    def has_first_pass(self) -> bool:
+        return any(finding.first_pass for result in self.results for finding in (*result.end_to_end, *result.nodes))
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {

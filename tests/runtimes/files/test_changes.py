@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import SMALL
+from support import SMALL, sampled
 
 import graphc
 from graphc.runtimes import jobs
@@ -44,6 +44,13 @@ def test_the_verdict_is_that_of_whole_tensors():
     with mock.patch.object(changes, "SMALLEST", 0):
         assert verify_targets(graph, ["torch"], Settings(), {"torch": worker}).to_dict() == whole.to_dict()
     assert worker.files
+
+
+def test_a_report_does_not_hold_the_scratch_copy_of_given_weights():
+    graph = graphc.load("lenet5", dtype="float16")
+    settings = Settings(sampled(graph)[1])
+    with mock.patch.object(Data, "kept", side_effect=AssertionError):
+        assert verify_targets(graph, ["torch"], settings, {"torch": InThisProcess()}).advised_on
 
 
 def test_a_stray_write_comes_through(tmp_path):

@@ -8,11 +8,13 @@ from conformance.cases import CASES
 from support import case, golden, spec
 
 import graphc
+from graphc.cli.verdict import show
 from graphc.compiler.ops.contract.tensors import Noise
 from graphc.compiler.ops.transformer import attending
+from graphc.golden import replay
 from graphc.verifier.data.variants import Data
 from graphc.verifier.judge import first_pass, rms, yardstick
-from graphc.verifier.judge.tensors import EndToEnd, NodeByNode
+from graphc.verifier.judge.tensors import EndToEnd, NodeByNode, is_near
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +60,75 @@ def test_a_kernel_that_overflows_float32_does_not_pass_because_the_first_pass_wo
     graph = graphc.load(spec(nodes, dtype="bfloat16", inputs={"x": [2, 32]}, weights={"gain": [32]}))
     found = findings(graph, {"y": torch.zeros(2, 32)}, quick=True, inputs={"x": torch.full((2, 32), 1e25)})
     assert [finding.status for finding in found] == ["failed", "failed"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_overflow_does_not_pass_because_float32_overflows_too(dtype):
+    graph = graphc.load(spec([{"op": "exp", "in": "x", "out": "y"}], dtype=dtype, inputs={"x": [4]}))
+    x = torch.tensor([0.0, 1, 2, 200], dtype=getattr(torch, dtype))
+    found = findings(graph, {"y": x.exp()}, quick=True, inputs={"x": x})
+    assert [finding.reason for finding in found] == [f"1 of 4 elements overflow {dtype}"] * 2
+
+
+@pytest.mark.parametrize("op", ["linear", "rms_norm"])
+def test_a_kernel_does_not_pass_by_sharing_the_errors_of_float32(op):
+    if op == "linear":  # a long sum whose terms cancel
+        signs = torch.tensor([1.0, -1.0]).repeat_interleave(1 << 17)
+        inputs = {"x": torch.full((4, len(signs)), 0.3).half(), "w": (0.7 * signs).repeat(8, 1).half()}
+    else:  # the squares underflow
+        inputs = {"x": (torch.linspace(-2, 2, 64) * 1e-22).bfloat16()[None], "w": torch.ones(64).bfloat16()}
+    node = {"op": op, "in": ["x", "w"], "out": "y"} | ({"eps": 0} if op == "rms_norm" else {})
+    shapes, dtype = {name: list(x.shape) for name, x in inputs.items()}, "float16" if op == "linear" else "bfloat16"
+    graph = graphc.load(spec([node], dtype=dtype, inputs=shapes))
+    tensors = {"y": replay.apply(graph.nodes[0], list(inputs.values()), {})[0]}
+    assert findings(graph, tensors, quick=True, inputs=inputs) == findings(graph, tensors, quick=False, inputs=inputs)
+
+
+def product(dtype="bfloat16"):
+    nodes = [{"op": "linear", "in": ["x", "w"], "out": "a"}, {"op": "linear", "in": ["a", "w"], "out": "y"}]
+    return graphc.load(spec(nodes, dtype=dtype, inputs={"x": [32, 64]}, weights={"w": [64, 64]}))
+
+
+def test_a_near_pass_without_draws_is_judged_in_float64():
+    graph = graphc.load(spec([{"op": "exp", "in": "x", "out": "y"}], dtype="bfloat16", inputs={"x": [64, 64]}))
+    right = golden(graph)
+    assert all(finding.first_pass for finding in findings(graph, right, quick=True))
+    near = findings(graph, {"y": right["y"].double() * 1.003}, quick=True)
+    assert [(f.status, is_near(f), f.first_pass) for f in near] == [("passed", True, False)] * 2
+
+
+@pytest.mark.parametrize(("dtype", "first"), [("bfloat16", True), ("float32", False)])
+def test_the_report_says_which_golden_judged(dtype, first, capsys):
+    report = graphc.verify(graph := product(dtype), against=golden(graph))
+    assert [finding["first_pass"] for finding in report.to_dict()["results"][0]["nodes"]] == [first] * 2
+    show(report)
+    lead, *rest = capsys.readouterr().out.splitlines()
+    assert ("float64" not in lead) == (first_pass.NOTE in rest) == first
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_the_callers_autocast_changes_no_figure(dtype):
+    graph = product(dtype)
+    dump = {"y": golden(graph)["y"] * 1.005}
+    plain = graphc.verify(graph, against=dump).to_dict()
+    with torch.autocast("cpu"):
+        assert graphc.verify(graph, against=dump).to_dict() == plain and not plain["passed"]
+
+
+def test_onednn_is_not_used_if_the_caller_lets_it_shorten_products():
+    def uses_onednn():
+        seen = []
+        with mock.patch.object(first_pass, "suits", lambda *_: seen.append(torch.backends.mkldnn.enabled)):
+            graphc.verify(graph := product(), against=golden(graph))
+        return set(seen)
+
+    assert uses_onednn() == {True}
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert uses_onednn() == {False}
+        assert torch.backends.mkldnn.enabled and torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-3, 1e20])

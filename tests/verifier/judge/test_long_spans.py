@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import case, golden
+from support import case, golden, sampled, spec
 
 import graphc
 from graphc.golden import blocks, replay
@@ -73,6 +73,16 @@ def test_the_verdict_comes_before_the_search():
     with mock.patch.object(tensors, "explain", lambda finding, *_: events.append("search") or finding):
         verifier.verify(graph, None, scrambled(graph), Settings(announce=events.append))
     assert events[0].startswith("The verdict is: failed, first seen at 'logits'") and events[1:] == ["search"]
+
+
+def test_no_verdict_is_announced_that_an_unsure_operand_would_overturn():
+    nodes = [{"op": "linear", "in": ["x", "w"], "out": "a"}, {"op": "tanh", "in": "a", "out": "b"}]
+    nodes.append({"op": "exp", "in": "b", "out": "y"})
+    graph, events = graphc.load(spec(nodes, inputs={"x": [6, 16]}, weights={"w": [24, 16]})), []
+    inputs, weights = sampled(graph, 1)
+    dump = weights | {"first": inputs["x"], "second": inputs["x"].flip(1), "b": golden(graph)["b"].flip(0)}
+    (result,) = verifier.verify(graph, None, dump, Settings(announce=events.append)).results
+    assert result.status == "inconclusive" and "no sure match" in result.nodes[0].reason and not events
 
 
 @pytest.mark.slow
