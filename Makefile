@@ -108,7 +108,7 @@ $(BIN)/python:
 
 # Only a benchmark uses OpenVINO. It needs numpy; its other dependency sends telemetry, and is left out.
 .venv/.openvino: | .venv/.dev
-	$(PIP) --no-deps openvino==2026.4.1
+	$(PIP) --no-deps openvino==2026.5.1
 	touch $@
 
 # Relay left TVM in 0.20, so it cannot share .venv with the TVM of the relax target.
