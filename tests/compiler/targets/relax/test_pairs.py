@@ -1,4 +1,4 @@
-"""Products in pairs, on any processor, held to the verifier's limits on data that could defeat the identity."""
+"""Products in pairs, held to the verifier's limits on data that could defeat the identity."""
 
 from dataclasses import replace
 
@@ -20,13 +20,15 @@ from graphc.verifier.judge.rms import RMS_LIMIT
 ROWS, DEPTH, COLUMNS = 67, 384, 250
 X, W = random(ROWS, DEPTH), random(COLUMNS, DEPTH) / 20
 STEPS = torch.arange(DEPTH)
+AVX2, AVX512 = {"lanes": 8, "registers": 16}, {"lanes": 16, "registers": 32}
 
 
-def machine(has_spare_adders=True, **changes):
+def machine(has_spare_adders=True, tiles=AVX2):
+    """The tile decides which rows pass together and how each column rounds, so the host does not choose it."""
     host = kernels.Machine.cpu()
-    if host.tile_vectors(COLUMNS) != 2:
-        pytest.skip("this processor's tiles are not two vectors wide")
-    return replace(host, has_spare_adders=has_spare_adders, threads=1, **changes)
+    if host.lanes < AVX2["lanes"]:
+        pytest.skip("products in pairs need an x86 processor with AVX2")
+    return replace(host, has_spare_adders=has_spare_adders, threads=1, **tiles)
 
 
 def scaled(x, factor, rows=slice(None), columns=slice(None)):
@@ -68,14 +70,29 @@ def in_pairs():
     return build(machine(), kernels.linear, [X], [W])
 
 
-@pytest.mark.parametrize("name", [*USUAL, *AWKWARD])
-def test_every_row_and_column_is_within_the_verifiers_limits(in_pairs, name):
-    x, weight = (USUAL | AWKWARD)[name]
+def errors(executable, x, weight):
+    """In yardsticks: of the worst element, and the RMS of the worst row or column."""
     truth = F.linear(x.double(), weight.double())
     yardstick = Linear().kernel_error(torch, Noise.of(F32), truth, x.double(), weight.double())
-    ratios = (runner(in_pairs, [weight])(x) - truth).abs() / yardstick.clamp(min=1e-300)
-    assert ratios.max() < PEAK * WORST_LIMIT / 2
-    assert max(ratios.square().mean(axis).sqrt().max() for axis in (0, 1)) < RMS_LIMIT
+    ratios = (runner(executable, [weight])(x) - truth).abs() / yardstick.clamp(min=1e-300)
+    return ratios.max(), max(ratios.square().mean(axis).sqrt().max() for axis in (0, 1))
+
+
+@pytest.mark.parametrize("name", [*USUAL, *AWKWARD])
+def test_every_row_and_column_is_within_the_verifiers_limits(in_pairs, name):
+    worst, rms = errors(in_pairs, *(USUAL | AWKWARD)[name])
+    assert worst < PEAK * WORST_LIMIT / 2
+    assert rms < RMS_LIMIT
+
+
+@pytest.mark.slow
+def test_the_tiles_of_avx512_use_pairs_within_the_verifiers_limits():
+    in_pairs, plain = (build(machine(adders, AVX512), kernels.linear, [X], [W]) for adders in (True, False))
+    assert (runner(in_pairs, [W])(X) != runner(plain, [W])(X)).float().mean() > 0.4
+    for name, (x, weight) in (USUAL | AWKWARD).items():
+        worst, rms = errors(in_pairs, x, weight)
+        assert worst < PEAK * WORST_LIMIT, name
+        assert rms < RMS_LIMIT, name
 
 
 def test_usual_data_is_multiplied_in_pairs(in_pairs):
@@ -93,11 +110,11 @@ def test_nan_and_infinity_reach_only_their_own_rows_and_columns(in_pairs):
         torch.testing.assert_close(runner(in_pairs, [each])(x), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("registers", [case({}, slow=False), case({"lanes": 16, "registers": 32}, slow=True)], ids=str)
-def test_a_convolution_of_several_depth_blocks_matches_torch(registers):
+@pytest.mark.parametrize("tiles", [case(AVX2, slow=False), case(AVX512, slow=True)], ids=str)
+def test_a_convolution_of_several_depth_blocks_matches_torch(tiles):
     x, weight, pool = random(2, 160, 19, 13), random(150, 160, 2, 4) / 30, kernels.Pool("max", (2, 2), (2, 2))
     executable = build(
-        machine(**registers), lambda x, w: kernels.conv2d(x, w, padding=(1, 1), pool=pool), [x], [weight]
+        machine(tiles=tiles), lambda x, w: kernels.conv2d(x, w, padding=(1, 1), pool=pool), [x], [weight]
     )
     assert "kernel_weight_extras" in executable.mod.imports[0].inspect_source()
     assert_accurate(runner(executable, [weight])(x), F.max_pool2d(F.conv2d(x.double(), weight.double(), padding=1), 2))
