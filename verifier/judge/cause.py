@@ -118,11 +118,16 @@ def _shortlist(experiment: Experiment, tried: Sequence[Candidate]) -> _Shortlist
     for node, mistake in (*tried, *nudges):
         mistakes[node].append(mistake)
     found = list(experiment.suspects(mistakes))
-    ranked = sorted((s for s in found if s.cosine is not None), key=lambda s: -(s.cosine or 0))
+    places = {id(mistake): place for place, (_, mistake) in enumerate(tried)}
+
+    def score(suspect: Suspect) -> float:
+        """An effect that is smaller than the error explains only a part of it. A fit finds its own size."""
+        return (suspect.cosine or 0) * (min(1, suspect.size) if id(suspect.mistake) in places else 1)
+
+    ranked = sorted((s for s in found if s.cosine is not None), key=score, reverse=True)
     # Where no gradient reaches, the nodes nearest to the failing tensor go first.
     unranked = [s for s in found if s.cosine is None]
     more = max(SHORTLIST, _MORE_FOR_THE_UNRANKED * SMALL_WORK // work)
-    places = {id(mistake): place for place, (_, mistake) in enumerate(tried)}
 
     def first(group: Sequence[Suspect], count: int) -> _Shortlist:
         declared = [s for s in group if id(s.mistake) in places]
@@ -134,7 +139,7 @@ def _shortlist(experiment: Experiment, tried: Sequence[Candidate]) -> _Shortlist
     a, b = first(ranked, count), first(unranked, more)
     # A table that every layer reads acts far from linearly. Depth does not add to the nodes outside a repeat.
     lines = Counter(node.span for node in span)
-    unrepeated = first([s for s in ranked if lines[s.node.span] == 1], more)
+    unrepeated = first(sorted((s for s in ranked if lines[s.node.span] == 1), key=lambda s: -min(1, s.size)), more)
     # Of two mistakes with the same result, the one that is declared first is named.
     chosen = {places[id(mistake)] for _, mistake in (*a.exact, *b.exact, *unrepeated.exact)}
     return _Shortlist([tried[place] for place in sorted(chosen)], [*a.fittable, *b.fittable], [*a.noisy, *b.noisy])

@@ -13,7 +13,7 @@ from graphc.golden import blocks, replay
 from graphc.golden.interpreter import operands_of
 from graphc.runtimes.files.tensor_files import write_tensors
 from graphc.verifier import verify as verifier
-from graphc.verifier.judge import experiment, tensors
+from graphc.verifier.judge import cause, experiment, tensors
 from graphc.verifier.settings import Settings
 
 SIZES = {"hidden": 32, "heads": 4, "kv_heads": 2, "intermediate": 48, "vocab": 64, "blocks": 2, "tokens": 8}
@@ -66,6 +66,19 @@ def test_a_cause_is_still_named_deep_in_the_span(place, op, says):
     mistake = next(m for m in mistakes if says in m.says) if says else experiment.setting(node, 0.1)
     bad = graphc.verify(graph, against=logits_with(graph, {node: mistake})).results[0].first_bad
     assert (bad.cause_node, bad.cause) == (node.name, f"the values match a run with {mistake.says}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "says"), [("layers.1.rope", "interleaved rope instead"), ("rope.cos_table", "cos not")]
+)
+def test_mistakes_with_tiny_effects_do_not_fill_the_shortest_list(name, says):
+    sizes = {"hidden": 64, "intermediate": 128, "vocab": 128, "tokens": 16}
+    graph = graphc.load("llama_prefill", params={"depth": 3, **SIZES, **sizes}, dtype="float32")
+    node = next(n for n in graph.nodes if n.name == name)
+    mistake = next(m for m in replay.mistakes_of(node, graph.dims) if says in m.says)
+    with mock.patch.object(cause, "SMALL_WORK", 1):
+        assert graphc.verify(graph, against=logits_with(graph, {node: mistake})).results[0].blamed == name
 
 
 def test_the_verdict_comes_before_the_search():
