@@ -139,7 +139,8 @@ def _shortlist(experiment: Experiment, tried: Sequence[Candidate]) -> _Shortlist
     a, b = first(ranked, count), first(unranked, more)
     # A table that every layer reads acts far from linearly. Depth does not add to the nodes outside a repeat.
     lines = Counter(node.span for node in span)
-    unrepeated = first(sorted((s for s in ranked if lines[s.node.span] == 1), key=lambda s: -min(1, s.size)), more)
+    outside = (s for s in (*ranked, *reversed(unranked)) if lines[s.node.span] == 1)
+    unrepeated = first(sorted(outside, key=lambda s: -min(1, s.size)), more)
     # Of two mistakes with the same result, the one that is declared first is named.
     chosen = {places[id(mistake)] for _, mistake in (*a.exact, *b.exact, *unrepeated.exact)}
     return _Shortlist([tried[place] for place in sorted(chosen)], [*a.fittable, *b.fittable], [*a.noisy, *b.noisy])

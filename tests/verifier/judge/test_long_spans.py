@@ -70,9 +70,10 @@ def test_a_cause_is_still_named_deep_in_the_span(place, op, says):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "says"), [("layers.1.rope", "interleaved rope instead"), ("rope.cos_table", "cos not")]
+    ("name", "says"),
+    [("layers.1.rope", "interleaved rope instead"), ("rope.cos_table", "cos not"), ("rope.periods", "swapped")],
 )
-def test_mistakes_with_tiny_effects_do_not_fill_the_shortest_list(name, says):
+def test_the_shortest_list_holds_mistakes_that_act_far_from_linearly(name, says):
     sizes = {"hidden": 64, "intermediate": 128, "vocab": 128, "tokens": 16}
     graph = graphc.load("llama_prefill", params={"depth": 3, **SIZES, **sizes}, dtype="float32")
     node = next(n for n in graph.nodes if n.name == name)
