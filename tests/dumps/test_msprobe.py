@@ -23,7 +23,7 @@ CASES = [
     ("llama", "L0", "bfloat16", "generate", None, "sdpa", None),
     ("llama", "L0", "bfloat16", "generate", "weight", "sdpa", "linear"),
     ("llama", "L0", "float16", "generate", "decode", "sdpa", "attention"),
-    ("llama", "L0", "float32", "generate", "first logits", "sdpa", "linear"),
+    ("llama", "L0", "float32", "generate", "first_logits", "sdpa", "linear"),
     ("llama", "L1", "float32", "left", None, "eager", None),
     ("llama", "L1", "float32", "generate", None, "sdpa", None),
     ("llama", "L1", "float16", "right", "norm", "eager", "rms_norm"),

@@ -35,8 +35,9 @@ def plant(model, fault):
         (layer.self_attn if hasattr(layer, "self_attn") else layer.attn).scaling *= 1.5
     elif fault == "decode":  # right for the prompt, and wrong for each later token
         layer.self_attn.register_forward_hook(lambda module, *_: setattr(module, "scaling", 0.3))
-    elif fault == "first logits":  # wrong for the prompt alone
-        first = model.lm_head.register_forward_hook(lambda module, given, logits: first.remove() or logits * 1.3)
+    elif fault == "first_logits":  # wrong for the prompt alone
+        right, factors = model.lm_head.forward, iter([1.3])
+        model.lm_head.forward = lambda hidden: right(hidden) * next(factors, 1)
     elif fault == "weight":
         layer.self_attn.o_proj.weight[:, :8] = 0
     elif fault == "norm":
