@@ -29,13 +29,16 @@ PHASES = ("prompt", "decode")
 def sides(name: str, scheme: str, length: int, threads: int) -> list[tuple[object, list]]:
     """Relax and what it is compared with, each with the float32 logits after the prompt and after the last token."""
 
-    def side(kind: type, model: str, form: str) -> tuple[object, list]:
+    def side(kind: type, model: str, form: str, *settings: object) -> tuple[object, list]:
         tokens, logits = decoders.reference(model, length + NEW_TOKENS)
-        return kind(model, form, tokens[:length], tokens[length:], threads), [logits[-1 - NEW_TOKENS], logits[-1]]
+        return kind(model, form, tokens[:length], tokens[length:], threads, *settings), logits[[-1 - NEW_TOKENS, -1]]
 
     gguf_type = GGUF_TYPES[decoders.SCHEMES[scheme].bits]
-    other = (decoders.Relax, "dense", scheme) if name == "experts" else (ggml_models.LlamaCpp, name, gguf_type)
-    return [side(decoders.Relax, name, scheme), side(*other)]
+    if name == "experts":
+        return [side(decoders.Relax, model, scheme) for model in (name, "dense")]
+    # Flash attention makes llama.cpp faster on a prompt, and slower in decode. Each phase gets the faster setting.
+    others = [side(ggml_models.LlamaCpp, name, gguf_type, flash) for flash in (True, False)]
+    return [side(decoders.Relax, name, scheme), *others]
 
 
 def race(name: str, scheme: str, length: int, threads: int, rounds: int) -> dict[str, object]:
@@ -52,8 +55,10 @@ def race(name: str, scheme: str, length: int, threads: int, rounds: int) -> dict
         found["bytes"].append(contender.bytes_read() + cache_bytes(name, length + NEW_TOKENS // 2))
     for phase in PHASES:
         times = interleaved({n: getattr(contender, phase) for n, (contender, _) in enumerate(contenders)}, rounds)
-        found[phase] = times[0].median.value, times[1].median.value, times[1].over(times[0]).value
-    return found
+        own = times.pop(0)
+        other = min(times.values(), key=lambda each: each.median.value)
+        found[phase] = own.median.value, other.median.value, other.over(own).value
+    return found | {key: found[key][:2] for key in ("bytes", "errors")}
 
 
 def cache_bytes(name: str, tokens: int) -> int:

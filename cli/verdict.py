@@ -31,7 +31,7 @@ def _console() -> Console:
 
 def show(report: Report) -> None:
     console = _console()
-    console.print(_lead(report), report.title, sep="\n", soft_wrap=True)
+    console.print(*[_lead(report)] if report.results else [], report.title, sep="\n", soft_wrap=True)
     table = _table("target", "device", "verdict", "stage", "passed", "yardsticks", "rel. L2", "first bad node")
     for result in report.results:
         device = "simulated" if result.simulated else result.device or "-"

@@ -56,9 +56,10 @@ def model_file(name, kind):
 
 
 class LlamaCpp:
-    """Every setting but the threads and the context's length is the default, with repacking and flash attention."""
+    """Every setting is the default, but the threads, the context's length and the choice of flash attention."""
 
-    def __init__(self, name, kind, prompt, new, threads):
+    def __init__(self, name, kind, prompt, new, threads, flash):
+        self.flash = flash
         self.path, self.threads, self.vocabulary = model_file(name, kind), threads, config_of(name)["vocab_size"]
         self.tokens = [(llama_cpp.llama_token * len(each))(*each) for each in (prompt, *([token] for token in new))]
         self.batches = [llama_cpp.llama_batch_get_one(each, len(each)) for each in self.tokens]
@@ -67,6 +68,7 @@ class LlamaCpp:
         model = llama_cpp.llama_model_load_from_file(bytes(self.path), llama_cpp.llama_model_default_params())
         options = llama_cpp.llama_context_default_params()
         options.n_ctx, options.n_threads, options.n_threads_batch = sum(map(len, self.tokens)), *[self.threads] * 2
+        options.flash_attn_type = int(self.flash)
         self.context = model and llama_cpp.llama_init_from_model(model, options)
         if not self.context:
             raise RuntimeError(f"llama.cpp could not load {self.path}")

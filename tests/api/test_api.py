@@ -21,7 +21,7 @@ COUNTER = spec(
 def test_the_public_names():
     assert sorted(dir(graphc)) == [
         *["Graph", "GraphcError", "Model", "Report", "TargetError", "Token", "UnsupportedError", "__version__"],
-        *["build", "compile", "generate", "import_model", "load", "verify"],
+        *["build", "compile", "generate", "import_model", "load", "record", "verify"],
     ]
     assert issubclass(graphc.UnsupportedError, graphc.GraphcError) and issubclass(
         graphc.TargetError, graphc.GraphcError

@@ -30,7 +30,7 @@ def add_matching(result: Result, matching: Matching) -> None:
 
     def placed(finding: Finding) -> Finding:
         finding = replace(finding, dump_path=paths.get(finding.tensor))
-        is_its_operand = finding.dump_path in (paths[name] for name in operands_of(finding) if name in paths)
+        is_its_operand = any(paths[name] == finding.dump_path for name in operands_of(finding) if name in paths)
         is_unexplained = finding.status == "failed" and (finding.cause_node is None or is_its_operand)
         if not (names := unsure_in(finding) or misleading * is_unexplained):
             return finding

@@ -180,7 +180,9 @@ def test_the_cause_is_found_in_a_span_that_follows_the_ids():
 def test_a_tensor_in_the_order_of_missing_ids_is_set_aside():
     result, _ = judged("mixtral", "float32", keep=lambda name: name != "layers.1.ids")
     assert result["passed"]
-    assert any("that of layers.1.ids" in note and "layers.1.gate_up" in note for note in result["notes"])
+    assert any(
+        "lacks layers.1.ids, which gives their order" in note and "layers.1.gate_up" in note for note in result["notes"]
+    )
 
 
 def test_a_target_is_followed_end_to_end(verify_on):

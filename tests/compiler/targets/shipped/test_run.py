@@ -99,7 +99,7 @@ def load(weights, state, device):
 
 def test_an_artifact_on_numpy_runs_without_torch_and_needs_its_manifest(tmp_path):
     entry = {"dtype": "float32", "shape": [2]}
-    manifest = manifest_with(target="onnx", inputs={"x": entry}, state={"total": entry})
+    manifest = manifest_with(target="onnx", settings={}, inputs={"x": entry}, state={"total": entry})
     write_files(tmp_path, {**entry_point(1), "model.py": MODEL})
     np.savez(tmp_path / "in.npz", x=[1, 2])
     command = [sys.executable, "run.py", "in.npz", "out.npz"]

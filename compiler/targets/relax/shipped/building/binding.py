@@ -63,7 +63,7 @@ class Binding:
                 self.state[name] = placed
             arguments.append(placed)
         results = self._run(arguments, shapes)
-        if len(self._outputs) > 1:
+        if len(self._outputs) != 1:
             return dict(zip(self._outputs, map(_to_torch, results), strict=True))
         return {self._outputs[0]: results if arguments else _to_torch(results)}
 
