@@ -38,7 +38,7 @@ def test_one_element_may_have_any_stride():
 
 
 def test_the_verdict_is_that_of_whole_tensors():
-    graph, worker = graphc.load("llama_decode", params=SMALL["llama_decode"] | {"depth": 1}), InThisProcess()
+    graph, worker = graphc.load("llama_decode", SMALL["llama_decode"] | {"depth": 1}, "bfloat16"), InThisProcess()
     whole = verify_targets(graph, ["torch"], Settings(), {"torch": worker})
     assert whole.passed and not worker.files
     with mock.patch.object(changes, "SMALLEST", 0):
@@ -47,7 +47,7 @@ def test_the_verdict_is_that_of_whole_tensors():
 
 
 def test_a_report_does_not_hold_the_scratch_copy_of_given_weights():
-    graph = graphc.load("lenet5", dtype="float16")
+    graph = graphc.load("lenet5", dtype="bfloat16")
     settings = Settings(sampled(graph)[1])
     with mock.patch.object(Data, "kept", side_effect=AssertionError):
         assert verify_targets(graph, ["torch"], settings, {"torch": InThisProcess()}).advised_on
