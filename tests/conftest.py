@@ -22,7 +22,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 Target.passes = with_checks(Target.passes)
 
-# The frameworks and the collected tests are millions of objects. Walking them for cycles took a fifth of the time.
+# The frameworks and the collected tests are millions of objects. Walking them for cycles is slow.
 gc.set_threshold(100_000)
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # each test process has one core to itself
