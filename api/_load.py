@@ -31,7 +31,8 @@ class Origin:
         specs = self.pretrained.specs
         names = {word: {*spec.get("params", ()), *spec.get("dims", ())} for word, spec in specs.items()}
         elsewhere = set().union(*names.values()) - names[step]
-        return loader.load(specs[step], {k: v for k, v in self.params.items() if k not in elsewhere}, self.dtype)
+        params = {name: value for name, value in self.params.items() if name not in elsewhere}
+        return loader.load_hidden(specs[step], self.pretrained.title, params, self.dtype)
 
 
 _origins: weakref.WeakKeyDictionary[Graph, Origin] = weakref.WeakKeyDictionary()

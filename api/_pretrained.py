@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .compiler.errors import GraphcError
+from .compiler.errors import GraphcError, printable
 from .compiler.spec.loader import shipped_specs
 from .runtimes.files import hub
 from .runtimes.files.folders import CONFIG
@@ -56,6 +56,8 @@ class Pretrained:
         if bare:
             self.name = str(source)[3:].partition("@")[0].rpartition("/")[2]
             self.specs = {step: {**spec, "name": f"{self.name}_{step}"} for step, spec in self.specs.items()}
+        self.title = self.name if self._folder is None else f"{printable(self._folder.resolve().name)} ({self.name})"
+        """For messages and reports. A folder's specs are named after its model type, which many folders share."""
         self.weights: Mapping[str, Any] | None = imported.weights or None
         self.notes = list(dict.fromkeys(note for one in each.values() for note in one.notes))
         self.caveats = imported.caveats

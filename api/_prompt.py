@@ -52,7 +52,7 @@ class Prompt:
         if self._limit and len(self.tokens) + more > self._limit[1]:
             (source, limit), count = self._limit, len(self.tokens)
             needs = f"has {count} tokens" if count > limit else f"of {count} tokens and {asked} take {count + more}"
-            raise GraphcError(f"{self.pretrained.name} has {limit} positions ({source}), but the prompt {needs}")
+            raise GraphcError(f"{self.pretrained.title} has {limit} positions ({source}), but the prompt {needs}")
 
     def specs(
         self, steps: Sequence[str], more: int, sequences: int, defaults: Mapping[str, Any] | None = None

@@ -50,7 +50,7 @@ def execute(arguments: list[str]) -> None:
     try:
         app(verifying.with_bare_data(arguments), prog_name="graphc")
     except GraphcError as error:
-        print(error if error.span else f"error: {error}", file=sys.stderr)
+        print(error if error.span and error.span.line else f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
     except SystemExit as ending:
         if ending.code is not None:  # graphc and typer always give a status; without one, it would look like success

@@ -20,6 +20,8 @@ class Span:
     column: int = 0
     width: int = 1
     text: str = ""
+    key: tuple[str | int, ...] = ()
+    """Tells apart the nodes of a spec that the user never sees, whose `file` is only the model's name."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}" if self.line else self.file
@@ -27,15 +29,15 @@ class Span:
     def excerpt(self) -> str:
         """The line itself, with the place underlined."""
         start = max(0, self.column - _SHOWN_COLUMNS // 2) if len(self.text) > _SHOWN_COLUMNS else 0
-        shown = "".join(map(_harmless, self.text[start : start + _SHOWN_COLUMNS]))
+        shown = printable(self.text[start : start + _SHOWN_COLUMNS])
         offset = self.column - 1 - start
         marks = "^" * max(1, _columns(shown[offset : offset + self.width]))
         return f"{self.line:5} | {shown}\n      | {' ' * _columns(shown[:offset].ljust(offset))}{marks}"
 
 
-def _harmless(character: str) -> str:
+def printable(text: str) -> str:
     """A terminal obeys a control character."""
-    return character if character.isprintable() else " " if character.isspace() else "?"
+    return "".join(each if each.isprintable() else " " if each.isspace() else "?" for each in text)
 
 
 def _columns(text: str) -> int:
@@ -54,7 +56,7 @@ class GraphcError(Exception):
 
     def __str__(self) -> str:
         head = self.message if self.span is None else f"{self.span}: {self.message}"
-        head = "\n".join("".join(map(_harmless, line)) for line in head.split("\n"))
+        head = "\n".join(map(printable, head.split("\n")))
         return f"{head}\n{self.span.excerpt()}" if self.span and self.span.line else head
 
 

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,17 @@ def load(
     `precision` runs some nodes in another dtype, as in `{"layers.*.mlp_out": "bfloat16"}`.
     """
     source = sources.from_mapping(spec) if isinstance(spec, Mapping) else sources.read(_locate(spec))
+    return _load(source, params, dtype, precision)
+
+
+def load_hidden(spec: Mapping[str, Any], model: str, params: Mapping[str, Any], dtype: object) -> Graph:
+    """Load a spec that graphc made for a checkpoint. Messages name the model, and not a place in the spec."""
+    return _load(replace(sources.from_mapping(spec), label=model, hidden=True), params, dtype, None)
+
+
+def _load(
+    source: sources.Source, params: Mapping[str, Any] | None, dtype: object, precision: Precision | None
+) -> Graph:
     file = check_form(source)
     with source.at(("dtype",)):
         default = parse_dtype(file.dtype)

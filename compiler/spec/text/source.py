@@ -35,6 +35,8 @@ class Source:
     lines: list[str] = field(default_factory=list)
     nodes: dict[Key, tuple[Any, Any]] = field(default_factory=dict)
     """The YAML nodes of each key and its value."""
+    hidden: bool = False
+    """graphc made this spec for a checkpoint, so the user cannot look up a node in it."""
 
     @property
     def stem(self) -> str:
@@ -43,6 +45,9 @@ class Source:
 
     def span(self, key: Key, *, name: bool = False) -> Span:
         """Where the value stands, or its name; failing that, the nearest value around it."""
+        if self.hidden:
+            where = "" if "nodes" in key or not key else f", at {'.'.join(map(str, key))}"
+            return Span(self.label + where, key=key)
         if not self.nodes:
             return Span(self.label + "".join(f"[{part!r}]" for part in key))
         while key not in self.nodes:
