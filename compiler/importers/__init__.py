@@ -13,7 +13,7 @@ from .base import Imported, Request
 
 _BY_SUFFIX = {".pt2": "torch", ".onnx": "onnx", ".pb": "tensorflow", ".pbtxt": "tensorflow"}
 _SOURCES = "a .pt2, .onnx, .pb or .pbtxt file, file.py:Name, a Hugging Face folder or hf:OWNER/MODEL"
-_PICKLED = "; for a checkpoint of torch, name the model's class too: file.py:Name --weights"
+_PICKLED = ". For a PyTorch checkpoint, name the model's class too: file.py:Name --weights"
 
 
 def read(source: Any, request: Request) -> Imported:
@@ -37,7 +37,7 @@ def _kind(source: Any) -> tuple[str, Any]:
         if onnx and isinstance(source, onnx.ModelProto):
             return "onnx", source
         kinds = "a path, an nn.Module, an ExportedProgram or an onnx.ModelProto"
-        raise GraphcError(f"a model to import is {kinds}, and not a {type(source).__name__}")
+        raise GraphcError(f"the model to import must be {kinds}, not a {type(source).__name__}")
     path = Path(source)
     file, colon, name = str(source).rpartition(":")
     if colon and file.lower().endswith(".py") and not os.path.exists(path):
@@ -46,10 +46,10 @@ def _kind(source: Any) -> tuple[str, Any]:
         return "hugging_face", path
     suffix = path.suffix.lower()
     if suffix == ".py":
-        raise GraphcError(f"name the model in that file, as in {path}:Net")
+        raise GraphcError(f"add the name of the model's class or function to the path, as in {path}:Net")
     if suffix not in _BY_SUFFIX:
         hint = f"{_PICKLED} {path}" if suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors") else ""
-        raise GraphcError(f"{path} is not a model that graphc imports: those are {_SOURCES}{hint}")
+        raise GraphcError(f"{path} is not a model that graphc imports: give {_SOURCES}{hint}")
     return _BY_SUFFIX[suffix], path
 
 

@@ -29,7 +29,7 @@ def complaint(path: Path, suffix: str, error: Exception) -> str:
     if "constants.pkl" in entries:
         return f"{path} is a TorchScript program; save its state dict instead"
     if (real := _real_suffix(start, entries)) not in (None, suffix):
-        return f"{path} is a {real} file under another name; rename it"
+        return f"{path} is a {real} file with the wrong extension; rename it to end in {real}"
     if isinstance(error, pickle.UnpicklingError):
         return _refused_pickle(path, str(error))
     if isinstance(error, json.JSONDecodeError):
@@ -58,5 +58,5 @@ def _refused_pickle(path: Path, reason: str) -> str:
         newer = f", or use torch {STAND_INS_SINCE} or later" if found[1] in STAND_INS else ""
         return f"{path} holds more than plain tensors, such as {found[1]}; save a state dict instead{newer}"
     if f"Unsupported operand {pickle.FRAME[0]}" in reason:
-        return f"{path} has a pickle protocol that torch cannot read safely; use torch.save with its default one"
+        return f"{path} has a pickle protocol that torch cannot read safely; use the default protocol of torch.save"
     return f"{path} holds more than plain tensors, or is damaged; save a state dict instead"

@@ -37,7 +37,9 @@ def library_names(folder: Path) -> tuple[str, ...]:
     if name is None:
         return USUAL
     if not isinstance(name, str) or leaves_its_folder(name):
-        raise GraphcError(f"{folder / CONFIG} has the transformers_weights {name!r}, which is no file in its folder")
+        raise GraphcError(
+            f"{folder / CONFIG} sets transformers_weights to {name!r}, which is not a file name inside its folder"
+        )
     return (name,)
 
 
@@ -54,7 +56,7 @@ def checkpoint_files(folder: Path) -> list[Path]:
     """Tensor files, or indexes of them. A warning names the weights in the folder that they leave out."""
     names, quantized = library_names(folder), _modelslim_patterns(folder)
     if names != USUAL and not quantized and not library_file(folder):
-        raise GraphcError(f"{folder / CONFIG} puts the weights in {names[0]}, which is not there")
+        raise GraphcError(f"{folder / CONFIG} says that the weights are in {names[0]}, but that file is missing")
     adapters = [name for name in _ADAPTERS if (folder / name).is_file()]
     for pattern in (*quantized, *map(glob.escape, names), *_OTHERS, *_ADAPTERS):
         if paths := [path for path in _visible(folder, pattern) if path.name == pattern or path.name not in adapters]:

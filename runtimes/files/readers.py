@@ -94,7 +94,7 @@ def unwrapped(content: dict[Any, Any], label: str) -> Mapping[str, Any]:
             inner = [key for key, held in content.items() if _is_from_a_module(held) and "_extra_state" not in str(key)]
             inner = inner if len(inner) == 1 else []
         if len(inner) > 1:
-            raise GraphcError(f"{label} holds several state dicts ({listing(map(str, inner))}); give one alone")
+            raise GraphcError(f"{label} holds several state dicts ({listing(map(str, inner))}); give only one of them")
         if not inner:
             break
         content = content[inner[0]]

@@ -37,7 +37,9 @@ def read_tensors(source: TensorSource) -> Mapping[str, Any]:
     if isinstance(source, Mapping):
         return unwrapped(source, "the mapping") if isinstance(source, dict) else source
     if not isinstance(source, str | os.PathLike):
-        raise GraphcError(f"tensors come from a path or a mapping of names, and not from a {type(source).__name__}")
+        raise GraphcError(
+            f"tensors must be given as a path or as a mapping from names to tensors, not as a {type(source).__name__}"
+        )
     if not os.fspath(source):  # Path would take it for the current folder
         raise GraphcError("the name of a tensor file is empty")
     path = located(source)

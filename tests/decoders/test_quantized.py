@@ -172,7 +172,7 @@ def test_a_quantised_head_that_is_also_tied_is_refused(plain, tmp_path, monkeypa
     monkeypatch.setattr(quantizing, "_linears", lambda model: {"lm_head": model.lm_head})
     config = quantizing.awq(plain.folder, tmp_path).folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
-    with pytest.raises(graphc.GraphcError, match=r"lm_head\.weight is quantised; set that to false"):
+    with pytest.raises(graphc.GraphcError, match=r"lm_head\.weight is quantised; set tie_word_embeddings to false"):
         graphc.load(tmp_path)
 
 

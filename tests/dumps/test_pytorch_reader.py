@@ -125,7 +125,11 @@ def test_a_bad_index_is_refused(rank, text, message):
 
 @pytest.mark.parametrize(
     ("record", "message"),
-    [({"data_name": "../dump.json"}, "no file in"), ({"shape": "2x3"}, "list of sizes"), ({"shape": [1]}, "says")],
+    [
+        ({"data_name": "../dump.json"}, "not a file name inside"),
+        ({"shape": "2x3"}, "list of sizes"),
+        ({"shape": [1]}, "says"),
+    ],
 )
 def test_a_bad_record_is_refused(rank, record, message):
     edit(rank, lambda found: found.update(record))

@@ -66,7 +66,7 @@ def as_tensor(g: GraphBuilder, position: Position) -> Value:
 def run(g: GraphBuilder, start: Position | None, stop: Position | None, step: int = 1) -> Value:
     """The range between two positions, of which at least one is an Offset."""
     if start is None or stop is None or isinstance(length := combined((1, stop), (-1, start)), Offset):
-        raise GraphcError("its length must be known at import, and depends on the values of the inputs")
+        raise GraphcError("its length must be known at import, but depends on the values of the inputs")
     first, steps = as_tensor(g, start), g(ops.Arange(stop=length, step=step))
     return g.reshape(first, 1) if steps.shape == (1,) else g(ops.Add(), first, steps)
 

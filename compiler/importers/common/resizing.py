@@ -135,7 +135,8 @@ def scaled_size(size: Size, factor: float, dtype: DType = F64, *, up: bool = Fal
     wrong = tried[np.floor(tried.astype(number) * number(factor)) != tried * ratio.numerator // ratio.denominator]
     if wrong.size:
         raise GraphcError(
-            f"a spec cannot say how {size} times {factor:g} is rounded, which is uneven first at {abs(wrong[0])}; "
+            f"a spec cannot express how the size {size} times {factor:g} is rounded: "
+            f"floating-point rounding first differs from exact arithmetic at size {abs(wrong[0])}; "
             "give that dim a size with --input"
         )
     return sign * (sign * size * ratio.numerator // ratio.denominator)
@@ -244,7 +245,8 @@ def _nearest(g: GraphBuilder, each: Axis, method: Method) -> Term:
     if table == formula:
         return exactly(each)
     g.note(
-        f"A nearest resize by {each.scale:g} reads its places from a table, which serves up to {len(table):,} of them."
+        f"A nearest resize by {each.scale:g} reads its source indices from a table, "
+        f"which limits the resized axis to {len(table):,} elements."
     )
     return Term(g, g.slice(g.constant(table, I64), 0, 0, each.new))
 

@@ -42,7 +42,10 @@ def read(folder: Path, request: Request) -> Imported:
             if not (can_trace and release() >= _OLDEST_TO_TRACE and error.keys <= _known_keys(model_type)):
                 raise
     if not can_trace or release() < _OLDEST_TO_TRACE:
-        raise TargetError(f"this {model_type} model is traced from its library: pip install 'transformers>=5'")
+        raise TargetError(
+            f"this {model_type} model is imported by tracing, which needs the transformers library: "
+            "pip install 'transformers>=5'"
+        )
     return _traced(folder, settings, request)
 
 
@@ -63,7 +66,8 @@ def _traced(folder: Path, settings: Mapping[str, Any], request: Request) -> Impo
     if not quantization and (scheme := getattr(config, _QUANTIZED, None) or getattr(text, _QUANTIZED, None)):
         method = scheme.get("quant_method", "an unnamed method") if isinstance(scheme, Mapping) else scheme
         raise UnsupportedError(
-            f"{path} has a quantization_config, of {method}, but the weights are not in such a folder"
+            f"{path} has a quantization_config ({method}), "
+            "but the weights do not come from a quantised checkpoint folder"
         )
     if checkpoint is None:
         shapes = None
@@ -81,16 +85,21 @@ def _traced(folder: Path, settings: Mapping[str, Any], request: Request) -> Impo
     for key, copy in found.copies:
         assert checkpoint is not None
         if quantization and copy.removesuffix(".weight") in quantization.linears:
-            advice = "set that to false in config.json to run the quantised one"
+            advice = "set tie_word_embeddings to false in config.json to use the quantised tensor"
             raise UnsupportedError(f"{folder} has tie_word_embeddings, but its {copy} is quantised; {advice}")
         if not (checkpoint[key] == checkpoint[copy]).all():
             raise GraphcError(f"{folder} has tie_word_embeddings, but its {copy} differs from its {key}")
 
     caveats = list(quantization.notes if quantization else ())
     if found.limit:
-        caveats.append(f"A position from {found.limit.positions:,} on is an error, because {found.limit.why} there.")
+        caveats.append(
+            f"A position of {found.limit.positions:,} or more is an error, because {found.limit.why} at that position."
+        )
     if "auto_map" in settings:
-        caveats.append("This is the transformers library's model. The code that auto_map names is never run.")
+        caveats.append(
+            "The spec follows the model's code in the transformers library. "
+            "The custom code that auto_map names is never run."
+        )
     unread = [key for key, value in settings.items() if value is not None and not is_harmless(key)]
     unread = [key for key in unread if key not in _READ_HERE]
     if unread := [key for key in unread if not re.search(rf"\b{re.escape(key)}\b", found.code)]:

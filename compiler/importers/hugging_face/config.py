@@ -131,7 +131,7 @@ class _Settings:
             elif key == "auto_map":
                 self.refuse(key, value, "names the model's own code, which graphc never runs")
             else:
-                self.refuse(key, value, "is not implemented; remove the key if it leaves the arithmetic alone")
+                self.refuse(key, value, "is not implemented; remove the key if it does not affect the model's results")
 
 
 def is_harmless(key: str) -> bool:
@@ -167,7 +167,7 @@ def read_config(path: Path, cached_tokens: int) -> Config:
     settings.refuse_the_rest()
     if settings.problems:
         count = len(settings.problems)
-        heading = f"{path} has {count} setting{'s' * (count > 1)} that the Llama specs cannot follow:"
+        heading = f"{path} has {count} setting{'s' * (count > 1)} that the Llama specs do not support:"
         error = BeyondTheSpecsError("\n  ".join([heading, *settings.problems]))
         error.keys = {problem.partition(":")[0].partition(".")[0] for problem in settings.problems}
         raise error

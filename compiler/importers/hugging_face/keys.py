@@ -64,7 +64,7 @@ def places(model: Any, shapes: Shapes | None) -> dict[str, Place]:
         raise UnsupportedError(f"the checkpoint is quantised, because it holds {listing(quantised, 2)}; dequantise it")
     own = {name: _place(name, tuple(tensors[name].shape), each, shapes) for name, each in found.items()}
     if missing := [names[0] for names in groups if own.keys().isdisjoint(names)]:
-        instead = f"; nothing reads {listing(unused, 3)}" if unused else ""
+        instead = f"; the model does not use the checkpoint's {listing(unused, 3)}" if unused else ""
         raise GraphcError(f"the checkpoint lacks tensors that its config.json needs: {listing(missing)}{instead}")
     if unused:
         raise UnsupportedError(f"the checkpoint holds tensors that its config.json does not use: {listing(unused)}")
@@ -91,7 +91,9 @@ def _as_saved(model: Any, tensors: dict[str, Any]) -> Shapes:
         return {key: tuple(x.shape) for key, x in revert_weight_conversion(model, tensors).items()}
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
-        raise UnsupportedError(f"transformers cannot name the keys of a {type(model).__name__} ({cause})") from None
+        raise UnsupportedError(
+            f"transformers cannot list the checkpoint keys of a {type(model).__name__} ({cause})"
+        ) from None
 
 
 def _assign(model: Any, tensors: dict[str, Any], keys: Iterable[str]) -> tuple[dict[str, _Found], dict[str, str]]:
@@ -173,7 +175,7 @@ def _place(name: str, shape: tuple[int, ...], found: _Found, shapes: Shapes) -> 
 
 def _checked(name: str, shape: tuple[int, ...], place: Place, shapes: Shapes) -> Place:
     if (problem := _misfit(shape, place, shapes)) is not None:
-        raise GraphcError(f"config.json makes '{name}' {list(shape)}, but in the checkpoint {problem}")
+        raise GraphcError(f"config.json gives '{name}' the shape {list(shape)}, but in the checkpoint {problem}")
     return place
 
 

@@ -36,9 +36,12 @@ def read(folder: Path, request: Request) -> Imported:
     notes, caveats, positions = [], [], config.params["max_positions"]
     if config.stop and config.stop < positions:
         positions = config.stop
-        caveats.append(f"These layers do not slide, so a position past the window of {positions} tokens is an error.")
+        caveats.append(
+            "The spec does not implement the sliding window of these layers, "
+            f"so a position past the window of {positions} tokens is an error."
+        )
     if (megabytes := positions * config.params["head_dim"] * _ROPE_BYTES // 10**6) >= _MANY_MEGABYTES:
-        notes.append(f"The rope's tables take {megabytes:,} MB; the param `max_positions` makes them smaller.")
+        notes.append(f"The RoPE tables take {megabytes:,} MB; lower the param `max_positions` to make them smaller.")
     library = Library(folder, request, config.params["vocab"], positions, spread=True)
     return library.imported(specs, weights, notes, caveats, in_place=not weights)
 

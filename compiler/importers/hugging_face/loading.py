@@ -27,11 +27,11 @@ def library_config(folder: Path) -> Any:
             )
             raise UnsupportedError(f"{unknown}; graphc never runs a model's own code")
         if library.CONFIG_MAPPING[model_type] not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise UnsupportedError(f"{path} is of a {model_type} model, which is not a decoder; {_OTHER_WAYS}")
+            raise UnsupportedError(f"{path} describes a {model_type} model, which is not a decoder; {_OTHER_WAYS}")
         if not isinstance(names := settings.get("architectures") or [], list):
             raise GraphcError(f"architectures in {path} must be a list of class names, and is {json.dumps(names)}")
         if heads := [name for name in names if _OTHER_HEAD.search(str(name))]:
-            raise UnsupportedError(f"{path} is of a {heads[0]}, which does not generate text; {_OTHER_WAYS}")
+            raise UnsupportedError(f"{path} describes a {heads[0]}, which does not generate text; {_OTHER_WAYS}")
         dropped = RUN_OPTIONS - {"is_decoder"} | {"auto_map"}
         if isinstance(vocabulary, int) and isinstance(padding, int) and padding >= vocabulary:
             dropped |= {"pad_token_id"}  # only training reads it, and the library refuses this one

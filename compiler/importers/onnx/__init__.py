@@ -30,7 +30,7 @@ def read(source: Path | ModelProto, request: Request) -> Imported:
             pass
     except DamagedError as error:
         raise GraphcError(
-            f"{source if isinstance(source, Path) else name} is not a whole ONNX model: {error}"
+            f"{source if isinstance(source, Path) else name} is not a complete ONNX model: {error}"
         ) from None
     inputs.choose_samples(builder)
     builder.notes += inputs.notes()

@@ -62,7 +62,7 @@ class OnnxBuilder(FittingBuilder):
 
     def numbers(self, value: Value, what: str) -> list[Any]:
         if self.is_fixed(value) and self.known(value) is None:
-            raise GraphcError(f"{what} depends on the free dims in a way that a spec cannot say")
+            raise GraphcError(f"{what} depends on the free dims in a way that a spec cannot express")
         return super().numbers(value, what)
 
     def number(self, value: Value, what: str) -> Any:

@@ -63,7 +63,9 @@ class Inputs:
     def notes(self) -> list[str]:
         changed = [f"{name} = {size}" for name, size in self._named.items() if size != dims.symbol(name)]
         changed += [f"{name} = {size}" for name, size in self._unnamed.items() if dims.symbols(size) != (str(size),)]
-        return [f"The model's nodes need {', '.join(changed)}, so the spec says so."] if changed else []
+        return (
+            [f"The model's nodes need {', '.join(changed)}, so the spec's inputs have those sizes."] if changed else []
+        )
 
     def sample(self, size: Size) -> int | None:
         """The size in the user's example, if there is one."""
@@ -108,7 +110,8 @@ class Inputs:
             if all(value == 0 if exact else value >= 0 for value, exact in values):
                 return
         raise GraphcError(
-            f"no usual sizes of {listing(open_dims)} fit {builder.name}; give some with --input or --inputs"
+            f"none of the default sample sizes for {listing(open_dims)} fit {builder.name}; "
+            "give sizes with --input or --inputs"
         )
 
     def _symbols(self) -> tuple[str, ...]:
@@ -136,7 +139,9 @@ class Inputs:
         try:
             dtype = dtype_of(tensor.elem_type) if tensor.elem_type else form and form.dtype
         except GraphcError as error:
-            raise UnsupportedError(f"the input '{name}': {error.message}; --from-tensors can start later") from None
+            raise UnsupportedError(
+                f"the input '{name}': {error.message}; use --from-tensors to start the import after this input"
+            ) from None
         if form and form.dtype and form.dtype is not dtype:
             raise GraphcError(f"the input '{name}' is {dtype} in the model, and --input says {form.dtype}")
         dtype = dtype or (None if example is None else dtype_named(example.dtype))

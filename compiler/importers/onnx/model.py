@@ -89,9 +89,9 @@ class Model:
                 missing.update(reads(node))
         self.nodes = kept[::-1]
         if absent := missing.difference(names):
-            raise DamagedError(f"nothing writes {listing(sorted(map(repr, absent)))}")
+            raise DamagedError(f"no node produces {listing(sorted(map(repr, absent)))}")
         if unused := [name for name in starts if name not in missing]:
-            raise GraphcError(f"the outputs do not depend on {listing(map(repr, unused))} of --from-tensors")
+            raise GraphcError(f"the outputs do not depend on {listing(map(repr, unused))}, which --from-tensors names")
         if starts or ends:
             self.inputs = {name: each for name, each in self.inputs.items() if name in missing}
             self.inputs |= {name: types.get(name, ValueInfoProto(name=name)) for name in starts}

@@ -80,7 +80,9 @@ class Store:
 
     def _open(self, location: str, name: str) -> Array:
         if self._path is None:
-            raise DamagedError(f"'{name}' is in the file {location}; import the model by its path, or load that data")
+            raise DamagedError(
+                f"'{name}' is in the file {location}; import the model by its path, or load its external data first"
+            )
         file = Path(os.path.realpath(self._path.parent / location))
         # In a Hugging Face cache the model and its data are both links, into one folder of blobs.
         folders = (self._path.parent.resolve(), self._path.resolve().parent)

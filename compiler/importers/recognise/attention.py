@@ -13,8 +13,13 @@ from ..translate.builder import GraphBuilder
 from .indices import uniform
 from .masks import HIDES, Mask, is_causal, negated, read_mask
 
-_EMPTY_NOTE = "A sequence whose attention mask is all zeros gets zeros from sdpa, and a mean of values in the original."
-_HIDDEN_NOTE = "A query whose keys are all masked may get another mix of values from sdpa than in the original."
+_EMPTY_NOTE = (
+    "If a sequence's attention mask is all zeros, the spec's sdpa returns zeros. "
+    "The original model returns a mean of the values."
+)
+_HIDDEN_NOTE = (
+    "If the keys of a query are all masked, the result of the spec's sdpa may differ from that of the original model."
+)
 
 
 class _Masking(NamedTuple):

@@ -61,13 +61,14 @@ def read(source: Path, request: Request) -> Imported:
         except AgreementError as found:
             agreed[found.label] = found.other
     if equations := [f"{label} = {other}" for label, other in agreed.items()]:
-        notes.append(f"The model's nodes need {', '.join(equations)}, so the spec says so.")
+        notes.append(f"The model's nodes need {', '.join(equations)}, so the spec's inputs have those sizes.")
     tensors = translation.tensors
     for port in outputs:
         builder.path = ""
         if isinstance(tensors[graph.source(port)], Complex):
             raise UnsupportedError(
-                f"the output '{port}' is complex, which a spec is not; give its two parts as outputs"
+                f"the output '{port}' is complex, and a spec has no complex dtype; "
+                "make its real and imaginary parts two outputs"
             )
         builder.output(repr(port), tensors[graph.source(port)].plain)
     builder.notes += notes + _left_out(graph, [] if cuts else ports)
@@ -94,9 +95,9 @@ def _left_out(graph: Graph, inputs: Sequence[Port]) -> list[str]:
     if inputs and idle:
         notes.append(f"No output depends on these inputs, so the spec lacks them: {listing(idle)}.")
     if names := [name for name in graph.outer if _is_optional(graph, Port(name)) and Port(name) not in graph.given]:
-        notes.append(f"These keep their defaults, unless --input names them: {listing(names)}.")
+        notes.append(f"These optional inputs keep their default values, unless --input names them: {listing(names)}.")
     if names := [name for name, node in graph.nodes.items() if node.op in ("Assert", "CheckNumerics")]:
-        notes.append(f"The graph's own checks are left out: {listing(names, 4)}.")
+        notes.append(f"The graph's Assert and CheckNumerics nodes are left out: {listing(names, 4)}.")
     return notes
 
 
@@ -127,7 +128,7 @@ class _Translation:
             raise UnsupportedError(f"{error.message}\n{advice}") from None
         if not all(port in self.tensors for port in wanted):
             stuck = next(node.name for node in self.nodes if Port(node.name) not in self.tensors)
-            raise GraphcError(f"'{stuck}' is computed from itself")
+            raise GraphcError(f"the graph has a cycle: '{stuck}' is computed from itself")
 
     def _step(self, node: Node, count: int) -> Step:
         known = node.op in CONVERTERS or node.op in ("Const", *PLACEHOLDERS)

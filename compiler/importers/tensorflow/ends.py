@@ -101,10 +101,12 @@ class Inputs:
         if dtype is None and example is not None and hasattr(example, "dtype"):
             dtype = dtype_named(example.dtype)
         if form and form.dtype not in (None, dtype):
-            raise GraphcError(f"the input '{port}' is {dtype}, and not {form.dtype}")
+            raise GraphcError(f"the input '{port}' is {dtype} in the graph, and --input says {form.dtype}")
         shape = form.shape if form else sizes if declared is None else declared
         if shape is None or dtype is None:
-            raise GraphcError(f"the graph does not say what '{port}' is; say it with --input {port}=SHAPE:DTYPE")
+            raise GraphcError(
+                f"the graph does not give the shape or the dtype of '{port}'; add --input {port}=SHAPE:DTYPE"
+            )
         for other in (declared, sizes):
             if other is not None and not _fits(shape, other):
                 raise GraphcError(f"the input '{port}' cannot be both {list(other)} and {list(shape)}")
@@ -170,10 +172,13 @@ def where_to_cut(
     options = _option("--from-tensors", [*graph.given, *starts] if starts else [], graph)
     options += _option("--to-tensors", ends, graph)
     loops = any(node.op in ("NextIteration", "While", "StatelessWhile") for node in nodes)
-    advice = "A loop is not imported; a recurrent layer of Keras has none with unroll=True.\n" * loops
+    advice = "Loops are not imported. For a Keras recurrent layer, set unroll=True to remove the loop.\n" * loops
     if not loops and any(node.op in ("Merge", "If", "StatelessIf") for node in nodes):
-        advice += "A branch is imported only as Switch and Merge, on a constant or on a placeholder's default.\n"
-    advice += "Cut them off with --from-tensors and --to-tensors"
+        advice += (
+            "A branch is imported only if it uses Switch and Merge, "
+            "and its condition is a constant or a placeholder's default.\n"
+        )
+    advice += "Leave these nodes out with --from-tensors and --to-tensors"
     return f"{advice}, for instance:\n  {' '.join(options)}" if options else f"{advice}."
 
 

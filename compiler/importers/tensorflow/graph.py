@@ -114,7 +114,7 @@ class Graph:
             if node is None or node.op not in _PASSES_ON or port.output >= len(node.inputs):
                 return port
             port = node.inputs[port.output]
-        raise GraphcError(f"'{port}' is computed from itself")
+        raise GraphcError(f"the graph has a cycle: '{port}' is computed from itself")
 
     def made_by(self, port: Port, *ops: str) -> Node | None:
         """The node that computes the tensor, under whatever name, if it is one of these ops."""

@@ -70,7 +70,10 @@ def _broadcast_shape(c: Call, first: Tensor, second: Tensor) -> Tensor:
 def _squeeze(c: Call, x: Tensor) -> Tensor:
     axes = {x.axis(axis) for axis in c["squeeze_dims"]}
     if not axes and dims.symbols(*x.shape):
-        note = f"{c.node.name} squeezes every axis of size 1. The spec keeps the free ones, even when their size is 1."
+        note = (
+            f"{c.node.name} squeezes every axis of size 1. "
+            "The spec keeps the axes of free dims, even when their size is 1."
+        )
         c.g.notes.append(note)
     return _without(x, axes or {axis for axis, size in enumerate(x.shape) if size == 1})
 

@@ -77,7 +77,9 @@ class Tensor:
 
     def _permuted(self, perm: Sequence[int]) -> TensorType:
         if sorted(perm) != list(range(self.rank)):
-            raise GraphcError(f"it needs {len(perm)} axes in the order {list(perm)}, and has {list(self.shape)}")
+            raise GraphcError(
+                f"it needs {len(perm)} axes in the order {list(perm)}, but the tensor has the shape {list(self.shape)}"
+            )
         return self.type.with_shape(*self.sizes(perm))
 
     def _resized(self, shape: Sequence[Size]) -> TensorType:

@@ -33,5 +33,7 @@ def read(source: Any, request: Request) -> Imported:
         traced = of_program(loaded(source) if isinstance(source, Path) else source, name, request)
     builder = built(traced)
     if isinstance(source, tuple) and request.weights is None and builder.weights:
-        builder.notes.append(f"No --weights were given, so the weights are those that {source[1]} has or makes.")
+        builder.notes.append(
+            f"No --weights were given, so graphc uses the weights that {source[1]} itself loads or initialises."
+        )
     return conclude(builder, traced.original)

@@ -38,7 +38,11 @@ def assumptions(
             largest[str(dim)] = int(allowed.upper)
     guards = (_in_dims(guard, inputs) for guard in getattr(program, "_guards_code", ()))
     limits += [guard for guard in dict.fromkeys(guards) if _can_fail(guard, samples, largest)]
-    return [f"torch traced the model for {' and '.join(limits)}; at other sizes it may differ."] if limits else []
+    return (
+        [f"torch traced the model for {' and '.join(limits)}; at other sizes the spec may differ from the model."]
+        if limits
+        else []
+    )
 
 
 def _in_dims(guard: str, inputs: Mapping[str, Value]) -> str:

@@ -106,5 +106,5 @@ def _converted(module: Any, state: dict[str, Any]) -> dict[str, Any]:
     converted = {key: value for key, value in loaded.state_dict().items() if key not in report["missing_keys"]}
     converted |= {key: torch.empty(shape, device="meta") for key, shape, _ in report["mismatched_keys"]}
     if unused := sorted(key for key in report["unexpected_keys"] if key not in own):
-        _log.warning("%s has no use for %s; they are left out", type(module).__name__, listing(unused))
+        _log.warning("%s does not use the weights %s; they are left out", type(module).__name__, listing(unused))
     return converted | {key: state[key] for key in report["unexpected_keys"] if key in own and key in state}

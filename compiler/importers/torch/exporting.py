@@ -219,12 +219,19 @@ def _named_dims(request: Request, examples: Mapping[str, Any]) -> dict[tuple[str
     named = {}
     for name, form in request.input_forms.items():
         if not isinstance(example := examples.get(name), Tensor) or example.ndim != len(form.shape):
-            raise GraphcError(f"--input {name} has {len(form.shape)} axes, and the example inputs have no such tensor")
+            raise GraphcError(
+                f"--input {name} has {len(form.shape)} axes, "
+                "but the example inputs have no tensor with that name and number of axes"
+            )
         for axis, size in enumerate(form.shape):
             if isinstance(size, str):
                 named[name, axis] = size
             if example.shape[axis] == 1 if isinstance(size, str) else example.shape[axis] != size:
-                why = "and torch would fix a dim of that size" if isinstance(size, str) else f"and not {size}"
+                why = (
+                    "and torch.export treats a dim of size 1 as fixed; use an example of size 2 or more"
+                    if isinstance(size, str)
+                    else f"but --input says {size}"
+                )
                 raise GraphcError(f"axis {axis} of the example for '{name}' is {example.shape[axis]}, {why}")
     return named
 

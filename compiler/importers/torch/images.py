@@ -118,7 +118,8 @@ def _resize(c: Call, x: Value, size: Sequence[Size] | None, *rest: Any) -> Value
         axes.append(scaled_axis(x, axis, factor, new))
         if isinstance(old, Dim) and int(factor) in whole and 0 < factor % 1 < 0.5:
             c.g.note(
-                f"Where {old} is below {math.ceil(1 / (factor % 1))}, torch may resize by {factor:g} in another way."
+                f"When {old} is below {math.ceil(1 / (factor % 1))}, "
+                f"torch's resize by {factor:g} may give a different result from the spec's."
             )
     aligned = align_corners and not method.antialias
     return resized(c.g, x, axes, replace(method, coordinates="align_corners", on_rows=None) if aligned else method)

@@ -153,7 +153,7 @@ def _under_mask(g: GraphBuilder, x: Value, axis: int, mask: Value, values: Value
     if whole is not None or set(values.shape[: max(values.rank - trailing, 0)]) <= {1}:
         rows = whole or _spread(g, values, *x.shape[x.rank - trailing :])
         return g(ops.Where(), g.reshape(mask, *mask.shape, *[1] * trailing), rows, x)
-    only(axis == 0, "a write of several rows by a mask that is not on the first axes")
+    only(axis == 0, "assigning several rows through a mask that does not start at the first axis")
     return writes.filled_in_order(g, x, mask, _spread(g, values, values.shape[-trailing - 1], *x.shape[mask.rank :]))
 
 
@@ -168,7 +168,7 @@ def _scatter(
     c: Call, x: Value, axis: int, index: Value, source: Any, reduce: str = "", include_self: bool = True
 ) -> Value:
     g, source = c.g, c.tensor(source)
-    only(x.rank and index.rank, "a scatter without axes")
+    only(x.rank and index.rank, "a scatter with a 0-D tensor")
     for own, size in enumerate(index.shape if source.rank else ()):
         source = g.slice(source, own, 0, size)
     reduce = "add" if name_of(c.node.target) == "scatter_add" else _REDUCTIONS.get(reduce, reduce)

@@ -47,7 +47,10 @@ def from_file(path: Path, name: str) -> nn.Module:
         if (found := getattr(code, name, None)) is None:
             raise GraphcError(f"{path} has no '{name}'" + suggest(name, vars(code)))
         if callable(found) and not isinstance(found, nn.Module):
-            with blamed(f"{name}() failed; it must need no arguments, or name a function that passes them"):
+            with blamed(
+                f"{name}() failed; graphc calls it with no arguments, so if it needs some, "
+                "name a function that builds the model"
+            ):
                 found = found()
     finally:
         sys.argv = arguments

@@ -43,7 +43,7 @@ def _arange(c: Call, *bounds: Any) -> Value:
     if tensors := [bound for bound in bounds if isinstance(bound, Value)]:
         only(all(bound.dtype.is_integer for bound in tensors), "a bound that is a fraction of a free dim")
         whole = isinstance(step, int) and not any(isinstance(bound, float) for bound in bounds)
-        only(whole, "a range from a computed position that is not in whole, fixed steps")
+        only(whole, "a range with a computed bound, together with a float bound or a step that is not a fixed integer,")
         return offsets.run(c.g, c.position(start), c.position(stop), step)
     return c.g(ops.Arange(start=start, stop=stop, step=step, dtype=c.dtype))
 

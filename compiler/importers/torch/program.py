@@ -32,7 +32,9 @@ from .table import CONVERTERS, Call, name_of
 
 _OF_NO_MEANING = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "dtype", "implicit", "sparse_grad")
 _TAKE_POSITIONS = ("slice", "select", "slice_scatter", "select_scatter", "roll")
-_IN_PAIRS = "'{}' is complex. The spec has it as torch.view_as_real does, with a last axis of 2."
+_IN_PAIRS = (
+    "'{}' is complex. The spec stores it as a real tensor with a last axis of size 2, as torch.view_as_real does."
+)
 _MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION")
 _AXES = {2: ("batch", "sequence"), 3: ("batch", "sequence", "features"), 4: ("batch", "channels", "height", "width")}
 
@@ -45,7 +47,10 @@ def built(traced: Traced, more: Mapping[str, Callable[..., Any]] = {}, saved: Co
         program = traced.program.run_decompositions({op: table[op] for op in table if name_of(op) not in CONVERTERS})
     signature, builder = program.graph_signature, FittingBuilder(traced.name, checkpoint_keys=program.state_dict)
     if changed := [str(each.target) for each in signature.output_specs if each.kind.name in _MUTATIONS]:
-        raise UnsupportedError(f"{traced.name} changes {listing(changed)} as it runs, which is not imported")
+        raise UnsupportedError(
+            f"{traced.name} changes {listing(changed)} as it runs; "
+            "graphc cannot import a module that changes its buffers or parameters"
+        )
     nodes = {node.name: node for node in program.graph.nodes}
     values: dict[Any, Any] = {}
     names, symbols, stored = iter(traced.examples), {}, {}  # type: ignore[var-annotated]
@@ -212,7 +217,10 @@ def _convert(builder: GraphBuilder, node: fx.Node, values: dict[Any, Any], conve
         result = call.tensor(result)
         pairs = zip(result.shape, fake.shape, strict=False)
         if result.rank != fake.ndim or any(a != b for a, b in pairs if isinstance(a, int) and isinstance(b, int)):
-            raise GraphcError(f"in this form it gives {list(fake.shape)}, and the spec's op {list(result.shape)}")
+            raise GraphcError(
+                f"with these arguments torch gives the shape {list(fake.shape)}, "
+                f"but the spec's op gives {list(result.shape)}"
+            )
     if isinstance(result, Value) and isinstance(fake, tuple | list):
         result = (result,)
     return [result]

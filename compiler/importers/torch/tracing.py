@@ -139,7 +139,7 @@ def as_exported() -> Iterator[None]:
 def padded_encoders(module: nn.Module, notes: list[str]) -> Iterator[None]:
     """Adds a note if an encoder that has that fast path is given a padding mask."""
     note = (
-        "At padded places, nn.TransformerEncoder gives the values that it has with gradients enabled. "
+        "At padded positions, the spec gives what nn.TransformerEncoder gives with gradients enabled. "
         "Under no_grad, torch may put zeros there."
     )
 

@@ -248,7 +248,7 @@ class GraphBuilder(BaseBuilder):
     def numbers(self, value: Value, what: str) -> list[Any]:
         """The elements, flat, of an operand that a spec needs as an attribute. They may be sizes in free dims."""
         if (array := self.known(value)) is None:
-            raise GraphcError(f"{what} must be known at import, and depends on the values of the inputs")
+            raise GraphcError(f"{what} must be known at import, but depends on the values of the inputs")
         return list(array.ravel().tolist())
 
     def ints(self, value: Value, what: str) -> list[int]:

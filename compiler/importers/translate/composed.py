@@ -17,7 +17,7 @@ from ...ops.contract.checks import fixed
 from .builder import GraphBuilder
 
 Operand = TypeVar("Operand")
-_TIES_NOTE = "Of equal elements, topk may pick other ones than the original, which takes the first."
+_TIES_NOTE = "Among equal elements, the spec's topk may pick different ones. The original model picks the first."
 
 
 def log1p(emit: Callable[..., Operand], x: Operand) -> Operand:

@@ -32,7 +32,7 @@ def _parse(equation: str, operands: Sequence[Value]) -> tuple[list[_Term], list[
     written = left.split(",")
     well_formed = re.fullmatch(rf"{term}(,{term})*(->{term})?", equation) and len(written) == len(operands)
     if not well_formed:
-        raise GraphcError(f"'{equation}' is no equation for {len(operands)} operands")
+        raise GraphcError(f"'{equation}' is not a valid einsum equation for {len(operands)} operands")
 
     def labels(text: str, unnamed: int) -> list[str]:
         before, dots, after = text.partition("...")

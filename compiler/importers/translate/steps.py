@@ -78,7 +78,9 @@ def translate(
     if problems:
         raise UnsupportedError(_message(builder.name, problems, way_out))
     if absent := [key for key in read if key not in values and not any(key in step.writes for step in steps)]:
-        raise GraphcError(f"{builder.name} is not a whole graph: nothing writes {listing(sorted(map(repr, absent)))}")
+        raise GraphcError(
+            f"{builder.name} is not a complete graph: no node produces {listing(sorted(map(repr, absent)))}"
+        )
 
 
 def _complaint(error: GraphcError | ValidationError) -> str:

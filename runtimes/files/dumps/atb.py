@@ -81,14 +81,16 @@ def _processes(folder: Path, notes: list[str]) -> list[Path]:
     newest = in_order({process.name.partition("_")[0]: process for process in by_age}.values())
     if len(newest) < len(processes):
         every, read = (listing(process.name for process in each) for each in (processes, newest))
-        notes.append(f"The dump has the processes {every}. The newest of each device was read: {read}.")
+        notes.append(f"The dump has the processes {every}. The newest process of each device was read: {read}.")
     return newest
 
 
 def _first_runs(processes: Sequence[Path], notes: list[str]) -> list[Path]:
     each = [[run.name for run in _runs(process)] for process in processes]
     if not (shared := [name for name in each[0] if all(name in names for names in each)]):
-        raise GraphcError(f"the processes in {processes[0].parent} have no run in common; give the folder of one")
+        raise GraphcError(
+            f"the processes in {processes[0].parent} have no run in common; give the folder of one process"
+        )
     if len(shared) > 1:
         notes.append(
             f"The dump has the runs {listing(shared)}, and run {shared[0]} was read. That run may be a warm-up. "

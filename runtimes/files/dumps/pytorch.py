@@ -93,7 +93,7 @@ def _read_rank(place: Path, rank: int, top: Path, notes: list[str]) -> list[Dump
                     header = _header(record, f"{index}: {call.name}")
                     if not isinstance(name, str) or leaves_its_folder(name):
                         raise GraphcError(
-                            f"{index}: {call.name} has the data_name {name!r}, which is no file in {data}"
+                            f"{index}: {call.name} has the data_name {name!r}, which is not a file name inside {data}"
                         )
                     if name not in files:
                         missing.append(name)

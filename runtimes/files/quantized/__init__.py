@@ -41,7 +41,7 @@ def describe(folder: str | os.PathLike[str]) -> Description | None:
         if _is_only_float8(method, settings):
             return Description(method, [float8.NOTE])
         raise GraphcError(
-            f"{path} has no tensor files, and only they show which layers of a {method} model are quantised"
+            f"{path} has no tensor files; graphc needs them to find which layers of a {method} model are quantised"
         )
     return _convert(path, method, settings).description
 
@@ -61,7 +61,7 @@ def converted(folder: Path) -> Mapping[str, Any]:
         if found := find(folder):
             return _convert(folder, *found).tensors()
     except UnsupportedError as error:  # a spec that is written for the stored tensors can still use them
-        _log.warning("%s; its tensors are taken as they are stored", error.message)
+        _log.warning("%s; the checkpoint's tensors are read as they are stored, without conversion", error.message)
     return read_folder(folder)
 
 
@@ -73,7 +73,7 @@ def dequantized(folder: str | os.PathLike[str]) -> Mapping[str, Any]:
 
 def _convert(folder: Path, method: str, settings: Settings) -> Conversion:
     if method not in _READERS:
-        raise UnsupportedError(f"{_unknown(method, settings)}; it reads {', '.join(_READERS)}")
+        raise UnsupportedError(f"{_unknown(method, settings)}; graphc reads {', '.join(_READERS)}")
     collecting = gc.isenabled()
     gc.disable()  # a large model needs millions of small objects, and searching them for cycles would double the time
     try:

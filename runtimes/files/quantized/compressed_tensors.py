@@ -57,7 +57,9 @@ def read(conversion: Conversion, settings: Settings) -> None:
             float8.widen(conversion, f"{prefix}.weight", f"{prefix}.weight_scale", block)
             stored.drop(prefix, *float8.ACTIVATION_SCALES)
         elif _EMBEDDING.search(prefix):
-            raise UnsupportedError(f"{stored.folder} quantises the embedding {prefix}; graphc reads quantised linears")
+            raise UnsupportedError(
+                f"{stored.folder} quantises the embedding {prefix}; graphc reads quantisation only for linear layers"
+            )
         else:
             conversion.add_linear(prefix, _weight(stored, prefix, scheme, widths), _input(stored, prefix, scheme))
     if (cache := settings.part("kv_cache_scheme")).values:
@@ -68,7 +70,7 @@ def _schemes(settings: Settings) -> dict[str, _Scheme]:
     """By target, in the order in which the library tries them: plain names, and then patterns."""
     settings.part("sparsity_config").choice("format", ("dense",), "dense")
     if settings.get("transform_config"):
-        settings.refuse("transform_config", "it asks for rotations while the model runs")
+        settings.refuse("transform_config", "this setting needs rotations at run time")
     groups = settings.part("config_groups")
     found: dict[str, _Scheme] = {}
     for name in groups.values:
@@ -125,7 +127,9 @@ def _scheme_of(prefix: str, schemes: dict[str, _Scheme], settings: Settings) -> 
             return scheme
     classes = {scheme for target, scheme in schemes.items() if target[:1].isupper()}
     if len(candidates := {schemes["Linear"]} if "Linear" in schemes else classes or set(schemes.values())) != 1:
-        raise UnsupportedError(f"{prefix} is stored quantised, and no target in {settings.path} says how")
+        raise UnsupportedError(
+            f"{prefix} is stored quantised, but no target in {settings.path} gives its quantisation scheme"
+        )
     return candidates.pop()
 
 
@@ -165,7 +169,9 @@ def _packed_values(
     def width(expected: int | None = None) -> int:
         rows, k = map(int, shape().tolist())
         if rows != n or words_for(k, bits) != count or expected not in (None, k):
-            stored.fail(shape_key, f"is {[rows, k]}, which does not fit '{key}', of {[n, count]} at {bits} bits")
+            stored.fail(
+                shape_key, f"is {[rows, k]}, which does not fit '{key}' (shape {[n, count]}, packed {bits}-bit values)"
+            )
         return k
 
     if (kind := (prefix.rpartition(".")[2], count, bits)) not in widths:

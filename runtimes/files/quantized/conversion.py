@@ -70,7 +70,10 @@ class Conversion:
     def add_linear(self, prefix: str, weight: Weight, input: Input, folded: tuple[Read, Read] | None = None) -> None:
         """`folded` has a static linear's whole scale, and an integer bias that holds its float bias too."""
         if weight.bits == 4 and weight.k % 2:
-            raise UnsupportedError(f"{prefix} in {self.stored.folder} has 4-bit rows of the odd length {weight.k}")
+            raise UnsupportedError(
+                f"{prefix} in {self.stored.folder} has 4-bit rows of the odd length {weight.k}; "
+                "graphc needs an even length"
+            )
         plain = weight.bits == 8 and weight.groups == 1 and weight.zeros is None
         weight_only = input.activations == "float" or not plain
         parts: dict[str, Read] = {"weight": weight.weight}
@@ -116,7 +119,8 @@ class Conversion:
             if narrow or of_linear or (suspect and name not in ("weight_g", "weight_v")):  # those are weight norm's
                 what = f"{dtype}{list(shape)}"
                 stored.fail(
-                    key, f"is {what}, and the checkpoint's {self.description.format} settings do not explain it"
+                    key,
+                    f"is {what}, and the checkpoint's {self.description.format} settings do not describe such a tensor",
                 )
             self.add_float(key, shape, partial(stored.tensors.__getitem__, key))
 

@@ -18,7 +18,7 @@ from .stored import FLOATS, ONE_VALUE, Read, Stored
 from .weights import Input, Weight
 
 _DYNAMIC = Input("dynamic")
-_MIX_NOTE = "W8A8_MIX layers run with a scale for each token in every step. Their static scales are not used."
+_MIX_NOTE = "W8A8_MIX layers use dynamic per-token scales in both prefill and decode. Their static scales are not used."
 _UNFOLDED = re.compile(r"\.div\.mul_scale$|rotation")
 _TOWERS = re.compile(r"visual|vision|audio")
 _AFTER_NORMS = {
@@ -56,17 +56,17 @@ def read(conversion: Conversion, settings: Settings) -> None:
 
 def _types(settings: Settings) -> dict[str, str]:
     if settings.part("metadata").get("quarot"):
-        settings.part("metadata").refuse("quarot", "it asks for rotations while the model runs")
+        settings.part("metadata").refuse("quarot", "this setting needs rotations at run time")
     for key in ("optional", "fa_quant_type", "reduce_quant_type"):
         if settings.get(key):
             settings.refuse(key)
     for key in ("kv_cache_type", "kv_quant_type"):
         if settings.get(key) not in (None, "", "C8"):
-            settings.refuse(key, 'it reads "C8"')
+            settings.refuse(key, 'graphc reads "C8"')
     types = {key: kind for key, kind in settings.values.items() if "." in key}
     for key, kind in types.items():
         if kind not in ("FLOAT", *_LINEARS) and (kind != "C8" or ".kv_cache_" not in key):
-            settings.refuse(key, f"it reads FLOAT, {', '.join(_LINEARS)} and C8")
+            settings.refuse(key, f"graphc reads FLOAT, {', '.join(_LINEARS)} and C8")
     return types
 
 

@@ -33,7 +33,7 @@ class Settings:
     def choice(self, key: str, allowed: Sequence[Any], default: Any = None) -> Any:
         value = self.get(key, default)
         if (value := value.lower() if isinstance(value, str) else value) not in allowed:
-            self.refuse(key, f"it reads {', '.join(map(json.dumps, allowed))}")
+            self.refuse(key, f"graphc reads {', '.join(map(json.dumps, allowed))}")
         return value
 
     def size(self, key: str) -> int:

@@ -85,7 +85,7 @@ class Stored:
     def finite(self, key: str, scale: Tensor, divides: bool = False) -> Tensor:
         self.require(key, scale, scale.isfinite(), "a scale must be finite")
         if divides:
-            self.require(key, scale, scale != 0, "the activations are divided by it")
+            self.require(key, scale, scale != 0, "this scale must not be 0, because the activations are divided by it")
         return scale
 
     def require(self, key: str, values: Tensor, good: Tensor, rule: str) -> None:
@@ -111,7 +111,7 @@ class Stored:
     def _read(self, key: str, shapes: Sequence[Shape]) -> Tensor:
         tensor = torch.as_tensor(self.tensors[key])
         if (header := self._headers[key])[1] != tensor.shape:
-            self.fail(key, f"had the shape {list(header[1])}, and the file has changed since")
+            self.fail(key, f"had the shape {list(header[1])}, but the file changed while graphc was reading it")
         return tensor.reshape(next(shape for shape in shapes if torch.Size(shape).numel() == tensor.numel()))
 
     def _whole(self, key: str, read: Read, bits: int, rounded: bool) -> Tensor:

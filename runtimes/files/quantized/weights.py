@@ -97,7 +97,7 @@ def column_order(stored: Stored, key: str, k: int, group_size: int) -> Read:
     def order() -> Tensor:
         groups, columns = read().long().sort(stable=True)
         if not torch.equal(groups, torch.arange(k) // group_size):
-            stored.fail(key, f"must put {min(k, group_size)} columns in each group from 0 up, and does not")
+            stored.fail(key, f"must assign {min(k, group_size)} columns to each group, with the groups numbered from 0")
         return columns.int()
 
     return order

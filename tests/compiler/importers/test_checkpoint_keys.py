@@ -112,10 +112,16 @@ def test_layers_that_predict_further_tokens_are_left_out(tmp_path):
     ("change", "message"),
     [
         ({EXPERT.format(10): None}, f"lacks tensors that its config.json needs: {EXPERT.format(10)}"),
-        ({"model.norm.weight": None, "model.nrom.weight": (16,)}, "model.norm.weight; nothing reads model.nrom"),
+        (
+            {"model.norm.weight": None, "model.nrom.weight": (16,)},
+            "model.norm.weight; the model does not use the checkpoint's model.nrom",
+        ),
         ({EXPERT.format(12): (12, 16)}, f"has 12 experts, but the checkpoint also holds {EXPERT.format(12)}"),
         ({EXPERT.format(7): (16, 12)}, rf"'{EXPERT.format(7)}' is \[16, 12\]"),
-        ({"model.norm.weight": (17,)}, r"makes 'model.norm.weight' \[16\], but in the checkpoint .* is \[17\]"),
+        (
+            {"model.norm.weight": (17,)},
+            r"gives 'model.norm.weight' the shape \[16\], but in the checkpoint .* is \[17\]",
+        ),
         ({EXPERT.format(0) + "_scale_inv": (1, 1)}, "is quantised, because it holds .*w3.weight_scale_inv"),
         ({"model.layers.1.mlp.experts.down_proj": (12, 16, 12)}, "holds 'model.layers.1.mlp.experts.down_proj' twice"),
         ({"norm.weight": (16,)}, "holds 'model.norm.weight' twice"),

@@ -375,7 +375,7 @@ def test_a_file_under_another_formats_name_is_told_apart_from_a_damaged_one(tmp_
     path = saved(tmp_path, saved_as)
     for suffix in {".safetensors", ".npz", ".pt"} - {real := path.suffix}:
         path = path.rename(path.with_suffix(suffix))
-        with pytest.raises(GraphcError, match=f"is a {real} file under another name"):
+        with pytest.raises(GraphcError, match=f"is a {real} file with the wrong extension"):
             read_tensors(path)
 
 

@@ -103,7 +103,9 @@ class _Mask:
     padding: Tensor | None
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise UnsupportedError("it computes attention or its mask itself, and not through the library's interface")
+        raise UnsupportedError(
+            "it computes attention or the mask in its own code, without the attention interface of transformers"
+        )
 
     __getitem__ = __add__ = __radd__ = __invert__ = to = size = dim = bool = _refuse
     shape = ndim = dtype = property(_refuse)
@@ -138,13 +140,13 @@ def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, att
     if attention_mask is None:
         attention_mask = _Mask(getattr(module, "is_causal", True) if is_causal is None else is_causal, window, None)
     if not isinstance(attention_mask, _Mask):
-        raise UnsupportedError("it makes a mask or a bias for its attention itself")
+        raise UnsupportedError("it builds its own attention mask or attention bias")
     if not attention_mask.is_causal:
-        raise UnsupportedError("its attention is not causal, or has chunks or another mask than a sliding window")
+        raise UnsupportedError("its attention is not causal, is chunked, or has a mask other than a sliding window")
     scale, softcap, sinks = (given.pop(key, None) for key in ("scaling", "softcap", "s_aux"))
     used = [key for key, each in given.items() if isinstance(each, Tensor) or each]
     if unknown := [key for key in used if key not in _NO_BEARING]:
-        raise UnsupportedError(f"its attention takes the argument '{unknown[0]}'")
+        raise UnsupportedError(f"its attention takes the argument '{unknown[0]}', which is not implemented")
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     return _attend(q, k, v, sinks, attention_mask.padding, scale, attention_mask.window, softcap)[None], None
 

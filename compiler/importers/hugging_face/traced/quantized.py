@@ -44,7 +44,9 @@ class Schemes:
             found = [described.linears.get(owner) for owner in owners]
             if any(found):
                 if len({_form(each) for each in found}) > 1 or len({each.input_key for each in found if each}) > 1:
-                    raise UnsupportedError(f"{listing(owners, 3)} are one tensor, but are not quantised alike")
+                    raise UnsupportedError(
+                        f"{listing(owners, 3)} form one tensor in the model, but are quantised in different ways"
+                    )
                 self.linears[key] = described.linears[owners[0]]
             self.smoothed.update([key] * (owners[0] in described.norm_biases))
             if (attention := owners[0].rpartition(".")[0]) in described.caches:
@@ -98,10 +100,15 @@ def with_quantized_ops(old: GraphBuilder, schemes: Schemes, weights: dict[str, W
         left.pop(node.name if isinstance(node.op, AttendInt8) else "", None)
         for key in (key for x in node.inputs if x.name in weights for key in weights[x.name].members):
             if key in schemes.linears or (key in schemes.smoothed and not isinstance(node.op, ops.RmsNorm)):
-                raise UnsupportedError(f"{places[key].keys[0]} is quantised or smoothed, and a {node.op.name} reads it")
+                raise UnsupportedError(
+                    f"{places[key].keys[0]} is quantised or smoothed, "
+                    f"but the {node.op.name} that reads it needs the original float weight"
+                )
     traced = {node.name for node in g.nodes}
     if unused := [path for path in left if path in traced]:
-        raise UnsupportedError(f"{unused[0]} has an int8 cache, which does not go with sinks or a latent cache")
+        raise UnsupportedError(
+            f"{unused[0]} has an int8 cache, which cannot be combined with attention sinks or a latent cache"
+        )
     return g
 
 

@@ -191,4 +191,6 @@ class _Rows:
 
 def _refuse(node: Node) -> NoReturn:
     place = f"the {node.op.name} in {node.name}" if node.name else f"its {node.op.name}"
-    raise UnsupportedError(f"{place} depends on other tokens or on their number, and there is no cache for that")
+    raise UnsupportedError(
+        f"{place} depends on other tokens or on the number of tokens, and graphc has no cache for that op"
+    )

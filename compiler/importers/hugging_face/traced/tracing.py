@@ -76,7 +76,9 @@ def trace(model: nn.Module, form: Callable[[str], Hashable]) -> Trace:
             traced = exported(whole, Request(examples, {name: InputForm((TOKENS,)) for name in examples}))
         except GraphcError as error:
             if "specialized it" in error.message:
-                raise UnsupportedError("its code depends on the number of tokens, as a loop over them does") from None
+                raise UnsupportedError(
+                    "its code depends on the number of tokens, for example through a loop over the tokens"
+                ) from None
             raise
     tensors = model.state_dict(keep_vars=True)
     saved, first = {_WRAPPED + key for key in tensors}, {id(tensor): key for key, tensor in reversed(tensors.items())}

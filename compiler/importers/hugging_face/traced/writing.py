@@ -206,7 +206,9 @@ class Writer:
         for layer in body.layers:
             found = [key for place in places_in(layer) for key in place.keys]
             if found != [key.replace("{i}", str(layer)) for key in keys]:
-                raise UnsupportedError(f"its checkpoint names {found[0]} unlike that tensor of layer {first}")
+                raise UnsupportedError(
+                    f"the checkpoint key {found[0]} does not follow the naming pattern of layer {first}"
+                )
         place = places_in(first)[0]
         more = {"shard": weight.shard, "stack": place.stack, "transpose": place.transpose != weight.transpose}
         given = {key: value for key, value in more.items() if value is not None and value is not False}

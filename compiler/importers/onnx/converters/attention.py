@@ -67,7 +67,7 @@ def attention(
     special = softcap or g.wants(3) or lengths or (left_window_size, right_window_size) != (-1, -1)
     mixed = v.dtype is not q.dtype or (mask and mask.dtype not in (BOOL, q.dtype))
     if special or mixed or softmax_precision not in (TensorProto.FLOAT, CODES[q.dtype]):
-        raise UseBodyError("it is more than a spec's sdpa")
+        raise UseBodyError("it uses options that the sdpa op does not have")
     require((past_key is None) == (past_value is None), "it must have both past_key and past_value, or neither")
     if flat := q.rank == 3:
         require(q_num_heads > 0 and kv_num_heads > 0, "with 3-D inputs it needs q_num_heads and kv_num_heads")

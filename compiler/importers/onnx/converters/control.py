@@ -42,12 +42,13 @@ def loop(
     again = going or g.constant(True, BOOL)
     iterations: list[list[Value]] = []
     while (count is None or len(iterations) < count) and _holds(g, again):
-        require(len(iterations) < MOST_ITERATIONS, f"at most {MOST_ITERATIONS} rounds are unrolled")
+        require(len(iterations) < MOST_ITERATIONS, f"graphc unrolls at most {MOST_ITERATIONS} iterations of a loop")
         again, *results = body(g.constant(len(iterations), I64), again, *state)
         state = tuple(results[: len(state)])
         iterations.append(list(map(_tensor, results[len(state) :])))
     require(
-        going or len(iterations) >= (count or 0), "runtimes disagree on whether a body ends a loop without a condition"
+        going or len(iterations) >= (count or 0),
+        "the loop has no condition input, and ONNX runtimes disagree on whether its body can then stop it early",
     )
     return *state, *(
         concat_from_sequence(g, list(parts), axis=0, new_axis=1) for parts in zip(*iterations, strict=True)

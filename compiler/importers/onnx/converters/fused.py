@@ -164,7 +164,7 @@ def _attended(
     if padding is not None:
         if padding.rank == 1:
             g.free.equate(padding.shape[0], q.shape[0])
-            require(padding.shape == q.shape[:1], "a mask of starts and ends is not implemented")
+            require(padding.shape == q.shape[:1], "a mask given as start and end positions is not implemented")
             kept = g(ops.Less(), g.cast(g.positions(k.shape[2]), padding.dtype), g.unsqueeze(padding, 1))
         else:
             require(padding.rank <= 3, "a 4-D mask is not implemented")
@@ -189,7 +189,7 @@ def attention(
     qkv_hidden_sizes: Ints = (),
     **given: Any,
 ) -> Value:
-    require(past is None, "past is not implemented")
+    require(past is None, "the input past (a KV cache) is not implemented")
     parts = cut(g, added(g, g(ops.Matmul(), x, weight), bias), 2, qkv_hidden_sizes or [weight.shape[1] // 3] * 3)
     return _attended(g, parts, padding, score_bias, **given)
 

@@ -60,7 +60,7 @@ def constant(
     value_ints: Ints | None = None,
 ) -> Value:
     given = [each for each in (value, value_float, value_floats, value_int, value_ints) if each is not None]
-    require(len(given) == 1, "it must have one value")
+    require(len(given) == 1, "it must have exactly one value attribute")
     if value is not None:
         return g.tensor(value, g.results[0], initializer=False)
     return g.constant(given[0], F32 if value_int is None and value_ints is None else I64)
@@ -125,7 +125,10 @@ def squeeze(g: OnnxBuilder, x: Value, given: Value | None = None, *, axes: Ints 
     if not (chosen := listed(g, given, axes, "axes")):
         chosen = [axis for axis, size in enumerate(x.shape) if size == 1]
         for name in dims.symbols(*x.shape):
-            g.note(f"A Squeeze without axes would drop {name} where it is 1. The spec keeps it.")
+            g.note(
+                f"A Squeeze without axes would remove the free dim {name} when its size is 1. "
+                "The spec always keeps that axis."
+            )
     for axis in chosen:
         x = g.fit(x, normal_axis(axis, x.type), 1)
     return g.squeeze(x, *chosen)

@@ -76,7 +76,7 @@ def _unroll(
     cell: _Cell, step: _Step, given: Value, state: list[Value], lengths: Value | None, backward: bool
 ) -> list[Value]:
     """Every step's hidden state as `[T, B, H]`, and then the last state. Past its length a sequence gives zeros."""
-    g, count = cell.g, fixed(given.shape[0], "X", "the length, which a spec unrolls,")
+    g, count = cell.g, fixed(given.shape[0], "X", "the sequence length (graphc unrolls the steps)")
     require(count <= MOST_ITERATIONS, f"it has {count} steps, and at most {MOST_ITERATIONS} are unrolled")
     steps = list(cut(g, given, 0, [1] * count))
     for time in range(count)[:: -1 if backward else 1]:

@@ -74,7 +74,10 @@ def upsample(
     g: OnnxBuilder, x: Value, given: Value | None = None, *, mode: str = "nearest", scales: Sequence[float] = ()
 ) -> Value:
     scales = scales if given is None else _plain(g.numbers(given, "scales"))
-    require(min(scales) >= 1, "before version 11, runtimes disagree on how it shrinks")
+    require(
+        min(scales) >= 1,
+        "before opset 11, ONNX runtimes disagree on the result for a scale below 1; export with opset 11 or later",
+    )
     axes = [_scaled(x, *pair) for pair in zip(range(x.rank), scales, strict=True)]
     return resized(g, x, axes, Method("asymmetric", _filter(mode)))
 

@@ -89,7 +89,11 @@ def conv_transpose(
     windows, auto_pad = sliding.stated(x, weight), sliding.auto_pad
     extras = list(output_padding or [0] * len(windows))
     if output_shape or auto_pad.startswith("SAME"):
-        require(g.version >= 11, "before version 11, runtimes disagree on the padding that it then has")
+        require(
+            g.version >= 11,
+            "before opset 11, ONNX runtimes disagree on the padding for output_shape or auto_pad SAME; "
+            "export with opset 11 or later",
+        )
         for axis, (size, window, extra) in enumerate(zip(x.shape[2:], windows, extras, strict=True)):
             wanted = output_shape[axis - len(windows)] if output_shape else size * window.stride
             total = fixed((size - 1) * window.stride + extra + window.extent - wanted, "x", "the padding")
@@ -128,7 +132,11 @@ def average_pool(g: OnnxBuilder, x: Value, *, ceil_mode: int = 0, count_include_
     windows, rounds_up = sliding.windows(g, x), sliding.rounds_up(ceil_mode)
     if count_include_pad and rounds_up:
         agreed = any(w.pads != (0, 0) for w in windows) or all(w.dilation == 1 for w in windows)
-        require(agreed, "dilated and unpadded, the onnx package counts what ceil_mode adds, and onnxruntime does not")
+        require(
+            agreed,
+            "with dilation and no padding, the onnx package and onnxruntime disagree on whether the average counts "
+            "the elements that ceil_mode adds",
+        )
     return pooling.average_pool(g, x, windows, rounds_up, bool(count_include_pad))
 
 

@@ -117,7 +117,7 @@ def test_a_damaged_file_never_crashes(tmp_path):
 @pytest.mark.parametrize(
     ("nodes", "opset", "cause"),
     [
-        ("y = Relu(ghost)", 18, "nothing writes 'ghost'"),
+        ("y = Relu(ghost)", 18, "no node produces 'ghost'"),
         ("a = Relu(y) y = Relu(a)", 18, "form a cycle"),
         ("y = Relu(x) y = Tanh(x)", 18, "more than one node writes 'y'"),
         ("y = Relu<alpha = 1.0>(x)", 18, "has no attribute alpha"),
@@ -307,7 +307,7 @@ def test_sample_sizes_are_large_enough_for_every_node():
 
 def test_a_note_tells_what_became_of_a_dim_without_a_name():
     model = model_of("(float[?, ?] x, float[?, 4] z) => (y) { a = MatMul(x, w) y = Add(a, z) }", w=(5, 4))
-    assert checked(model).notes == ["The model's nodes need x_1 = 5, so the spec says so."]
+    assert checked(model).notes == ["The model's nodes need x_1 = 5, so the spec's inputs have those sizes."]
 
 
 def test_shapes_fix_and_free_dims():

@@ -99,7 +99,7 @@ def test_the_cut_that_is_suggested_works(tmp_path, command):
     assert cut == ["--from-tensors", "ids", "--to-tensors", "best"]
     shown = command("import", "m.pbtxt", "-o", "m.yaml", *cut)
     assert "matches the original" in shown
-    assert "keep their defaults, unless --input names them: gain" in shown
+    assert "keep their default values, unless --input names them: gain" in shown
 
 
 def test_a_cut_behind_an_op_that_tensorflow_lacks(tmp_path, command):
@@ -107,7 +107,7 @@ def test_a_cut_behind_an_op_that_tensorflow_lacks(tmp_path, command):
     next(node for node in graph_def.node if node.name == "ids").op = "OurOwnHash"
     (tmp_path / "m.pb").write_bytes(graph_def.SerializeToString())
     cut = ("import", "m.pb", "-o", "m.yaml", "--from-tensors", "ids:0", "--to-tensors", "scores:0")
-    assert "say it with --input ids=SHAPE:DTYPE" in command(*cut, status=2)
+    assert "add --input ids=SHAPE:DTYPE" in command(*cut, status=2)
     assert "matches the original" in command(*cut, "--input", "ids=rows,3:int64", "--input", "gain=")
     ids = np.array([[1, 9, 4]])
     imported = graphc.load(tmp_path / "m.yaml"), tmp_path / "m.safetensors"
@@ -191,7 +191,10 @@ def test_any_other_branch_is_refused(tmp_path, options, message):
         ({"from_tensors": ["ids"], "to_tensors": ["scores:1"]}, "no tensor 'scores:1'"),
         ({"from_tensors": ["best"], "to_tensors": ["scores"]}, "the outputs do not depend on best"),
         ({"from_tensors": ["ids"], "shapes": {"ids": "n,4"}}, r"'ids' cannot be both \[None, 3\] and \['n', 4\]"),
-        ({"from_tensors": ["ids"], "shapes": {"ids": "n,3:int32"}}, "'ids' is int64, and not int32"),
+        (
+            {"from_tensors": ["ids"], "shapes": {"ids": "n,3:int32"}},
+            "'ids' is int64 in the graph, and --input says int32",
+        ),
         ({"from_tensors": ["ids"], "shapes": {"scores": "n,4"}}, "scores is not an input"),
         ({"from_tensors": ["StringLower"]}, "'StringLower'.*no dtype string"),
         ({"weights": {"table": TABLE}}, "--weights does not apply"),
@@ -219,7 +222,7 @@ def test_a_graph_that_is_not_frozen(tmp_path):
         ("m.pb", with_strings().SerializeToString()[:-40], "damaged or cut short"),
         ("m.pbtxt", b"node { nam", "damaged or cut short"),
         ("saved_model.pb", b"", "is a SavedModel"),
-        ("m.pbtxt", b'node { name: "y" op: "Relu" input: "x" }', "nothing writes x"),
+        ("m.pbtxt", b'node { name: "y" op: "Relu" input: "x" }', "no node produces x"),
         ("m.pbtxt", b'node { name: "y" op: "Relu" }', "operands or attributes do not fit"),
         ("m.pbtxt", b'node {name: "x" op: "Relu" input: "x"} node {name: "y" op: "Neg" input: "x"}', "from itself"),
     ],

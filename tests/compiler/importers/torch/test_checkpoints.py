@@ -100,7 +100,7 @@ def test_a_transformers_model_gets_what_from_pretrained_gives(tmp_path, caplog, 
     torch.testing.assert_close(
         with_weights(kind(config), read_tensors(tmp_path)).state_dict(), expected, rtol=0, atol=0
     )
-    assert ("has no use for cls.predictions" in caplog.text) == (saved_as != loaded_as)
+    assert ("does not use the weights cls.predictions" in caplog.text) == (saved_as != loaded_as)
 
     larger = copy.deepcopy(config)
     larger.num_hidden_layers, larger.vocab_size = 2, 10

@@ -64,7 +64,7 @@ def test_images_of_a_free_size(group):
 
 
 def test_a_free_size_whose_scaling_no_expression_follows_is_refused():
-    with pytest.raises(graphc.UnsupportedError, match=r"n times 0.7 is rounded, which is uneven first at 90"):
+    with pytest.raises(graphc.UnsupportedError, match=r"n times 0.7 is rounded: .* exact arithmetic at size 90"):
         graphc.import_model(nn.Upsample(scale_factor=0.7), shapes={"input": "1,1,n"})
 
 

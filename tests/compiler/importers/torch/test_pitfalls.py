@@ -69,7 +69,8 @@ def test_a_branch_on_sizes_and_a_result_that_is_no_tensor_are_noted():
     assert list(graph.outputs) == ["a.b", "a.b_2", "output"]
     assert result.notes == [
         "Results that are not tensors are left out: count.",
-        "torch traced the model for more >= 3 and (n % 2) == 0 and rows < more; at other sizes it may differ.",
+        "torch traced the model for more >= 3 and (n % 2) == 0 and rows < more; "
+        "at other sizes the spec may differ from the model.",
     ]
 
 

@@ -108,7 +108,7 @@ def test_text_from_a_model_stays_text_in_the_spec(tmp_path):
         (["net.py"], "as in net.py:Net"),
         (["net.py:Nett", "--input", "x=1,1,6,6"], "did you mean 'Net'"),
         (["nett.py:Net"], "did you mean 'net.py'"),
-        (["net.py:Sized", "--input", "x=1,1,6,6"], "must need no arguments"),
+        (["net.py:Sized", "--input", "x=1,1,6,6"], "calls it with no arguments"),
         (["net.py:Net"], "give --input"),
         (["net.py:Net", "--input", "x"], "NAME=SHAPE"),
         (["net.py:Net", "--input", "x=-1,1,6,6"], "'-1' in the shape of 'x'"),

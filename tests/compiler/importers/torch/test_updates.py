@@ -63,7 +63,7 @@ def test_a_stock_encoder_with_a_padding_mask_matches_itself():
 
     module = Function(encode, body=nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1))
     result, _ = imported(module, (torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])))
-    assert any("At padded places" in note for note in result.notes)
+    assert any("At padded positions" in note for note in result.notes)
     assert torch.backends.mha.get_fastpath_enabled() and not torch.are_deterministic_algorithms_enabled()
     assert not module._forward_hooks and not module.body._forward_pre_hooks
 
