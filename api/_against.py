@@ -133,7 +133,9 @@ class _Fit:
             tokens = Counter(shape[0] for shape in self._shapes("output", _FLOATS) if len(shape) == 2).most_common(1)
             step = "extend" if tokens and tokens[0][0] > tables[0] else "decode"
             self._reload(step)
-            self.notes.append(f"The dump has block tables, so it was judged as the step {step}. --step picks another.")
+            self.notes.append(
+                f"The dump has block tables, so it was judged as the step {step}. To choose another step, use --step."
+            )
 
     def choose_dtype(self) -> None:
         counts = Counter({dtype: len(self._shapes("output", [dtype])) for dtype in _FLOATS})
@@ -170,7 +172,7 @@ class _Fit:
         lengths = listing(str(len(tokens)) for tokens, _ in batch.sequences())
         self.notes.append(f"The token ids are from {batch.key}. The lengths of the sequences are {lengths}.")
         if any(b - a != 1 for _, positions in batch.sequences() for a, b in itertools.pairwise(positions)):
-            self.notes.append("The positions in the dump do not rise by 1 for each token. They were taken as they are.")
+            self.notes.append("The positions in the dump do not rise by 1 for each token. graphc used them unchanged.")
         if padding := int((~batch.real).sum()):
             self.notes.append(f"The {padding} position(s) of padding were not judged.")
         if steps := len(batches) - 1:
@@ -202,7 +204,9 @@ class _Fit:
         found = find_inputs(graph, dump, names, known, self.settings.weights, implied)
         if found:
             places = (f"{name} is {choice.key or 'implied by the others'}" for name, choice in found.items())
-            self.notes.append(f"The inputs were taken from the dump: {'; '.join(places)}. --inputs gives others.")
+            self.notes.append(
+                f"The inputs were taken from the dump: {'; '.join(places)}. To use other inputs, give --inputs."
+            )
         inputs = merged({name: choice.tensor for name, choice in found.items()}, known)
         self.settings = replace(self.settings, inputs=inputs or None)
         self.note_passes(1)
@@ -225,7 +229,7 @@ class _Fit:
             self.dump = self.dump.only(key for key in self.dump.entries if self.dump.shape(key) not in shapes)
         else:
             self.notes.append(
-                "The dump does not show the state before the run, so zeros were taken. --inputs gives it."
+                "The dump does not show the state before the run, so graphc used zeros. Give the state with --inputs."
             )
         return {}
 
@@ -238,7 +242,7 @@ class _Fit:
         if dump.ranks == 1:
             return
         if graph.ranks not in (1, dump.ranks):
-            raise GraphcError(f"{dump} came from {dump.ranks} ranks, and --tensor-parallel says {graph.ranks}")
+            raise GraphcError(f"{dump} came from {dump.ranks} ranks, but --tensor-parallel is {graph.ranks}")
         if graph.ranks > 1 or is_tensor_parallel(dump, inputs):
             self.graph = as_graph(graph, dump.ranks)
             self.notes.append(f"The dump's {dump.ranks} ranks were judged together, as tensor parallel ranks.")

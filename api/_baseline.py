@@ -76,12 +76,12 @@ class Baseline:
 
 def _quantized_origin(graph: Graph) -> Origin:
     if (origin := origin_of(graph)) is None:
-        raise GraphcError(f"--baseline goes with a quantised checkpoint, and {graph.name} is a spec; give its folder")
+        raise GraphcError(f"--baseline needs a quantised checkpoint, but {graph.name} is a spec; give its folder")
     if origin.step is not None:
         raise GraphcError("--baseline compares two whole models, so leave out --step")
     if describe(origin.pretrained.source) is None:
         raise GraphcError(
-            f"--baseline goes with a quantised checkpoint, and {origin.pretrained.source} is not quantised; the "
+            f"--baseline needs a quantised checkpoint, but {origin.pretrained.source} is not quantised; the "
             "quantised one comes first, and the float one after --baseline"
         )
     return origin
@@ -106,6 +106,6 @@ def _another_model(source: str | os.PathLike[str], own: Pretrained, why: str) ->
 def _passage(graph: Graph, *checkpoints: Pretrained) -> list[int]:
     """As much of it as the model has positions for, by the first tokenizer that there is."""
     if (reader := next(filter(has_tokenizer, checkpoints), None)) is None:
-        raise GraphcError("neither checkpoint has a tokenizer to read a text with; --prompt-ids gives one as token ids")
+        raise GraphcError("neither checkpoint has a tokenizer to read a text with; give token ids with --prompt-ids")
     prompt = Prompt(graph, PASSAGE, raw=True, tokenizer_of=reader)
     return prompt.tokens[: len(prompt.tokens) + min(prompt.room() or 0, 0)]

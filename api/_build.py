@@ -65,7 +65,7 @@ def build(
     lowering, device, weights = get_target(target), str(device), weights_for(graph, weights)
     whole, patterns = is_whole_model(graph), [expose] if isinstance(expose, str) else expose
     if whole and inputs is not None:
-        raise GraphcError("the specs of a checkpoint take different inputs; to give some, pick one with --step")
+        raise GraphcError("the specs of a checkpoint take different inputs; to give inputs, pick one spec with --step")
     graphs = specs_of(graph) if whole else {"": graph}
     exposed = {step: matching(each, patterns) for step, each in graphs.items()}
     files = {s: lowering.generate(g, Options(device, fuse, exposed[s], options or {})) for s, g in graphs.items()}
@@ -94,7 +94,7 @@ def build(
         for step in graphs:
             _log.info("%s", lowering.exported(Path(folder, step)))
         if weights is None and graph.weights:
-            _log.info("No weights were given, so the model holds sampled ones, from seed %d.", seed)
+            _log.info("No weights were given, so the model holds random weights, from seed %d.", seed)
     elif weights is None and origin_of(graph):
         outcome = f"the weights were sampled from seed {seed}" if sample else "no weights were written"
         _log.info("The checkpoint has only its configuration, so %s.", outcome)

@@ -25,12 +25,12 @@ def write_datasets(graph: Graph, folder: Path, batch_sizes: Sequence[int], seed:
     batch = _batch_dim(graph)
     if not (folder / "model.pb").exists():
         cause = "has state" if graph.state else "is too large"
-        raise GraphcError(f"datasets go with a frozen model.pb, but {graph.name} {cause} and is a SavedModel")
+        raise GraphcError(f"datasets need a frozen model.pb, but {graph.name} {cause} and is a SavedModel")
     graph, sampler = expose(graph, exposed), Sampler(graph, seed)
     weights = read_tensors(folder / "weights.safetensors")
     for size in batch_sizes:
         if type(size) is not int or size < 1:
-            raise GraphcError(f"the batch size of a dataset must be a whole number from 1, and is {size!r}")
+            raise GraphcError(f"the batch size of a dataset must be an integer of 1 or more, but is {size!r}")
         try:
             inputs = sampler.inputs({**graph.dims, batch: size})
             outputs = _golden(Data(graph, weights, inputs, seed, random_state=False))

@@ -51,11 +51,11 @@ def generate(
     has positions for. The other arguments are as in `compile`.
     """
     if max_new_tokens is not None and (type(max_new_tokens) is not int or max_new_tokens < 1):
-        raise GraphcError(f"the number of new tokens must be a whole number from 1, and is {max_new_tokens!r}")
+        raise GraphcError(f"the number of new tokens must be an integer of 1 or more, but is {max_new_tokens!r}")
     graph = as_graph(model, tensor_parallel, precision, with_weights=weights is None)
     given = Prompt(graph, prompt, raw=raw)
     if weights_for(graph, weights) is None:
-        raise GraphcError(f"{given.pretrained.source} has only a configuration; --weights gives the weights")
+        raise GraphcError(f"{given.pretrained.source} has only a configuration; give the weights with --weights")
     room, ends = given.room(), given.pretrained.end_tokens()
     count = max_new_tokens or (DEFAULT_NEW_TOKENS if room is None else max(1, min(DEFAULT_NEW_TOKENS, room + 1)))
     given.require_room(count - 1, f"{count} new ones")  # the last new token is not read
@@ -74,7 +74,7 @@ def generate(
             start = len(given.tokens) + len(new) - len(fed)
             logits = models[step](pages.inputs(graphs[step], fed, start))["logits"][-1].cpu().float()
             if not logits.max().isfinite():
-                way_out = "graphc verify with the same prompt finds the node"
+                way_out = "run graphc verify with the same prompt to find the node"
                 raise TargetError(f"the logits of new token {number} hold {float(logits.max())}; {way_out}")
             new.append(token := int(logits.argmax()))
             text = given.text_of(new[:-1] if token in ends else new, complete=token in ends or number == count)

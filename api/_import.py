@@ -80,7 +80,9 @@ def translated(
     if isinstance(example_inputs, str | os.PathLike):
         example_inputs = {key: as_tensor(value, f"'{key}'") for key, value in read_tensors(example_inputs).items()}
     if not isinstance(shapes, Mapping) or not all(isinstance(each, str | Sequence) for each in shapes.values()):
-        raise GraphcError(f'shapes go by input, as in {{"x": ["batch", 3]}}, and not as in {shapes!r}')
+        raise GraphcError(
+            f'shapes must map each input to its shape, as in {{"x": ["batch", 3]}}, and not as in {shapes!r}'
+        )
     sizes: dict[str, int] = {}
     forms = {input: _form(input, shape, sizes) for input, shape in shapes.items()}
     start, end = ([names] if isinstance(names, str) else names for names in (from_tensors, to_tensors))
@@ -114,7 +116,9 @@ def _form(name: str, shape: str | Sequence[int | str], sizes: dict[str, int]) ->
     for part in filter(None, (part.strip() for part in text.split(","))):
         if not (match := re.fullmatch(r"([1-9]\d{0,11})|([^\W\d]\w*)(?: *= *([1-9]\d{0,11}))?", part)):
             example = "as in batch,3,224,224 or batch=4,128:int64"
-            raise GraphcError(f"'{part}' in the shape of '{name}' is not a size from 1 up or a dim's name, {example}")
+            raise GraphcError(
+                f"'{part}' in the shape of '{name}' is neither a positive size nor a dim's name, {example}"
+            )
         if match[3] and sizes.setdefault(match[2], int(match[3])) != int(match[3]):
             raise GraphcError(f"the dim '{match[2]}' is given as {sizes[match[2]]} and as {match[3]}")
         axes.append(match[2] or int(match[1]))
@@ -135,7 +139,9 @@ def spec_path(output: str | os.PathLike[str], *sources: object) -> Path:
     if is_given(beside):
         raise GraphcError(f"the weights would overwrite {beside}, which this import reads; choose another output")
     if os.path.exists(beside) and not _is_imported(beside):
-        raise GraphcError(f"the weights would overwrite {beside}, which no import wrote; choose another output")
+        raise GraphcError(
+            f"the weights would overwrite {beside}, which graphc import did not write; choose another output"
+        )
     if is_given(path.parent) and (beside.name in USUAL or not library_file(path.parent)):
         raise GraphcError(f"{beside} would be taken for a part of the checkpoint there; write to another folder")
     _check_is_spec(path)

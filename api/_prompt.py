@@ -24,7 +24,7 @@ class Prompt:
         """`graph` stands for a checkpoint, whose tokenizer is the default. Token ids need no tokenizer."""
         origin = origin_of(graph)
         if origin is None:
-            raise GraphcError(f"a prompt goes with a checkpoint folder or hf:OWNER/MODEL, and {graph.name} is a spec")
+            raise GraphcError(f"a prompt needs a checkpoint folder or hf:OWNER/MODEL, but {graph.name} is a spec")
         if origin.step is not None:
             raise GraphcError("a prompt runs through all the specs of a checkpoint, so leave out --step")
         self.pretrained, self._graph, self._params = origin.pretrained, graph, origin.params
@@ -38,7 +38,7 @@ class Prompt:
         for token in self.tokens:
             if not 0 <= token < rows.get("input_ids", 2**63):
                 known = f"from 0 to {rows['input_ids'] - 1}" if "input_ids" in rows else "from 0"
-                raise GraphcError(f"the prompt holds the token {token}, and those of the model go {known}")
+                raise GraphcError(f"the prompt holds the token {token}, but the model's token ids go {known}")
         self._limit = self.pretrained.positions()
         if "position_ids" in rows and (self._limit is None or self._limit[1] != rows["position_ids"]):
             self._limit = "its table of positions", rows["position_ids"]
@@ -94,13 +94,13 @@ class Prompt:
                 text = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
             except Exception as error:  # a template may raise anything
                 cause = f"the chat template of {self.pretrained.source} failed: {error}"
-                raise GraphcError(f"{cause}; --raw takes the text without it") from None
+                raise GraphcError(f"{cause}; use --raw to skip the template") from None
         return list(self._tokenizer(text, add_special_tokens=not self.is_chat, verbose=False)["input_ids"])
 
     def _count(self, param: str, default: int) -> int:
         text = str(self._params.get(param, default)).strip()
         if not text.isdecimal() or int(text) < 1:
-            raise GraphcError(f"with a prompt, the param {param} must be a whole number from 1, and is '{text}'")
+            raise GraphcError(f"with a prompt, the param {param} must be an integer of 1 or more, but is '{text}'")
         return int(text)
 
 
@@ -118,7 +118,7 @@ def has_tokenizer(pretrained: Pretrained) -> bool:
 
 def _tokenizer(pretrained: Pretrained) -> Any:
     """The library would make an empty tokenizer for a folder that has none."""
-    folder, way_out = pretrained.folder(with_tokenizer=True), "--prompt-ids gives the prompt as token ids"
+    folder, way_out = pretrained.folder(with_tokenizer=True), "give the prompt as token ids with --prompt-ids"
     if not has_tokenizer(pretrained):
         raise GraphcError(f"{pretrained.source} has no tokenizer, such as a tokenizer.json; {way_out}")
     try:

@@ -145,17 +145,19 @@ def _report(
     of_one_spec = [option for option in given if given[option]]
     if prompt is not None:
         for option in of_one_spec + ["--data"] * bool(settings.data) + ["--trials"] * (settings.seeds != 1):
-            raise GraphcError(f"{option} does not go with a prompt")
+            raise GraphcError(f"{option} cannot be used with a prompt")
         return _on_prompt(graph, targets, settings, prompt, DEFAULT_STEPS if steps is None else steps, raw=raw)
     if steps is not None or raw:
-        raise GraphcError("--generate goes with --prompt or --prompt-ids" if not raw else "--raw goes with --prompt")
+        raise GraphcError("--generate needs --prompt or --prompt-ids" if not raw else "--raw needs --prompt")
     if (origin := origin_of(graph)) and is_whole_model(graph) and not of_one_spec:
         return verify_specs(origin.pretrained.title, specs_of(graph), targets, settings)
     if not targets and (dump := read_dump(against)):
         return verify_dump(graph, dump, settings, rename)
     report = verifier.verify(graph, targets, against, settings, rename)
     if is_whole_model(graph):
-        report.notes.append(f"{of_one_spec[0]} works on one spec, so the prefill was checked. --step picks another.")
+        report.notes.append(
+            f"{of_one_spec[0]} works on one spec, so the prefill was checked. To choose another step, use --step."
+        )
     return report
 
 
@@ -169,7 +171,7 @@ def _on_prompt(
     raw: bool,
 ) -> Report:
     if type(steps) is not int or steps < 0:
-        raise GraphcError(f"the number of steps to generate must be a whole number from 0, and is {steps!r}")
+        raise GraphcError(f"the number of steps to generate must be an integer of 0 or more, but is {steps!r}")
     given = Prompt(graph, prompt, raw=raw)
     given.require_room(steps, f"{steps} steps of decode")
     graphs, blocks, block_size = given.specs(specs_for(given.tokens, steps), steps, SEQUENCES)

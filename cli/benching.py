@@ -105,8 +105,8 @@ def bench(
     _refuse(
         bool(folders), "a spec", target=set(targets or ()) - {"tensorflow"}, mode=mode != "forward", no_fuse=unfused
     )
-    _warn(mode == "train", "in training a block is an epoch", rounds=rounds != 4, block=block != 0.15)
-    _warn(mode != "train", "it goes with --mode train", steps=steps != 10)
+    _warn(mode == "train", "in training, each timed block is one epoch", rounds=rounds != 4, block=block != 0.15)
+    _warn(mode != "train", "it applies only to --mode train", steps=steps != 10)
     _warn(mode == "train" and inputs is not None, "an epoch is the whole of --inputs", steps=steps != 10)
     check_outputs(json_file, csv_file, html, read=(*specs, weights, inputs))
     check_outputs(save, read=(inputs,))  # training may go on from its own last result
@@ -170,7 +170,7 @@ def read_sweep(text: str) -> tuple[str, list[int]]:
             sizes.append(size)
             if len(sizes) > MOST_SIZES:
                 raise GraphcError(
-                    f"--sweep has over {MOST_SIZES} sizes; to go on by a ratio, give three, as in 1,2,4,..."
+                    f"--sweep has over {MOST_SIZES} sizes; to grow by a factor, give three sizes, as in 1,2,4,..."
                 )
     return name.strip(), list(dict.fromkeys(sizes + rest))
 
@@ -191,7 +191,7 @@ def _load(graph: Graph, spec: str, params: list[str] | None, precision: list[str
 def _refuse(condition: bool, needed: str, **given: object) -> None:
     for name in given if condition else ():
         if given[name]:
-            raise GraphcError(f"--{name.replace('_', '-')} goes with {needed}")
+            raise GraphcError(f"--{name.replace('_', '-')} needs {needed}")
 
 
 def _warn(condition: bool, reason: str, **given: bool) -> None:

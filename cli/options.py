@@ -129,14 +129,14 @@ def sizes_in(text: str | None, option: str) -> list[int]:
     try:
         return [] if text is None else [int(part) for part in text.split(",")]
     except ValueError:
-        raise GraphcError(f"{option} takes whole numbers with commas between, as in 1,2,4, and not '{text}'") from None
+        raise GraphcError(f"{option} takes integers separated by commas, as in 1,2,4, and not '{text}'") from None
 
 
 def prompt_in(text: str | None, ids: str | None, raw: bool) -> str | list[int] | None:
     if text is not None and ids is not None:
         raise GraphcError("give --prompt or --prompt-ids, and not both")
     if raw and text is None:
-        raise GraphcError("--raw goes with --prompt")
+        raise GraphcError("--raw needs --prompt")
     return text if ids is None else sizes_in(ids, "--prompt-ids")
 
 

@@ -147,7 +147,7 @@ def _precision(report: Report, *, all_advice: bool) -> Iterator[str]:
     if remedy:
         yield f"\n{remedy}"
     elif all_advice and not report.advice:
-        yield "\nThere is no advice on precision. It is about the nodes that round to float16 or bfloat16."
+        yield "\nThere is no precision advice: it applies only to nodes that round to float16 or bfloat16."
 
 
 def _advice(advice: Sequence[Advice]) -> Iterator[str]:

@@ -59,7 +59,7 @@ def verify_given(
         report.notes[:0] = against.notes
     else:
         report = _verify_file(graph, against, label, settings, rename)
-    report.notes += [f"--{flag} has no effect: it goes with --target, and --against runs none." for flag in flags]
+    report.notes += [f"--{flag} has no effect: it applies to --target, and --against runs no target." for flag in flags]
     return report
 
 
@@ -69,7 +69,7 @@ def _verify_file(
     tensors = renamed(read_tensors(against), rename)
     if (ranks := ranks_of(against)) not in (1, graph.ranks):
         if graph.ranks > 1:
-            raise GraphcError(f"{label} came from {ranks} ranks, and --tensor-parallel says {graph.ranks}")
+            raise GraphcError(f"{label} came from {ranks} ranks, but --tensor-parallel is {graph.ranks}")
         graph = on_ranks(graph, ranks)
     report = verify_matched(graph, tensors, label, settings)
     report.results[0].simulated = is_simulated(against)
@@ -101,7 +101,7 @@ def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Setting
     if not (any(v.name in keys for n in chosen for v in n.outputs) if chosen else keys):
         found, subject = listing(tensors, 4) or "none", f"that part of {whole.name}" if chosen else whole.name
         raise GraphcError(
-            f"{label} holds no tensor that {subject} computes; it has {found}; --rename maps names. "
+            f"{label} holds no tensor that {subject} computes; it has {found}; use --rename to map names. "
             "No tensor matches by value either, so check that the weights and the inputs are those of its run"
         )
     report = new_report(whole, settings, chosen)
@@ -211,11 +211,13 @@ def _explain_by_dtype(result: Result, tensors: Tensors, types: Mapping[str, Tens
                 continue
             own, dtype = _tensor(tensors, name).dtype, types[name].dtype
             if own.is_floating_point and dtype.is_float and torch.finfo(own).eps > 2 * dtype.roundoff:
-                cause = f"it is {name_of(own)} in the file and {dtype} in the spec; if the program ran so, give --dtype"
+                cause = (
+                    f"it is {name_of(own)} in the file and {dtype} in the spec; give the program's dtype with --dtype"
+                )
                 findings[index] = replace(finding, cause=cause, cause_node=None)
             elif finding.expected is not None and not _could_hold(own, tensors[name], finding.expected):
                 held = "booleans" if own is torch.bool else "integers"
-                hint = "; if those are the bits of its values, save the values" * (
+                hint = "; if the file holds the raw bits of the values, save the values as floats instead" * (
                     dtype.is_float and held == "integers"
                 )
                 raise GraphcError(

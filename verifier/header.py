@@ -50,4 +50,6 @@ def describe(
     variant = cheapest_first(variant for variant in natural if not variant.kind)[0]
     report.advised_on = Advised(data, variant if fits_in_memory(data.graph, variant) else None, memory)
     if report.advised_on.traced is None:
-        report.notes.append("The outputs' error was not traced to its sources, which needs smaller inputs.")
+        report.notes.append(
+            "The outputs' error was not traced to its sources, because the inputs are too large for that search."
+        )

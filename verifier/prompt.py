@@ -85,7 +85,7 @@ def verify_prompt(
     apart, pages = (Pages(order[start::SEQUENCES], script.block_size) for start in range(SEQUENCES))
     sizes = given_sizes(prefill, pages.inputs(prefill, script.tokens, 0))
     need = footprint.verifying(prefill, sizes, settings.options.device)
-    footprint.require_fit(need, {}, ["a shorter prompt takes less", "-p last_logits=true leaves out most logits"])
+    footprint.require_fit(need, {}, ["use a shorter prompt", "-p last_logits=true leaves out most logits"])
 
     report = replace(new_report(prefill, settings, None), name=name, left_out=left_out, ranks=prefill.ranks)
     with _stored(graphs, pages, settings) as (folder, data, lasting):

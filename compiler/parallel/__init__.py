@@ -16,7 +16,7 @@ from ..ir import Graph
 def on_ranks(graph: Graph, ranks: int) -> Graph:
     """The same graph, to be built for that many ranks."""
     if type(ranks) is not int or ranks < 1:
-        raise GraphcError(f"tensor parallelism takes a whole number of ranks from 1, and not {ranks!r}")
+        raise GraphcError(f"tensor parallelism needs an integer number of ranks, 1 or more, and not {ranks!r}")
     if ranks > 1 and all(declaration.shard is None for declaration in graph.declarations().values()):
-        raise GraphcError(f"{graph.name} has nothing to divide among {ranks} ranks: give its weights `shard: AXIS`")
+        raise GraphcError(f"{graph.name} has nothing to shard across {ranks} ranks: give its weights `shard: AXIS`")
     return graph if ranks == graph.ranks else replace(graph, ranks=ranks)

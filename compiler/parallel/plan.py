@@ -128,7 +128,7 @@ class _Planner:
         for place, window in enumerate(windows_of(known.parts) or ()):
             pattern.include(piece := self._new_pattern(), window)
             if known.copies:
-                message = f"'{declaration.value.name}' cannot be divided as it is in the whole model"
+                message = f"'{declaration.value.name}' cannot be sharded in the same way as in the whole model"
                 self.demands[_Demand(piece, known.copies[place])] = GraphcError(message, declaration.span)
 
     def _new_pattern(self) -> Axis:
@@ -177,7 +177,7 @@ class _Planner:
         self.work[node] = last.held[:count], division
         for value, made in zip(node.outputs, last.held[count:], strict=True):
             if made is not None and self.few.get(value.name) == 1:
-                why = f"'{value.name}' is a single key head that each rank needs whole, but others need it divided"
+                why = f"'{value.name}' is a single key head that each rank needs whole, but other nodes need it sharded"
                 self._demand(_Demand(made.pattern, self.graph.ranks), node, why)
             elif made is not None:
                 self.held[value.name] = _Held(made.axis, made.pattern, value)
@@ -270,7 +270,7 @@ class _Planner:
             if isinstance(heads, int):
                 why = f"its {heads} key heads on {ranks} ranks are joined or mixed with"
                 self._demand(_Demand(pattern, ranks // heads), node, f"{why} a tensor that has another number of heads")
-                why = f"with {heads} key heads on {ranks} ranks, each rank needs one run of query heads to itself"
+                why = f"with {heads} key heads on {ranks} ranks, each rank needs one contiguous range of query heads"
                 why += ", but the query heads are in several parts or are mixed with the key heads"
                 self._demand(_Demand(common[None], 1, uncut=True), node, why)
 
@@ -294,7 +294,7 @@ class _Planner:
         subject = f"'{held.value.state or held.value.name}' is {_layout(held)}"
         if self._division(node, place, held.axis):
             others = (f"'{other.value.name}' is {_layout(other)}" for i, other in sharded.items() if i != place)
-            return f"{node}: {subject}, which does not go with how {' and '.join(others)}"
+            return f"{node}: {subject}, which does not match how {' and '.join(others)}"
         able = [str(axis) for axis in range(held.value.rank) if self._division(node, place, axis)]
         way_out = f"it can carry axis {' or '.join(able)}" if able else "it needs that tensor whole"
         return f"{node}: {subject}, which {node.op.name} cannot carry; {way_out}"

@@ -76,7 +76,9 @@ def _check_effort(graph: Graph) -> None:
             total += dims.substitute(elements * (1 + terms // 32), {})
         if total > MAX_FOLDED_IN_ALL:
             amount = f"2 ** {MAX_FOLDED_IN_ALL.bit_length() - 1} elements"
-            raise GraphcError(f"{node}: over {amount} are computed from constants alone; make some weights", node.span)
+            raise GraphcError(
+                f"{node}: over {amount} are computed from constants alone; declare some of them as weights", node.span
+            )
         origins |= {value.name: (tasks[task], index) for index, value in enumerate(node.outputs) if not value.state}
 
 

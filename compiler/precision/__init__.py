@@ -39,7 +39,7 @@ def _choices(precision: Precision, default: DType) -> Iterator[tuple[str, DType]
         pairs = [_pair(text) for text in (precision if is_list else [precision])]
     for pattern, word in pairs:
         if not isinstance(pattern, str):
-            raise GraphcError(f"a precision is given for a pattern of nodes, which is text, and not for {pattern!r}")
+            raise GraphcError(f"a pattern of nodes in a precision must be text, and not {pattern!r}")
         if not (dtype := parse_dtype(str(word).strip(), default)).is_float:
             raise GraphcError(f"the precision of '{pattern}' must be a float dtype, and is {dtype}")
         yield pattern, dtype

@@ -62,7 +62,7 @@ class Plan:
         """A broad pattern does not narrow what the spec keeps wide on purpose, such as the angles of a rope."""
         found = {node: own for node in matching_nodes(self.graph, pattern) if (own := dtype_of(node))}
         if not found:
-            raise GraphcError(f"the nodes that match '{pattern}' compute with no float, so they cannot run in {dtype}")
+            raise GraphcError(f"the nodes that match '{pattern}' have no float tensor, so they cannot run in {dtype}")
         wide = {node for node, own in found.items() if own.itemsize > self.graph.dtype.itemsize}
         for node, own in found.items():
             self.chosen[node] = own if node in wide and len(wide) < len(found) and own.holds(dtype) else dtype

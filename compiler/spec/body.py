@@ -151,7 +151,7 @@ class Body:
             place = (*self.scope.key, "nodes", index)
             if self.scope.truth(self.form.nodes[index].when, (*place, "when")):
                 raise self.source.error(f"'{name}' is read before it is written, at {self.source.span(place)}", key)
-        raise self.source.error(f"nothing writes '{name}': `when` drops every node that would", key)
+        raise self.source.error(f"no node writes '{name}': `when` drops every node that would", key)
 
     def require(self, name: str, key: Key) -> Value | Cell:
         if (binding := self.find(name, key)) is None:

@@ -60,7 +60,7 @@ def find_callee(body: Body, name: str, key: Key) -> Callee:
         raise body.source.error(f"'{name}' is neither an entry of graphs nor a .yaml or .json file{hint}", key)
     if any(callee.form is form for form in (*body.callers, body.form)):
         route = " -> ".join([*(frame.callee for frame in body.frames), callee.name])
-        raise body.source.error(f"graphs call each other in a circle: {route}", key)
+        raise body.source.error(f"graphs call each other in a cycle: {route}", key)
     if len(body.frames) >= MAX_CALL_DEPTH:
         raise body.source.error(f"calls are nested more than {MAX_CALL_DEPTH} deep", key)
     return callee

@@ -71,7 +71,7 @@ def _load(
     shapes = [size for declaration in model.inputs.values() for size in declaration.type.shape]
     found = {name for _, name, _, _ in dims.solving_order(shapes)}
     for name in set(dims.symbols(*shapes)) - found:
-        message = f"the size of '{name}' cannot be worked out from the inputs; make it a whole axis of one input"
+        message = f"the size of '{name}' cannot be found from the inputs; give one input an axis of that size"
         raise source.error(message, ("dims", name), name=True)
     scope.dims = {name: size for name, size in scope.dims.items() if name in found}
     check_expansion(body)

@@ -70,7 +70,9 @@ def _operands(body: Body, op: Op, form: NodeForm, key: Key) -> list[Value]:
         if op.takes_numbers and source not in body.bindings:
             operands.append(_number(body, source, place))
         elif not isinstance(source, str):
-            raise body.source.error(f"{op.name} takes tensors; make this number one with a constant node", place)
+            raise body.source.error(
+                f"{op.name} takes tensors; turn this number into a tensor with a constant node", place
+            )
         elif body.find(source, place) is not None or (position < required and not variadic):
             operands.append(current(body.require(source, place)))
     if len(operands) < required:

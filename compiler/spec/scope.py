@@ -48,7 +48,7 @@ class Scope:
         for section, names in (("params", form.params), ("dims", form.dims)):
             for name in names:
                 if not _is_identifier(name):
-                    message = f"'{name}' cannot stand in an expression; use letters, digits and _, and no keyword"
+                    message = f"'{name}' cannot be used in an expression; use letters, digits and _, and no keyword"
                     raise source.error(message, (*key, section, name), name=True)
         if len(self.dim_names) > MAX_DIMS:
             raise source.error(f"a graph may have {MAX_DIMS} dims", (*key, "dims"), name=True)
@@ -91,7 +91,7 @@ class Scope:
         if self.parent and (name not in self.definitions or (name in self._pending and self.parent.has(name))):
             return self.parent.lookup(name)
         if name in self._pending:
-            raise GraphcError("params depend on each other in a circle: " + " -> ".join([*self._pending, name]))
+            raise GraphcError("params depend on each other in a cycle: " + " -> ".join([*self._pending, name]))
         if name not in self._values:
             self._pending.append(name)
             try:

@@ -91,7 +91,9 @@ def probe(worker: Worker, device: str, api: str, timeout: float) -> dict[str, st
         try:
             found = worker.ask("runtimes.backends.ascend:try_out", timeout, module, device)
         except TargetError as error:
-            cause = error.message.removesuffix("; --timeout allows longer").partition("\n  Fatal Python error")[0]
+            cause = error.message.removesuffix("; use --timeout to allow more time").partition(
+                "\n  Fatal Python error"
+            )[0]
             raise TargetError(_does_not_load(module, cause, _unset(module))) from None
         if "missing" in found:
             raise TargetError(found["missing"])

@@ -55,7 +55,9 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
                 if not (line := answers.get(timeout=min(timeout, threading.TIMEOUT_MAX))).endswith(b"\n"):
                     raise EOFError
         except queue.Empty:
-            raise TargetError(f"it gave no result in {timeout:g} s, and was stopped; --timeout allows longer") from None
+            raise TargetError(
+                f"it gave no result in {timeout:g} s, and was stopped; use --timeout to allow more time"
+            ) from None
         finally:
             if child.returncode is not None:
                 self._stop()

@@ -94,7 +94,7 @@ class Ranks:
         if not stuck and (finished := [rank for rank, answer in answers.items() if answer.kind == "done"]):
             return f"{_named(sorted(finished))} finished, and left {_named(pending)} waiting in a collective"
         found = f"{_named(stuck or pending)} gave no result in {seconds:.0f} s{others}"
-        return f"{found}; all ranks were stopped, and --timeout allows longer"
+        return f"{found}; all ranks were stopped; use --timeout to allow more time"
 
     def _last_words(self, rank: int) -> str:
         with contextlib.suppress(OSError):

@@ -26,7 +26,9 @@ def gradient_name(name: str) -> str:
 
 def require_trainable(target: str) -> None:
     if target not in TARGETS:
-        raise UnsupportedError(f"the {target} target only infers; for gradients, use {' or '.join(TARGETS)}")
+        raise UnsupportedError(
+            f"the {target} target supports only inference; for gradients, use {' or '.join(TARGETS)}"
+        )
 
 
 class Trainable(Protocol):

@@ -141,7 +141,7 @@ def test_the_tensors_are_fetched_where_they_decide_the_specs(tmp_path, monkeypat
     ("arguments", "message"),
     [
         (("build", "model", "-t", "atb"), "--dtype"),
-        (("build", "model", "-t", "torch", "--inputs", "x.npz"), "pick one with --step"),
+        (("build", "model", "-t", "torch", "--inputs", "x.npz"), "pick one spec with --step"),
         (("check", "model", "-p", "blokcs=2"), "did you mean 'blocks'"),
         (("check", "model", "--step", "decoder"), "did you mean 'decode'"),
         (("check", "mlp", "--step", "decode"), "this model is a single spec"),

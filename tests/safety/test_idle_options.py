@@ -6,9 +6,9 @@ import pytest
 @pytest.mark.parametrize(
     ("options", "warning"),
     [
-        ("--mode train --rounds 9", "--rounds has no effect, since in training a block is an epoch"),
+        ("--mode train --rounds 9", "--rounds has no effect, since in training, each timed block is one epoch"),
         ("--mode train --block 1", "--block has no effect"),
-        ("--steps 5", "--steps has no effect, since it goes with --mode train"),
+        ("--steps 5", "--steps has no effect, since it applies only to --mode train"),
         ("--mode train --steps 5 --inputs data.npz", "--steps has no effect, since an epoch is the whole of --inputs"),
         ("--mode train --steps 5", None),
         ("--rounds 9 --block 1", None),

@@ -84,9 +84,9 @@ REFUSED = {
     "nested calls": (lambda: tower(33, lambda g: [call(g)]), "more than 32 deep"),
     "circle of calls": (
         lambda: model(call("f"), graphs={"f": graph(call("g")), "g": graph(call("f", repeat=9999))}),
-        "in a circle: f -> g -> f",
+        "in a cycle: f -> g -> f",
     ),
-    "circle of files": (lambda: model(call("other.json")), "in a circle: other -> test"),
+    "circle of files": (lambda: model(call("other.json")), "in a cycle: other -> test"),
     "circle of params": (lambda: model(params={"a": "b", "b": "c + 1", "c": "a"}), "circle: a -> b -> c -> a"),
     "chain of params": (lambda: model(params={f"p{n}": f"p{(n + 1) % 5000}" for n in range(5000)}), "chain of params"),
     "power": (lambda: model(params={"a": "9 ** 9 ** 9 ** 9"}), "too large"),

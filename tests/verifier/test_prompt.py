@@ -138,9 +138,9 @@ def test_the_other_targets_pass(model, target, ranks):
     ("arguments", "message"),
     [
         (("--prompt", "hi"), "no tokenizer"),
-        (("--generate", 2), "--generate goes with --prompt"),
+        (("--generate", 2), "--generate needs --prompt"),
         (("--prompt-ids", "1,2", "--generate", 63), "64 positions"),
-        (("--prompt-ids", "1", "--trials", 2), "--trials does not go with a prompt"),
+        (("--prompt-ids", "1", "--trials", 2), "--trials cannot be used with a prompt"),
         (("--prompt-ids", "1", "--step", "decode"), "leave out --step"),
     ],
 )

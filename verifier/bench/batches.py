@@ -36,7 +36,9 @@ def choose_loss(graph: Graph, given: Mapping[str, Any] | None, asked: str | None
     first = drop_dead_nodes(replace(graph, outputs={name: output}, updates={}))
     read = {value.name for node in first.nodes for value in node.inputs if value.dtype.is_float}
     if not output.dtype.is_float or not read & graph.weights.keys():
-        raise GraphcError(f"training fits the first output, and '{name}' is no float that depends on a float weight")
+        raise GraphcError(
+            f"training fits the first output, and '{name}' is not a float tensor that depends on a float weight"
+        )
     if given is not None and LABELS not in given:
         raise GraphcError(f"to train on given inputs, the file also needs '{LABELS}': what '{name}' should be")
     classes = output.rank and output.shape[-1] != 1

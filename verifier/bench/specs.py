@@ -151,12 +151,12 @@ class Build(Entry):
         findings: list[Finding] = workload.expected(index, self._half or data.graph).judge(results, settings.tolerance)
         row.check = "verified end to end"
         if any(finding.status == "inconclusive" for finding in findings):
-            row.check = "verified node by node, since rounding hides the outputs"
+            row.check = "verified node by node, because the outputs' rounding errors are too large to judge"
             own = replace(settings, inputs=data.variants[index].inputs or None)
             if self._half and self._target == "torch":  # autocast has no build whose tensors could be exposed
-                row.check = "not verified: rounding hides the outputs"
+                row.check = "not verified: the outputs' rounding errors are too large to judge"
             elif not verify_targets(self._half or data.graph, [self._target], own).passed:
-                row.status, row.check = "failed", "it does not pass node by node; `graphc verify` says where"
+                row.status, row.check = "failed", "it does not pass node by node; run `graphc verify` to find the node"
         if self._mode != "forward" and not self._half:
             runner = Runner(data, workload.folder, self._options.device, settings.timeout)
             with Worker() as own_worker:
@@ -167,7 +167,7 @@ class Build(Entry):
                 hidden = sum(finding.status == "inconclusive" for finding in gradients)
                 row.check += f"; {hidden} of {len(gradients)} gradients inconclusive" if hidden else ", gradients too"
         if bad := next((finding for finding in findings if finding.status == "failed"), None):
-            row.status, row.check = "failed", f"'{bad.tensor}': {bad.reason}; `graphc verify` says where"
+            row.status, row.check = "failed", f"'{bad.tensor}': {bad.reason}; run `graphc verify` to find the node"
 
     def finish(self, worker: Worker, timeout: float) -> None:
         if self.save is not None:

@@ -74,6 +74,4 @@ def _require_fit(baseline: Decoder) -> None:
     sizes = [layer.y.type.nbytes(baseline.sizes) for layer in baseline.layers]
     held = 2 * sum(sizes) + (PROBES + 4) * sizes[-1]
     need = replace(need, memory=need.memory + held, address_space=need.address_space + held)
-    footprint.require_fit(
-        replace(need, why="it holds several copies of the logits"), {}, ["a shorter prompt takes less"]
-    )
+    footprint.require_fit(replace(need, why="it holds several copies of the logits"), {}, ["use a shorter prompt"])

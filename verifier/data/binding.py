@@ -128,7 +128,7 @@ class Checkpoint(Mapping[str, Tensor]):
             scales = [scale for scale in scale_keys(key) if scale in self._source]
             unread = scales and self._used.isdisjoint(scales)
             if unread and needs_scale(str(self._stored(key).dtype), self._weights[name].type.dtype.value):
-                advice = "import the quantised folder for a spec that does"
+                advice = "run graphc import on the quantised folder to get a spec that reads it"
                 return f"'{key}' is quantised, and the spec does not read its scale '{scales[0]}'; {advice}"
         wanted = list(concrete(self._weights[name].type.shape, {}))
         stored = [*wanted[:-2], *wanted[-2:][::-1]] if transposed else wanted
@@ -139,7 +139,7 @@ class Checkpoint(Mapping[str, Tensor]):
         own = self._own_keys(name)
         copies = [as_tensor(self._source[key], key) for key in own if len(own) > 1]
         if any(not torch.equal(copies[0], other) for other in copies[1:]):
-            return f"{' and '.join(own)} share one `from`, and so one storage, but differ"
+            return f"{' and '.join(own)} have the same `from`, so they share storage, but their given values differ"
         return None
 
     def _misfit(self, keys: Sequence[str], stored: list[int]) -> str | None:

@@ -38,7 +38,9 @@ def add_variants(data: Data, asked: Sequence[str]) -> None:
         if other := _first_that_fits(data, _other_sizes(graph.dims)):
             data.variants.append(base := replace(other, node_by_node="odd" in kinds))
         elif graph.dims:
-            data.notes.append("Only one size of the free dims was run: no other that was tried fits the graph.")
+            data.notes.append(
+                "Only one size of the free dims was run: the graph accepted none of the other sizes that graphc tried."
+            )
     if "small" in kinds or (has_eps and data.sampled["inputs"]):
         small = _scaled(data, base, "small", SMALL, given_too="small" in kinds)
         data.variants += [replace(small, end_to_end="small" in kinds)] if small else []

@@ -101,8 +101,8 @@ def _on_ranks(graph: Graph) -> tuple[int, int]:
 def ways_to_verify(graph: Graph, *, runs_target: bool) -> list[str]:
     repeats = (frame.prefix for node in graph.nodes for frame in node.scope if frame.iteration is not None)
     example = f", as in --nodes '{prefix}*'" if (prefix := next(repeats, None)) else ""
-    dump = "--against FILE judges a dump from another machine, in the memory of about one layer"
-    return [f"--nodes PATTERN checks a part of the model alone{example}", *[dump] * runs_target]
+    dump = "judge a dump from another machine with --against FILE, which needs memory for about one layer"
+    return [f"check only a part of the model with --nodes PATTERN{example}", *[dump] * runs_target]
 
 
 def require_fit(need: Need, sizes: Mapping[str, int], ways: Sequence[str]) -> None:
@@ -111,8 +111,8 @@ def require_fit(need: Need, sizes: Mapping[str, int], ways: Sequence[str]) -> No
         return
     if sizes:
         name = max(sizes, key=sizes.__getitem__)
-        ways = [*ways, f"smaller inputs take less: {name} is {sizes[name]}, which -p or --inputs sets"]
-    elsewhere = "TMPDIR names another folder for scratch files"
+        ways = [*ways, f"use smaller inputs: {name} is {sizes[name]}, which -p or --inputs sets"]
+    elsewhere = "set TMPDIR to another folder for scratch files"
     in_memory = need.disk if need.disk and system_limits.scratch_is_memory() else 0
     memory, scratch = system_limits.memory(), need.disk and system_limits.scratch()
     for size, kind, left, why, more in (
@@ -123,7 +123,7 @@ def require_fit(need: Need, sizes: Mapping[str, int], ways: Sequence[str]) -> No
     ):
         if left and size > left.size:
             head = f"this run needs about {size_text(size)} of {kind}, and {size_text(left.size)} is left {left.bound}"
-            ways = [*more, *ways, f"{SKIP}=1 in the environment starts it anyway"]
+            ways = [*more, *ways, f"{SKIP}=1 in the environment starts the run anyway"]
             raise GraphcError(f"{head}: {why}. You can do one of these:" + "".join(f"\n  {way}" for way in ways))
 
 

@@ -43,7 +43,7 @@ class InTurn:
                 for name, files in artifacts.items():
                     write_files(place / name, files)
             except OSError as error:
-                raise GraphcError(f"cannot write to {place}: {error.strerror}; TMPDIR names another folder") from None
+                raise GraphcError(f"cannot write to {place}: {error.strerror}; set TMPDIR to another folder") from None
             calls = []
             for number, (name, inputs) in enumerate(self.calls):
                 write_tensors(source := place / f"inputs{number}.safetensors", inputs)

@@ -45,7 +45,7 @@ def record(graph: Graph, target: str, settings: Settings, path: Path, *, dump: b
         need = footprint.judging(graph, sizes, yardstick=False)
     else:
         need = footprint.running(graph, sizes, settings.options.device, exposed)
-    footprint.require_fit(need, sizes, ["graphc build writes an artifact to run on a larger machine"])
+    footprint.require_fit(need, sizes, ["write an artifact with graphc build, and run it on a larger machine"])
     data = Data(graph, settings.weights, settings.inputs, settings.seed, random_state=False)
     (variant,) = data.variants
     layout = {name: (interpreter.torch_dtype(v.dtype), concrete(v.shape, variant.sizes)) for name, v in values.items()}

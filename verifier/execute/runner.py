@@ -38,7 +38,7 @@ class Runner:
         try:
             write_files(place / "artifact", files)
         except OSError as error:
-            raise GraphcError(f"cannot write to {place}: {error.strerror}; TMPDIR names another folder") from None
+            raise GraphcError(f"cannot write to {place}: {error.strerror}; set TMPDIR to another folder") from None
         state, numbers = self._folder / "state.safetensors", map(self._variants.index, variants)
         runs = [([state, self._folder / f"inputs{i}.safetensors"], place / f"outputs{i}.safetensors") for i in numbers]
         try:

@@ -41,7 +41,7 @@ _ALIKE = 4
 """Yardsticks within this factor of each other count alike in a distance."""
 _LARGEST_OF_A_DEVICE = 0.1
 """A relative error above this does not come from shortened factors."""
-_ACCEPT_TF32 = "; --allow-tf32 accepts that in a dump"
+_ACCEPT_TF32 = "; use --allow-tf32 to accept TF32 in a dump"
 Candidate = tuple[Node, Mistake]
 
 

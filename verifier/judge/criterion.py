@@ -74,12 +74,12 @@ def _judge_cache(
     """The written rows as usual, apart from those that slots race for. Every other row must be as it was."""
     if isinstance(actual, Tensor):
         if (slot := _first_stray_row(truth, actual, torch_dtype(expected.value.dtype))) is not None:
-            return finding.failed(f"row {slot} of the cache changed, though no slot names it")
+            return finding.failed(f"row {slot} of the cache changed, although no slot points to it")
         actual = Cache(actual)
     else:
         extra = actual.slots[~torch.isin(actual.slots, truth.slots)]
         if len(stray := extra[_differ(actual.read(extra), truth.read(extra)).flatten(1).any(1)]):
-            return finding.failed(f"row {int(stray[0])} of the cache changed, though no slot names it")
+            return finding.failed(f"row {int(stray[0])} of the cache changed, although no slot points to it")
     settled = ~torch.isin(truth.slots, truth.raced)
     slots, error = truth.slots[settled], None if expected.error is None else expected.error[settled]
     if len(truth.raced):
@@ -159,13 +159,17 @@ def _judge_whole_numbers(finding: Finding, expected: Expectation, truth: Tensor,
         undecided, hopeless = wrong & accepted.where, accepted.anything
     finding = replace(finding, left_out=finding.left_out + int(undecided.sum()))
     if (wrong := wrong & ~undecided).any():
-        how = "are other choices, and not at a near tie" if expected.leeway else "differ, where it must be exact"
+        how = (
+            "are different choices, and no near tie explains them"
+            if expected.leeway
+            else "differ, but the tensor must be exact"
+        )
         if expected.track.bounds or (expected.node and expected.node.op.rounds):
-            how = "differ, and not by the rounding of a near tie"
+            how = "differ, and no near tie in rounding explains it"
         if given.is_floating_point() and torch.equal(truth[wrong].to(given.dtype), given[wrong]):
             how += f"; {str(given.dtype).removeprefix('torch.')} cannot hold them, so store the tensor as integers"
         return _mismatch(finding, wrong, truth, actual, how)
-    return finding.inconclusive("rounding could decide every element either way") if hopeless else finding
+    return finding.inconclusive("rounding errors alone could change every element") if hopeless else finding
 
 
 def _judge_floats(
@@ -189,7 +193,9 @@ def _judge_floats(
         if not truth.numel() or not len(differing_rows(truth.reshape(1, -1), actual.reshape(1, -1))):
             return finding
         wrong = _differ(truth, actual) & ~_flushed(truth, actual, dtype)
-        return _mismatch(finding, wrong, truth, actual, "differ, where it must be exact") if wrong.any() else finding
+        return (
+            _mismatch(finding, wrong, truth, actual, "differ, but the tensor must be exact") if wrong.any() else finding
+        )
 
     # A float32 truth is that of the first pass, whose differences from half-precision values float32 can hold.
     is_narrow = truth.dtype == torch.float32 and dtype.is_half and actual.itemsize <= truth.itemsize

@@ -36,7 +36,7 @@ def confirmed(wide: Finding, narrow: Finding, lacking: Sequence[str]) -> Finding
     """The verdict from those with any near tie allowed, and with the guess followed."""
     if wide.status == "failed" or narrow.status != "failed":
         return wide if wide.status == "failed" else narrow
-    reason = f"it is right only if near ties went ways that could not be traced; add {listing(lacking)} to the tensors"
+    reason = f"it may be correct if near ties were resolved differently; add {listing(lacking)} to the tensors"
     return wide.inconclusive(reason)
 
 

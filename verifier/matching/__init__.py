@@ -150,7 +150,7 @@ def _search(
                 found.unsure_operands.append(Doubt(value.name, paths, "no later tensor of the dump confirms it"))
     if sampled:
         found.notes.append(
-            f"No tensor of the dump was confirmed for these, so they were sampled: {', '.join(sampled)}."
+            f"The dump has no confirmed match for these tensors, so they were sampled: {', '.join(sampled)}."
         )
     return Lazy(sampled)
 
@@ -200,5 +200,5 @@ def _place(search: Search, start: Collection[str], found: Matching) -> None:
         )
     if borrowed := [name for name, _, is_own in starts if not is_own]:
         found.notes.append(
-            f"{len(borrowed)} cache(s) were found only as the run left them, so only their new rows were judged."
+            f"{len(borrowed)} cache(s) were dumped only after the run, so only their new rows were judged."
         )

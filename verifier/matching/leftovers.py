@@ -110,10 +110,16 @@ def doubts(search: Search, placed: Collection[str]) -> Iterator[Doubt]:
     for value in (v for v in search.values if walk.is_open(v) and v.name not in placed):
         seen = walk.seen[value.name]
         if seen.view and search.is_near(seen) and (value.name, seen.view.content) not in search.refuted:
-            yield Doubt(value.name, (str(seen.view.place),), "its values are near, and no later tensor confirms it")
+            yield Doubt(
+                value.name, (str(seen.view.place),), "its values are close, but no later tensor confirms the match"
+            )
         elif value.name in missing or value.name in search.results:
             paths = tuple(str(view.place) for view in pool.spare(value))
             if paths and value.name in search.results:
-                yield Doubt(value.name, paths, "it has the shape of that result, and other values")
+                yield Doubt(value.name, paths, "it has the shape of that result, but different values")
             elif paths and len(paths) <= gaps[pool.size(value)]:
-                yield Doubt(value.name, paths, "the other layers have that tensor, and this one of its shape is left")
+                yield Doubt(
+                    value.name,
+                    paths,
+                    "the dump has that tensor for the other layers, and this is the unmatched tensor of the same shape",
+                )

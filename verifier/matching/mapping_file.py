@@ -60,7 +60,7 @@ def load(path: Path, names: Collection[str], keys: Collection[str]) -> Places:
         if (found := view.get(key)) is None:
             return None
         if not isinstance(found, list) or any(type(n) is not int or n < 0 for n in found):
-            raise file.error(f"`{key}` must be a list of whole numbers from 0", (*at, key))
+            raise file.error(f"`{key}` must be a list of integers, each 0 or more", (*at, key))
         if key == "columns" and len(found) != 2:
             raise file.error("`columns` must be [START, STOP]", (*at, key))
         return tuple(found)
@@ -70,7 +70,7 @@ def load(path: Path, names: Collection[str], keys: Collection[str]) -> Places:
         for key in (key for key in view if key not in _KEYS):
             raise file.error(f"a view has no key '{key}'" + suggest(key, _KEYS, list_up_to=4), (*at, key), name=True)
         if type(key := view.get("from")) not in (str, int):
-            raise file.error("a place is a key of the dump, or a view with that key under `from`", at)
+            raise file.error("an entry must be a key of the dump, or a view that has that key under `from`", at)
         if str(key) not in keys:
             raise file.error(f"the dump has no tensor '{key}'" + suggest(key, keys), (*at, "from"))
         if not isinstance(swap := view.get("swap", False), bool):

@@ -33,7 +33,9 @@ def expect_one_dtype(**operands: TensorType | None) -> None:
     (first_name, first), *rest = ((name, type) for name, type in operands.items() if type is not None)
     for name, other in rest:
         if other.dtype is not first.dtype:
-            message = f"{name} is {other.dtype}, but {first_name} is {first.dtype}; nothing is promoted, so add a cast"
+            message = (
+                f"{name} is {other.dtype}, but {first_name} is {first.dtype}; the dtypes must match, so add a cast"
+            )
             raise OperandError(message, name)
 
 

@@ -80,7 +80,7 @@ class Lowering(Builder):
         if x.dtype in (F32, F64) and F16 in dtypes:
             if x.dtype is self.graph.dtype:
                 self.refuse(cause, "use --dtype float16 or bfloat16")
-            self.refuse(cause, "give this node one of those with --precision")
+            self.refuse(cause, "run this node in one of those dtypes with --precision")
         self.refuse(cause)
 
     def fixed(self, size: Size, what: str) -> int:

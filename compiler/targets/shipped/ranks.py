@@ -217,7 +217,7 @@ def read_weights(path: Path, entries: Entries) -> dict[str, Tensor]:
         try:
             file: Any = safe_open(str(each), "pt")
         except (OSError, SafetensorError) as error:
-            doubt = ", which may be damaged, cut short or no safetensors file" if each.exists() else ""
+            doubt = ", which may be damaged, cut short or not a safetensors file" if each.exists() else ""
             raise SignatureError(f"cannot read {each}{doubt}: {error}") from None
         if twice := files.keys() & file.keys() & wanted:
             raise SignatureError(f"several files in {path} hold '{min(twice)}'; name the one to read")

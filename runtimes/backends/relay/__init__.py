@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 VARIABLE = "GRAPHC_RELAY_PYTHON"
 HOW_TO_GET = (
-    f"Relay left TVM in 0.20. Set {VARIABLE} to a Python that has TVM 0.19 or older, or use the relax target; "
+    f"TVM 0.20 removed Relay. Set {VARIABLE} to a Python that has TVM 0.19 or older, or use the relax target; "
     "`make .venv-relay` in graphc's repository sets one up (see docs/targets/relay.md)"
 )
 # Importing TVM takes seconds, so this only looks for its files.

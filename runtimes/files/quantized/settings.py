@@ -38,7 +38,7 @@ class Settings:
 
     def size(self, key: str) -> int:
         if type(value := self.get(key)) is not int or value < 1:
-            self.wrong(key, "a whole number from 1 up")
+            self.wrong(key, "a whole number, 1 or more")
         return value
 
     def block(self, key: str) -> tuple[int, int]:

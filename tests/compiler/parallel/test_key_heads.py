@@ -85,7 +85,7 @@ MIXED = [
         (12, 6, 4, [], "'keys' has 6 along axis 2, which does not divide among 4 ranks"),
         (6, 2, 4, [], "'q' has 6 along axis 1, which does not divide among 4 ranks"),
         (8, 2, 4, SUM, "linear 'z': it sums over key heads that several ranks hold"),
-        (8, 2, 4, MIXED, "each rank needs one run of query heads to itself"),
+        (8, 2, 4, MIXED, "each rank needs one contiguous range of query heads"),
     ],
 )
 def test_what_cannot_be_divided(heads, kv_heads, ranks, more, message):

@@ -87,7 +87,7 @@ def test_a_fused_weight_with_no_from_list_is_cut_as_its_readers_take_it_apart(sh
             "weights: {w: {shape: [8, 8], shard: 1}, b: {shape: [8], shard: 0}}\nnodes:\n"
             "- {op: linear, in: [x, w, b], out: y}",
             6,
-            "'b' is sharded along axis 0, which does not go with how 'w' is sharded along axis 1",
+            "'b' is sharded along axis 0, which does not match how 'w' is sharded along axis 1",
         ),
         (
             "weights: {w: {shape: [8, 8], shard: 0}}\nstate: {s: [8, 8]}\nnodes:\n- {op: add, in: [s, w], out: s}\n"
@@ -127,8 +127,8 @@ def test_a_cache_must_be_marked_where_its_heads_are_sharded():
         ("build llama_decode -t onnx --tensor-parallel 3", 2, "onnx target has no tensor parallelism"),
         ("verify llama_decode -t relay --tensor-parallel 3", 2, "relay target has no tensor parallelism"),
         ("check llama_decode --tensor-parallel 2", 2, "'layers.0.k_cache' has 3 along axis 2"),
-        ("check llama_decode --tensor-parallel 0", 2, "whole number of ranks"),
-        ("check mlp --tensor-parallel 2", 2, "nothing to divide"),
+        ("check llama_decode --tensor-parallel 0", 2, "integer number of ranks"),
+        ("check mlp --tensor-parallel 2", 2, "nothing to shard"),
         ("verify llama_decode --grad --tensor-parallel 3", 2, "--grad or --tensor-parallel"),
         ("verify llama_decode -t torch --device cuda:99 --tensor-parallel 3", 3, "3 ranks need 3 devices"),
         ("run llama_decode -t atb --device npu:99 -o o.npz --tensor-parallel 3", 3, "3 ranks need 3 devices"),

@@ -83,7 +83,7 @@ def test_a_model_with_state_is_profiled_round_by_round(bench):
         (["-t", "torch", "--device", "cuda:99"], 3, "cannot run on cuda:99"),
         (["-t", "torch", "--sweep", "bacth=1,2"], 2, "did you mean 'batch'"),
         (["-t", "torch", "--mode", "train", "--dtype", "float16"], 2, "Adam needs float32 weights"),
-        (["--amp"], 2, "--amp goes with --mode backward or train"),
+        (["--amp"], 2, "--amp needs --mode backward or train"),
         (["--mode", "trian"], 2, "did you mean 'train'"),
         (["--timeout", 0], 2, "timeout must be above 0"),
         (["--threads", 0], 2, "threads must be above 0"),

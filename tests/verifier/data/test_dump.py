@@ -54,7 +54,7 @@ X = torch.tensor([0.25, -1.5, 2.75])
         (np.zeros(3, "datetime64[s]"), "not an array of numbers"),
         (torch.zeros(3, dtype=torch.uint8).view(torch.bits8), "is bits8"),
         (X.abs().long(), "holds integers"),
-        (X.abs().bfloat16().view(torch.uint16).numpy(), "the bits of its values"),
+        (X.abs().bfloat16().view(torch.uint16).numpy(), "the raw bits of the values"),
         (X > 0, "holds booleans"),
         ([True, False, True], "holds booleans"),
     ],

@@ -18,7 +18,7 @@ def test_a_wrong_kernel_is_blamed(verify_on, sabotage):
 def test_a_write_to_the_wrong_row_of_a_cache_is_blamed(verify_on, sabotage):
     sabotage("v_cache[blocks, offsets] =", "v_cache[0, 0] = 0; v_cache[blocks, offsets] =")
     result = verify_on("torch", graphc.load("llama_layer", {**SMALL["llama_layer"], "tokens": 3}))
-    assert result.first_bad_node == "reshape_and_cache" and "no slot names it" in result.first_bad.reason
+    assert result.first_bad_node == "reshape_and_cache" and "no slot points to it" in result.first_bad.reason
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_one_number_that_is_far_from_a_tie_must_be_right(dtype, off_by):
     dump["k_cache"][at] = truth["k_cache"][at] + off_by
     (finding,) = [f for f in verdict(graph, tensors, dump).end_to_end if f.status == "failed"]
     assert (finding.tensor, finding.at) == ("k_cache", at)
-    assert finding.reason == "1 of 384 elements differ, and not by the rounding of a near tie"
+    assert finding.reason == "1 of 384 elements differ, and no near tie in rounding explains it"
 
 
 def test_a_fault_of_the_quantiser_is_named_from_the_cache_alone():

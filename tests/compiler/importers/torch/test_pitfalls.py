@@ -89,7 +89,7 @@ def test_a_model_that_returns_its_cache_unasked_is_asked_not_to():
 @pytest.mark.parametrize(
     ("options", "says"),
     [
-        ({"shapes": ["batch", 3]}, "shapes go by input"),
+        ({"shapes": ["batch", 3]}, "shapes must map each input"),
         ({"shapes": {"input": [10**11, 10**11]}}, "cannot make an example"),
         ({"example_inputs": torch.ones(2, 3), "dynamic_shapes": (7,)}, "cannot trace"),
         ({"example_inputs": torch.ones(2, 3), "weights": {"weight": "text", "bias": 1}}, 'named "weight"'),

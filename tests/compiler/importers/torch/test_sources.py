@@ -131,7 +131,7 @@ def test_a_checkpoint_is_never_overwritten(command, net, tmp_path):
     (tmp_path / "net.safetensors").write_text("mine")
     assert "would overwrite net.safetensors" in command(*NET, "-o", "net.yaml", status=2)
     (tmp_path / "net.yaml").write_text("graphc: 1")
-    assert "which no import wrote" in command(*NET, "-o", "net.yaml", status=2)
+    assert "which graphc import did not write" in command(*NET, "-o", "net.yaml", status=2)
     assert "would overwrite" in command(*NET, "--weights", "net.safetensors", "-o", "net.yaml", status=2)
     assert (tmp_path / "net.safetensors").read_text() == "mine"
     (tmp_path / "config.json").write_text('{"hidden_size": 8}')

@@ -42,7 +42,7 @@ def test_model_passes_the_full_checker_under_the_names_of_the_spec(tmp_path, nam
 def test_without_weights_the_model_holds_sampled_ones_and_the_build_says_so(tmp_path, caplog):
     with caplog.at_level(logging.INFO, "graphc"):
         graphc.build("lenet5", "onnx", tmp_path, inputs={"image": np.ones((2, 1, 28, 28), "float32")}, seed=4)
-    assert "sampled ones, from seed 4" in caplog.text
+    assert "random weights, from seed 4" in caplog.text
     expected = graphc.compile("lenet5", "torch", seed=4)(image=np.ones((2, 1, 28, 28)))["logits"]
     np.testing.assert_allclose(run_file(tmp_path)[0], expected, atol=1e-5)
 

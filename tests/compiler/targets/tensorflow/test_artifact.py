@@ -47,7 +47,7 @@ def test_the_frozen_graph_has_the_names_of_the_spec_and_a_free_batch(tmp_path):
 def test_datasets_hold_what_the_frozen_graph_computes(tmp_path, caplog, xla):
     with caplog.at_level(logging.INFO, "graphc"):
         graphc.build("ranker", "tensorflow", tmp_path, datasets=[1, 5], seed=3, options={"xla": xla})
-    assert "sampled ones, from seed 3" in caplog.text
+    assert "random weights, from seed 3" in caplog.text
     assert any(node.attr["_XlaMustCompile"].b for node in frozen(tmp_path).node) == xla
     for size in (1, 5):
         inputs, outputs = (
@@ -72,7 +72,7 @@ def test_the_qps_program_runs_unchanged(cli, tmp_path, reference_programs):
     ("source", "target", "sizes", "message"),
     [
         ("ranker", "onnx", [1], "only the tensorflow target"),
-        ("ranker", "tensorflow", [0], "whole number from 1"),
+        ("ranker", "tensorflow", [0], "an integer of 1 or more"),
         (spec([{"op": "neg", "in": "x", "out": "y"}], inputs={"x": [2]}), "tensorflow", [1], "has no free dim"),
         (graphc.load("llama_layer", SMALL["llama_layer"]), "tensorflow", [1], "has state"),
     ],
