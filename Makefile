@@ -17,8 +17,8 @@ demo: .venv/.core
 test: .venv/.dev .venv-relay chromium
 	$(WITH_RELAY) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
-test-long: .venv/.dev .venv/.mnist .venv/.msprobe .venv-relay
-	$(WITH_RELAY) $(BIN)/pytest --quiet -m slow
+test-long: .venv/.dev .venv/.mnist .venv/.msprobe .venv-relay chromium
+	$(WITH_RELAY) $(BIN)/pytest --quiet -m slow --numprocesses 2 --dist worksteal
 	$(MAKE) test-oldest
 
 # ARGS='--help' lists its options.
