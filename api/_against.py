@@ -25,7 +25,7 @@ from .verifier.data.dumped.batch import Batch, batches_of, joined
 from .verifier.data.dumped.ranks import is_tensor_parallel, of_whole_tensors
 from .verifier.data.dumped.rows import packed
 from .verifier.data.dumped.unnamed import find_inputs, find_state
-from .verifier.report.verification import Report
+from .verifier.report.verification import Report, Result
 from .verifier.settings import Settings
 from .verifier.verify import verify
 
@@ -50,7 +50,20 @@ def _verify_fit(fit: _Fit, rename: Sequence[tuple[str, str]]) -> Report:
     report = verify(graph, None, dump, fit.settings, rename)
     if report.results[0].missing_outputs and all(entry.module for entry in dump.entries.values()):
         _allow_for_outermost_module(graph, dump, report)
+    if fit.passes_of_tokens:
+        _name_the_pass(graph, fit.passes_of_tokens, report.results[0])
     return replace(report, drawn=graph)
+
+
+def _name_the_pass(graph: Graph, passes: Sequence[int], result: Result) -> None:
+    """A tensor's path is that of the prompt's file, even if only the rows from a decode step are wrong."""
+    if not (bad := result.first_bad) or not bad.at:
+        return
+    tokens = graph.inputs["input_ids"].type.shape
+    if any(value.name == bad.tensor and value.shape[:1] == tokens for value in graph.computed()):
+        step = passes[bad.at[0]]
+        where = f"decode step {step}, which has its own files; the path shown is the prompt's" if step else "the prompt"
+        result.notes.insert(0, f"The worst element of '{bad.tensor}' is in {where}.")
 
 
 def _allow_for_outermost_module(graph: Graph, dump: Dump, report: Report) -> None:
@@ -106,6 +119,8 @@ class _Fit:
         self.notes: list[str] = []
         self.lacks_logits_of_prompt = False
         """The graph gives the logits of each sequence's last token, and that token is from a decode step."""
+        self.passes_of_tokens: list[int] = []
+        """If the dump has decode steps: the step of each token, with 0 for the prompt."""
         self.from_torch = any(entry.module is not None or "." in (entry.op or "") for entry in dump.entries.values())
         self._first = dump.only(key for key, entry in dump.entries.items() if entry.rank == 0)
 
@@ -177,6 +192,8 @@ class _Fit:
             self.notes.append(f"The {padding} position(s) of padding were not judged.")
         if steps := len(batches) - 1:
             self.notes.append(f"The tokens of {steps} decode step(s) were judged together with those of the prompt.")
+            passes = torch.cat([torch.full_like(each.ids, step) for step, each in enumerate(batches)], 1)
+            self.passes_of_tokens = passes[batch.real].tolist()
         self.note_passes(len(batches))
         self.choose_ranks([batch.key])
         self.dump = packed(self.dump, [each.real for each in batches])

@@ -72,7 +72,8 @@ def load_spec(
             raise GraphcError("--step picks one of the three specs of a checkpoint, but this model is a single spec")
         return loader.load(spec, params, dtype, precision)
     if step not in (None, *STEPS):
-        raise GraphcError(f"unknown step '{step}'" + suggest(step, STEPS, list_up_to=len(STEPS)))
+        hint = ". To choose a step of a dump, give its folder, as in --against DUMP/step1" * str(step)[-1:].isdigit()
+        raise GraphcError(f"unknown step '{step}'" + suggest(step, STEPS, list_up_to=len(STEPS)) + hint)
     if not isinstance(params or {}, Mapping):
         raise GraphcError(f'params map names to values, as in {{"blocks": 8}}, and this is a {type(params).__name__}')
     origin = Origin(Pretrained(spec, with_weights=with_weights), dict(params or {}), dtype, step)

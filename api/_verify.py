@@ -156,7 +156,7 @@ def _report(
     report = verifier.verify(graph, targets, against, settings, rename)
     if is_whole_model(graph):
         report.notes.append(
-            f"{of_one_spec[0]} works on one spec, so the prefill was checked. To choose another step, use --step."
+            f"{of_one_spec[0]} checks one step, so only the prefill was checked. For another step, use --step."
         )
     return report
 

@@ -17,7 +17,7 @@ import typer
 from .. import _build
 from .._load import is_whole_model, origin_of, specs_of, weights_for
 from ..compiler.atomic import write_text
-from ..compiler.errors import GraphcError
+from ..compiler.errors import GraphcError, listing, printable
 from ..compiler.ir import Graph
 from ..compiler.ir_text import graph_text
 from ..compiler.passes.expose import matching
@@ -74,10 +74,15 @@ def check(
         write_text(html, page(graph, None))
     if weights is not None or inputs is not None:
         from ..runtimes.files.tensor_files import read_tensors
+        from ..verifier.data.binding import Checkpoint
         from ..verifier.data.variants import Data
 
         found = [None if source is None else read_tensors(source) for source in (weights, inputs)]
-        Data(graph, found[0], found[1], seed, random_state=False)
+        bound = Data(graph, found[0], found[1], seed, random_state=False).weights
+        if isinstance(bound, Checkpoint) and (unread := bound.unread()):
+            print(
+                f"Note: The spec does not read {len(unread)} tensor(s) of {weights}: {printable(listing(unread, 4))}."
+            )
         print(f"{' and '.join(filter(None, (weights, inputs)))}: ok")
     exposed = matching(graph, expose or ())
     for name in targets or ():

@@ -70,7 +70,7 @@ class DividedProduct:
                 yield self.op.with_operands("bias", says, lambda *given: (*given[:-1], ranks * given[-1]))
         if (weight := shardings[self.product.second_operand]) and len(weight.parts) > 1 and not weight.copies:
             parts = ", ".join(map(str, weight.parts))
-            says = f"the weight cut into {ranks} runs, where each of its parts ({parts}) should be cut"
+            says = f"the fused weight cut into {ranks} slices, instead of each part ({parts}) being cut separately"
             yield self.op.with_operands("shard", says, lambda a, *rest: (a, *map(self._cut_evenly, count(1), rest)))
 
     def _slice(self, position: int, x: Tensor, rank: int, *, evenly: bool = False) -> Tensor:

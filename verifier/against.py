@@ -124,9 +124,8 @@ def verify_tensors(whole: Graph, tensors: Tensors, label: str, settings: Setting
     data = Data(whole, weights, inputs, settings.seed, random_state=False, only=needed)
     result.matched, result.unmatched = list(types), list(named.strangers(whole, tensors))
     if result.unmatched:
-        result.notes.append(
-            f"These tensors are not in the graph, so they were not judged: {listing(result.unmatched)}."
-        )
+        shown = listing(result.unmatched, 8 if len(result.unmatched[0]) < 40 else 2)  # a vendor's paths are long
+        result.notes.append(f"These tensors are not in the graph, so they were not judged: {shown}.")
     tensors, reshaped = _in_the_graphs_shapes(whole, needed or whole.nodes, tensors, sizes)
     if reshaped:
         result.notes.append(f"These tensors were reshaped to the graph's shapes: {listing(reshaped)}.")
@@ -159,10 +158,7 @@ def _judge(report: Report, result: Result, data: Data, tensors: Tensors, setting
         result.failing = data, variant, Lazy({name: partial(_tensor, tensors, name) for name in tensors})
     if absent := [name for name in graph.updates if name not in tensors]:
         result.notes.insert(0, f"The dump lacks these state tensors, so they were not judged: {listing(absent)}.")
-    if not result.passed and (sampled := [kind for kind, made in data.sampled.items() if made]):
-        result.notes.append(
-            f"The {' and '.join(sampled)} were sampled. If the dumped run used others, give those instead."
-        )
+    result.sampled = [kind for kind, made in data.sampled.items() if made]
 
 
 def _without_unknown_orders(graph: Graph, tensors: Tensors, result: Result) -> Tensors:

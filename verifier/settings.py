@@ -85,7 +85,7 @@ class Settings:
         if self.tolerance is not None:
             return f"rtol {self.tolerance.rtol:g}, atol {self.tolerance.atol:g}"
         return (
-            f"RMS error within {RMS_LIMIT:g} yardsticks, worst within {WORST_LIMIT:g}"
+            f"RMS error within {RMS_LIMIT:g} yardsticks, each element within {WORST_LIMIT:g}"
             + ", TF32 allowed" * self.allow_tf32
         )
 

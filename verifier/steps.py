@@ -30,7 +30,7 @@ def verify_specs(name: str, graphs: Mapping[str, Graph], targets: Sequence[str] 
     return replace(
         first,
         name=name,
-        data=first.data.partition(";")[0] + "; each spec by itself",
+        data=first.data.partition(";")[0] + "; each step was checked separately",
         results=list(results.values()),
         left_out=left_out,
         notes=list(dict.fromkeys(note for report in reports.values() for note in report.notes)),

@@ -119,7 +119,7 @@ def builds_of(graph: Graph, names: Sequence[str] | None, settings: Settings) -> 
     device = settings.options.device
     for name in dict.fromkeys(names or NAMES):
         target = get_target(name)
-        settings.progress(f"{name}: generating", 0, None)
+        settings.progress(f"{name}: generating code", 0, None)
         try:
             if not names and kind_of(device) not in target.devices:
                 raise TargetError(f"it has no device '{device}'")

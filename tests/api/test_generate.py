@@ -104,7 +104,7 @@ def test_logits_that_overflow_are_an_error(model):
         (("model", "--prompt-ids", "1", "-p", "blocks=1"), "this prompt needs 4"),
         (("model", "--prompt-ids", "1", "--prompt", "hi"), "not both"),
         (("model",), "--prompt"),
-        (("bare", "--prompt-ids", "1"), "only a configuration; --weights"),
+        (("bare", "--prompt-ids", "1"), "only a configuration; give the weights"),
         (("mlp", "--prompt-ids", "1"), "mlp is a spec"),
     ],
 )

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -17,6 +18,15 @@ def test_check_shows_shapes_and_the_parameter_count(cli):
     assert "61,706 parameters" in shown and "float32[batch, 16, 5, 5]" in shown and "torch: ok" in shown
 
 
+def test_check_names_the_weights_that_the_spec_does_not_read(command, tmp_path):
+    spec = "graphc: 1\ninputs: {x: [2]}\nweights: {w: [2]}\nnodes: [{op: add, in: [x, w], out: y}]\noutputs: y"
+    (tmp_path / "m.yaml").write_text(spec)
+    np.savez(tmp_path / "w.npz", w=np.ones(2))
+    assert "does not read" not in command("check", "m.yaml", "--weights", "w.npz")
+    np.savez(tmp_path / "w.npz", w=np.ones(2), other=np.ones(2))
+    assert "does not read 1 tensor(s) of w.npz: other." in command("check", "m.yaml", "--weights", "w.npz")
+
+
 def test_a_mistake_in_a_spec_exits_2(cli, tmp_path):
     (tmp_path / "m.yaml").write_text("graphc: 1\ninputs: {x: [2]}\nnodes: [{op: rellu, in: x, out: y}]\noutputs: y")
     assert cli("check", "m.yaml", status=2).stderr.startswith("m.yaml:3:14: unknown op 'rellu'; did you mean 'relu'?\n")
@@ -27,6 +37,7 @@ def test_a_mistake_in_a_spec_exits_2(cli, tmp_path):
     [
         (["build", "llama_layer", "-t", "atb", "--dtype", "float32"], 2, "use --dtype float16 or bfloat16"),
         (["build", "llama_decode", "-t", "atb", "-p", "eps=0"], 2, "rms_norm 'layers.0.attention_in'"),
+        (["check", "net.py:Net"], 2, "`graphc import` converts it"),
         (["build", "mlp", "-t", "abt"], 2, "did you mean 'atb'"),
         (["build", "mlp", "-t", "torch", "--opset", "17"], 2, "no option 'opset'"),
         (["build", "mlp", "-t", "torch", "--expose", "fc2"], 2, "did you mean 'fc1'"),

@@ -131,7 +131,7 @@ def test_generate_and_verify_name_the_keys_that_are_not_read(tmp_path, command):
     shown = command("generate", folder, "-t", "torch", "--prompt-ids", "5", "--max-new-tokens", "1")
     assert "config.json: made_up_multiplier." in shown
     notes = " ".join(graphc.verify(folder, "torch", prompt=[5], generate=0).notes)
-    assert "made_up_multiplier" in notes and "caches hold" not in notes
+    assert "made_up_multiplier" in notes and "KV cache holds" not in notes
 
 
 @pytest.mark.slow

@@ -67,6 +67,8 @@ def test_a_checkpoint_and_its_dump_need_no_other_option(command, tmp_path, dumps
         blamed = result["cause_node"] or result["first_bad_node"]
         ops = {node.name: node.op.name for node in graphc.load(dumps / family, dtype=case[2]).nodes}
         assert ("logits" if "logits" in case[4] else ".1.") in blamed and ops[blamed] in op.split("|"), blamed
+    if case[4] == "decode":
+        assert "is in decode step" in result["notes"][0]
 
 
 def test_logits_that_only_the_outermost_module_computes_are_asked_for(command, dumps):

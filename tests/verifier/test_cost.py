@@ -237,7 +237,7 @@ def test_the_verdict_is_about_the_kernels_alone(floats, static, command, sabotag
     printed = command("verify", bad, "--baseline", floats, *arguments, status=int(wrong_kernel))
     found = json.loads((tmp_path / "r.json").read_text())
     assert found["passed"] != wrong_kernel and found["cost"]["kl"] > 0.05
-    assert "and layers.1 makes the most error" in printed and "top-1 agreement" in printed
+    assert "and layers.1 causes the largest share of the error" in printed and "top-1 agreement" in printed
 
 
 def test_too_little_memory_leaves_a_note_and_no_cost(floats, static, monkeypatch):

@@ -52,7 +52,7 @@ def chart(report: Benchmark) -> str:
         report=report,
         style=(here.parent / "report" / "page" / "page.css").read_text(encoding="utf-8"),
         models=", ".join(dict.fromkeys(f"{row.spec} ({row.dtype})" if row.dtype else row.spec for row in report.rows)),
-        heading=[*_fixed_sizes(report), *heading(report), *remarks(report)],
+        heading=[*heading(report), *remarks(report)],
         table=table(report),
         series=series,
         sizes=sizes,
@@ -66,11 +66,6 @@ def chart(report: Benchmark) -> str:
         height=HEIGHT,
         colours=COLOURS,
     )
-
-
-def _fixed_sizes(report: Benchmark) -> list[str]:
-    sizes = (f"{dim}={size}" for row in report.rows for dim, size in row.sizes.items() if dim != report.swept)
-    return [f"Sizes: {listed}"] if (listed := ", ".join(dict.fromkeys(sizes))) else []
 
 
 def _far_enough_apart(sizes: Sequence[int], x: Callable[[float], float]) -> Iterator[int]:

@@ -107,7 +107,7 @@ class Race:
                     row.build_seconds = entry.generation_seconds + seconds
         count = max((len(entry.rows) for entry in workers), default=0)
         for index in range(count):
-            self.progress(f"timing, in process {number + 1} of {self.method.processes}", index, count)
+            self.progress(f"process {number + 1} of {self.method.processes}, sizes timed", index, count)
             self._time_size({e: w for e, w in workers.items() if e.rows[index].status == "timed"}, index, first)
         for entry, worker in workers.items() if first else ():
             if entry.rows[-1].status == "timed":

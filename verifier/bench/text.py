@@ -17,10 +17,14 @@ def heading(report: Benchmark) -> list[str]:
     load = "" if machine["load_before"] is None else f", load {machine['load_before']:.2f} before the run"
     devices = dict.fromkeys(row.outcome["device_name"] for row in report.rows if "device_name" in row.outcome)
     blocks = "epoch(s)" if report.mode == "train" else f"block(s) of {method['block_seconds']:g} s"
+    sizes = dict.fromkeys(
+        f"{dim}={size}" for row in report.rows for dim, size in row.sizes.items() if dim != report.swept
+    )
     return [
         ", ".join([machine["processor"], *devices, f"{machine['cores']} cores{load}"]),
         f"Each contender ran on {method['threads']} thread(s), in {method['processes']} process(es) of "
         f"{method['rounds']} {blocks}.",
+        *[f"Sizes: {', '.join(sizes)}"] * bool(sizes),
     ]
 
 

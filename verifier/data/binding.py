@@ -107,9 +107,13 @@ class Checkpoint(Mapping[str, Tensor]):
     def _stored(self, key: str) -> Tensor:
         return as_tensor(self._source[key], f"the weight '{key}'")
 
+    def unread(self) -> list[str]:
+        """The keys of the source that no weight is read from."""
+        return [key for key in self._source if key not in self._used]
+
     def _refusal(self, problems: Mapping[str, str]) -> str:
         """A near name is one that no other weight reads."""
-        spare, names, lines = [key for key in self._source if key not in self._used], list(problems), []
+        spare, names, lines = self.unread(), list(problems), []
         for name in names[:_MOST_DESCRIBED]:
             missing = [key for key in self.place(name).keys if key not in self._source]
             lines.append(problems[name] + (suggest(missing[0], spare) if missing else ""))

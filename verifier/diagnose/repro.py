@@ -169,4 +169,7 @@ def _write(
         (stage / "rerun.sh").chmod(0o755)
         for name, tensors in files.items():
             write_tensors(stage / f"{name}.safetensors", tensors, simulated=name == "against" and result.simulated)
-    return f"{len(excerpt.graph.nodes)} node(s) still fail. To rerun them: cd {shlex.quote(str(folder))} && {command}"
+    return (
+        f"wrote a test case of {len(excerpt.graph.nodes)} node(s) that fails in the same way. "
+        f"To run it: cd {shlex.quote(str(folder))} && {command}"
+    )

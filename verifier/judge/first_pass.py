@@ -18,7 +18,7 @@ from ...golden import blocks
 from ...golden.interpreter import Held, evaluate, precision_of, prepare
 
 NOTE = (
-    "The model is large, so the golden first ran the half-precision nodes in float32. "
+    "To save time, the golden first ran the half-precision nodes in float32. "
     "Every failure and every pass near a limit was judged again in float64."
 )
 _SMALLEST, _LARGEST = 1e-16, 1e8

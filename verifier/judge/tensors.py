@@ -324,7 +324,7 @@ class NodeByNode:
         if len(finding.span) > 1:
             first = next((earlier for earlier in self.findings if earlier.status == "failed"), finding)
             self._announce(
-                f"The verdict is: failed, first seen at '{first.node}': {first.reason}. "
+                f"The verification failed, first at '{first.node}': {first.reason}. "
                 f"Searching {len(finding.span)} nodes for a cause."
             )
             self._announce = unheard

@@ -63,7 +63,7 @@ class Cost:
 
     def __str__(self) -> str:
         first = self.layers[0] if self.layers and self.layers[0].share else None
-        most = f", and {first.name} makes the most error ({_percent(first.share)})" if first else ""
+        most = f", and {first.name} causes the largest share of the error ({_percent(first.share)})" if first else ""
         return (
             f"The quantised model picks the baseline's next token at {round(self.top1_agreement * self.tokens)} of "
             f"{self.tokens} positions{most}."
@@ -85,7 +85,7 @@ class Cost:
             yield Listing(("linear or cache", "share of the error"), rows)
         if self.saturation:
             yield Listing(
-                ("static quantiser", "of", "reads", "clipped", "span of the values"),
+                ("static quantiser", "kind", "input tensor", "clipped", "range / int8 range"),
                 [(x.node, x.kind, x.tensor, _percent(x.clipped), f"{x.span:.3g}") for x in self.saturation],
             )
 
@@ -95,7 +95,10 @@ class Cost:
             found.append("Nodes share a row where their errors cancel, as when smoothing moved a scale between them.")
         if self.saturation:
             clipping = sum(each.clipped > 0 for each in self.saturation)
-            found.append(f"{clipping} of {len(self.saturation)} static quantisers clip. A span of 1 is the int8 range.")
+            found.append(
+                f"{clipping} of {len(self.saturation)} static quantisers clip values. "
+                "A range far above the int8 range means that the scale is too small."
+            )
         else:
             found.append("No quantiser has a static scale, so no activation saturates.")
         return [*found, *self.notes]

@@ -37,6 +37,8 @@ class Headline:
     """The tensors of a dump, apart from its inputs and weights."""
     doubtful: int
     """The tensors of the graph whose match in a dump is doubtful."""
+    sampled: tuple[str, ...]
+    """What the golden had to draw at random, for a dump that did not pass: "weights", "inputs" or both."""
     drift: Error | None
     """The largest error end to end of a run that passed, if it is above MOST_DRIFT."""
     dtype: str
@@ -48,26 +50,32 @@ class Headline:
         return self.unmatched > self.matched
 
     @property
+    def names_in_doubt(self) -> bool:
+        """A dump of every function call is mostly unmatched too, but it lets most nodes be judged alone."""
+        return self.mostly_unmatched and 2 * self.alone <= self.nodes
+
+    @property
     def dtype_too_narrow(self) -> bool:
         return self.drift is not None and self.by_yardstick
 
     @property
     def warnings(self) -> list[str]:
         """A few words for each reason not to take the verdict at face value."""
-        found = ["most tensors unmatched"] * self.mostly_unmatched + ["doubtful matches"] * bool(self.doubtful)
+        found = ["most tensors unmatched"] * self.names_in_doubt + ["doubtful matches"] * bool(self.doubtful)
         if self.left_out and self.left_out.size >= 0.5:
             found.append(f"{percent(self.left_out.size)} of a tensor not judged")
         return [*found, f"but off by {percent(self.drift.size)}"] if self.drift else found
 
     def sentences(self) -> Iterator[str]:
+        for kind in self.sampled:
+            yield f"No {kind} were given, so the golden used random {kind}. If the run used others, give --{kind}."
         if self.drift:
             yield self._of_drift(self.drift)
         if self.mostly_unmatched:
             yield (
                 f"Most of the dump matched nothing in the graph, and was not judged: {self.unmatched} of its "
-                f"{self.unmatched + self.matched} tensors, apart from inputs and weights. "
-                "Use --rename to map the dump's names to the graph's."
-            )
+                f"{self.unmatched + self.matched} tensors, apart from inputs and weights."
+            ) + " Use --rename to map the dump's names to the graph's." * self.names_in_doubt
         if self.doubtful:
             yield f"{self.doubtful} tensor(s) have a doubtful match in the dump, and were not judged."
         if self.left_out:

@@ -205,6 +205,8 @@ class Result:
     """The data on which it failed first, with the tensors that were judged if they were given. A repro starts there."""
     matched: list[str] = field(default_factory=list)
     """The tensors that were given to be judged, and that the graph computes."""
+    sampled: list[str] = field(default_factory=list)
+    """For a dump: "weights" and "inputs", if the user did not give them."""
     scope: Scope = field(default_factory=Scope)
     steps: list[Step] = field(default_factory=list)
     """If there are any, the findings above are theirs, in order."""
@@ -276,6 +278,7 @@ class Result:
             matched=len(self.matched),
             unmatched=len(self.unmatched),
             doubtful=len(self.doubts),
+            sampled=() if self.passed else tuple(self.sampled),
             drift=drift if self.passed and drift and drift.size > MOST_DRIFT else None,
             dtype=self.scope.dtype,
             by_yardstick=self.scope.by_yardstick,

@@ -59,7 +59,7 @@ class Library:
         unfit: str = "",
     ) -> Imported:
         blocks, size = (specs["prefill"]["params"][name] for name in ("blocks", "block_size"))
-        notes = [f"The caches hold {blocks * size} tokens in all; the param `blocks` makes them larger.", *notes]
+        notes = [f"The KV cache holds {blocks * size} tokens in all. For more, raise the param `blocks`.", *notes]
         tables = np.random.default_rng(0).choice(blocks, (len(_LENGTHS), -(-max(_LENGTHS) // size)), replace=False)
         lengths, each = [len(ids) for ids in self._ids], {}
         for step, spec in specs.items():

@@ -66,7 +66,10 @@ def loaded(path: Path) -> torch.export.ExportedProgram:
 def exported(module: nn.Module, request: Request) -> Traced:
     name, given = type(module).__name__, _examples(request)
     if given is None:
-        raise GraphcError(f"{name} is traced on example inputs: give --input NAME=SHAPE[:DTYPE], or example_inputs")
+        raise GraphcError(
+            f"tracing {name} needs example inputs: give --input NAME=SHAPE[:DTYPE] or --inputs FILE "
+            "(in Python, example_inputs)"
+        )
     parameters = inspect.signature(module.forward).parameters
     positional = [p.name for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     keywords = {p.name for p in parameters.values() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}

@@ -114,6 +114,8 @@ def read(library: Library, path: Path) -> Tensors:
         doubt = ", which may be damaged or cut short" if path.exists() else ""
         if path.suffix.lower() != ".npz" and isinstance(error, AttributeError | KeyError | TypeError):
             doubt = ", which holds a dtype that the installed libraries lack"
+        if path.suffix.lower() not in (".npz", ".safetensors") and path.is_file():
+            doubt = " (run.py reads only the .safetensors and .npz formats)"
         raise SignatureError(f"cannot read {path}{doubt}: {error}") from None
 
 

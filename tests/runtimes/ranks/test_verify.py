@@ -97,7 +97,7 @@ def test_a_part_with_no_weight_runs_on_slices(verify_ranks, llama, plant, target
             [("manifest.json", '{"axis": 0, "parts": [96, 32, 32]}', '{"axis": 0, "parts": [160]}')],
             "layers.0.qkv",
             (0, 1),
-            "the weight cut into 2 runs, where each of its parts (96, 32, 32) should be cut",
+            "the fused weight cut into 2 slices, instead of each part (96, 32, 32) being cut separately",
         ),
         (
             "torch",
@@ -181,7 +181,7 @@ def test_a_dump_keeps_the_copy_that_differs(command, plant, tmp_path):
     plant("model.py", "    return total\n", "    return total * (1 + dist.get_rank() // 3)\n")
     command("run", "m.yaml", "-t", "torch", "--tensor-parallel", 4, "--dump", "-o", "dump.npz")
     printed = command("verify", "m.yaml", "--against", "dump.npz", "--repro", "r", status=1)
-    assert "1 node(s) still fail" in printed
+    assert "test case of 1 node(s)" in printed
     assert "'y' from linear 'y' with tokens=16: on rank 3 of 4" in printed and "not judged" not in printed
 
 
@@ -190,5 +190,5 @@ def test_a_repro_keeps_the_marks_and_the_ranks(command, plant, tmp_path):
     plant("model.py", "    dist.all_reduce(total)\n", "")
     sizes = [f"--param={name}={value}" for name, value in SMALL["llama_decode"].items()]
     printed = command("verify", "llama_decode", *sizes, "-t", "torch", "--tensor-parallel=2", "--repro=r", status=1)
-    assert "1 node(s) still fail" in printed and "--tensor-parallel 2" in printed
+    assert "test case of 1 node(s)" in printed and "--tensor-parallel 2" in printed
     assert "shard: 0" in (tmp_path / "r/spec.yaml").read_text()

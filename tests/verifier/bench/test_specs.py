@@ -35,7 +35,8 @@ def test_a_sweep_on_two_targets_in_every_format(bench, tmp_path):
 
 @pytest.mark.slow
 def test_lenet_on_both_tvm_targets_beside_torch(bench):
-    _, results = bench("lenet5", "-t", "torch", "-t", "relay", "-t", "relax")
+    shown, results = bench("lenet5", "-t", "torch", "-t", "relay", "-t", "relax")
+    assert f"Sizes: batch={results[0]['sizes']['batch']}\n" in shown
     assert [(r["label"], r["check"]) for r in results] == [
         (target, "verified end to end") for target in ("torch", "relay", "relax")
     ]
@@ -79,7 +80,7 @@ def test_a_model_with_state_is_profiled_round_by_round(bench):
     ("arguments", "status", "cause"),
     [
         (["-t", "atb", "--dtype", "float16"], 2, "a simulator's speed means nothing"),
-        (["-t", "relax", "--mode", "train"], 2, "the relax target only infers"),
+        (["-t", "relax", "--mode", "train"], 2, "the relax target supports only inference"),
         (["-t", "torch", "--device", "cuda:99"], 3, "cannot run on cuda:99"),
         (["-t", "torch", "--sweep", "bacth=1,2"], 2, "did you mean 'batch'"),
         (["-t", "torch", "--mode", "train", "--dtype", "float16"], 2, "Adam needs float32 weights"),

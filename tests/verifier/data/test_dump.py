@@ -20,6 +20,14 @@ def test_sampled_inputs_take_the_sizes_of_the_dump():
     assert report.passed and "the sizes of the dump's tensors: tokens=7." in " ".join(report.results[0].notes)
 
 
+def test_the_headline_says_that_a_failed_dump_was_compared_on_random_weights():
+    graph = graphc.load("llama_prefill", PARAMS)
+    logits = computed(graph)["logits"]
+    assert "random weights" not in str(graphc.verify(graph, against={"logits": logits}))
+    (result,) = graphc.verify(graph, against={"logits": logits}, seed=1).to_dict()["results"]
+    assert "the golden used random weights. If the run used others, give --weights." in result["summary"]
+
+
 def test_a_part_of_a_dump_with_a_batch_axis_and_fewer_tokens_than_sequences():
     tensors = computed(graphc.load("llama_prefill", PARAMS | {"tokens": 2, "batch": 1}))
     dump = {name: tensors[name][None] for name in ("decoded", "normed")}

@@ -109,7 +109,7 @@ def test_a_repro_of_a_part_still_fails(command, tmp_path):
     write_tensors(tmp_path / "dump.npz", dump | {"layers.1.gated": dump["layers.1.gated"] * 1.1})
     params = [f"-p{name}={value}" for name, value in {**SMALL["llama_prefill"], "depth": 3}.items()]
     arguments = ["llama_prefill", *params, "--against", "dump.npz", "--nodes", "layers.1", "--repro", "out"]
-    assert "1 node(s) still fail" in command("verify", *arguments, status=1)
+    assert "test case of 1 node(s)" in command("verify", *arguments, status=1)
 
 
 @pytest.mark.parametrize(

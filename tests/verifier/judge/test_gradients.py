@@ -77,7 +77,7 @@ def test_tied_weights_have_one_gradient(verify_on):
 
 
 def test_what_has_no_gradient_says_so():
-    with pytest.raises(graphc.UnsupportedError, match="the onnx target only infers"):
+    with pytest.raises(graphc.UnsupportedError, match="the onnx target supports only inference"):
         graphc.verify("mlp", ["onnx"], grad=True)
     with pytest.raises(graphc.UnsupportedError, match=r"no gradient passes through 'layers\.0\.k_cache'"):
         graphc.verify("llama_decode", ["torch"], grad=True)

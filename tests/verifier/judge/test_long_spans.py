@@ -86,7 +86,7 @@ def test_the_verdict_comes_before_the_search():
     graph, events = llama(1), []
     with mock.patch.object(tensors, "explain", lambda finding, *_: events.append("search") or finding):
         verifier.verify(graph, None, scrambled(graph), Settings(announce=events.append))
-    assert events[0].startswith("The verdict is: failed, first seen at 'logits'") and events[1:] == ["search"]
+    assert events[0].startswith("The verification failed, first at 'logits'") and events[1:] == ["search"]
 
 
 def test_no_verdict_is_announced_that_an_unsure_operand_would_overturn():
@@ -105,5 +105,5 @@ def test_the_command_prints_that_verdict_first(tmp_path):
     params = [f"-p{name}={size}" for name, size in {"depth": 1, **SIZES}.items()]
     command = ["verify", "llama_prefill", "--dtype", "float32", *params, "--against", tmp_path / "dump.safetensors"]
     done = subprocess.run([sys.executable, "-m", "graphc", *command], capture_output=True, text=True, check=False)
-    assert done.returncode == 1 and done.stdout.startswith("The verdict is: failed")
+    assert done.returncode == 1 and done.stdout.startswith("The verification failed")
     assert "cause: only the last row is wrong" in done.stdout

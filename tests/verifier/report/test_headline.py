@@ -77,6 +77,12 @@ def test_a_dump_that_mostly_matched_nothing_is_called_so_however_many_weights_it
     assert "passed (most tensors unmatched)" in command("verify", "m.json", "--against", "d.safetensors")
 
 
+def test_extra_tensors_are_no_warning_when_the_dump_covers_the_nodes():
+    report, result = judged("xwabcy", {f"inner{number}": torch.ones(1) for number in range(9)})
+    assert result["mostly_unmatched"] and "9 of its 13 tensors" in str(report)
+    assert "--rename" not in str(report) and "unmatched" not in repr(report)
+
+
 def test_a_dtype_that_cannot_carry_the_model_is_named():
     nodes = [{"op": "add", "in": ["x", 100], "out": "lifted"}, {"op": "sub", "in": ["lifted", 100], "out": "y"}]
 

@@ -59,6 +59,8 @@ def test_what_is_written_is_read_back(library, tmp_path, name):
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-9])
     with pytest.raises(SignatureError, match="may be damaged or cut short"):
         run.read(library, tmp_path / name)
+    with pytest.raises(SignatureError, match="reads only the"):
+        run.read(library, (tmp_path / name).rename(tmp_path / "in.json"))
 
 
 def test_a_file_is_marked_with_its_ranks_and_with_the_simulator_only_on_atb(tmp_path, monkeypatch):
