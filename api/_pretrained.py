@@ -57,7 +57,7 @@ class Pretrained:
             self.name = str(source)[3:].partition("@")[0].rpartition("/")[2]
             self.specs = {step: {**spec, "name": f"{self.name}_{step}"} for step, spec in self.specs.items()}
         self.title = self.name if self._folder is None else f"{printable(self._folder.resolve().name)} ({self.name})"
-        """For messages and reports. A folder's specs are named after its model type, which many folders share."""
+        """For errors. A folder's specs are named after its model type, which many folders share."""
         self.weights: Mapping[str, Any] | None = imported.weights or None
         self.notes = list(dict.fromkeys(note for one in each.values() for note in one.notes))
         self.caveats = imported.caveats

@@ -150,7 +150,7 @@ def _report(
     if steps is not None or raw:
         raise GraphcError("--generate needs --prompt or --prompt-ids" if not raw else "--raw needs --prompt")
     if (origin := origin_of(graph)) and is_whole_model(graph) and not of_one_spec:
-        return verify_specs(origin.pretrained.title, specs_of(graph), targets, settings)
+        return verify_specs(origin.pretrained.name, specs_of(graph), targets, settings)
     if not targets and (dump := read_dump(against)):
         return verify_dump(graph, dump, settings, rename)
     report = verifier.verify(graph, targets, against, settings, rename)
@@ -176,4 +176,4 @@ def _on_prompt(
     given.require_room(steps, f"{steps} steps of decode")
     graphs, blocks, block_size = given.specs(specs_for(given.tokens, steps), steps, SEQUENCES)
     script = Script(given.tokens, steps, blocks, block_size)
-    return verify_prompt(given.pretrained.title, graphs, script, targets, settings)
+    return verify_prompt(given.pretrained.name, graphs, script, targets, settings)

@@ -112,7 +112,7 @@ def _locate(spec: object) -> Path:
     if str(spec) in shipped:
         return shipped[str(spec)]
     if ".py:" in str(spec):
-        raise GraphcError(f"{spec} is a model, and not a spec; `graphc import` converts it to a spec")
+        raise GraphcError(f"{spec} names a Python model, and not a spec; `graphc import` converts it to a spec")
     nearby = [str(other) for other in path.parent.glob("*")] if os.path.isdir(path.parent) else []
     hint = suggest(spec, [*shipped, *(name for name in nearby if os.path.isfile(name))]) or suggest(path.stem, shipped)
     raise GraphcError(f"there is no spec '{spec}'" + (hint or f"; the shipped specs are {', '.join(shipped)}"))

@@ -155,6 +155,5 @@ def test_messages_name_the_checkpoint_and_no_place_in_a_spec_that_the_user_never
     model = write_checkpoint(tmp_path / "my\x1bmodel")
     refusal = command("check", model, "-t", "atb", "--dtype", "float32", status=2)
     assert "error: my?model (llama): linear 'layers.0." in refusal and "spec[" not in refusal
-    assert "my?model (llama), float32" in command("verify", model, "-t", "torch", "--prompt-ids", "1,2")
     spans = {node.name: node.span for node in graphc.load(model).nodes}
     assert spans["layers.0.attended"] == spans["layers.1.attended"] != spans["layers.0.qkv"]

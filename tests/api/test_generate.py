@@ -98,7 +98,7 @@ def test_logits_that_overflow_are_an_error(model):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("model", "--prompt", "hi"), "has no tokenizer, such as a tokenizer.json; --prompt-ids"),
+        (("model", "--prompt", "hi"), "has no tokenizer, such as a tokenizer.json; give the prompt as token ids"),
         (("model", "--prompt-ids", "1,2", "--max-new-tokens", 64), "64 positions (max_position_embeddings)"),
         (("model", "--prompt-ids", "1,260"), "the token 260, but the model's token ids go from 0 to 259"),
         (("model", "--prompt-ids", "1", "-p", "blocks=1"), "this prompt needs 4"),

@@ -87,7 +87,7 @@ REFUSED = {
         "in a cycle: f -> g -> f",
     ),
     "circle of files": (lambda: model(call("other.json")), "in a cycle: other -> test"),
-    "circle of params": (lambda: model(params={"a": "b", "b": "c + 1", "c": "a"}), "circle: a -> b -> c -> a"),
+    "circle of params": (lambda: model(params={"a": "b", "b": "c + 1", "c": "a"}), "cycle: a -> b -> c -> a"),
     "chain of params": (lambda: model(params={f"p{n}": f"p{(n + 1) % 5000}" for n in range(5000)}), "chain of params"),
     "power": (lambda: model(params={"a": "9 ** 9 ** 9 ** 9"}), "too large"),
     "squares": (lambda: model(params={"p0": 3} | {f"p{n + 1}": f"p{n} * p{n}" for n in range(99)}), "too large"),

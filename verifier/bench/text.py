@@ -87,7 +87,7 @@ def profile(row: Row) -> Iterator[str]:
     yield f"{row.label}{sizes}: ms in each node. A fused kernel counts for the node that it is named after."
     total, shown = sum(step.seconds for step in row.profile) or 1.0, row.profile[:_STEPS_SHOWN]
     for step in shown:
-        source = f"  {Path(step.source).name}: {(step.line or '')[:100]}" if step.source else ""
+        source = f"  {Path(step.source).name}: {step.line[:100]}" if step.source and step.line else ""
         name = step.name.ljust(max(len(each.name) for each in shown))
         yield f"  {step.seconds * 1e3:9.3f} {step.seconds / total:4.0%}  {name}{source}".rstrip()
     if rest := row.profile[_STEPS_SHOWN:]:
