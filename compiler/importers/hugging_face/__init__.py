@@ -93,7 +93,8 @@ def _traced(folder: Path, settings: Mapping[str, Any], request: Request) -> Impo
     caveats = list(quantization.notes if quantization else ())
     if found.limit:
         caveats.append(
-            f"A position of {found.limit.positions:,} or more is an error, because {found.limit.why} from that position on."
+            f"A position of {found.limit.positions:,} or more is an error, "
+            f"because {found.limit.why} from that position on."
         )
     if "auto_map" in settings:
         caveats.append(
