@@ -108,8 +108,6 @@ class CacheWrite(RowWrite):
 class Paged(Attending):
     """Attention over caches. The operands are q, the caches, block_tables, context_lens, and then others."""
 
-    gradient_cancels = False
-
     def _check_tables(self, q: TensorType, tables: TensorType, lengths: TensorType, seq_len: TensorType | None) -> None:
         expect_index(block_tables=tables, context_lens=lengths)
         if seq_len is None:

@@ -39,6 +39,7 @@ def test_an_ops_gradients(verify_on, target, name, dtype):
     assert result.passed and result.gradients, failures(result)
 
 
+READ_THEIR_CACHE = ("llama_decode", "llama_extend")
 NOW = [("torch", "lenet5", "float16"), ("torch", "llama_prefill", "float32"), ("tensorflow", "lenet5", "float32")]
 
 
@@ -47,7 +48,7 @@ NOW = [("torch", "lenet5", "float16"), ("torch", "llama_prefill", "float32"), ("
     [
         case(target, name, dtype, slow=(target, name, dtype) not in NOW)
         for target in TARGETS
-        for name in [name for name in SMALL if name != "llama_decode"]
+        for name in [name for name in SMALL if name not in READ_THEIR_CACHE]
         for dtype in DTYPES
     ],
 )
@@ -79,8 +80,18 @@ def test_tied_weights_have_one_gradient(verify_on):
 def test_what_has_no_gradient_says_so():
     with pytest.raises(graphc.UnsupportedError, match="the onnx target supports only inference"):
         graphc.verify("mlp", ["onnx"], grad=True)
-    with pytest.raises(graphc.UnsupportedError, match=r"no gradient passes through 'layers\.0\.k_cache'"):
-        graphc.verify("llama_decode", ["torch"], grad=True)
+    for name in READ_THEIR_CACHE:
+        with pytest.raises(graphc.UnsupportedError, match=r"no gradient passes through 'layers\.0\.k_cache'"):
+            graphc.verify(name, ["torch"], grad=True)
+
+
+def test_attention_over_a_cache_passes_with_tensorflows_tanh_and_fails_with_a_slightly_wrong_slope(verify_on, sabotage):
+    name = next(name for name in CASES if name.startswith("extend_attention") and "softcap" in name)
+    graph = graphc.load(CASES[name], dtype="float32")
+    assert verify_on("tensorflow", graph, grad=True).passed
+    sabotage("extend_attention(x0, x1,", "extend_attention(x0, x1 + 1e-5 * (x1 - x1.detach()),")
+    result = verify_on("torch", graph, grad=True)
+    assert {finding.tensor for finding in result.gradients if finding.status == "failed"} == {"grad(x1)"}
 
 
 def test_a_fully_masked_row_has_a_gradient_of_zero(verify_on):
