@@ -94,7 +94,7 @@ def test_a_badly_scaled_layer_is_ranked_first(floats, static, tmp_path, layer, l
         factors |= {key.replace("v_proj", "q_proj"): factor for key, factor in factors.items()}
     cost = cost_of(static.folder, floats, scaled(static.folder, tmp_path, factors))
     first = cost["layers"][0]
-    assert first["name"] == f"layers.{layer}" and first["share"] > 0.5 and f"layers.{layer} makes" in cost["summary"]
+    assert first["name"] == f"layers.{layer}" and first["share"] > 0.5 and f"layers.{layer} causes" in cost["summary"]
     (node,) = first["linears"][0]["nodes"]
     assert linear.rpartition(".")[2] in node
     assert sum(each["share"] for each in cost["layers"]) == pytest.approx(1)

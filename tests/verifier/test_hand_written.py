@@ -97,7 +97,7 @@ def test_a_wrong_program_gets_its_node_and_cause(dump, command):
 
 
 def test_a_file_that_matches_no_tensor_is_an_error():
-    with pytest.raises(graphc.GraphcError, match="holds no tensor that mlp computes; it has out; --rename"):
+    with pytest.raises(graphc.GraphcError, match="holds no tensor that mlp computes; it has out; use --rename"):
         graphc.verify("mlp", against={"out": torch.zeros(1)})
 
 
