@@ -36,4 +36,7 @@ def combinations():
 
 @pytest.mark.parametrize(("target", "name", "dtype", "size"), list(combinations()))
 def test_it_verifies(verify_on, target, name, dtype, size):
-    assert_verified(verify_on(target, graphc.load(name, SMALL[name] if size == "small" else {}, dtype)))
+    if size == "small":
+        assert_verified(verify_on(target, graphc.load(name, SMALL[name], dtype)))
+    else:  # in a worker of its own, because a framework keeps gigabytes that it has freed until its process ends
+        assert_verified(graphc.verify(graphc.load(name, dtype=dtype), target).results[0])
