@@ -16,12 +16,13 @@ QUICK_SPECS = (("opset23", "llama_decode", "float16"), ("xla", "ranker", "float1
 
 
 def combinations():
-    """By default: each case that opset 23 lowers differently, and for XLA each op once, with the dtypes in turn."""
+    """By default: each case that opset 23 lowers differently, and every second op on XLA, with the dtypes in turn."""
     last_of_op = {name.partition(":")[0]: name for name in CASES}
+    on_xla = list(last_of_op.values())[::2]
     for variant, (target, _) in VARIANTS.items():
         for index, name in enumerate(CASES):
             op = name.partition(":")[0]
-            chosen = op in CHANGED_BY_OPSET if variant == "opset23" else name == last_of_op[op]
+            chosen = op in CHANGED_BY_OPSET if variant == "opset23" else name in on_xla
             for dtype in DTYPES:
                 if f"{name} {dtype}" not in refusals(target):
                     quick = chosen and dtype == DTYPES[index % len(DTYPES)]

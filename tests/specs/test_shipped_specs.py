@@ -15,20 +15,20 @@ DTYPES = {
     "tensorflow": ("float32", "float16"),
     "onnx": ("float32", "float16"),
 }
-ONE_LLAMA = {"relay": "llama_decode", "relax": "llama_prefill"}
+QUICK_ON_TVM = {"relay": ("lenet5", "llama_decode"), "relax": ("simple_cnn", "llama_prefill")}
 
 
 def combinations():
     """The default run takes every dtype on torch and atb, and the dtypes in turn on the others.
 
-    TVM takes up to half a minute over a Llama, so of the four each of its targets runs one.
+    TVM takes up to half a minute over a spec, so each of its targets runs one CNN and one Llama.
     """
     for target in NAMES:
         dtypes = DTYPES[target]
         for index, name in enumerate(shipped_specs()):
             for dtype in dtypes:
                 later = target not in ("torch", "atb") and dtype != dtypes[index % len(dtypes)]
-                later |= name.startswith("llama") and name != ONE_LLAMA.get(target, name)
+                later |= target in QUICK_ON_TVM and name not in QUICK_ON_TVM[target]
                 yield case(target, name, dtype, "small", slow=later)
                 if SMALL[name]:
                     yield case(target, name, dtype, "whole", slow=True)

@@ -94,6 +94,7 @@ def count_right(chosen, **options):
     return right
 
 
+@pytest.mark.slow
 def test_each_case_is_right_or_refused():
     assert count_right(case for case in cases() if "_expanded" not in case.name) >= 715
 
