@@ -199,7 +199,8 @@ def _cancellation(
     if not node.op.gradient_cancels:
         return 0.0
     y, wide = replay.apply(node, operands, sizes)[0], operand.dtype.wide
-    terms = node.op.cancelling_terms(slopes[node.outputs[0].name] * dense(y, wide), *(dense(x, wide) for x in operands))
+    weighted = slopes[node.outputs[0].name] * dense(y, wide)
+    terms = node.op.at(sizes).cancelling_terms(torch, weighted, *prepare(node, operands, precision_of(node)))
     if (term := dict(zip(node.inputs, terms, strict=False)).get(operand)) is None:
         return 0.0
     error = term.nan_to_num(0, 0, 0).to(precision_of(node)) * (2 * ROUNDING * operand.dtype.wide.roundoff)

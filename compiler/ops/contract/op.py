@@ -94,7 +94,7 @@ if TYPE_CHECKING:
         leeway: ClassVar[Method[Torch, Noise, Sequence[Tensor], Tensor, Leeway]]
         following: ClassVar[Method[Torch, _Results, Tensor, PerOutput[Tensor]]]
         mistakes: ClassVar[Method[TensorType, Iterable[Mistake]]]
-        cancelling_terms: ClassVar[Method[Tensor, Tensor, Outputs]]
+        cancelling_terms: ClassVar[Method[Torch, Tensor, Tensor, Outputs]]
         recomputing_error: ClassVar[Method[Torch, Noise, Tensor, Tensor | None]]
         roles: ClassVar[Method[TensorType, Mapping[int, Role]]]
         magnitude: ClassVar[Method[float, PerOutput[float]]]
@@ -300,7 +300,7 @@ class Op(_Signatures):
     gradient_cancels: ClassVar[bool] = False
     """The gradient of the first operands is a difference of larger terms, as a softmax's is."""
 
-    def cancelling_terms(self, weighted: Tensor, /, *tensors: Any, **_: Any) -> Outputs:
+    def cancelling_terms(self, torch: Torch, weighted: Tensor, /, *tensors: Any, **_: Any) -> Outputs:
         """For each of those operands, the size of the terms. `weighted` is the result times the result's gradient."""
         return (weighted,)
 

@@ -192,10 +192,16 @@ class Attending(Op):
             parts.append(sizes.expand(*sizes.shape[:-1], p.v.shape[-1]) * noise.of_sum(p.q.shape[-1]))
         return self._join(torch, parts)[..., :1]
 
-    def cancelling_terms(self, weighted: Tensor, q: Tensor, k: Tensor, *_: Tensor) -> Outputs:
+    def cancelling_terms(self, torch: Torch, weighted: Tensor, q: Tensor, *rest: Tensor) -> Outputs:
         # They are two sums over a head, rounded at each step. They reach q through the keys, and k through q.
         terms = weighted.norm(dim=-1, keepdim=True) * (self.factor * math.sqrt(weighted.shape[-1] / 4))
-        return terms * k.square().mean().sqrt(), (terms * q).square().mean().sqrt()
+        # A key counts as much as the query attends to it, so padding and the unread rows of a cache do not count.
+        keys = [
+            self._weights(p)[1][..., : p.k.shape[-2]]
+            @ _per_head(p.k.square().mean(-1, keepdim=True).nan_to_num_(0, 0, 0), p.q)
+            for p in self._problems(torch, q, *rest)
+        ]
+        return terms * self._join(torch, keys).sqrt(), (terms * q).square().mean().sqrt()
 
     def mistakes(self, q: TensorType, k: TensorType, *_: TensorType) -> Iterator[Mistake]:
         heads, size = fixed(q.shape[1], "q", "the head count"), fixed(q.shape[-1], "q", "the head size")

@@ -94,6 +94,27 @@ def test_attention_over_a_cache_passes_with_tensorflows_tanh_and_fails_with_a_sl
     assert {finding.tensor for finding in result.gradients if finding.status == "failed"} == {"grad(x1)"}
 
 
+@pytest.mark.parametrize("unread", [1.0, 1e6, 1e15])
+@pytest.mark.parametrize("op", ["paged_attention", "sdpa"])
+def test_keys_that_no_query_reads_do_not_hide_a_wrong_slope(verify_on, sabotage, op, unread):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = torch.randn(3, 4, 4, 4, 16, generator=generator)
+    if op == "sdpa":
+        k[:, :, 2:] *= unread
+        inputs = {"q": q, "k": k, "v": v, "mask": torch.tensor([[True, True, False, False]])}
+    else:
+        k[2:] *= unread
+        inputs = {"q": q[0, :1], "k": k, "v": v, "tables": torch.tensor([[1, 0]]), "lengths": torch.tensor([7])}
+    types = {name: {"shape": [*x.shape], "dtype": str(x.dtype).removeprefix("torch.")} for name, x in inputs.items()}
+    graph = graphc.load(spec([{"op": op, "in": list(inputs), "out": "y"}], dtype="float32", inputs=types))
+    result = verify_on("torch", graph, grad=True, inputs=inputs)
+    assert [finding.status for finding in result.gradients] == ["passed"] * 3, failures(result)
+    call = "y = attend(q" if op == "sdpa" else "y = paged_attention(q"
+    sabotage(call, f"{call} + 1e-4 * (q - q.detach())")
+    result = verify_on("torch", graph, grad=True, inputs=inputs)
+    assert {finding.tensor for finding in result.gradients if finding.status == "failed"} == {"grad(q)"}
+
+
 def test_a_fully_masked_row_has_a_gradient_of_zero(verify_on):
     inputs = {name: [1, 1, 2, 4] for name in "qkv"} | {
         "mask": {"shape": [2, 1], "dtype": "bool", "init": {"values": [[1], [0]]}}
