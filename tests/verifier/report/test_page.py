@@ -132,6 +132,12 @@ def test_the_page_explains_its_words_and_its_colours(shown, wrong):
     assert "was not judged" in browser.text("#detail")
 
 
+def test_the_golden_is_not_said_to_be_float64_after_a_first_pass_in_float32(shown, honest):
+    assert "in float64" in shown(honest).text("p:has(dfn)")
+    nodes = [dataclasses.replace(finding, first_pass=True) for finding in honest.nodes]
+    assert "in float64" not in shown(dataclasses.replace(honest, nodes=nodes)).text("p:has(dfn)")
+
+
 def test_the_charts_keep_their_labels_readable_when_the_window_narrows(shown, wrong):
     shares = [
         LayerShare(f"layers.{n}", n / 190, 0.01, 0.02, (LinearShare((NAMES[2 * n],), n / 190),)) for n in range(20)

@@ -65,6 +65,7 @@ def _report(report: Report) -> dict[str, Any]:
     ranks = [f"Tensor parallel: {report.ranks} ranks"] * (report.ranks > 1)
     return {
         "passed": report.passed,
+        "in_float64": not report.has_first_pass,
         "lines": [f"Data: {report.data}", f"Rule: {report.rule}", *ranks, *report.notes]
         + [f"{target} was left out: {reason}" for target, reason in report.left_out.items()],
         "remedy": report.remedy and {"message": report.remedy.message, "option": report.remedy.option},

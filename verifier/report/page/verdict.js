@@ -6,7 +6,7 @@ function drawVerdict() {
   const status = ["failed", "crashed"].find((word) => results.some((result) => result.status === word)) || (report.passed ? "passed" : "inconclusive");
   show("verdict",
     html("h1", {}, content.name, ": ", html("span", { class: status }, status), remarks([...new Set(results.flatMap((result) => result.warnings))])),
-    faint("Each tensor is compared with the ", html("dfn", {}, "golden"), ", graphc's reference run of the same spec in float64. ",
+    faint("Each tensor is compared with the ", html("dfn", {}, "golden"), `, graphc's reference run of the same spec${report.in_float64 ? " in float64" : ""}. `,
       "Errors are measured in yardsticks. One ", html("dfn", {}, "yardstick"), " is the rounding error that a correct kernel makes in the model's dtype."),
     results.filter((result) => result.status !== "passed" || result.warnings.length).map((result) =>
       html("div", { class: `outcome ${result.status === "passed" ? "inconclusive" : result.status}` }, explain(result))),
