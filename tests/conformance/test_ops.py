@@ -8,23 +8,23 @@ import pytest
 import torch
 from conformance.cases import CASES, DTYPES, TRAPS, refusals
 from generated import STALE
-from support import SLOW_TO_COMPILE, assert_verified, case, golden
+from support import assert_verified, case, golden
 
 import graphc
 from graphc.compiler.targets import NAMES, Options, get_target
 
 TURNS = {"relay": (0,), "relax": (2,), "tensorflow": (1, 7)}
 """Of every eight cases, those that a target with a slow compiler takes by default. `make test-long` runs the others."""
-IN_ONE_DTYPE = (*SLOW_TO_COMPILE, "onnx")
 
 
 def combinations():
+    """The default run takes each case in one dtype, and the dtypes in turn. It also takes every refusal."""
     for target in NAMES:
         refused = refusals(target)
         for index, name in enumerate(CASES):
             taken = [dtype for dtype in DTYPES if f"{name} {dtype}" not in refused]
             for dtype in DTYPES:
-                later = target in IN_ONE_DTYPE and dtype in taken and dtype != taken[index % len(taken)]
+                later = dtype in taken and dtype != taken[index % len(taken)]
                 later |= target in TURNS and dtype in taken and index % 8 not in TURNS[target]
                 yield case(target, name, dtype, slow=later)
 

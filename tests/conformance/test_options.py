@@ -16,9 +16,9 @@ QUICK_SPECS = (("opset23", "llama_decode", "float16"), ("xla", "ranker", "float1
 
 
 def combinations():
-    """By default: each case that opset 23 lowers differently, and every second op on XLA, with the dtypes in turn."""
+    """By default: each case that opset 23 lowers differently, and every fourth op on XLA, with the dtypes in turn."""
     last_of_op = {name.partition(":")[0]: name for name in CASES}
-    on_xla = list(last_of_op.values())[::2]
+    on_xla = list(last_of_op.values())[::4]
     for variant, (target, _) in VARIANTS.items():
         for index, name in enumerate(CASES):
             op = name.partition(":")[0]

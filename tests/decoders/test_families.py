@@ -18,7 +18,7 @@ SETTINGS = {
     "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1},
     "glm4_moe": {"use_qk_norm": True, "topk_group": 1},
 }
-QUICK = {("gpt_oss", "torch"), ("qwen3_next", "torch")}
+QUICK = {("gpt_oss", "torch")}
 TARGETS = ["torch", "relay", "relax", "tensorflow", "onnx"]
 PAIRS = [(name, target) for name in FAMILIES for target in TARGETS] + [(name, "torch") for name in RECURRENT]
 

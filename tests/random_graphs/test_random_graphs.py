@@ -13,6 +13,7 @@ from random_graphs.check import Expected, check
 from random_graphs.features import FEATURES, LARGE, features_of, ops_of
 from random_graphs.generator import MOST_NODES, case_of
 from random_graphs.recipes import RECIPES
+from support import SLOW_TO_COMPILE
 
 import graphc
 from graphc.compiler.ir import leading_to
@@ -62,7 +63,9 @@ def test_specs_are_valid_and_reach_every_op_and_feature():
     assert not ops and not features
 
 
-@pytest.mark.parametrize("target", NAMES)
+@pytest.mark.parametrize(
+    "target", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_TO_COMPILE)) for name in NAMES]
+)
 def test_target_gives_the_goldens_values_or_refuses(target):
     verdicts = {seed: check(case_of(seed), target) for seed in SEEDS[target]}
     assert not {seed: verdict.reason for seed, verdict in verdicts.items() if verdict.status == "failed"}

@@ -101,6 +101,7 @@ def test_a_full_disk_leaves_the_old_build_and_the_old_report(forked, builds, tmp
     assert sorted(path.name for path in tmp_path.iterdir()) == ["fresh", "out", "page.html"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_under_llvm_is_reported_and_leaves_nothing(forked, tmp_path):
     ((status, said),) = forked("build mlp -p hidden=4 -t relax -o out", FSIZE=20_000)
     assert status == 3 and "relax wrote no library" in said and "File too large" in said

@@ -15,20 +15,24 @@ DTYPES = {
     "tensorflow": ("float32", "float16"),
     "onnx": ("float32", "float16"),
 }
-QUICK_ON_TVM = {"relay": ("lenet5", "llama_decode"), "relax": ("simple_cnn", "llama_prefill")}
+QUICK = {
+    "relay": ("lenet5", "llama_decode"),
+    "relax": ("simple_cnn", "llama_prefill"),
+    "tensorflow": ("lenet5", "llama_decode"),
+}
 
 
 def combinations():
-    """The default run takes every dtype on torch and atb, and the dtypes in turn on the others.
+    """The default run takes every dtype on atb, and the dtypes in turn on the others.
 
-    TVM takes up to half a minute over a spec, so each of its targets runs one CNN and one Llama.
+    A target with a slow compiler takes up to half a minute over a spec, so it runs one CNN and one Llama.
     """
     for target in NAMES:
         dtypes = DTYPES[target]
         for index, name in enumerate(shipped_specs()):
             for dtype in dtypes:
-                later = target not in ("torch", "atb") and dtype != dtypes[index % len(dtypes)]
-                later |= target in QUICK_ON_TVM and name not in QUICK_ON_TVM[target]
+                later = target != "atb" and dtype != dtypes[index % len(dtypes)]
+                later |= target in QUICK and name not in QUICK[target]
                 yield case(target, name, dtype, "small", slow=later)
                 if SMALL[name]:
                     yield case(target, name, dtype, "whole", slow=True)

@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parents[2]
 """The checkout."""
 
 SLOW_TO_COMPILE = ("relay", "relax", "tensorflow")
-"""Targets whose compiler takes long. By default each of their cases runs in one dtype, taking them in turn."""
+"""Targets whose compiler takes long. The default run gives them fewer cases."""
 
 TORCH_ATB = Options(settings={"atb_api": "torch_atb"})
 
@@ -56,6 +56,15 @@ def golden(graph, inputs=None, weights=None):
 
 def case(*values, slow):
     return pytest.param(*values, marks=[pytest.mark.slow] if slow else [])
+
+
+def in_turn(names, dtypes):
+    """Each name in each dtype. The default run takes one dtype for each name, and the dtypes in turn."""
+    return [
+        case(name, dtype, slow=index % len(dtypes) != turn)
+        for index, name in enumerate(names)
+        for turn, dtype in enumerate(dtypes)
+    ]
 
 
 def explain(result):

@@ -34,7 +34,7 @@ def model_with(text):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)])
 
 
-@pytest.mark.parametrize("text", [case(text, slow=index > 1) for index, text in enumerate(ODD)])
+@pytest.mark.parametrize("text", [case(text, slow=index > 0) for index, text in enumerate(ODD)])
 def test_an_odd_name_reads_back_and_becomes_no_code(tmp_path, text):
     graph, weights = graphc.import_model(model_with(text), output=tmp_path / "m.yaml")
     assert (list(graph.inputs), list(graph.outputs)) == ([text], [f"{text}4"])

@@ -177,12 +177,19 @@ def test_a_bound_that_holds_a_dim_is_checked_at_run_time():
         model(x=torch.zeros(5))
 
 
+@pytest.fixture(scope="module")
+def validator():
+    kind = jsonschema.validators.validator_for(schema := json_schema())
+    kind.check_schema(schema)
+    return kind(schema)
+
+
 @pytest.mark.parametrize("name", shipped_specs())
-def test_a_shipped_spec_fits_the_json_schema(name):
+def test_a_shipped_spec_fits_the_json_schema(validator, name):
     data = YAML(typ="safe", pure=True).load(shipped_specs()[name])
-    jsonschema.validate(data, json_schema())
+    validator.validate(data)
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate({**data, "nodes": [{"op": "rellu", "in": "x", "out": "y"}]}, json_schema())
+        validator.validate({**data, "nodes": [{"op": "rellu", "in": "x", "out": "y"}]})
 
 
 @pytest.mark.parametrize(("dtype", "wide"), [("float16", "float32"), ("bfloat16", "float32"), ("float64", "float64")])

@@ -163,7 +163,7 @@ GRAPHS = {
 }
 
 
-QUICK_ON_XLA = ("half_images", "state", "names")
+QUICK_ON_XLA = ("state", "names")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import SMALL, SMOLLM2, assert_verified, case, sampled
+from support import SMALL, SMOLLM2, assert_verified, sampled
 
 import graphc
 from graphc.runtimes.files.tensor_files import read_tensors
@@ -106,9 +106,8 @@ while sys.stdin.readline():
 """
 
 
-@pytest.mark.parametrize(
-    "ending", [case(signal.SIGKILL, slow=False), case(signal.SIGINT, slow=True), case(None, slow=True)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT, None])
 def test_the_ranks_end_with_the_program(ending, tmp_path):
     """Even in the middle of a call that one of them holds up."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}

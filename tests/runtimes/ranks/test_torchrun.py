@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import SMALL, case
+from support import SMALL
 
 import graphc
 
@@ -28,9 +28,8 @@ def on_two_hosts(folder, *program):
         return list(pool.map(agent, (0, 1)))
 
 
-@pytest.mark.parametrize(
-    ("target", "output"), [case("torch", "out.safetensors", slow=False), case("atb", "out.npz", slow=True)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "output"), [("torch", "out.safetensors"), ("atb", "out.npz")])
 def test_its_result_verifies(tmp_path, monkeypatch, target, output):
     (tmp_path / "table.json").write_text("{}")
     monkeypatch.setenv("RANK_TABLE_FILE", "table.json")

@@ -148,7 +148,7 @@ def test_the_yardstick_of_a_sum_over_ranks_is_the_error_that_it_has(dtype):
     [
         ("__import__('os').kill(__import__('os').getpid(), 9)", "rank 1 died of signal 9"),
         ("1 / 0", "rank 1: ZeroDivisionError"),
-        ("__import__('time').sleep(999)", "rank 1 gave no result in 8 s, while the others waited"),
+        case("__import__('time').sleep(999)", "rank 1 gave no result in 8 s, while the others waited", slow=True),
         case("__import__('os').kill(__import__('os').getpid(), 19)", "rank 1 gave no result in 8 s", slow=True),
     ],
     ids=["dies", "raises", "hangs", "is stopped"],

@@ -9,6 +9,7 @@ from support import SMALL, spec
 MLP = ("mlp", "-p", "batch=8", "-p", "hidden=16")
 
 
+@pytest.mark.slow
 def test_a_sweep_on_two_targets_in_every_format(bench, tmp_path):
     arguments = ["-t", "torch", "-t", "onnx", "--sweep", "batch=1,3", "--profile", "--csv", "b.csv", "--html", "b.html"]
     shown, results = bench("lenet5", *arguments)

@@ -82,6 +82,7 @@ def test_a_batch_norms_statistics_are_not_learnt(bench, tmp_path, target):
     assert [name for name in weights if torch.equal(before[name], after[name])] == ["mean", "var"]
 
 
+@pytest.mark.slow
 def test_training_that_diverges_fails_and_saves_nothing(bench, tmp_path):
     shown, _ = bench(
         "mlp", "-p", "batch=4", "-t", "torch", "--mode", "train", "--lr", 1e30, "--save", "w.npz", status=1

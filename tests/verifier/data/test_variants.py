@@ -49,7 +49,7 @@ def test_a_kind_that_does_not_apply_is_said_and_an_unknown_one_refused():
 
 
 @pytest.mark.parametrize("name", ["llama_prefill", "llama_decode", "lenet5"])
-@pytest.mark.parametrize("target", [case(name, slow=name not in ("torch", "atb")) for name in NAMES])
+@pytest.mark.parametrize("target", [case(name, slow=name != "atb") for name in NAMES])
 def test_honest_targets_pass_every_round(verify_on, target, name):
     params = {**SMALL[name], "depth": 1} if SMALL[name] else {}
     assert_verified(verify_on(target, graphc.load(name, params, "float16"), data=["all"]))

@@ -35,6 +35,7 @@ def test_a_wrong_kernel_shrinks_to_its_node_and_a_small_size(command, tmp_path, 
     assert [node.name for node in graph.nodes] == ["layers.0.attended"] and graph.dims == {"batch": 1, "max_blocks": 1}
 
 
+@pytest.mark.slow
 def test_a_fault_of_fusion_shrinks_to_the_fused_nodes(command, tmp_path, sabotage, monkeypatch):
     sabotage("F.linear(", "2 * F.linear(")
     shown = command("verify", "mlp", "-p", "batch=8", "-t", "torch", "--repro", "repro", status=1)

@@ -109,12 +109,14 @@ def most_held(depth):
     return max(most)
 
 
+@pytest.mark.slow
 def test_what_the_judge_holds_does_not_grow_with_depth(shrink):
     shrink()
     most_held(1)  # this makes the pool of noise, which stays
     assert most_held(5) < 1.2 * most_held(1)
 
 
+@pytest.mark.slow
 def test_written_caches_count_against_the_memory_for_advice(shrink, monkeypatch):
     shrink()
     monkeypatch.setattr(against, "ADVICE_BYTES", 2_000_000)  # room for every activation, but for few caches

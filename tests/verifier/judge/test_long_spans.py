@@ -38,6 +38,7 @@ def scrambled(graph):
     return {"logits": logits}
 
 
+@pytest.mark.slow
 def test_the_work_grows_no_faster_than_the_depth():
     def nodes_run(graph):
         dump, count = scrambled(graph), mock.Mock(side_effect=blocks.apply)

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from support import in_turn
 from support.llama_by_hand import attention, judged, linear, rms_norm, rope, turned
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -61,8 +62,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(("fault", "dtype"), in_turn(FAULTS, DTYPES))
 def test_a_fault_is_blamed_on_its_node_alone(fault, dtype):
     tensor, kernel, cause = FAULTS[fault]
     result = judged(dtype, {f"layers.5.{tensor}": kernel})
@@ -93,8 +93,7 @@ HONEST = {
 }
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("kernels", HONEST)
+@pytest.mark.parametrize(("kernels", "dtype"), in_turn(HONEST, DTYPES))
 def test_honest_kernels_pass(kernels, dtype):
     result = judged(dtype, HONEST[kernels])
     assert result["passed"], [f for f in result["nodes"] + result["end_to_end"] if f["status"] != "passed"][:2]

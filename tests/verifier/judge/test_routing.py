@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_verified, case, golden, sampled, spec
+from support import assert_verified, case, golden, in_turn, sampled, spec
 from support.judging import node, result_of
 from support.moe_by_hand import ROUTERS, expert_linear, expert_sum, judged, linear, loaded, moe_spec, route
 
@@ -137,14 +137,7 @@ def is_small(fault, dtype):
     return (fault.startswith("half") and dtype != "float32") or (fault, dtype) == ("bias in the weights", "bfloat16")
 
 
-@pytest.mark.parametrize(
-    ("fault", "dtype"),
-    [
-        case(fault, dtype, slow=index % 3 != turn)
-        for index, fault in enumerate(FAULTS)
-        for turn, dtype in enumerate(("float16", "bfloat16", "float32"))
-    ],
-)
+@pytest.mark.parametrize(("fault", "dtype"), in_turn(FAULTS, ("float16", "bfloat16", "float32")))
 def test_a_fault_is_found_at_its_node_with_its_cause(fault, dtype):
     name, kernel, cause = FAULTS[fault]
     result, _ = judged("deepseek", dtype, {f"layers.1.{name}": kernel})

@@ -73,6 +73,7 @@ def test_it_matches_and_its_composite_ops_are_whole(verify_on, kind, attention):
     assert verify_on("torch", graph, weights=result.weights).passed
 
 
+@pytest.mark.slow
 def test_a_small_bert_runs_on_atb_in_float16(verify_on):
     result, _ = small("bert")
     assert_verified(verify_on("atb", graphc.load(result.spec, dtype="float16"), weights=result.weights))

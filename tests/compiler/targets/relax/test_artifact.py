@@ -51,6 +51,7 @@ def test_the_library_runs_in_a_fresh_process_without_graphc_torch_or_compiling(t
     [("model.py", '"mul"', '"sub"'), ("relax_kernels/formulas/scalars.py", "b: a * b", "b: a - b")],
     ids=["model", "kernel"],
 )
+@pytest.mark.slow
 def test_an_edited_source_is_compiled_afresh(tmp_path, file, old, new):
     source = graphc.build(TINY, "relax", tmp_path) / file
     get_runtime("relax").load(tmp_path, {"w": torch.ones(4)}, {"total": torch.zeros(4)}, "cpu")

@@ -15,6 +15,7 @@ def node(op, inputs, out, **attributes):
     return {"op": op, "in": inputs, "out": out, **attributes}
 
 
+@pytest.mark.slow
 def test_a_residual_block_with_free_height_verifies(verify_on):
     statistics = {name: [16] for name in ("gain", "shift", "mean", "variance")}
     block = spec(

@@ -76,6 +76,7 @@ def test_the_text_is_the_module_at_the_sample_sizes(built):
     assert "multiply(%x, %w)" in text
 
 
+@pytest.mark.slow
 def test_the_text_of_each_shipped_spec_parses_back(in_relay, tmp_path):
     graphs = {name: graphc.load(name, params) for name, params in SMALL.items()}
     graphs["in_bfloat16"] = graphc.load("llama_decode", SMALL["llama_decode"], "bfloat16")

@@ -47,6 +47,7 @@ def process_of(model):
     return model._session.run.connection.process
 
 
+@pytest.mark.slow
 def test_relay_runs_in_this_interpreter_if_it_is_there(in_relay, tmp_path):
     program = "import importlib.util, sys; print(sys.version_info[:2], importlib.util.find_spec('tvm').origin, sep='|')"
     version, origin = in_relay(tmp_path, program).strip().split("|")
