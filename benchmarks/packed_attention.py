@@ -5,15 +5,14 @@ Usage: python benchmarks/packed_attention.py [onnx] [tensorflow] [relay]
 
 from __future__ import annotations
 
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 import graphc
+from graphc.verifier.bench.worker.timing import interleaved
 
 HEADS, SIZE, BLOCK, CONTEXT = 2, 64, 16, 512
 ROUNDS = 9
@@ -21,15 +20,8 @@ ROUNDS = 9
 
 def ratio(small: Callable[[], object], large: Callable[[], object]) -> tuple[float, float]:
     """The milliseconds of `small`, and how many times longer `large` takes. Both are medians of interleaved rounds."""
-
-    def seconds(call: Callable[[], object]) -> float:
-        call()
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
-    rounds = [(seconds(small), seconds(large)) for _ in range(ROUNDS)]
-    return 1e3 * statistics.median(a for a, _ in rounds), statistics.median(b / a for a, b in rounds)
+    times = interleaved({"small": small, "large": large}, ROUNDS)
+    return 1e3 * times["small"].median.value, times["large"].over(times["small"]).value
 
 
 def noise(*shape: int) -> np.ndarray:
